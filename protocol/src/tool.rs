@@ -1,0 +1,144 @@
+//! Arguments and results of the seven tools. They have Pi's shapes, so numbers are JavaScript's: any `f64`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Arguments of `read`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ReadArgs {
+    /// The file, as the caller wrote it.
+    pub path: String,
+    /// The first line to show, counted from 1.
+    pub offset: Option<f64>,
+    /// The most lines to show.
+    pub limit: Option<f64>,
+}
+
+/// Arguments of `write`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct WriteArgs {
+    /// The file, as the caller wrote it.
+    pub path: String,
+    /// Its whole new content.
+    pub content: String,
+}
+
+/// Arguments of `edit`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct EditArgs {
+    /// The file, as the caller wrote it.
+    pub path: String,
+    /// Replacements, all matched against the original content.
+    pub edits: Vec<Replacement>,
+}
+
+/// One replacement of an `edit`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Replacement {
+    /// Text that must occur exactly once.
+    pub old_text: String,
+    /// What takes its place.
+    pub new_text: String,
+}
+
+/// Arguments of `bash`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct BashArgs {
+    /// The shell command.
+    pub command: String,
+    /// Seconds after which its whole process tree is killed.
+    pub timeout: Option<f64>,
+}
+
+/// Arguments of `grep`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GrepArgs {
+    /// A Rust regular expression, or plain text with `literal`.
+    pub pattern: String,
+    /// The folder or file to search, as the caller wrote it.
+    pub path: Option<String>,
+    /// Search only the files that match this.
+    pub glob: Option<String>,
+    /// Match without regard to case.
+    pub ignore_case: Option<bool>,
+    /// Take `pattern` as plain text.
+    pub literal: Option<bool>,
+    /// Lines to show around each match.
+    pub context: Option<f64>,
+    /// The most matches to show.
+    pub limit: Option<f64>,
+}
+
+/// Arguments of `find`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct FindArgs {
+    /// A glob.
+    pub pattern: String,
+    /// The folder to search, as the caller wrote it.
+    pub path: Option<String>,
+    /// The most results to show.
+    pub limit: Option<f64>,
+}
+
+/// Arguments of `ls`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct LsArgs {
+    /// The folder, as the caller wrote it.
+    pub path: Option<String>,
+    /// The most entries to show.
+    pub limit: Option<f64>,
+}
+
+/// What a tool gives the model. A tool that ran and failed is a result with `is_error`, not a JSON-RPC error.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ToolResult {
+    /// Text, followed by an image when `read` finds one.
+    pub content: Vec<Content>,
+    /// Facts for a renderer, such as a diff or what was truncated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<Value>,
+    /// Whether the text describes a failure.
+    pub is_error: bool,
+}
+
+/// One block of a [`ToolResult`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Content {
+    /// Text for the model.
+    Text {
+        /// The text.
+        text: String,
+    },
+    /// An image file, unscaled.
+    Image {
+        /// The file's bytes in base64.
+        data: String,
+        /// Its type, told from its first bytes.
+        mime_type: String,
+    },
+}
+
+impl ToolResult {
+    /// A success that consists of `text`.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self { content: vec![Content::Text { text: text.into() }], details: None, is_error: false }
+    }
+
+    /// A failure that `text` explains.
+    pub fn error(text: impl Into<String>) -> Self {
+        Self { is_error: true, ..Self::text(text) }
+    }
+
+    /// Adds a paragraph to the end of the text.
+    pub fn append_paragraph(&mut self, paragraph: &str) {
+        match self.content.first_mut() {
+            Some(Content::Text { text }) if text.is_empty() => text.push_str(paragraph),
+            Some(Content::Text { text }) => *text = format!("{text}\n\n{paragraph}"),
+            _ => self.content.insert(0, Content::Text { text: paragraph.to_owned() }),
+        }
+    }
+}

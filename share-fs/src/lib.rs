@@ -1,0 +1,1 @@
+//! A FUSE server over host folders.

@@ -1,0 +1,1 @@
+//! Virtio devices and the machines that carry them.
