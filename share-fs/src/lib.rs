@@ -1,1 +1,19 @@
-//! A FUSE server over host folders.
+//! A FUSE server over host folders, for a guest that is not trusted.
+//!
+//! [`Server`] decodes requests; `tree` carries them out beneath each share; [`Layer`]s decide what a share shows and
+//! what may change in it. The guest caches every answer for ever, and [`Server::take_changes`] says what to refresh.
+
+mod host;
+mod layer;
+mod name;
+mod server;
+mod transport;
+mod tree;
+pub mod wire;
+
+pub use layer::{Layer, Operation, ReadOnly, View};
+pub use server::{Options, ReplayGroups, Server};
+pub use transport::{Reply, Request};
+pub use tree::{Change, ChangeKind, Degraded, FileKind, Share, ShareError};
+
+type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;

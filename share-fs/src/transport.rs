@@ -1,0 +1,56 @@
+//! How a request and its reply travel. File data goes straight between a file and the guest's buffers.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+/// The bytes of one request, consumed from the front.
+pub trait Request: io::Read {
+    /// How many bytes are left.
+    fn remaining(&self) -> usize;
+
+    /// Writes up to `length` of the next bytes to `file` at `offset`, or at its end if there is none.
+    fn write_to_file(&mut self, file: BorrowedFd<'_>, offset: Option<u64>, length: usize) -> io::Result<usize>;
+}
+
+/// The room that the guest gave for a reply.
+pub trait Reply {
+    /// Its size in bytes.
+    fn capacity(&self) -> usize;
+
+    /// Puts `bytes` at position `at`; fails if they do not fit.
+    fn write_at(&mut self, at: usize, bytes: &[u8]) -> io::Result<()>;
+
+    /// Reads up to `length` bytes of `file` from `offset` to position `at`.
+    fn read_from_file(&mut self, at: usize, file: BorrowedFd<'_>, offset: u64, length: usize) -> io::Result<usize>;
+}
+
+impl Request for &[u8] {
+    fn remaining(&self) -> usize {
+        self.len()
+    }
+
+    fn write_to_file(&mut self, file: BorrowedFd<'_>, offset: Option<u64>, length: usize) -> io::Result<usize> {
+        let data = self.get(..length).ok_or(io::ErrorKind::UnexpectedEof)?;
+        let flags = if offset.is_some() { rustix::io::ReadWriteFlags::empty() } else { rustix::io::ReadWriteFlags::APPEND };
+        Ok(rustix::io::pwritev2(file, &[io::IoSlice::new(data)], offset.unwrap_or(0), flags)?)
+    }
+}
+
+impl Reply for Vec<u8> {
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    fn write_at(&mut self, at: usize, bytes: &[u8]) -> io::Result<()> {
+        window(self, at, bytes.len())?.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read_from_file(&mut self, at: usize, file: BorrowedFd<'_>, offset: u64, length: usize) -> io::Result<usize> {
+        Ok(rustix::io::pread(file, window(self, at, length)?, offset)?)
+    }
+}
+
+fn window(buffer: &mut [u8], at: usize, length: usize) -> io::Result<&mut [u8]> {
+    buffer.get_mut(at..).and_then(|rest| rest.get_mut(..length)).ok_or(io::ErrorKind::WriteZero.into())
+}

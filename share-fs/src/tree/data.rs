@@ -1,0 +1,114 @@
+//! Requests that read or change a file's content. They carry no handle: the node says which file.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
+use rustix::io::Errno;
+
+use super::descriptors::Pin;
+use super::watcher::Own;
+use super::{NodeId, Tree};
+use crate::Result;
+
+impl Tree {
+    pub fn read(&mut self, id: NodeId, read: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
+        read(self.reader(id)?.as_fd()).map_err(errno_of)
+    }
+
+    pub fn write(&mut self, id: NodeId, write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
+        let file = self.writer(id)?;
+        self.as_own(Own { nodes: &[id], ..Own::default() }, |_| write(file.as_fd()).map_err(errno_of))
+    }
+
+    pub fn allocate(&mut self, id: NodeId, mode: u32, offset: u64, length: u64) -> Result<()> {
+        let mode = FallocateFlags::from_bits(mode).ok_or(Errno::OPNOTSUPP)?;
+        self.write(id, |file| Ok(fs::fallocate(file, mode, offset, length).map(|()| 0)?)).map(drop)
+    }
+
+    pub fn copy(&mut self, mut from: (NodeId, u64), mut to: (NodeId, u64), length: usize) -> Result<usize> {
+        let source = self.reader(from.0)?;
+        self.write(to.0, |target| Ok(fs::copy_file_range(source, Some(&mut from.1), target, Some(&mut to.1), length)?))
+    }
+
+    pub fn seek(&mut self, id: NodeId, position: SeekFrom) -> Result<u64> {
+        fs::seek(self.reader(id)?, position)
+    }
+
+    pub fn sync(&mut self, id: NodeId, data_only: bool) -> Result<()> {
+        let file = if self.nodes.get(id)?.identity.is_folder() {
+            let folder = self.pinned(id)?.file;
+            Arc::new(self.proc_fds.reopen(folder, OFlags::RDONLY | OFlags::DIRECTORY)?)
+        } else {
+            self.descriptors.writer(id).map_or_else(|| self.reader(id), Ok)?
+        };
+        if data_only { fs::fdatasync(file) } else { fs::fsync(file) }
+    }
+
+    /// Lets the host execute what the guest wrote, and tells the host's watchers that it is complete.
+    pub fn close_writers(&mut self) {
+        let written = self.descriptors.written_nodes();
+        if !written.is_empty() {
+            self.close_writers_of(&written);
+        }
+    }
+
+    pub(super) fn close_writers_of(&mut self, ids: &[NodeId]) {
+        self.as_own(Own { closed: ids, ..Own::default() }, |tree| ids.iter().for_each(|id| tree.descriptors.close_writer(*id)));
+    }
+
+    pub(super) fn make_room_for_writer(&mut self) {
+        if !self.descriptors.has_room_for_writer() {
+            self.close_writers();
+        }
+    }
+
+    fn reader(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
+        let pin = self.pinned(id)?;
+        if pin.readable {
+            return Ok(pin.file);
+        }
+        let file = self.open_regular(id, &pin.file, OFlags::RDONLY, libc::S_IRUSR)?;
+        self.descriptors.pin(id, Pin { file: file.clone(), readable: true });
+        Ok(file)
+    }
+
+    pub(super) fn writer(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
+        if let Some(file) = self.descriptors.writer(id) {
+            return Ok(file);
+        }
+        self.make_room_for_writer();
+        let named = self.modifiable(id)?;
+        let file = self.open_regular(id, &named, OFlags::WRONLY, libc::S_IWUSR)?;
+        self.descriptors.add_writer(id, file.clone());
+        Ok(file)
+    }
+
+    /// Opening anything else could block on a FIFO or reach a host device.
+    fn open_regular(&mut self, id: NodeId, named: &OwnedFd, flags: OFlags, needed_bit: u32) -> Result<Arc<OwnedFd>> {
+        let node = self.nodes.get(id)?;
+        match node.identity.kind() {
+            FileType::RegularFile => {}
+            FileType::Directory => return Err(Errno::ISDIR),
+            _ => return Err(Errno::INVAL),
+        }
+        match self.proc_fds.reopen(named, flags) {
+            // A program may go on using a file that it made read-only after, or while, opening it; git does.
+            Err(Errno::ACCESS) if node.mode_set_by_guest => {
+                let mode = self.shares[node.share].stat(named)?.mode;
+                self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
+                    tree.proc_fds.chmod(named, mode | needed_bit)?;
+                    let file = tree.proc_fds.reopen(named, flags);
+                    tree.proc_fds.chmod(named, mode).and(file)
+                })
+            }
+            other => other,
+        }
+        .map(Arc::new)
+    }
+}
+
+fn errno_of(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
+}

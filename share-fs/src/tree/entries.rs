@@ -1,0 +1,179 @@
+//! Requests that look up, add, move or remove a name in a folder.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
+
+use super::descriptors::Pin;
+use super::watcher::Own;
+use super::{Located, NodeId, Tree};
+use crate::name::Name;
+use crate::{Operation, Result, host, wire};
+
+/// A node that the guest now holds one more reference to.
+pub(crate) struct Entry {
+    pub id: NodeId,
+    pub attr: wire::Attr,
+}
+
+pub(crate) enum NewEntry<'a> {
+    /// A regular file, FIFO or socket, as the mode says.
+    Node(u32),
+    Folder(u32),
+    Symlink(&'a OsStr),
+}
+
+impl Tree {
+    pub fn lookup(&mut self, parent: NodeId, name: &Name) -> Result<Entry> {
+        let folder = self.locate_folder(parent)?;
+        self.lookup_in(&folder, name)
+    }
+
+    /// Says whether the guest may cache that the name is absent.
+    pub fn note_absent(&mut self, parent: NodeId, name: &Name) -> bool {
+        self.note_replaced(parent, name, None);
+        self.nodes.note_absent(parent, name)
+    }
+
+    pub(super) fn lookup_in(&mut self, folder: &Located, name: &Name) -> Result<Entry> {
+        let file = host::open_beneath(folder.file.as_fd(), Path::new(name.as_os_str()))?;
+        let share = &self.shares[folder.share];
+        let mut stat = share.stat(&file)?;
+        if !share.shows(&folder.path.join(name.as_os_str()), &stat) {
+            return Err(Errno::NOENT);
+        }
+        let id = self.nodes.acquire(folder.share, stat.identity, stat.stamp)?;
+        // A file with several names can be written through one in a folder that we do not watch.
+        let needs_watch = stat.identity.is_folder() || (stat.identity.kind() == FileType::RegularFile && stat.links > 1);
+        if needs_watch && self.watcher.watch(id, file.as_fd(), stat.identity.device) {
+            // Only what is read after the watch began is sure to be followed by an event.
+            stat = share.stat(&file).unwrap_or(stat);
+        }
+        self.note_replaced(folder.id, name, Some(id));
+        self.nodes.attach(folder.id, name, id);
+        if self.descriptors.pinned(id).is_none() {
+            self.descriptors.pin(id, Pin { file: Arc::new(file), readable: false });
+        }
+        Ok(Entry { id, attr: self.attr(&stat) })
+    }
+
+    /// If a name has left its old node, the guest may still have that node open.
+    pub(super) fn note_replaced(&mut self, parent: NodeId, name: &Name, now: Option<NodeId>) {
+        if let Some(old) = self.nodes.child(parent, name).filter(|old| Some(*old) != now) {
+            self.descriptors.keep_deleted(old);
+        }
+    }
+
+    pub fn create(&mut self, parent: NodeId, name: &Name, new: NewEntry<'_>) -> Result<Entry> {
+        let folder = self.locate_folder(parent)?;
+        self.shares[folder.share].permits(Operation::Create(&folder.path.join(name.as_os_str())))?;
+        self.make_room_for_writer();
+        let own = Own { entries: &[(parent, name)], ..Own::default() };
+        let writer = self.as_own(own, |_| make(&folder, name.as_os_str(), &new)).map_err(taken_means_stale)?;
+        let entry = self.lookup_in(&folder, name)?;
+        let node = self.nodes.get_mut(entry.id)?;
+        node.mode_set_by_guest = true;
+        // The host could have replaced the new file already.
+        if let Some(writer) = writer
+            && self.shares[folder.share].stat(&writer)?.identity == node.identity
+        {
+            self.descriptors.add_writer(entry.id, Arc::new(writer));
+        }
+        Ok(entry)
+    }
+
+    pub fn link(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<Entry> {
+        let (source, folder) = (self.locate(id)?, self.locate_folder(parent)?);
+        if source.share != folder.share {
+            return Err(Errno::XDEV);
+        }
+        self.shares[folder.share].permits(Operation::Link(&source.path, &folder.path.join(name.as_os_str())))?;
+        let own = Own { entries: &[(parent, name)], nodes: &[id], ..Own::default() };
+        self.as_own(own, |tree| tree.proc_fds.link(&source.file, &folder.file, name.as_os_str()))
+            .map_err(taken_means_stale)?;
+        self.lookup_in(&folder, name)
+    }
+
+    pub fn remove(&mut self, parent: NodeId, name: &Name, flags: AtFlags) -> Result<()> {
+        let folder = self.locate_folder(parent)?;
+        self.shares[folder.share].permits(Operation::Remove(&folder.path.join(name.as_os_str())))?;
+        let victim = self.pin_before_unlink(parent, name);
+        let own = Own { entries: &[(parent, name)], nodes: victim.as_slice(), ..Own::default() };
+        self.as_own(own, |_| fs::unlinkat(&folder.file, name.as_os_str(), flags))?;
+        self.note_unlinked(parent, name);
+        Ok(())
+    }
+
+    pub fn rename(&mut self, from: (NodeId, &Name), to: (NodeId, &Name), flags: RenameFlags) -> Result<()> {
+        if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
+            return Err(Errno::INVAL);
+        }
+        let (source, target) = (self.locate_folder(from.0)?, self.locate_folder(to.0)?);
+        if source.share != target.share {
+            return Err(Errno::XDEV);
+        }
+        let (old_name, new_name) = (from.1.as_os_str(), to.1.as_os_str());
+        self.shares[source.share].permits(Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
+        let victim = self.pin_before_unlink(to.0, to.1);
+        let moved: Vec<_> = self.nodes.child(from.0, from.1).into_iter().chain(victim).collect();
+        let own = Own { entries: &[from, to], nodes: &moved, ..Own::default() };
+        self.as_own(own, |_| fs::renameat_with(&source.file, old_name, &target.file, new_name, flags))?;
+
+        let moved = self.nodes.detach(from.0, from.1);
+        match victim {
+            Some(other) if flags.contains(RenameFlags::EXCHANGE) => self.nodes.attach(from.0, from.1, other),
+            _ => self.note_unlinked(to.0, to.1),
+        }
+        if let Some(moved) = moved {
+            self.nodes.attach(to.0, to.1, moved);
+        }
+        Ok(())
+    }
+
+    fn pin_before_unlink(&mut self, parent: NodeId, name: &Name) -> Option<NodeId> {
+        let id = self.nodes.child(parent, name)?;
+        // If it cannot be pinned, it is already gone.
+        self.pinned(id).ok();
+        Some(id)
+    }
+
+    fn note_unlinked(&mut self, parent: NodeId, name: &Name) {
+        if let Some(id) = self.nodes.detach(parent, name)
+            && let Ok(node) = self.nodes.get_mut(id)
+            && node.names.is_empty()
+        {
+            node.unlinked_by_guest = true;
+            self.descriptors.keep_deleted(id);
+        }
+    }
+}
+
+/// Returns a descriptor for writing if it made a regular file.
+fn make(folder: &Located, name: &OsStr, new: &NewEntry<'_>) -> Result<Option<OwnedFd>> {
+    match *new {
+        NewEntry::Folder(mode) => fs::mkdirat(&folder.file, name, Mode::from_raw_mode(mode))?,
+        NewEntry::Symlink(target) => fs::symlinkat(target, &folder.file, name)?,
+        NewEntry::Node(mode) => match FileType::from_raw_mode(mode) {
+            FileType::RegularFile => {
+                super::attributes::refuse_setuid_root(mode)?;
+                let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                return fs::openat(&folder.file, name, flags, Mode::from_raw_mode(mode)).map(Some);
+            }
+            kind @ (FileType::Fifo | FileType::Socket) => {
+                fs::mknodat(&folder.file, name, kind, Mode::from_raw_mode(mode), 0)?;
+            }
+            _ => return Err(Errno::PERM),
+        },
+    }
+    Ok(None)
+}
+
+/// The guest asks only for names that it believes free. `ESTALE` has it look again, and then either open what the
+/// host has just made or report `EEXIST` itself, as the caller's flags require.
+fn taken_means_stale(errno: Errno) -> Errno {
+    if errno == Errno::EXIST { Errno::STALE } else { errno }
+}

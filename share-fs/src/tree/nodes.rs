@@ -1,0 +1,193 @@
+//! What the guest has been told: its nodes, their names, and the names that it believes absent.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::host::{Identity, Stamp};
+use crate::name::Name;
+
+pub(crate) type NodeId = u64;
+
+/// A guest that never forgets must not exhaust the host's memory.
+const MAX_NAMES: usize = 4_000_000;
+const MAX_ABSENT_NAMES: usize = 100_000;
+/// Also ends the walk round a cycle, which renames on the host can leave in the table.
+const MAX_DEPTH: usize = 4096;
+/// Two writes this close together can leave the same times on a file.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+pub(super) struct Node {
+    pub share: usize,
+    pub identity: Identity,
+    pub stamp: Stamp,
+    /// The stamp was taken so soon after a change that another one might not alter it.
+    pub stamp_is_racy: bool,
+    lookups: u64,
+    /// Parent and name, newest last. Empty for a share's root and for a deleted file.
+    pub names: Vec<(NodeId, Name)>,
+    pub is_share_root: bool,
+    /// The guest chose its mode, and may hold it open with rights that the mode no longer gives.
+    pub mode_set_by_guest: bool,
+    pub unlinked_by_guest: bool,
+    pub listed: bool,
+    /// `None` marks a name that the guest caches as absent.
+    pub children: HashMap<Name, Option<NodeId>>,
+}
+
+impl Node {
+    pub fn restamp(&mut self, stamp: Stamp) {
+        let changed = Duration::new(stamp.changed.0.max(0).unsigned_abs(), stamp.changed.1);
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.stamp_is_racy = now.abs_diff(changed) < CLOCK_TICK;
+        self.stamp = stamp;
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Nodes {
+    by_id: HashMap<NodeId, Node>,
+    by_identity: HashMap<(usize, Identity), NodeId>,
+    issued: u64,
+    names: usize,
+    absent_names: usize,
+}
+
+impl Nodes {
+    /// Lower ids belong to the server's own nodes.
+    const FIRST_ID: NodeId = 16;
+
+    pub fn get(&self, id: NodeId) -> Result<&Node> {
+        self.by_id.get(&id).ok_or(Errno::STALE)
+    }
+
+    pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {
+        self.by_id.get_mut(&id).ok_or(Errno::STALE)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = NodeId> {
+        self.by_id.keys().copied()
+    }
+
+    pub fn find(&self, share: usize, identity: Identity) -> Option<NodeId> {
+        self.by_identity.get(&(share, identity)).copied()
+    }
+
+    pub fn child(&self, parent: NodeId, name: &Name) -> Option<NodeId> {
+        *self.by_id.get(&parent)?.children.get(name)?
+    }
+
+    /// Counts one more reference by the guest to the file, giving it an id if it has none.
+    pub fn acquire(&mut self, share: usize, identity: Identity, stamp: Stamp) -> Result<NodeId> {
+        if self.names >= MAX_NAMES || self.by_id.len() >= MAX_NAMES {
+            return Err(Errno::NFILE);
+        }
+        let id = *self.by_identity.entry((share, identity)).or_insert_with(|| {
+            self.issued += 1;
+            Self::FIRST_ID + self.issued
+        });
+        let node = self.by_id.entry(id).or_insert_with(|| Node {
+            share,
+            identity,
+            stamp,
+            stamp_is_racy: false,
+            lookups: 0,
+            names: Vec::with_capacity(1),
+            is_share_root: false,
+            mode_set_by_guest: false,
+            unlinked_by_guest: false,
+            listed: false,
+            children: HashMap::new(),
+        });
+        if node.lookups == 0 {
+            node.restamp(stamp);
+        }
+        node.lookups = node.lookups.saturating_add(1);
+        Ok(id)
+    }
+
+    /// Drops `lookups` references, and says whether that was the end of the node.
+    pub fn release(&mut self, id: NodeId, lookups: u64) -> bool {
+        let Some(node) = self.by_id.get_mut(&id).filter(|node| !node.is_share_root) else { return false };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        if node.lookups > 0 {
+            return false;
+        }
+        let own_names = node.names.clone();
+        let child_names: Vec<_> = node.children.keys().map(|name| (id, name.clone())).collect();
+        for (parent, name) in own_names.iter().chain(&child_names) {
+            self.detach(*parent, name);
+        }
+        self.retire(id);
+        self.by_id.remove(&id);
+        true
+    }
+
+    /// Makes the next lookup of this file issue a new id, for which the guest has nothing cached.
+    pub fn retire(&mut self, id: NodeId) {
+        if let Some(key) = self.by_id.get(&id).map(|node| (node.share, node.identity))
+            && self.by_identity.get(&key) == Some(&id)
+        {
+            self.by_identity.remove(&key);
+        }
+    }
+
+    pub fn attach(&mut self, parent: NodeId, name: &Name, id: NodeId) {
+        if self.child(parent, name) == Some(id) {
+            return;
+        }
+        self.detach(parent, name);
+        if let [Some(folder), Some(node)] = if parent == id { [None, None] } else { self.by_id.get_disjoint_mut([&parent, &id]) } {
+            folder.children.insert(name.clone(), Some(id));
+            node.names.push((parent, name.clone()));
+            self.names += 1;
+        }
+    }
+
+    /// Forgets whatever the guest was told about a name, and returns the node that it had.
+    pub fn detach(&mut self, parent: NodeId, name: &Name) -> Option<NodeId> {
+        let Some(id) = self.by_id.get_mut(&parent)?.children.remove(name)? else {
+            self.absent_names -= 1;
+            return None;
+        };
+        self.names -= 1;
+        self.by_id.get_mut(&id)?.names.retain(|(folder, own)| (*folder, own) != (parent, name));
+        Some(id)
+    }
+
+    /// Says whether there was room to remember it, without which the guest must not cache the absence.
+    pub fn note_absent(&mut self, parent: NodeId, name: &Name) -> bool {
+        self.detach(parent, name);
+        let Some(folder) = self.by_id.get_mut(&parent).filter(|_| self.absent_names < MAX_ABSENT_NAMES) else {
+            return false;
+        };
+        folder.children.insert(name.clone(), None);
+        self.absent_names += 1;
+        true
+    }
+
+    /// Where the node was last seen, relative to its share: one path for each of its names, newest first.
+    pub fn paths(&self, id: NodeId) -> impl Iterator<Item = PathBuf> {
+        let node = self.by_id.get(&id);
+        let root = node.filter(|node| node.is_share_root).map(|_| PathBuf::new());
+        let names = node.into_iter().flat_map(|node| node.names.iter().rev());
+        root.into_iter().chain(names.filter_map(|(parent, name)| self.path_of_entry(*parent, name)))
+    }
+
+    fn path_of_entry<'a>(&'a self, mut parent: NodeId, name: &'a Name) -> Option<PathBuf> {
+        let mut upwards = vec![name.as_os_str()];
+        while upwards.len() < MAX_DEPTH {
+            let folder = self.by_id.get(&parent)?;
+            if folder.is_share_root {
+                return Some(upwards.into_iter().rev().collect());
+            }
+            let (grandparent, name) = folder.names.last()?;
+            upwards.push(name.as_os_str());
+            parent = *grandparent;
+        }
+        None
+    }
+}

@@ -1,0 +1,110 @@
+//! The FUSE messages that we serve, as Linux lays them out (protocol 7.31).
+#![allow(missing_docs, reason = "the kernel's fuse.h documents each field")]
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const MAJOR: u32 = 7;
+pub const MINOR: u32 = 31;
+pub const ROOT: u64 = 1;
+
+macro_rules! opcodes {
+    ($($name:ident = $value:literal),* $(,)?) => {
+        $(pub const $name: u32 = $value;)*
+
+        pub fn name(opcode: u32) -> &'static str {
+            match opcode {
+                $($value => stringify!($name),)*
+                _ => "OTHER",
+            }
+        }
+    };
+}
+
+pub mod opcode {
+    opcodes! {
+        LOOKUP = 1, FORGET = 2, GETATTR = 3, SETATTR = 4, READLINK = 5, SYMLINK = 6, MKNOD = 8, MKDIR = 9,
+        UNLINK = 10, RMDIR = 11, RENAME = 12, LINK = 13, OPEN = 14, READ = 15, WRITE = 16, STATFS = 17, RELEASE = 18,
+        FSYNC = 20, GETXATTR = 22, FLUSH = 25, INIT = 26, OPENDIR = 27, READDIR = 28, FSYNCDIR = 30, CREATE = 35,
+        INTERRUPT = 36, DESTROY = 38, BATCH_FORGET = 42, FALLOCATE = 43, READDIRPLUS = 44, RENAME2 = 45, LSEEK = 46,
+        COPY_FILE_RANGE = 47,
+    }
+}
+
+pub mod init_flag {
+    pub const ASYNC_READ: u32 = 1 << 0;
+    pub const BIG_WRITES: u32 = 1 << 5;
+    pub const AUTO_INVAL_DATA: u32 = 1 << 12;
+    pub const DO_READDIRPLUS: u32 = 1 << 13;
+    pub const READDIRPLUS_AUTO: u32 = 1 << 14;
+    pub const ASYNC_DIO: u32 = 1 << 15;
+    pub const PARALLEL_DIROPS: u32 = 1 << 18;
+    pub const MAX_PAGES: u32 = 1 << 22;
+    pub const CACHE_SYMLINKS: u32 = 1 << 23;
+}
+
+/// Bits of [`SetattrIn::valid`].
+pub mod set {
+    pub const MODE: u32 = 1 << 0;
+    pub const UID: u32 = 1 << 1;
+    pub const GID: u32 = 1 << 2;
+    pub const SIZE: u32 = 1 << 3;
+    pub const ATIME: u32 = 1 << 4;
+    pub const MTIME: u32 = 1 << 5;
+    pub const ATIME_NOW: u32 = 1 << 7;
+    pub const MTIME_NOW: u32 = 1 << 8;
+}
+
+/// In [`IoIn::io_flags`] of a write: it comes from a mapped page, not from a `write` call.
+pub const WRITE_FROM_CACHE: u32 = 1;
+/// In [`FsyncIn::flags`].
+pub const FSYNC_DATA_ONLY: u32 = 1;
+
+macro_rules! messages {
+    ($($name:ident { $($field:ident: $kind:ty),* $(,)? })*) => {$(
+        #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        pub struct $name { $(pub $field: $kind),* }
+    )*};
+}
+
+messages! {
+    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, pid: u32, padding: u32 }
+    OutHeader { len: u32, error: i32, unique: u64 }
+    Attr {
+        ino: u64, size: u64, blocks: u64, atime: i64, mtime: i64, ctime: i64, atime_nanos: u32, mtime_nanos: u32,
+        ctime_nanos: u32, mode: u32, nlink: u32, uid: u32, gid: u32, rdev: u32, block_size: u32, flags: u32,
+    }
+    EntryOut {
+        node: u64, generation: u64, entry_valid: u64, attr_valid: u64, entry_valid_nanos: u32, attr_valid_nanos: u32,
+        attr: Attr,
+    }
+    AttrOut { attr_valid: u64, attr_valid_nanos: u32, padding: u32, attr: Attr }
+    InitIn { major: u32, minor: u32, max_readahead: u32, flags: u32 }
+    InitOut {
+        major: u32, minor: u32, max_readahead: u32, flags: u32, max_background: u16, congestion_threshold: u16,
+        max_write: u32, time_granularity: u32, max_pages: u16, map_alignment: u16, unused: [u32; 8],
+    }
+    BatchForgetIn { count: u32, padding: u32 }
+    ForgetOne { node: u64, lookups: u64 }
+    SetattrIn {
+        valid: u32, padding: u32, handle: u64, size: u64, lock_owner: u64, atime: i64, mtime: i64, ctime: i64,
+        atime_nanos: u32, mtime_nanos: u32, ctime_nanos: u32, mode: u32, unused: u32, uid: u32, gid: u32,
+        unused_too: u32,
+    }
+    MknodIn { mode: u32, rdev: u32, umask: u32, padding: u32 }
+    MkdirIn { mode: u32, umask: u32 }
+    Rename2In { new_parent: u64, flags: u32, padding: u32 }
+    IoIn { handle: u64, offset: u64, size: u32, io_flags: u32, lock_owner: u64, open_flags: u32, padding: u32 }
+    WriteOut { size: u32, padding: u32 }
+    FsyncIn { handle: u64, flags: u32, padding: u32 }
+    FallocateIn { handle: u64, offset: u64, length: u64, mode: u32, padding: u32 }
+    LseekIn { handle: u64, offset: u64, whence: u32, padding: u32 }
+    CopyFileRangeIn {
+        handle: u64, offset: u64, target: u64, target_handle: u64, target_offset: u64, length: u64, flags: u64,
+    }
+    StatfsOut {
+        blocks: u64, free_blocks: u64, available_blocks: u64, files: u64, free_files: u64, block_size: u32,
+        name_length: u32, fragment_size: u32, unused: [u32; 7],
+    }
+    Dirent { ino: u64, next_offset: u64, name_length: u32, kind: u32 }
+}

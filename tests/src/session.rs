@@ -1,0 +1,119 @@
+//! A client of `vmtool serve`.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use base64::Engine;
+use serde_json::{Value, json};
+
+/// Generous, as the rig emulates a machine inside an emulated machine.
+const PATIENCE: Duration = Duration::from_secs(900);
+
+/// A running `vmtool serve`. Dropping it ends its input and waits for it.
+pub struct Session {
+    /// The process.
+    pub child: Child,
+    /// The messages of the `notice` notifications so far.
+    pub notices: Vec<String>,
+    messages: Receiver<Value>,
+    last_id: u64,
+    responses: HashMap<u64, Value>,
+    outputs: HashMap<u64, Vec<u8>>,
+}
+
+impl Session {
+    /// Starts `command`, which must speak the protocol.
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+        let (sender, messages) = mpsc::channel();
+        std::thread::spawn(move || lines.map(|line| serde_json::from_str(&line).unwrap()).try_for_each(|message| sender.send(message)));
+        Self { child, notices: Vec::new(), messages, last_id: 0, responses: HashMap::new(), outputs: HashMap::new() }
+    }
+
+    /// Sends one line as it is.
+    pub fn send_line(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    /// The next message, whatever it is.
+    pub fn next_message(&mut self) -> Value {
+        self.messages.recv_timeout(PATIENCE).expect("vmtool serve ended or fell silent")
+    }
+
+    /// Sends a request and returns its id.
+    pub fn begin(&mut self, method: &str, params: Value) -> u64 {
+        self.last_id += 1;
+        self.send_line(&json!({"jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params}).to_string());
+        self.last_id
+    }
+
+    fn pump(&mut self) {
+        let message = self.next_message();
+        let params = &message["params"];
+        match message["method"].as_str() {
+            Some("notice") => self.notices.push(params["message"].as_str().unwrap().to_owned()),
+            Some("output") => {
+                let bytes = base64::prelude::BASE64_STANDARD.decode(params["data"].as_str().unwrap()).unwrap();
+                self.outputs.entry(params["id"].as_u64().unwrap()).or_default().extend(bytes);
+            }
+            _ => drop(self.responses.insert(message["id"].as_u64().unwrap(), message)),
+        }
+    }
+
+    /// Waits for the whole response to a request.
+    pub fn finish(&mut self, id: u64) -> Value {
+        while !self.responses.contains_key(&id) {
+            self.pump();
+        }
+        self.responses.remove(&id).unwrap()
+    }
+
+    /// What an `exec` request has printed so far.
+    pub fn output(&self, id: u64) -> String {
+        String::from_utf8_lossy(self.outputs.get(&id).map_or(&[], Vec::as_slice)).into_owned()
+    }
+
+    /// Starts a command and returns once it has printed `ready`.
+    pub fn begin_until_ready(&mut self, command: &str) -> u64 {
+        let id = self.begin("exec", json!({"command": command}));
+        while !self.output(id).contains("ready") {
+            assert!(!self.responses.contains_key(&id), "{}{}", self.output(id), self.responses[&id]);
+            self.pump();
+        }
+        id
+    }
+
+    /// The result of a request that must not fail.
+    #[track_caller]
+    pub fn call(&mut self, method: &str, params: Value) -> Value {
+        let id = self.begin(method, params);
+        let response = self.finish(id);
+        assert!(response.get("result").is_some(), "{response}");
+        response["result"].clone()
+    }
+
+    /// The text of a tool's result.
+    #[track_caller]
+    pub fn text(&mut self, tool: &str, arguments: Value) -> String {
+        self.call(tool, arguments)["content"][0]["text"].as_str().unwrap().to_owned()
+    }
+
+    /// The output of a script that must succeed.
+    #[track_caller]
+    pub fn sh(&mut self, script: &str) -> String {
+        let id = self.begin("exec", json!({"command": format!("set -e\n{script}")}));
+        let response = self.finish(id);
+        assert_eq!(response["result"]["exitCode"], 0, "{script}\n{}{response}", self.output(id));
+        self.output(id)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.child.wait().ok();
+    }
+}

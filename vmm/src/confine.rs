@@ -1,0 +1,118 @@
+//! The second wall: what the VMM and QEMU could still do if the guest took them over.
+#![allow(unsafe_code, reason = "closing inherited descriptors, and code that runs between fork and exec")]
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, path_beneath_rules,
+};
+use rustix::io::FdFlags;
+use rustix::process::Signal;
+use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule};
+
+use crate::control::ShareSpec;
+use crate::kvm;
+
+const LANDLOCK: ABI = ABI::V5;
+
+/// Whether this host's kernel can limit a process to certain folders.
+pub fn landlock_is_available() -> bool {
+    let demand = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    // Before this version Landlock forbids every rename between folders.
+    demand.handle_access(AccessFs::from_all(ABI::V2)).and_then(Ruleset::create).is_ok()
+}
+
+/// Must run before this process opens anything.
+pub fn close_inherited_descriptors() {
+    // SAFETY: nothing in the process owns a descriptor above standard error yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Limits this process to `shares` and to the calls that serving a VM takes. Threads inherit it, so it must come
+/// before the first one starts.
+pub fn confine_vmm(shares: &[&ShareSpec], emulator: Option<&Child>) -> io::Result<()> {
+    if landlock_is_available() {
+        let mut rules = ruleset()?;
+        let read = AccessFs::ReadFile | AccessFs::ReadDir;
+        let write = AccessFs::from_all(LANDLOCK) & !(AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock);
+        for share in shares {
+            // A rule sticks to an inode, so a single file that the host replaces is covered through its folder.
+            let parts = share.shown.iter().chain(&share.shown_if_world_readable).filter(|part| !part.is_symlink());
+            let parts = parts.map(|part| if part.parent() == Some(&share.path) && part.is_file() && share.path != Path::new("/") { &share.path } else { part });
+            rules = rules.add_rules(path_beneath_rules(parts, if share.writable { write } else { read })).map_err(io::Error::other)?;
+        }
+        rules.restrict_self().map_err(io::Error::other)?;
+    }
+
+    let mut allowed: BTreeMap<_, _> = kvm::VMM_SYSTEM_CALLS.iter().map(|call| (*call, Vec::new())).collect();
+    let is_kvm_ioctl = argument(1, SeccompCmpOp::MaskedEq(0xff00), u64::from(kvm_bindings::KVMIO) << 8)?;
+    allowed.insert(libc::SYS_ioctl, vec![is_kvm_ioctl, argument(1, SeccompCmpOp::Eq, libc::FIONBIO)?]);
+    let thread = libc::CLONE_THREAD.unsigned_abs().into();
+    allowed.insert(libc::SYS_clone, vec![argument(0, SeccompCmpOp::MaskedEq(thread), thread)?]);
+    allowed.insert(libc::SYS_prctl, vec![argument(0, SeccompCmpOp::Eq, libc::PR_SET_NAME.unsigned_abs().into())?]);
+    allowed.insert(libc::SYS_tgkill, vec![argument(0, SeccompCmpOp::Eq, std::process::id().into())?]);
+    if let Some(emulator) = emulator {
+        allowed.insert(libc::SYS_kill, vec![argument(0, SeccompCmpOp::Eq, emulator.id().into())?]);
+    }
+    // ENOSYS makes the C library fall back to older calls, as from clone3 to clone.
+    let refuse = SeccompAction::Errno(libc::ENOSYS.unsigned_abs());
+    seccompiler::apply_filter(&filter(allowed, refuse, SeccompAction::Allow)?).map_err(io::Error::other)
+}
+
+/// Starts QEMU so that it dies with us, has no network, and can open only its own installation, the kernel and
+/// the disk. This process must have one thread.
+pub fn spawn_emulator(mut command: Command, inherited: &[BorrowedFd<'_>], kernel: &File, disk: &File) -> io::Result<Child> {
+    let program = Path::new(command.get_program()).canonicalize()?;
+    let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
+    let system = ["/usr", "/lib", "/lib64", "/nix/store", "/etc/ld.so.cache", "/dev/urandom", "/sys/devices/system/cpu"];
+    let readable = system.map(PathBuf::from).into_iter().chain(["lib", "lib64", "share/qemu"].map(|part| prefix.join(part)));
+    let mut rules = None;
+    if landlock_is_available() {
+        let built = ruleset()?
+            .add_rules(path_beneath_rules(readable.chain([program.clone()]), AccessFs::from_read(LANDLOCK)))
+            .and_then(|rules| rules.add_rule(PathBeneath::new(kernel, AccessFs::ReadFile)))
+            .and_then(|rules| rules.add_rule(PathBeneath::new(disk, AccessFs::ReadFile | AccessFs::WriteFile)));
+        rules = Some(built.map_err(io::Error::other)?);
+    }
+    let denied = [libc::SYS_socket, libc::SYS_connect, libc::SYS_ptrace, libc::SYS_process_vm_readv, libc::SYS_process_vm_writev, libc::SYS_kill];
+    let refuse = SeccompAction::Errno(libc::EPERM.unsigned_abs());
+    let filter = filter(denied.map(|call| (call, Vec::new())).into(), SeccompAction::Allow, refuse)?;
+
+    for file in inherited {
+        rustix::io::fcntl_setfd(file, FdFlags::empty())?;
+    }
+    let parent = rustix::process::getpid();
+    let prepare = move || {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if rustix::process::getppid() != Some(parent) {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        rules.take().map(RulesetCreated::restrict_self).transpose().map_err(io::Error::other)?;
+        seccompiler::apply_filter(&filter).map_err(io::Error::other)
+    };
+    // SAFETY: the process has one thread, so no lock is held in the child and it may allocate.
+    unsafe { command.pre_exec(prepare) };
+    command.spawn()
+}
+
+fn ruleset() -> io::Result<RulesetCreated> {
+    let files = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK));
+    files.and_then(|rules| rules.handle_access(AccessNet::from_all(LANDLOCK))).and_then(Ruleset::create).map_err(io::Error::other)
+}
+
+fn argument(index: u8, comparison: SeccompCmpOp, value: u64) -> io::Result<SeccompRule> {
+    let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value);
+    condition.and_then(|condition| SeccompRule::new(vec![condition])).map_err(io::Error::other)
+}
+
+fn filter(calls: BTreeMap<i64, Vec<SeccompRule>>, others: SeccompAction, listed: SeccompAction) -> io::Result<BpfProgram> {
+    let architecture = std::env::consts::ARCH.try_into().map_err(io::Error::other)?;
+    SeccompFilter::new(calls, others, listed, architecture).and_then(BpfProgram::try_from).map_err(io::Error::other)
+}

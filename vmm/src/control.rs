@@ -1,0 +1,119 @@
+//! What the bridge and the VMM process say to each other, as lines of JSON on the VMM's standard input, a socket.
+//!
+//! The bridge first passes the [`Files`], then sends a [`Spec`], then [`Command`]s, each answered by a [`Report`].
+//! The VM ends when the socket closes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use vmtool_share_fs::{Change, Degraded, ReplayGroups};
+
+use crate::passing;
+
+/// The open files that a VM is made of. None has a name that could be left behind.
+pub struct Files {
+    /// An ELF kernel; for the qemu machine, one with a PVH entry point, or else a bzImage.
+    pub kernel: File,
+    /// The initial RAM disk.
+    pub initrd: File,
+    /// The scratch disk.
+    pub disk: File,
+    /// A packet socket on which the bridge offers vsock streams; see [`passing::offer_stream`].
+    pub stream_offers: OwnedFd,
+}
+
+impl Files {
+    /// Passes the files over `socket`.
+    pub fn send(&self, socket: impl AsFd) -> io::Result<()> {
+        let files = [self.kernel.as_fd(), self.initrd.as_fd(), self.disk.as_fd(), self.stream_offers.as_fd()];
+        passing::send(socket, &[0], &files)
+    }
+
+    pub(crate) fn receive(socket: impl AsFd) -> io::Result<Self> {
+        let [kernel, initrd, disk, stream_offers] = passing::receive(socket, &mut [0])?;
+        Ok(Self { kernel: kernel.into(), initrd: initrd.into(), disk: disk.into(), stream_offers })
+    }
+}
+
+/// What runs the guest's instructions.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Machine {
+    /// Our own VMM, on hardware virtualisation.
+    Kvm,
+    /// This QEMU program, emulating.
+    Qemu(PathBuf),
+}
+
+/// A VM to run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Spec {
+    /// What runs it.
+    pub machine: Machine,
+    /// Its number of processors.
+    pub cpus: u8,
+    /// Its RAM in MiB.
+    pub memory_mib: u32,
+    /// The file system that becomes the guest's root.
+    pub root: FileSystem,
+    /// The file system of the workspace and the other mounts.
+    pub mounts: FileSystem,
+    /// Find changes to `mounts` by comparing files too, not only by events.
+    pub strict: bool,
+    /// The marks of the agent's refresh requests.
+    pub replay_groups: ReplayGroups,
+}
+
+/// One virtio-fs device.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FileSystem {
+    /// The name by which the guest mounts it.
+    pub tag: String,
+    /// Its folders `0`, `1`, ...
+    pub shares: Vec<ShareSpec>,
+}
+
+/// A host folder to serve. Every path is canonical and absolute.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShareSpec {
+    /// The folder.
+    pub path: PathBuf,
+    /// Whether the guest may change it.
+    pub writable: bool,
+    /// The parts of it to show; the folder itself for everything.
+    pub shown: Vec<PathBuf>,
+    /// Parts of which to show only what any user could read.
+    pub shown_if_world_readable: Vec<PathBuf>,
+    /// Parts never to show.
+    pub hidden: Vec<PathBuf>,
+}
+
+/// A request from the bridge.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Command {
+    /// Report what the host has changed. `poll` includes the slow search for changes that raise no event.
+    TakeChanges {
+        /// Whether to search.
+        poll: bool,
+    },
+    /// Close the files that the guest has written.
+    CloseWriters,
+    /// Report the counts of requests.
+    CountRequests,
+}
+
+/// The answer to a [`Command`]; what it did not ask for is empty.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// What to refresh in `mounts`.
+    pub changes: Vec<Change>,
+    /// Something in `root` that the guest has seen and that has changed since.
+    pub outdated_root: Option<String>,
+    /// Why changes are found the slow way.
+    pub degraded: BTreeSet<Degraded>,
+    /// The FUSE requests that `mounts` has served, by kind.
+    pub request_counts: BTreeMap<String, u64>,
+}

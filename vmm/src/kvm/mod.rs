@@ -1,0 +1,155 @@
+//! The kvm machine: processors, memory, a serial console and virtio-mmio devices, and nothing else.
+#![allow(unsafe_code, reason = "handing memory and eventfds to KVM")]
+
+mod access;
+mod mmio;
+mod x86_64;
+
+use std::io;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::{IoEventAddress, VcpuExit, VcpuFd, VmFd};
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+pub use access::{Unavailable, check};
+pub(crate) use x86_64::{VMM_SYSTEM_CALLS, emulated_command_line};
+
+use crate::Memory;
+use crate::control::Spec;
+use crate::process::{Ending, Parts};
+use crate::virtio::block::Block;
+use crate::virtio::rng::Rng;
+use crate::virtio::{Device, Lifecycle};
+use mmio::Transport;
+use x86_64::{DeviceSlot, Ports};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum MachineError {
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    #[error("KVM refused to set up the VM")]
+    Kvm(#[from] kvm_ioctls::Error),
+    #[error("cannot map the guest's memory; try a smaller --memory")]
+    Memory(#[from] vm_memory::mmap::FromRangesError),
+    #[error("cannot load the kernel; run 'vmtool setup --force'")]
+    Kernel(#[from] linux_loader::loader::Error),
+    #[error("the kernel and its RAM disk do not fit in the guest; try a larger --memory")]
+    NoRoom(#[from] vm_memory::GuestMemoryError),
+    #[error("cannot set up a device")]
+    Device(#[from] io::Error),
+}
+
+/// What every processor can reach. It also keeps the VM and its memory alive.
+struct Bus {
+    _vm: VmFd,
+    _memory: Memory,
+    ports: Mutex<Ports>,
+    transports: Vec<Mutex<Transport>>,
+}
+
+pub(crate) struct KvmMachine {
+    bus: Arc<Bus>,
+    processors: Vec<VcpuFd>,
+}
+
+impl KvmMachine {
+    pub fn new(spec: &Spec, mut parts: Parts) -> Result<Self, MachineError> {
+        let kvm = access::open()?;
+        let vm = kvm.create_vm()?;
+        let memory = Memory::from_ranges(&x86_64::ram_ranges(spec.memory_mib))?;
+        // Before the interrupt controller exists, as afterwards each slot waits out a grace period.
+        register_memory(&vm, &memory)?;
+        let ports = Mutex::new(x86_64::create_platform(&vm)?);
+
+        let [root, mounts] = parts.file_systems;
+        let devices: [Box<dyn Device>; 5] =
+            [Box::new(Block::new(parts.disk)?), Box::new(Rng), Box::new(root), Box::new(mounts), Box::new(parts.vsock)];
+        let slots: Vec<_> = DeviceSlot::all().take(devices.len()).collect();
+        let attached = devices.into_iter().zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));
+        let transports = attached.collect::<Result<_, _>>()?;
+
+        let entry = x86_64::load(&memory, &mut parts.kernel, &mut parts.initrd, spec.cpus, &slots)?;
+        let processors = x86_64::create_processors(&kvm, &vm, spec.cpus, entry)?;
+        Ok(Self { bus: Arc::new(Bus { _vm: vm, _memory: memory, ports, transports }), processors })
+    }
+
+    pub fn run(self, ending: &Ending) -> io::Result<()> {
+        for processor in self.processors {
+            let bus = self.bus.clone();
+            ending.spawn("vcpu", move || bus.run(processor))?;
+        }
+        Ok(())
+    }
+}
+
+fn register_memory(vm: &VmFd, memory: &Memory) -> Result<(), MachineError> {
+    for (slot, region) in (0..).zip(memory.iter()) {
+        // SAFETY: this is advice about a mapping that we own, and changes none of its content.
+        unsafe { libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_HUGEPAGE) };
+        let region = kvm_userspace_memory_region {
+            slot,
+            guest_phys_addr: region.start_addr().0,
+            memory_size: region.len(),
+            userspace_addr: region.as_ptr() as u64,
+            flags: 0,
+        };
+        // SAFETY: the regions do not overlap, and `Bus` keeps them mapped while any processor runs.
+        unsafe { vm.set_user_memory_region(region) }?;
+    }
+    Ok(())
+}
+
+fn attach(vm: &VmFd, memory: &Memory, device: Box<dyn Device>, slot: &DeviceSlot) -> Result<Transport, MachineError> {
+    let device = Lifecycle::new(device);
+    let notify = IoEventAddress::Mmio((slot.address + VIRTIO_MMIO_QUEUE_NOTIFY).into());
+    let mut kicks = Vec::new();
+    for queue in (0u32..).take(device.description.served_queues) {
+        let kick = new_eventfd()?;
+        vm.register_ioevent(&kick, &notify, queue)?;
+        // SAFETY: `into_raw_fd` has just given up the only ownership of this descriptor.
+        kicks.push(Arc::new(unsafe { OwnedFd::from_raw_fd(kick.into_raw_fd()) }));
+    }
+    let irqfd = new_eventfd()?;
+    vm.register_irqfd(&irqfd, slot.interrupt)?;
+    Ok(Transport::new(device, memory.clone(), kicks, irqfd))
+}
+
+fn new_eventfd() -> io::Result<EventFd> {
+    EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)
+}
+
+impl Bus {
+    /// Runs one processor until the guest powers off or resets.
+    fn run(&self, mut processor: VcpuFd) -> io::Result<()> {
+        let ports = || self.ports.lock().map_err(|_| io::Error::other("another processor failed"));
+        loop {
+            match processor.run() {
+                Ok(VcpuExit::MmioRead(address, data)) => {
+                    data.fill(0);
+                    self.with_transport(address, |transport, offset| transport.read(offset, data));
+                }
+                Ok(VcpuExit::MmioWrite(address, data)) => {
+                    self.with_transport(address, |transport, offset| transport.write(offset, data));
+                }
+                Ok(VcpuExit::IoIn(port, data)) => ports()?.read(port, data),
+                Ok(VcpuExit::IoOut(port, data)) if ports()?.write(port, data).is_continue() => {}
+                Ok(VcpuExit::IoOut(..) | VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => return Ok(()),
+                Ok(other) => return Err(io::Error::other(format!("a processor stopped with {other:?}"))),
+                Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn with_transport(&self, address: u64, access: impl FnOnce(&mut Transport, u32)) {
+        if let Some((index, offset)) = DeviceSlot::containing(address)
+            && let Some(Ok(mut transport)) = self.transports.get(index).map(Mutex::lock)
+        {
+            access(&mut transport, offset);
+        }
+    }
+}

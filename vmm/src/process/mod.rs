@@ -1,0 +1,90 @@
+//! The life of the VMM process. Its standard output is the guest's console.
+
+mod shares;
+
+use std::error::Error;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::sync::mpsc;
+
+use crate::control::{Files, Machine, Spec};
+use crate::kvm::KvmMachine;
+use crate::qemu::Qemu;
+use crate::virtio::fs::Fs;
+use crate::virtio::vsock::Vsock;
+use crate::confine;
+use shares::Shares;
+
+/// What either machine is built from.
+pub(crate) struct Parts {
+    pub kernel: File,
+    pub initrd: File,
+    pub disk: File,
+    pub file_systems: [Fs; 2],
+    pub vsock: Vsock,
+}
+
+/// Starts the threads of which the first to return ends the VM.
+pub(crate) struct Ending(mpsc::Sender<io::Result<()>>);
+
+impl Ending {
+    pub fn spawn(&self, name: &str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+        let sender = self.0.clone();
+        std::thread::Builder::new().name(name.to_owned()).spawn(move || sender.send(work())).map(drop)
+    }
+}
+
+/// Runs a VM until the guest powers off or the bridge goes away.
+pub fn main() -> ExitCode {
+    confine::close_inherited_descriptors();
+    // A VM with one dead device would hang its calls for ever.
+    std::panic::set_hook(Box::new(|panic| {
+        writeln!(io::stderr(), "{panic}").ok();
+        std::process::abort();
+    }));
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+    writeln!(io::stderr(), "{}", causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")).ok();
+    ExitCode::FAILURE
+}
+
+fn run() -> io::Result<()> {
+    // Signals for the terminal's foreground job are the bridge's to handle.
+    rustix::process::setsid()?;
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let Files { kernel, initrd, disk, stream_offers } = Files::receive(&socket)?;
+    let mut lines = BufReader::new(socket.try_clone()?).lines();
+    let spec: Spec = serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
+
+    let shares = Shares::open(&spec)?;
+    let file_systems = [shares.root.clone(), shares.mounts.clone()];
+    let parts = Parts { kernel, initrd, disk, file_systems, vsock: Vsock::new(stream_offers)? };
+    let (mut qemu, kvm) = match &spec.machine {
+        Machine::Qemu(program) => (Some(Qemu::start(program, &spec, parts)?), None),
+        Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts).map_err(io::Error::other)?)),
+    };
+    let all_shares: Vec<_> = spec.root.shares.iter().chain(&spec.mounts.shares).collect();
+    confine::confine_vmm(&all_shares, qemu.as_ref().map(|qemu| &qemu.child))?;
+
+    let (sender, ended) = mpsc::channel();
+    let ending = Ending(sender);
+    qemu.as_mut().map(|qemu| qemu.serve(&ending)).transpose()?;
+    kvm.map(|machine| machine.run(&ending)).transpose()?;
+    ending.spawn("control", move || {
+        for line in lines {
+            let mut report = serde_json::to_vec(&shares.answer(serde_json::from_str(&line?)?))?;
+            report.push(b'\n');
+            (&socket).write_all(&report)?;
+        }
+        Ok(())
+    })?;
+
+    let outcome = ended.recv().map_err(io::Error::other)?;
+    if let Some(mut qemu) = qemu {
+        qemu.child.kill().and_then(|()| qemu.child.wait())?;
+    }
+    outcome
+}

@@ -1,0 +1,102 @@
+//! Builds the two file servers within the host's limits, and answers the bridge's questions about them.
+
+use std::io;
+use std::path::Path;
+
+use rustix::process::{Resource, Rlimit};
+use vmtool_share_fs::{Change, Layer, Options, ReadOnly, Server, Share, View};
+
+use crate::control::{Command, FileSystem, Report, ShareSpec, Spec};
+use crate::virtio::fs::Fs;
+
+/// More would only pin more of the host's kernel memory.
+const MAX_DESCRIPTORS: u64 = 32_768;
+/// For streams, devices and the request in hand.
+const RESERVED_DESCRIPTORS: u64 = 384;
+
+pub struct Shares {
+    pub root: Fs,
+    pub mounts: Fs,
+}
+
+impl Shares {
+    /// Must be called while this process has one thread.
+    pub fn open(spec: &Spec) -> io::Result<Self> {
+        // The guest has applied its own.
+        rustix::process::umask(rustix::fs::Mode::empty());
+        let descriptors = descriptor_budget()?;
+        // The rest is left to the user's editors and other sessions.
+        let watches = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
+        let watches = watches.ok().and_then(|text| text.trim().parse::<usize>().ok()).unwrap_or(0) / 4;
+        let options = |descriptor_budget, is_mounts: bool| Options {
+            descriptor_budget,
+            watch_budget: watches,
+            strict: is_mounts && spec.strict,
+            eager_attributes: is_mounts,
+            replay_groups: spec.replay_groups,
+        };
+        Ok(Self {
+            root: device(&spec.root, options(descriptors / 4, false))?,
+            mounts: device(&spec.mounts, options(descriptors / 4 * 3, true))?,
+        })
+    }
+
+    pub fn answer(&self, command: Command) -> Report {
+        let mut report = Report::default();
+        if let Command::TakeChanges { poll } = command {
+            let mut root = self.root.server();
+            let outdated = root.take_changes(poll).into_iter().find(outdates_root);
+            report.outdated_root = outdated.map(|change| format!("/{}", String::from_utf8_lossy(&change.path)));
+            report.degraded.extend(root.degraded());
+        }
+        let mut mounts = self.mounts.server();
+        mounts.close_writers();
+        report.degraded.extend(mounts.degraded());
+        match command {
+            Command::TakeChanges { poll } => report.changes = mounts.take_changes(poll),
+            Command::CountRequests => {
+                report.request_counts = mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
+            }
+            Command::CloseWriters => {}
+        }
+        report
+    }
+}
+
+/// Python writes these caches whenever it runs on the host, and checks them against their sources anyway.
+fn outdates_root(change: &Change) -> bool {
+    change.contradicts && !change.path.split(|byte| *byte == b'/').any(|name| name == b"__pycache__")
+}
+
+fn descriptor_budget() -> io::Result<usize> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let limit = maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(limit), maximum })?;
+    // Growing the table later, with threads running, would stall a request for milliseconds each time.
+    rustix::io::fcntl_dupfd_cloexec(io::stdin(), i32::try_from(limit - 1).map_err(io::Error::other)?)?;
+    usize::try_from(limit.saturating_sub(RESERVED_DESCRIPTORS).max(limit / 4)).map_err(io::Error::other)
+}
+
+fn device(file_system: &FileSystem, options: Options) -> io::Result<Fs> {
+    let server = Server::new(file_system.shares.iter().map(share).collect(), options).map_err(io::Error::other)?;
+    Ok(Fs::new(file_system.tag.clone(), server))
+}
+
+fn share(spec: &ShareSpec) -> Share {
+    let mut layers: Vec<Box<dyn Layer>> = Vec::new();
+    if !spec.writable {
+        layers.push(Box::new(ReadOnly));
+    }
+    let inside = |paths: &'_ [std::path::PathBuf]| -> Vec<_> {
+        paths.iter().filter_map(|path| path.strip_prefix(&spec.path).ok().map(Path::to_owned)).collect()
+    };
+    let hidden = inside(&spec.hidden);
+    if !hidden.is_empty() || !spec.shown.contains(&spec.path) {
+        let mut view = View::default();
+        inside(&spec.shown).iter().for_each(|path| view.show(path));
+        inside(&spec.shown_if_world_readable).iter().for_each(|path| view.show_world_readable(path));
+        hidden.iter().for_each(|path| view.hide(path));
+        layers.push(Box::new(view));
+    }
+    Share { path: spec.path.clone(), layers }
+}

@@ -1,0 +1,72 @@
+//! The qemu machine: QEMU's `microvm` emulates the processor and brings its own block and rng devices, and reaches
+//! our file-system and vsock devices over vhost-user.
+
+mod vhost_user;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use crate::control::Spec;
+use crate::process::{Ending, Parts};
+use crate::virtio::Device;
+use crate::{confine, kvm};
+
+/// QEMU, started and waiting for our devices to answer.
+pub struct Qemu {
+    pub child: Child,
+    devices: Vec<(Box<dyn Device>, UnixStream)>,
+}
+
+impl Qemu {
+    /// Must be called while this process has one thread, and by the thread that outlives the others.
+    pub fn start(program: &Path, spec: &Spec, parts: Parts) -> io::Result<Self> {
+        let path_of = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
+        let mut command = Command::new(program);
+        command.env_clear().stdin(Stdio::null());
+        command.args(["-accel", "tcg", "-cpu", EMULATED_CPU, "-smp", &spec.cpus.to_string()]);
+        command.args(["-M", "microvm,acpi=on,memory-backend=ram", "-m", &format!("{}M", spec.memory_mib)]);
+        command.args(["-object", &format!("memory-backend-memfd,id=ram,size={}M,share=on", spec.memory_mib)]);
+        command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"]);
+        command.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
+        command.args(["-global", "virtio-mmio.force-legacy=false"]);
+        command.args(["-kernel", &path_of(&parts.kernel), "-initrd", &path_of(&parts.initrd)]);
+        command.args(["-append", &kvm::emulated_command_line()]);
+        let disk = path_of(&parts.disk);
+        command.args(["-drive", &format!("id=scratch,file={disk},format=raw,if=none,cache=unsafe,file.locking=off,werror=report")]);
+        command.args(["-device", "virtio-blk-device,drive=scratch", "-device", "virtio-rng-device"]);
+
+        let file_systems = parts.file_systems.into_iter().map(|fs| {
+            (format!("vhost-user-fs-device,queue-size=1024,tag={}", fs.tag), Box::new(fs) as Box<dyn Device>)
+        });
+        let (mut devices, mut far_ends) = (Vec::new(), Vec::new());
+        for (options, device) in file_systems.chain([("vhost-user-vsock-device".to_owned(), Box::new(parts.vsock) as _)]) {
+            let (ours, theirs) = UnixStream::pair()?;
+            let socket = theirs.as_raw_fd();
+            command.args(["-chardev", &format!("socket,id=socket{socket},fd={socket}")]);
+            command.args(["-device", &format!("{options},chardev=socket{socket}")]);
+            devices.push((device, ours));
+            far_ends.push(theirs);
+        }
+
+        let files = [parts.kernel.as_fd(), parts.initrd.as_fd(), parts.disk.as_fd()];
+        let inherited: Vec<_> = files.into_iter().chain(far_ends.iter().map(AsFd::as_fd)).collect();
+        let child = confine::spawn_emulator(command, &inherited, &parts.kernel, &parts.disk)?;
+        Ok(Self { child, devices })
+    }
+
+    /// Serves each device on its own thread. QEMU closes their sockets only by exiting.
+    pub fn serve(&mut self, ending: &Ending) -> io::Result<()> {
+        for (device, socket) in self.devices.drain(..) {
+            ending.spawn("vhost-user", move || vhost_user::serve(device, socket).map_err(io::Error::other))?;
+        }
+        Ok(())
+    }
+}
+
+/// Everything that the emulator has, as the user's compilers may expect it, but for what only makes it slower:
+/// five-level paging, and string instructions that it runs a byte at a time.
+const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off";

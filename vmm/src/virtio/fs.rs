@@ -1,0 +1,73 @@
+//! virtio-fs: carries FUSE requests to a [`Server`].
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
+use vmtool_share_fs::{Reply, Request, Server};
+
+use super::buffers::Buffers;
+use super::{Description, Device, QueueError, Virtqueue};
+use crate::Memory;
+
+const TAG_LENGTH: usize = 36;
+const REQUEST_QUEUES: u32 = 1;
+
+/// A clone is another handle to the same server.
+#[derive(Clone)]
+pub struct Fs {
+    pub tag: String,
+    server: Arc<Mutex<Server>>,
+}
+
+impl Fs {
+    pub fn new(tag: String, server: Server) -> Self {
+        Self { tag, server: Arc::new(Mutex::new(server)) }
+    }
+
+    pub fn server(&self) -> MutexGuard<'_, Server> {
+        // A panic ends the whole process, so nobody lives to see a poisoned lock.
+        self.server.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Device for Fs {
+    fn describe(&self) -> Description {
+        let mut config = self.tag.clone().into_bytes();
+        config.resize(TAG_LENGTH, 0);
+        config.extend(REQUEST_QUEUES.to_le_bytes());
+        // The queue for FORGET comes first.
+        Description { config, ..Description::new("fs", VIRTIO_ID_FS, 1 + REQUEST_QUEUES as usize) }
+    }
+
+    fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
+        queues.iter_mut().try_for_each(|queue| {
+            queue.serve_all(memory, |chain| self.server().handle(&mut chain.readable, &mut chain.writable))
+        })
+    }
+}
+
+impl Request for Buffers<'_> {
+    fn remaining(&self) -> usize {
+        self.len()
+    }
+
+    fn write_to_file(&mut self, file: BorrowedFd<'_>, offset: Option<u64>, length: usize) -> io::Result<usize> {
+        Buffers::write_to_file(self, file, offset, length, if offset.is_some() { 0 } else { libc::RWF_APPEND })
+    }
+}
+
+impl Reply for Buffers<'_> {
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    fn write_at(&mut self, at: usize, bytes: &[u8]) -> io::Result<()> {
+        Buffers::write_at(self, at, bytes)
+    }
+
+    fn read_from_file(&mut self, at: usize, file: BorrowedFd<'_>, offset: u64, length: usize) -> io::Result<usize> {
+        Buffers::read_from_file(self, at, file, Some(offset), length)
+    }
+}

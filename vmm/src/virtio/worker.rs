@@ -1,0 +1,73 @@
+//! Runs a device on a thread of its own, from the driver's start to its reset.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use rustix::event::{self, EventfdFlags, PollFd, PollFlags};
+use rustix::io::Errno;
+
+use super::{Description, Device, Virtqueue};
+use crate::Memory;
+
+struct Running {
+    stop: Arc<OwnedFd>,
+    thread: JoinHandle<(Box<dyn Device>, Vec<Virtqueue>)>,
+}
+
+/// A device that is either idle or being served.
+pub struct Lifecycle {
+    pub description: Description,
+    idle: Option<Box<dyn Device>>,
+    running: Option<Running>,
+}
+
+impl Lifecycle {
+    pub fn new(device: Box<dyn Device>) -> Self {
+        Self { description: device.describe(), idle: Some(device), running: None }
+    }
+
+    /// Starts serving; `kicks` are the eventfds that the guest's notifications arrive on.
+    pub fn start(&mut self, memory: Memory, mut queues: Vec<Virtqueue>, kicks: Vec<Arc<OwnedFd>>) -> io::Result<()> {
+        let Some(mut device) = self.idle.take() else { return Ok(()) };
+        let stop = Arc::new(event::eventfd(0, EventfdFlags::CLOEXEC)?);
+        let (stopped, name) = (stop.clone(), self.description.name);
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
+            if let Err(error) = serve(device.as_mut(), &memory, &mut queues, &kicks, &stopped) {
+                eprintln!("the {name} device has stopped: {error}");
+            }
+            (device, queues)
+        })?;
+        self.running = Some(Running { stop, thread });
+        Ok(())
+    }
+
+    /// Waits for the request in hand, and gives the queues back.
+    pub fn stop(&mut self) -> Vec<Virtqueue> {
+        let Some(Running { stop, thread }) = self.running.take() else { return Vec::new() };
+        rustix::io::write(stop, &1u64.to_ne_bytes()).ok();
+        let Ok((device, queues)) = thread.join() else { return Vec::new() };
+        self.idle = Some(device);
+        queues
+    }
+}
+
+fn serve(device: &mut dyn Device, memory: &Memory, queues: &mut [Virtqueue], kicks: &[Arc<OwnedFd>], stop: &OwnedFd) -> io::Result<()> {
+    loop {
+        device.process(memory, queues).map_err(io::Error::other)?;
+        let sources = [stop.as_fd()].into_iter().chain(kicks.iter().map(AsFd::as_fd)).chain(device.host_events());
+        let mut sources: Vec<_> = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
+        match event::poll(&mut sources, None) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        let mut ready = sources.iter().map(|source| !source.revents().is_empty());
+        if ready.next() == Some(true) {
+            return Ok(());
+        }
+        for (kick, _) in kicks.iter().zip(ready).filter(|(_, ready)| *ready) {
+            rustix::io::read(kick, &mut [0; 8]).ok();
+        }
+    }
+}
