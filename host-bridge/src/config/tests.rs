@@ -1,0 +1,124 @@
+//! The config file, from its bytes to settings or a message.
+
+use std::os::unix::fs::symlink;
+
+use super::*;
+
+fn load(text: &str) -> Result<Config, ConfigError> {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("config.toml");
+    fs::write(&file, text).unwrap();
+    Config::load(&file, Path::new("/home/ada"))
+}
+
+#[test]
+fn every_key_is_read_despite_bom_and_crlf() {
+    let text = r#"version = 1
+        workspace = "~/app"
+        force-workspace = true
+        backend = "qemu"
+        cpus = 4
+        memory = "1.5g"
+        disk = 1_024
+        timeout = 0.5
+        root = false
+        toolchains = ["/data/sdk", "~"]
+        [env]
+        mode = "allowlist"
+        allow = ["CI"]
+        deny = ["ACME_*"]
+        [env.set]
+        RUST_LOG = "debug"
+    "#;
+    let expected = Config {
+        workspace: Some("/home/ada/app".into()),
+        force_workspace: Some(true),
+        backend: Some(Backend::Qemu),
+        cpus: Some(4),
+        memory: Some(Size::from_mib(1536)),
+        disk: Some(Size::from_mib(1024)),
+        timeout: Some(0.5),
+        root: Some(false),
+        toolchains: vec!["/data/sdk".into(), "/home/ada".into()],
+        env: EnvConfig {
+            mode: EnvMode::Allowlist,
+            allow: vec!["CI".into()],
+            deny: vec!["ACME_*".into()],
+            set: [("RUST_LOG".into(), "debug".into())].into(),
+        },
+    };
+    assert_eq!(load(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap(), expected);
+}
+
+#[test]
+fn only_a_file_that_is_really_missing_gives_the_default() {
+    let folder = tempfile::tempdir().unwrap();
+    let load = |name: &str| Config::load(&folder.path().join(name), folder.path());
+    symlink("gone", folder.path().join("link")).unwrap();
+    fs::create_dir(folder.path().join("folder")).unwrap();
+    assert_eq!(load("vmtool/config.toml").unwrap(), Config::default());
+    assert!(matches!(load("link"), Err(ConfigError::DanglingLink { .. })));
+    assert!(matches!(load("link/config.toml"), Err(ConfigError::DanglingLink { .. })));
+    assert!(matches!(load("folder"), Err(ConfigError::Unreadable { .. })));
+}
+
+#[test]
+fn a_mistake_names_the_file_the_line_and_the_cure() {
+    for (text, line, cure) in [
+        ("root = true\nmemroy = 1\ncpus = 0", 2, "memory, disk"),
+        ("\n[network]\nx = 1", 2, "valid keys"),
+        ("\nnetwork.x = 1", 2, "valid keys"),
+        ("[env]\r\n\r\ncpus = 2", 3, "mode, allow, deny, set"),
+        ("\nmemory = 2G", 2, "in quotes"),
+        ("root = true\nroot = false", 2, "duplicate"),
+        ("cpus = 65", 1, "from 1 to 64"),
+        ("memory = 2", 1, "at least 128M"),
+        ("disk = '63M'", 1, "at least 64M"),
+        ("timeout = nan", 1, "at most 2147483"),
+        ("timeout = true", 1, "a number"),
+        ("root = 'yes'", 1, "true or false"),
+        ("backend = 'xen'", 1, r#""auto", "kvm", "qemu""#),
+        ("workspace = '~ada/app'", 1, "start with / or ~/"),
+        ("toolchains = [\n'/a',\n'b']", 3, "start with / or ~/"),
+        ("env.deny = 'A'", 1, "a list"),
+        ("future = 1\nversion = 2", 2, "upgrade vmtool"),
+        ("version = 0", 1, "must be 1"),
+    ] {
+        let message = load(text).unwrap_err().to_string();
+        assert!(message.contains(&format!("config.toml, line {line}: ")), "{text:?}: {message}");
+        assert!(message.contains(cure), "{text:?}: {message}");
+    }
+}
+
+#[test]
+fn a_variables_value_is_never_quoted() {
+    for text in [
+        "[env.set]\nA = 424242",
+        "[env.set]\nA = x424242",
+        "[env.set]\nA = 424242x",
+        "[env.set]\nA = \"424242",
+        "[env.set]\nA = \"\\q424242\"",
+        "[env.set]\nA = \"424242\\u0000\"",
+        "[env.set]\nA = ['424242']",
+        "[env.set]\nA = '424242'\nA = '424242'",
+        "[env.set]\n'A=424242' = ''",
+        "[env]\nset = 'A=424242'",
+        "[env]\nallow = ['A=424242']",
+        "[env]\nA = '424242'",
+    ] {
+        let error = load(text).unwrap_err();
+        assert!(!format!("{error} {error:?}").contains("424242"), "{error}");
+    }
+}
+
+#[test]
+fn flags_have_the_files_limits_and_messages() {
+    assert_eq!((parse_cpus("1"), parse_cpus("64")), (Ok(1), Ok(64)));
+    assert_eq!((parse_memory("128"), parse_disk("64M")), (Ok(MIN_MEMORY), Ok(MIN_DISK)));
+    assert_eq!(parse_memory("1.3G"), Ok(Size::from_mib(1331)));
+    assert_eq!(parse_timeout("2147483"), Ok(MAX_TIMEOUT_SECONDS));
+    for text in ["0", "-1", "2147483.5", "inf", "5s", ""] {
+        assert!(parse_timeout(text).is_err(), "{text}");
+    }
+    assert!(load("cpus = 0").unwrap_err().to_string().ends_with(&parse_cpus("0").unwrap_err()));
+}
