@@ -7,7 +7,7 @@ use std::mem;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde_json::json;
 use vmtool_protocol::tool::ToolResult;
 
 use super::truncation::{Cap, MAX_BYTES, MIB, Tail, Truncation, format_size};
@@ -63,12 +63,11 @@ impl BashOutput {
         self.tail.push(self.decoder.finish());
         let cut = self.tail.truncate();
         let mut result = if cut.truncated { self.truncated_result(&cut) } else { ToolResult::text(cut.content) };
-        if matches!(ending, Ending::Exited(_)) {
-            if cut.total_bytes == 0 {
-                result.append_paragraph("(no output)");
-            }
-        } else {
-            result.details = None;
+        match ending {
+            Ending::Exited(_) if cut.total_bytes == 0 => result.append_paragraph("(no output)"),
+            Ending::Exited(_) => {}
+            // Pi throws in these cases, which leaves only the text.
+            Ending::TimedOut(_) | Ending::Aborted => result.details = None,
         }
         result.append_paragraph(&match ending {
             Ending::Exited(0) => return result,
@@ -98,8 +97,7 @@ impl BashOutput {
             format!("lines {first}-{last} of {last} ({} limit)", format_size(MAX_BYTES))
         };
         let result = ToolResult::text(format!("{}\n\n[Showing {shown}. {lead}: {value}]", cut.content));
-        let details: Value = json!({ "truncation": cut, field: value });
-        ToolResult { details: Some(details), ..result }
+        ToolResult { details: Some(json!({ "truncation": cut, field: value })), ..result }
     }
 }
 

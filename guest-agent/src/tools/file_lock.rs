@@ -1,7 +1,7 @@
 //! Lets one `write` or `edit` at a time change a file, whichever of its names each one uses.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -33,7 +33,7 @@ impl LockedFile {
         Self::lock(File::options().read(true).write(true), path)
     }
 
-    fn lock(options: &mut std::fs::OpenOptions, path: &Path) -> io::Result<Self> {
+    fn lock(options: &mut OpenOptions, path: &Path) -> io::Result<Self> {
         // Without O_NONBLOCK, a FIFO would hold this thread until someone opened its other end.
         let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
         let metadata = file.metadata()?;
@@ -58,7 +58,7 @@ impl LockedFile {
         let outcome = if self.is_regular {
             self.file.write_all_at(content, 0).and_then(|()| self.file.set_len(content.len() as u64))
         } else {
-            io::Write::write_all(&mut &self.file, content)
+            (&self.file).write_all(content)
         };
         outcome.map_err(|error| Failure::of_call(&error, "write"))
     }

@@ -28,6 +28,7 @@ pub fn run(context: &Context, args: &FindArgs) -> Result<ToolResult, Failure> {
     let in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
     let glob = Glob::new(&args.pattern, &context.target);
     glob.reject_nul(&context.target, in_repository)?;
+    args.limit.map_or(Ok(()), check_limit)?;
     if !root.is_dir() {
         return Err(fd_error(format!(
             "Search path '{}' is not a directory.\n{}",
@@ -66,6 +67,19 @@ pub fn run(context: &Context, args: &FindArgs) -> Result<ToolResult, Failure> {
 
 fn fd_error(message: impl std::fmt::Display) -> Failure {
     Failure::Message(format!("[fd error]: {message}"))
+}
+
+/// fd takes no limit past 64 bits.
+fn check_limit(limit: f64) -> Result<(), Failure> {
+    if limit < u64::MAX as f64 {
+        return Ok(());
+    }
+    let text = javascript::number(limit);
+    text.parse::<u64>().map(drop).map_err(|error| {
+        Failure::Message(format!(
+            "error: invalid value '{text}' for '--max-results <count>': {error}\n\nFor more information, try '--help'."
+        ))
+    })
 }
 
 fn walker(context: &Context, root: &Path, in_repository: bool) -> WalkBuilder {
@@ -138,6 +152,7 @@ impl Glob {
     }
 
     fn compile(&self) -> Result<Regex, Failure> {
+        walk::check_glob_depth(&self.text)?;
         let glob = GlobBuilder::new(&self.text).literal_separator(true).build().map_err(fd_error)?;
         let expression = if self.text.is_empty() { "" } else { glob.regex() };
         let parsed = regex_syntax::ParserBuilder::new().utf8(false).build().parse(expression);

@@ -19,6 +19,9 @@ use super::{Context, Failure, image};
 
 const MAX_IMAGE_BYTES: usize = 32 * MIB;
 const CHUNK_BYTES: usize = 256 * 1024;
+/// What Pi says when it tries to measure an overlong line whose number has a fraction.
+const NO_SUCH_LINE_TO_MEASURE: &str =
+    r#"The "string" argument must be of type string or an instance of Buffer or ArrayBuffer. Received undefined"#;
 
 pub fn run(context: &Context, args: &ReadArgs) -> Result<ToolResult, Failure> {
     let mut source = Source::open(context)?;
@@ -155,6 +158,9 @@ fn read_text(source: &mut Source, args: &ReadArgs) -> Result<ToolResult, Failure
     }
 
     let cut = selected.truncate(MAX_LINES);
+    if cut.first_line_exceeds_limit && skipped.fract() != 0.0 {
+        return Err(Failure::Message(NO_SUCH_LINE_TO_MEASURE.to_owned()));
+    }
     let first = number(skipped + 1.0);
     let text = if cut.first_line_exceeds_limit {
         format!(

@@ -1,9 +1,10 @@
 //! `write`: replaces a file's content in place, creating the file and its parents if need be.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::Path;
 
+use rustix::io::Errno;
 use vmtool_protocol::tool::{ToolResult, WriteArgs};
 
 use super::failure::reject_nul_in_path;
@@ -16,9 +17,7 @@ pub fn run(context: &Context, args: &WriteArgs) -> Result<ToolResult, Failure> {
     // The parents usually exist, so they are looked at only after a failure.
     let file = LockedFile::create(path).or_else(|_| {
         check_resolvable(path)?;
-        if let Some(parent) = path.parent() {
-            create_folders(parent).map_err(|error| Failure::of_path_call(&error, "mkdir", parent))?;
-        }
+        create_folders(path.parent().unwrap_or(path))?;
         LockedFile::create(path).map_err(|error| Failure::of_path_call(&error, "open", path))
     })?;
     context.check_cancelled()?;
@@ -26,11 +25,20 @@ pub fn run(context: &Context, args: &WriteArgs) -> Result<ToolResult, Failure> {
     Ok(ToolResult::text(format!("Successfully wrote to {}", args.path)))
 }
 
-/// `create_dir_all`, with Node's errors for a dangling link in the way.
-fn create_folders(folder: &Path) -> io::Result<()> {
-    fs::create_dir_all(folder).map_err(|error| match error.kind() {
-        ErrorKind::AlreadyExists if folder.symlink_metadata().is_ok() => folder.metadata().err().unwrap_or(error),
-        ErrorKind::AlreadyExists => io::Error::from_raw_os_error(libc::ENOTDIR),
-        _ => error,
-    })
+/// Unlike `create_dir_all`, this names the folder at which it failed, with the error that Node gives for it.
+fn create_folders(parent: &Path) -> Result<(), Failure> {
+    let is_absent = |folder: &Path| folder.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    let absent = parent.ancestors().take_while(|folder| is_absent(folder)).count();
+    let outermost_last: Vec<_> = parent.ancestors().take(absent + 1).collect();
+    for &folder in outermost_last.iter().rev() {
+        let Err(error) = fs::create_dir(folder) else { continue };
+        let error = match folder.metadata() {
+            Ok(metadata) if metadata.is_dir() => continue,
+            Err(_) if error.kind() == ErrorKind::AlreadyExists && folder != parent => Errno::NOTDIR.into(),
+            Err(dangling) if error.kind() == ErrorKind::AlreadyExists => dangling,
+            _ => error,
+        };
+        return Err(Failure::of_path_call(&error, "mkdir", folder));
+    }
+    Ok(())
 }

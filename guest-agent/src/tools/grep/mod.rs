@@ -32,6 +32,7 @@ pub fn run(context: &Context, args: &GrepArgs) -> Result<ToolResult, Failure> {
     let context_lines = args.context.map_or(0, javascript::index).min(UNLIMITED);
     let glob = args.glob.as_deref().filter(|glob| !glob.is_empty()).map(without_leading_dot);
     reject_nul(args, glob.as_deref(), context_lines)?;
+    glob.as_deref().map_or(Ok(()), walk::check_glob_depth)?;
 
     let root = if metadata.is_dir() { enter(context, &target)? } else { target };
     let overrides = overrides(&root, glob.as_deref()).map_err(|error| stderr::fatal(&error))?;
@@ -82,7 +83,9 @@ fn enter(context: &Context, folder: &Path) -> Result<PathBuf, Failure> {
 }
 
 fn overrides(root: &Path, glob: Option<&str>) -> Result<Override, ignore::Error> {
-    glob.map_or_else(|| Ok(Override::empty()), |glob| OverrideBuilder::new(root).add(glob)?.build())
+    let Some(glob) = glob else { return Ok(Override::empty()) };
+    // To rg a bare `!` or `/` leaves no file, where this version of its library would skip the rule.
+    OverrideBuilder::new(root).add(if matches!(glob.trim_end(), "!" | "/") { "!*" } else { glob })?.build()
 }
 
 fn matcher(args: &GrepArgs) -> Result<RegexMatcher, Failure> {
