@@ -152,7 +152,6 @@ impl Glob {
     }
 
     fn compile(&self) -> Result<Regex, Failure> {
-        walk::check_glob_depth(&self.text)?;
         let glob = GlobBuilder::new(&self.text).literal_separator(true).build().map_err(fd_error)?;
         let expression = if self.text.is_empty() { "" } else { glob.regex() };
         let parsed = regex_syntax::ParserBuilder::new().utf8(false).build().parse(expression);

@@ -232,7 +232,9 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(48))]
         #[test]
-        fn both_ends_stay_under_the_caps(runs in vec((select(&["\n", "é", "🌍 ", "line\n"][..]), 0..30_000usize), 0..6)) {
+        fn both_ends_stay_under_the_caps(
+            runs in vec((select(&["\n", "é", "🌍 ", "line\n"][..]), 0..30_000usize), 0..6),
+        ) {
             let (mut head, mut tail, mut text) = (Head::default(), Tail::default(), String::new());
             for piece in runs.iter().map(|(unit, count)| unit.repeat(*count)) {
                 head.push(&piece);

@@ -18,16 +18,6 @@ pub fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
     Some(to.components().chain(rest.components()).collect())
 }
 
-/// Refuses a glob that could overflow the stack, and so end PID 1: the glob compiler recurses into braces.
-pub fn check_glob_depth(glob: &str) -> Result<(), Failure> {
-    // Counting all of them spares us a second parser for escapes and classes.
-    const MAX_BRACES: usize = 1000;
-    if glob.matches('{').count() > MAX_BRACES {
-        return Err(Failure::Message(format!("The glob has more than {MAX_BRACES} braces. Use a simpler one.")));
-    }
-    Ok(())
-}
-
 /// A walk that includes hidden files and obeys git's ignore files, `.ignore` and files named `own_ignore_file`.
 pub fn builder(root: &Path, own_ignore_file: &str) -> WalkBuilder {
     let mut builder = WalkBuilder::new(root);

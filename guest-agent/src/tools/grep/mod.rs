@@ -32,7 +32,6 @@ pub fn run(context: &Context, args: &GrepArgs) -> Result<ToolResult, Failure> {
     let context_lines = args.context.map_or(0, javascript::index).min(UNLIMITED);
     let glob = args.glob.as_deref().filter(|glob| !glob.is_empty()).map(without_leading_dot);
     reject_nul(args, glob.as_deref(), context_lines)?;
-    glob.as_deref().map_or(Ok(()), walk::check_glob_depth)?;
 
     let root = if metadata.is_dir() { enter(context, &target)? } else { target };
     let overrides = overrides(&root, glob.as_deref()).map_err(|error| stderr::fatal(&error))?;
