@@ -1,0 +1,61 @@
+// Finds the vmtool binary and builds the command line of `vmtool serve`.
+
+import { accessSync, constants, readFileSync, realpathSync, statSync } from "node:fs";
+import { delimiter, isAbsolute, join, relative, resolve } from "node:path";
+
+export interface Command {
+  program: string;
+  args: string[];
+}
+
+export function serveCommand(workspace: string): Command {
+  const named = process.env.VMTOOL_BIN;
+  const program = named ? resolve(named) : (recorded() ?? onPath(workspace));
+  if (!program) throw new Error("vmtool was not found. Put it on PATH, outside the workspace, or set VMTOOL_BIN.");
+  if (!isProgram(program)) throw new Error(`VMTOOL_BIN is ${program}, which is no program. Set it to vmtool's path.`);
+  return { program, args: ["serve", "--workspace", workspace, ...extraOptions()] };
+}
+
+/** The binary that unpacked this copy of the extension, if it is still there. */
+function recorded(): string | undefined {
+  const path = attempt(() => readFileSync(new URL("../vmtool-path", import.meta.url), "utf8").replace(/\n$/, ""));
+  return path && isAbsolute(path) && isProgram(path) ? path : undefined;
+}
+
+/** The guest can write the workspace, so a program in there, or behind a link in there, could be the guest's. */
+function onPath(workspace: string): string | undefined {
+  const spellings = [workspace, real(workspace)];
+  const inWorkspace = (path: string): boolean => spellings.some((root) => relative(root, path).split("/")[0] !== "..");
+  return (process.env.PATH ?? "")
+    .split(delimiter)
+    .filter((folder) => isAbsolute(folder) && !inWorkspace(folder) && !inWorkspace(real(folder)))
+    .map((folder) => real(join(folder, "vmtool")))
+    .find((path) => isProgram(path) && !inWorkspace(path));
+}
+
+function extraOptions(): string[] {
+  const options = attempt((): unknown => JSON.parse(process.env.VMTOOL_SERVE_ARGS || "[]"));
+  if (Array.isArray(options) && options.every((option) => typeof option === "string")) return options;
+  throw new Error('VMTOOL_SERVE_ARGS must be a JSON array of strings, such as ["--memory", "2G"].');
+}
+
+function isProgram(path: string): boolean {
+  try {
+    accessSync(path, constants.X_OK);
+    return statSync(path).isFile();
+  } catch {
+    return false;
+  }
+}
+
+function real(path: string): string {
+  return attempt(() => realpathSync(path)) ?? path;
+}
+
+function attempt<T>(action: () => T): T | undefined {
+  try {
+    return action();
+  } catch {
+    return undefined;
+  }
+}

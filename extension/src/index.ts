@@ -1,0 +1,49 @@
+// Runs Pi's seven tools and `!` commands in vmtool's VM.
+//
+// When a factory throws on a reload, Pi silently goes back to its own tools, on the host. So loading only registers
+// things, and whatever can go wrong goes wrong in a call.
+
+import type { ExtensionAPI } from "@earendil-works/pi-coding-agent";
+import { skillAndDocPaths } from "./cited-paths.ts";
+import { registerFileTools } from "./file-tools.ts";
+import { describeSandbox } from "./prompt.ts";
+import { Session } from "./session.ts";
+import { registerShell } from "./shell.ts";
+import { COMMAND, registerCommand } from "./ui.ts";
+
+const ROLL_CALL = "vmtool:roll-call";
+
+export default function vmtool(pi: ExtensionAPI): void {
+  const session = new Session();
+  if (isFirstCopy(pi)) {
+    register(pi, session);
+    pi.on("session_start", (_event, ctx) => session.start(ctx));
+    return;
+  }
+  // Pi exits if two extensions register one tool, so a later copy stands by. It is needed after all if a project's
+  // settings then drop the first.
+  pi.on("session_start", (_event, ctx) => {
+    if (pi.getCommands().some(({ name, source }) => name === COMMAND && source === "extension")) return;
+    register(pi, session);
+    session.start(ctx);
+  });
+}
+
+function isFirstCopy(pi: ExtensionAPI): boolean {
+  let first = true;
+  pi.events.emit(ROLL_CALL, () => (first = false));
+  pi.events.on(ROLL_CALL, (answer) => (answer as () => void)());
+  return first;
+}
+
+function register(pi: ExtensionAPI, session: Session): void {
+  registerFileTools(pi, session);
+  registerShell(pi, session);
+  registerCommand(pi, session);
+  pi.on("before_agent_start", (event, ctx) => {
+    describeSandbox(event.systemPromptOptions);
+    const prompt = event.messageType === "user" ? event.prompt : "";
+    session.sandbox(ctx).expose(skillAndDocPaths(event.systemPromptOptions.skills, prompt));
+  });
+  pi.on("session_shutdown", ({ reason }) => session.end(reason));
+}

@@ -1,0 +1,16 @@
+// What the model is told about the VM.
+
+import type { BeforeAgentStartEvent } from "@earendil-works/pi-coding-agent";
+
+const SANDBOX = [
+  "Your tools run in a Linux VM (vmtool), not on the user's machine.",
+  "The project is at /workspace, and changes there are written through to the user's files.",
+  "The user's compilers and runtimes are available, but not their other files or credentials.",
+  "Anything you write outside /workspace is lost when the VM ends.",
+  "The VM has no network.",
+].join(" ");
+
+export function describeSandbox(options: BeforeAgentStartEvent["systemPromptOptions"]): void {
+  options.cwd = "/workspace";
+  options.sections.sandbox = SANDBOX;
+}

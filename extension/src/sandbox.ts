@@ -1,0 +1,107 @@
+// The VM of one workspace: starts `vmtool serve` when it is needed, and again after it has ended.
+
+import { serveCommand } from "./binary.ts";
+import { type CallOptions, Connection } from "./connection.ts";
+import { type Info, type Machine, parseInfo } from "./replies.ts";
+
+export type State = Machine | "starting" | "down";
+
+export interface Observer {
+  state(state: State): void;
+  notice(message: string): void;
+}
+
+const RESTART_NOTE = "[vmtool restarted the VM. Its processes and its files outside /workspace are gone.]";
+
+export class Sandbox {
+  readonly workspace: string;
+  readonly #exposed = new Set<string>();
+  #connection?: Connection;
+  #observer?: Observer;
+  #state: State = "starting";
+  #lostVm = false;
+  #closed = false;
+
+  constructor(workspace: string) {
+    this.workspace = workspace;
+  }
+
+  observe(observer: Observer | undefined): void {
+    this.#observer = observer;
+    observer?.state(this.#state);
+  }
+
+  /** Starts the VM without waiting for it. A failure is only shown: the next call tries again. */
+  boot(): void {
+    this.info().catch((error: Error) => this.#observer?.notice(error.message));
+  }
+
+  /** Waits for the VM. */
+  async info(): Promise<Info> {
+    try {
+      const info = parseInfo(await this.#connect().call("info", {}));
+      this.#enter(info.machine);
+      return info;
+    } catch (error) {
+      this.#enter("down");
+      throw error;
+    }
+  }
+
+  /** Sends the request before it first yields, so that writes and edits reach vmtool in the order of the calls. */
+  async call(method: string, params: object, options: CallOptions): Promise<unknown> {
+    // The call reports a failure itself; this only brings the footer up to date.
+    if (this.#state === "down") this.info().catch(() => {});
+    return this.#connect().call(method, params, options);
+  }
+
+  /** What the model has yet to be told, once. */
+  takeNotes(): string[] {
+    const notes = this.#lostVm ? [RESTART_NOTE] : [];
+    this.#lostVm = false;
+    return notes;
+  }
+
+  /** Lets the guest read copies of these host files and folders. */
+  expose(paths: string[]): void {
+    const fresh = paths.filter((path) => !this.#exposed.has(path));
+    for (const path of fresh) this.#exposed.add(path);
+    this.#sendExposed(fresh);
+  }
+
+  async close(): Promise<void> {
+    this.#closed = true;
+    await this.#connection?.close();
+  }
+
+  #connect(): Connection {
+    if (this.#closed) throw new Error("vmtool: the session has ended");
+    if (this.#connection) return this.#connection;
+    this.#connection = new Connection(serveCommand(this.workspace), {
+      notice: (message) => this.#observer?.notice(message),
+      end: (cause) => this.#disconnected(cause),
+    });
+    this.#enter("starting");
+    this.#sendExposed([...this.#exposed]);
+    return this.#connection;
+  }
+
+  #disconnected(cause: string): void {
+    this.#connection = undefined;
+    if (this.#state !== "starting" && this.#state !== "down") {
+      this.#lostVm = true;
+      this.#observer?.notice(`${cause}\nThe next call starts a new VM.`);
+    }
+    this.#enter("down");
+  }
+
+  #sendExposed(paths: string[]): void {
+    // If this fails, so does the call that needs the file, and that one is reported.
+    if (paths.length > 0) this.#connection?.call("expose", { paths }).catch(() => {});
+  }
+
+  #enter(state: State): void {
+    if (state !== this.#state) this.#observer?.state(state);
+    this.#state = state;
+  }
+}
