@@ -1,0 +1,53 @@
+//! Where the sandbox differs from native Pi on purpose. `parity` has the one difference among its own cases.
+
+use serde_json::json;
+
+use crate::driver::{ALL_TOOLS, Pi, assert_fails, ok, project, text};
+
+const MIB: u64 = 1024 * 1024;
+
+#[test]
+fn nothing_outlives_a_timeout_or_holds_a_call_open() {
+    let project = project();
+    let mut pi = Pi::sandboxed(&project, &ALL_TOOLS);
+    ok(pi.bash("mkfifo /tmp/fifo; truncate -s 33M big.txt; printf GIF89a > big.gif; truncate -s 33M big.gif"));
+
+    let escape = "setsid sleep 300 & echo $! > /tmp/job; sleep 300";
+    let timed_out = pi.tool("bash", json!({"command": escape, "timeout": 5}));
+    assert_eq!(text(&timed_out), "Command timed out after 5 seconds");
+    assert_eq!(
+        ok(pi.bash("job=$(cat /tmp/job) && ! grep -qs '^State:.[^Z]' /proc/$job/status && echo gone")),
+        "gone\n"
+    );
+
+    let chatty = ok(pi.bash("echo started; while :; do echo tick; sleep 0.02; done & echo $! > /tmp/job"));
+    assert!(chatty.starts_with("started\n"), "{chatty}");
+    ok(pi.bash("kill $(cat /tmp/job)"));
+
+    assert_fails(pi.read("/tmp/fifo"), "ESPIPE");
+    assert_fails(pi.tool("write", json!({"path": "/tmp/fifo", "content": "x"})), "ENXIO");
+    assert_fails(pi.read("big.gif"), "exceeds the 32.0MB limit");
+    assert_fails(pi.tool("edit", json!({"path": "big.txt", "oldText": "a", "newText": "b"})), "32.0MB");
+    pi.quit();
+}
+
+#[test]
+fn the_log_on_the_host_is_capped_and_notes_reach_the_model() {
+    let mut project = project();
+    project.env.insert("VMTOOL_SERVE_ARGS".into(), r#"["--memory", "384M"]"#.into());
+    let mut pi = Pi::sandboxed(&project, &[]);
+
+    let flood = pi.bash("yes $(printf %01023d 0) | head -c 66M; echo end");
+    let note = format!("[vmtool left out {} bytes after the first 64.0MB.]", 2 * MIB + 4 - MIB / 4);
+    let log = flood["details"]["fullOutputPath"].as_str().unwrap();
+    assert_eq!(std::fs::metadata(log).unwrap().len(), 64 * MIB + MIB / 4 + note.len() as u64 + 2);
+    assert!(text(&flood).contains("0\nend\n\n[Showing lines") && text(&flood).ends_with(&format!("{log}]\n\n{note}")));
+
+    let greedy = "echo start; exec tail /dev/zero";
+    let by_tool = pi.bash(greedy);
+    let note = text(&by_tool).strip_prefix("start\n\n\nCommand exited with code 137\n\n[vmtool");
+    assert!(note.is_some_and(|note| note.contains("memory")), "{by_tool}");
+    let by_user = pi.bang(greedy);
+    assert!(text(&by_user).starts_with("start\n\n[vmtool") && text(&by_user).contains("memory"), "{by_user}");
+    pi.quit();
+}

@@ -1,0 +1,57 @@
+//! `vmtool pi`, `vmtool install-extension`, and two copies of the extension at once.
+
+use serde_json::json;
+use vmtool_tests::{Project, run, setting};
+
+use crate::driver::{Pi, assert_fails, ok, project, set_pi_settings, source};
+
+/// A user who has not set `VMTOOL_BIN`.
+fn newcomer() -> Project {
+    let mut project = project();
+    project.env.remove("VMTOOL_BIN");
+    project
+}
+
+#[test]
+fn vmtool_pi_passes_options_to_vmtool_and_the_rest_to_pi() {
+    let project = newcomer();
+    let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &["pi", "--env", "GIVEN=yes", "--model", "mock/blind"]);
+    pi.guest_boot_id();
+    assert_eq!(ok(pi.bash("echo $GIVEN $PI_MODEL")), "yes blind\n");
+    pi.quit();
+}
+
+#[test]
+fn an_installed_extension_works_alone_forced_on_and_beside_another_copy() {
+    let mut project = newcomer();
+    for _ in 0..2 {
+        run(&mut project.vmtool(&["install-extension"])).ok();
+    }
+    let check = |mut pi: Pi| {
+        pi.guest_boot_id();
+        pi.rpc(json!({"type": "new_session"}));
+        pi.guest_boot_id();
+        pi.serve_pid();
+        pi.quit();
+    };
+    check(Pi::plain(&project, &[]));
+    check(Pi::start(&project, &setting("VMTOOL_BIN"), &["pi"]));
+    project.env.insert("VMTOOL_BIN".into(), setting("VMTOOL_BIN"));
+    check(Pi::sandboxed(&project, &[]));
+}
+
+#[test]
+fn a_second_copy_takes_over_when_the_project_drops_the_first() {
+    let mut project = project();
+    project.env.insert("VMTOOL_BIN".into(), source("tests/pi/fake-serve.mjs"));
+    let [first, second] = ["first", "second"].map(|name| project.outside(name));
+    for copy in [&first, &second] {
+        project.host(&format!("mkdir {0}; cd {1}; cp -r package.json src {0}", copy.display(), source("extension")));
+    }
+    set_pi_settings(&project, json!({"packages": [first], "defaultProjectTrust": "always"}));
+    project.write(".pi/settings.json", json!({"packages": [{"source": first, "extensions": []}, second]}).to_string());
+    let mut pi = Pi::plain(&project, &[]);
+    assert!(ok(pi.read("exposed")).contains("README.md"));
+    assert_fails(pi.bang("true"), "malformed reply");
+    pi.quit();
+}

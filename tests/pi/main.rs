@@ -1,0 +1,12 @@
+//! Real Pi with the extension, driven by a scripted model.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod differences;
+mod driver;
+mod exposed;
+mod failures;
+mod install;
+mod isolation;
+mod parity;
+mod sessions;
+mod terminal;

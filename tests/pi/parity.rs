@@ -1,0 +1,94 @@
+//! Pi with the extension equals native Pi, case by case.
+
+use serde_json::{Value, json};
+use vmtool_tests::{Project, run};
+
+use crate::driver::{ALL_TOOLS, Pi, project, set_pi_settings, source};
+
+/// Runs a file of cases, in order, in a new fixture. The last row is what the model was sent.
+fn results(name: &str, settings: &Value, start: impl Fn(&Project) -> Pi) -> Vec<(String, Value)> {
+    let project = project();
+    set_pi_settings(&project, settings.clone());
+    run(project.command("bash").args([&source("tests/pi/make-fixture"), "."])).ok();
+    let cases = std::fs::read(source(&format!("tests/pi/cases/{name}.json"))).unwrap();
+    let mut pi = start(&project);
+    let mut results = Vec::new();
+    for mut case in serde_json::from_slice::<Vec<Value>>(&cases).unwrap() {
+        case["stable"] = true.into();
+        let result = pi.step(case.clone());
+        results
+            .push((case["id"].as_str().unwrap().to_owned(), json!({"expected": case["expectError"], "got": result})));
+    }
+    results.push(("model".to_owned(), pi.seen()["stableModel"].take()));
+    pi.quit();
+    results
+}
+
+/// Turns native Pi's result into ours.
+fn apply_deliberate_difference(id: &str, native: &mut Value) {
+    match id {
+        "edit-latin1" => {
+            let content = &mut native["got"]["files"]["edit/latin1.txt"]["latin1"];
+            assert_eq!(content, "caf\u{ef}\u{bf}\u{bd}\nchanged\n", "native Pi no longer damages the file");
+            *content = "caf\u{e9}\nchanged\n".into();
+        }
+        "model" => {
+            let section = "<sandbox>\nYour tools run in a Linux VM (vmtool), not on the user's machine. The project is at \
+                /workspace, and changes there are written through to the user's files. The user's compilers and runtimes \
+                are available, but not their other files or credentials. Anything you write outside /workspace is lost \
+                when the VM ends. The VM has no network.\n</sandbox>";
+            let prompt = native["systemPrompt"].as_str().unwrap();
+            native["systemPrompt"] = prompt.replacen("</cwd>", &format!("</cwd>\n\n{section}"), 1).into();
+        }
+        _ => {}
+    }
+}
+
+/// The surroundings of the first difference, since results run to 50 KB.
+fn first_difference(native: &Value, ours: &Value) -> String {
+    let [native, ours] = [native, ours].map(Value::to_string);
+    let same = native.chars().zip(ours.chars()).take_while(|(left, right)| left == right).count();
+    let [native, ours] =
+        [native, ours].map(|all| all.chars().skip(same.saturating_sub(100)).take(400).collect::<String>());
+    format!("native: {native}\n  ours: {ours}")
+}
+
+fn assert_same_as_native(name: &str, settings: Value, args: &[&str]) {
+    let native = results(name, &settings, |project| Pi::plain(project, args));
+    let ours = results(name, &settings, |project| Pi::sandboxed(project, args));
+    let mut faults = Vec::new();
+    for ((id, mut native), (_, ours)) in native.into_iter().zip(ours) {
+        if native["expected"] != native["got"]["isError"] {
+            faults.push(format!("{id} does not do in native Pi what it is meant to: {native}"));
+        }
+        apply_deliberate_difference(&id, &mut native);
+        if native != ours {
+            faults.push(format!("{id}\n{}", first_difference(&native, &ours)));
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+}
+
+#[test]
+fn basics() {
+    assert_same_as_native("basics", json!({}), &ALL_TOOLS);
+}
+
+#[test]
+fn file_tools() {
+    assert_same_as_native("file-tools", json!({}), &ALL_TOOLS);
+}
+
+#[test]
+fn commands_concurrency_images_and_codemode() {
+    assert_same_as_native("shell", json!({}), &["--tools", "read,write,edit,bash,grep,find,ls,codemode"]);
+}
+
+#[test]
+fn settings_and_a_model_without_images() {
+    let settings = json!({
+        "shellCommandPrefix": "PREFIXED+=once", "images": {"autoResize": false}, "defaultTools": ["read", "bash", "ls"],
+        "defaultModel": "blind",
+    });
+    assert_same_as_native("settings", settings, &[]);
+}
