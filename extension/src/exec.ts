@@ -25,7 +25,7 @@ export async function exec(
   notes.push(...sandbox.takeNotes(), ...reply.notes);
   if (reply.aborted || signal?.aborted) throw new Error("aborted");
   if (reply.timedOut && timeout !== undefined) throw new Error(`timeout:${timeout}`);
-  if (reply.timedOut) notes.push("[vmtool killed the command at the timeout in its configuration.]");
+  if (reply.timedOut) notes.push("[vmtool: The command reached the configured timeout and was killed.]");
   return { exitCode: reply.exitCode };
 }
 

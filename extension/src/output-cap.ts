@@ -25,7 +25,7 @@ export class OutputCap {
   /** Delivers the end of the output, and returns a note if some was left out. */
   finish(): string[] {
     const leftOut = this.#total - HEAD_BYTES - this.#tail.length;
-    const notes = leftOut > 0 ? [`[vmtool left out ${leftOut} bytes after the first ${formatSize(HEAD_BYTES)}.]`] : [];
+    const notes = leftOut > 0 ? [`[vmtool: Left out ${leftOut} bytes after the first ${formatSize(HEAD_BYTES)}.]`] : [];
     for (const note of notes) this.#deliver(Buffer.from(`\n${note}\n`));
     if (this.#tail.length > 0) this.#deliver(this.#tail);
     return notes;

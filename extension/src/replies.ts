@@ -113,7 +113,7 @@ export function printable(text: string): string {
 
 function bounded(value: unknown, length: number): string {
   const text = string(value);
-  return text.length > length ? `${text.slice(0, length).toWellFormed()}\n\n[vmtool cut this text short.]` : text;
+  return text.length > length ? `${text.slice(0, length).toWellFormed()}\n\n[vmtool: This text was cut short.]` : text;
 }
 
 function knownFields(value: unknown, checks: Record<string, Check>): Record<string, unknown> {

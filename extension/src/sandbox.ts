@@ -11,7 +11,7 @@ export interface Observer {
   notice(message: string): void;
 }
 
-const RESTART_NOTE = "[vmtool restarted the VM. Its processes and its files outside /workspace are gone.]";
+const RESTART_NOTE = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone.]";
 
 export class Sandbox {
   readonly workspace: string;

@@ -38,7 +38,7 @@ fn the_log_on_the_host_is_capped_and_notes_reach_the_model() {
     let mut pi = Pi::sandboxed(&project, &[]);
 
     let flood = pi.bash("yes $(printf %01023d 0) | head -c 66M; echo end");
-    let note = format!("[vmtool left out {} bytes after the first 64.0MB.]", 2 * MIB + 4 - MIB / 4);
+    let note = format!("[vmtool: Left out {} bytes after the first 64.0MB.]", 2 * MIB + 4 - MIB / 4);
     let log = flood["details"]["fullOutputPath"].as_str().unwrap();
     assert_eq!(std::fs::metadata(log).unwrap().len(), 64 * MIB + MIB / 4 + note.len() as u64 + 2);
     assert!(text(&flood).contains("0\nend\n\n[Showing lines") && text(&flood).ends_with(&format!("{log}]\n\n{note}")));
@@ -49,5 +49,17 @@ fn the_log_on_the_host_is_capped_and_notes_reach_the_model() {
     assert!(note.is_some_and(|note| note.contains("memory")), "{by_tool}");
     let by_user = pi.bang(greedy);
     assert!(text(&by_user).starts_with("start\n\n[vmtool") && text(&by_user).contains("memory"), "{by_user}");
+    pi.quit();
+}
+
+#[test]
+fn the_configured_timeout_is_named() {
+    let project = project();
+    project.configure("timeout = 1\n");
+    let mut pi = Pi::sandboxed(&project, &[]);
+    let note = "[vmtool: The command reached the configured timeout and was killed.]";
+    assert_eq!(text(&pi.bash("sleep 300")), format!("Command terminated without an exit code\n\n{note}"));
+    assert_eq!(text(&pi.bang("sleep 300")), format!("{note}\n"));
+    assert_eq!(ok(pi.tool("bash", json!({"command": "sleep 2; echo own", "timeout": 100}))), "own\n");
     pi.quit();
 }

@@ -9,6 +9,10 @@ use crate::driver::{
 
 const WAIT: &str = "echo ready; sleep 300";
 
+fn vmm_pid(ancestor: u32) -> Option<u32> {
+    descendants(ancestor).into_iter().find(|(_, line)| line.contains("__vmm")).map(|(pid, _)| pid)
+}
+
 #[track_caller]
 fn assert_every_call_fails(project: &Project, pi: &mut Pi, cause: &str) {
     project.write("file", "old");
@@ -92,21 +96,21 @@ fn the_death_of_the_vm_or_of_vmtool_fails_the_calls_in_flight_only() {
         let calls = [json!({"bang": WAIT}), json!({"tool": "bash", "args": {"command": WAIT}})];
         let calls = calls.map(|step| pi.begin_until_ready(step));
         let (notices, serve) = (pi.notices().len(), pi.serve_pid());
-        let machine = descendants(serve);
-        kill(if kill_serve { serve } else { machine[0].0 });
+        let vmm = vmm_pid(serve).unwrap();
+        kill(if kill_serve { serve } else { vmm });
         for call in calls {
             assert_fails(pi.finish(call), if kill_serve { "vmtool serve was killed by SIGKILL" } else { "VM" });
         }
 
         let next = ok(pi.bash(BOOT_ID));
         let (new_id, note) = next.split_once("\n\n").unwrap_or_else(|| panic!("the model is not told: {next}"));
-        assert!(note.trim().starts_with("[vmtool") && note.contains("restarted"), "{next}");
+        assert!(note.trim().starts_with("[vmtool") && note.contains("new VM"), "{next}");
         assert_in_guest(&format!("{new_id}\n"));
         assert_ne!(format!("{new_id}\n"), boot_id);
         boot_id = pi.guest_boot_id();
         assert!(pi.notices().len() > notices, "the user is not told");
         assert_eq!(ok(pi.bash(&format!("wc -l < {log}"))), "3000\n");
-        assert!(!machine.iter().any(|(pid, _)| is_alive(*pid)), "{machine:?}");
+        assert!(!is_alive(vmm));
     }
     pi.quit();
 }
@@ -117,7 +121,7 @@ fn a_killed_pi_leaves_nothing_behind() {
     for moment in ["boot", "command", "idle"] {
         let mut pi = Pi::sandboxed(&project, &[]);
         match moment {
-            "boot" => wait_until("the machine starts", 180, || descendants(pi.pid).len() > 1),
+            "boot" => wait_until("the machine starts", 180, || vmm_pid(pi.pid).is_some()),
             "command" => drop(pi.begin_until_ready(json!({"bang": WAIT}))),
             _ => drop(pi.guest_boot_id()),
         }

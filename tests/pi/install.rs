@@ -15,7 +15,10 @@ fn newcomer() -> Project {
 #[test]
 fn vmtool_pi_passes_options_to_vmtool_and_the_rest_to_pi() {
     let project = newcomer();
-    let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &["pi", "--env", "GIVEN=yes", "--model", "mock/blind"]);
+    project.write("inner/marker", "inner\n");
+    let args = ["pi", "--workspace", "inner", "--env", "GIVEN=yes", "--model", "mock/blind"];
+    let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &args);
+    assert_eq!(ok(pi.read("marker")), "inner\n");
     pi.guest_boot_id();
     assert_eq!(ok(pi.bash("echo $GIVEN $PI_MODEL")), "yes blind\n");
     pi.quit();
