@@ -1,6 +1,21 @@
-//! The host side of vmtool.
+//! The host side of vmtool: sessions, paths, the environment and the command line.
+//!
+//! It has no public Rust interface.
 
-pub mod env;
-pub mod paths;
-pub mod config;
-pub mod host_tools;
+mod cli;
+mod config;
+mod env;
+mod helper;
+mod host_tools;
+mod kernel;
+mod paths;
+mod plan;
+mod serve;
+mod session;
+mod settings;
+mod text;
+mod user;
+mod vm;
+
+#[doc(hidden)]
+pub use cli::main;

@@ -1,3 +1,10 @@
 //! The JSON-RPC that vmtool speaks, defined once: to clients on stdio, and to the agent in the guest.
 
+pub mod bytes;
+pub mod client;
+pub mod frame;
+pub mod guest;
+pub mod server;
+pub mod session;
+pub mod setup;
 pub mod tool;

@@ -92,7 +92,7 @@ pub struct LsArgs {
 }
 
 /// What a tool gives the model. A tool that ran and failed is a result with `is_error`, not a JSON-RPC error.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ToolResult {
     /// Text, followed by an image when `read` finds one.
@@ -102,6 +102,12 @@ pub struct ToolResult {
     pub details: Option<Value>,
     /// Whether the text describes a failure.
     pub is_error: bool,
+    /// For `bash`, the command's exit code, unless it was killed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<u8>,
+    /// Whether the call was ended by its time limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub timed_out: bool,
 }
 
 /// One block of a [`ToolResult`].
@@ -125,7 +131,7 @@ pub enum Content {
 impl ToolResult {
     /// A success that consists of `text`.
     pub fn text(text: impl Into<String>) -> Self {
-        Self { content: vec![Content::Text { text: text.into() }], details: None, is_error: false }
+        Self { content: vec![Content::Text { text: text.into() }], ..Self::default() }
     }
 
     /// A failure that `text` explains.
@@ -139,6 +145,62 @@ impl ToolResult {
             Some(Content::Text { text }) if text.is_empty() => text.push_str(paragraph),
             Some(Content::Text { text }) => *text = format!("{text}\n\n{paragraph}"),
             _ => self.content.insert(0, Content::Text { text: paragraph.to_owned() }),
+        }
+    }
+}
+
+/// A call of one of the seven tools.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "tool", content = "args", rename_all = "lowercase")]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum ToolCall {
+    Read(ReadArgs),
+    Write(WriteArgs),
+    Edit(EditArgs),
+    Bash(BashArgs),
+    Grep(GrepArgs),
+    Find(FindArgs),
+    Ls(LsArgs),
+}
+
+impl ToolCall {
+    /// The tools' names.
+    pub const NAMES: [&str; 7] = ["read", "write", "edit", "bash", "grep", "find", "ls"];
+
+    /// Checks `arguments` against the tool called `name`. Besides a list of edits, `edit` takes what models also
+    /// send: a single one, the list as a JSON string, or one pair beside `path`.
+    pub fn parse(name: &str, mut arguments: Value) -> Result<Self, serde_json::Error> {
+        if name == "edit"
+            && let Some(fields) = arguments.as_object_mut()
+        {
+            let given = match fields.remove("edits") {
+                Some(Value::String(text)) => Some(serde_json::from_str(&text)?),
+                other => other,
+            };
+            let mut edits = match given {
+                Some(Value::Array(edits)) => edits,
+                other => other.into_iter().collect(),
+            };
+            if fields.contains_key("oldText") {
+                edits.push(
+                    serde_json::json!({"oldText": fields.remove("oldText"), "newText": fields.remove("newText")}),
+                );
+            }
+            fields.insert("edits".to_owned(), edits.into());
+        }
+        serde_json::from_value(serde_json::json!({"tool": name, "args": arguments}))
+    }
+
+    /// The `path` argument, which is empty if there is none.
+    pub fn path(&self) -> &str {
+        match self {
+            Self::Read(ReadArgs { path, .. })
+            | Self::Write(WriteArgs { path, .. })
+            | Self::Edit(EditArgs { path, .. }) => path,
+            Self::Grep(GrepArgs { path, .. }) | Self::Find(FindArgs { path, .. }) | Self::Ls(LsArgs { path, .. }) => {
+                path.as_deref().unwrap_or_default()
+            }
+            Self::Bash(_) => "",
         }
     }
 }

@@ -31,7 +31,8 @@ impl Request for &[u8] {
 
     fn write_to_file(&mut self, file: BorrowedFd<'_>, offset: Option<u64>, length: usize) -> io::Result<usize> {
         let data = self.get(..length).ok_or(io::ErrorKind::UnexpectedEof)?;
-        let flags = if offset.is_some() { rustix::io::ReadWriteFlags::empty() } else { rustix::io::ReadWriteFlags::APPEND };
+        let flags =
+            if offset.is_some() { rustix::io::ReadWriteFlags::empty() } else { rustix::io::ReadWriteFlags::APPEND };
         Ok(rustix::io::pwritev2(file, &[io::IoSlice::new(data)], offset.unwrap_or(0), flags)?)
     }
 }

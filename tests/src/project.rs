@@ -68,7 +68,9 @@ impl Default for Project {
         ]
         .map(|(name, value)| (name.to_owned(), value))
         .into();
-        env.extend(std::env::vars().filter(|(name, _)| ["RUSTUP_HOME", "CARGO_HOME", "PYENV_ROOT"].contains(&name.as_str())));
+        env.extend(
+            std::env::vars().filter(|(name, _)| ["RUSTUP_HOME", "CARGO_HOME", "PYENV_ROOT"].contains(&name.as_str())),
+        );
         let project = Self { workspace: folder("project").into(), root, env };
         project.configure("");
         project

@@ -30,7 +30,9 @@ impl Session {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
         let (sender, messages) = mpsc::channel();
-        std::thread::spawn(move || lines.map(|line| serde_json::from_str(&line).unwrap()).try_for_each(|message| sender.send(message)));
+        std::thread::spawn(move || {
+            lines.map(|line| serde_json::from_str(&line).unwrap()).try_for_each(|message| sender.send(message))
+        });
         Self { child, notices: Vec::new(), messages, last_id: 0, responses: HashMap::new(), outputs: HashMap::new() }
     }
 

@@ -15,7 +15,9 @@ use landlock::{
 };
 use rustix::io::FdFlags;
 use rustix::process::Signal;
-use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
 
 use crate::control::ShareSpec;
 use crate::kvm;
@@ -43,10 +45,17 @@ pub fn confine_vmm(shares: &[&ShareSpec], emulator: Option<&Child>) -> io::Resul
         let read = AccessFs::ReadFile | AccessFs::ReadDir;
         let write = AccessFs::from_all(LANDLOCK) & !(AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock);
         for share in shares {
-            // A rule sticks to an inode, so a single file that the host replaces is covered through its folder.
-            let parts = share.shown.iter().chain(&share.shown_if_world_readable).filter(|part| !part.is_symlink());
-            let parts = parts.map(|part| if part.parent() == Some(&share.path) && part.is_file() && share.path != Path::new("/") { &share.path } else { part });
-            rules = rules.add_rules(path_beneath_rules(parts, if share.writable { write } else { read })).map_err(io::Error::other)?;
+            // A rule sticks to an inode, and the host may replace a part. So only `/` is narrowed to its parts, where
+            // such a change restarts the VM anyway.
+            let parts: Vec<_> = match share.path.parent() {
+                Some(_) => vec![&share.path],
+                None => {
+                    share.shown.iter().chain(&share.shown_if_world_readable).filter(|part| !part.is_symlink()).collect()
+                }
+            };
+            rules = rules
+                .add_rules(path_beneath_rules(parts, if share.writable { write } else { read }))
+                .map_err(io::Error::other)?;
         }
         rules.restrict_self().map_err(io::Error::other)?;
     }
@@ -68,11 +77,18 @@ pub fn confine_vmm(shares: &[&ShareSpec], emulator: Option<&Child>) -> io::Resul
 
 /// Starts QEMU so that it dies with us, has no network, and can open only its own installation, the kernel and
 /// the disk. This process must have one thread.
-pub fn spawn_emulator(mut command: Command, inherited: &[BorrowedFd<'_>], kernel: &File, disk: &File) -> io::Result<Child> {
+pub fn spawn_emulator(
+    mut command: Command,
+    inherited: &[BorrowedFd<'_>],
+    kernel: &File,
+    disk: &File,
+) -> io::Result<Child> {
     let program = Path::new(command.get_program()).canonicalize()?;
     let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
-    let system = ["/usr", "/lib", "/lib64", "/nix/store", "/etc/ld.so.cache", "/dev/urandom", "/sys/devices/system/cpu"];
-    let readable = system.map(PathBuf::from).into_iter().chain(["lib", "lib64", "share/qemu"].map(|part| prefix.join(part)));
+    let system =
+        ["/usr", "/lib", "/lib64", "/nix/store", "/etc/ld.so.cache", "/dev/urandom", "/sys/devices/system/cpu"];
+    let readable =
+        system.map(PathBuf::from).into_iter().chain(["lib", "lib64", "share/qemu"].map(|part| prefix.join(part)));
     let mut rules = None;
     if landlock_is_available() {
         let built = ruleset()?
@@ -81,7 +97,14 @@ pub fn spawn_emulator(mut command: Command, inherited: &[BorrowedFd<'_>], kernel
             .and_then(|rules| rules.add_rule(PathBeneath::new(disk, AccessFs::ReadFile | AccessFs::WriteFile)));
         rules = Some(built.map_err(io::Error::other)?);
     }
-    let denied = [libc::SYS_socket, libc::SYS_connect, libc::SYS_ptrace, libc::SYS_process_vm_readv, libc::SYS_process_vm_writev, libc::SYS_kill];
+    let denied = [
+        libc::SYS_socket,
+        libc::SYS_connect,
+        libc::SYS_ptrace,
+        libc::SYS_process_vm_readv,
+        libc::SYS_process_vm_writev,
+        libc::SYS_kill,
+    ];
     let refuse = SeccompAction::Errno(libc::EPERM.unsigned_abs());
     let filter = filter(denied.map(|call| (call, Vec::new())).into(), SeccompAction::Allow, refuse)?;
 
@@ -104,7 +127,10 @@ pub fn spawn_emulator(mut command: Command, inherited: &[BorrowedFd<'_>], kernel
 
 fn ruleset() -> io::Result<RulesetCreated> {
     let files = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK));
-    files.and_then(|rules| rules.handle_access(AccessNet::from_all(LANDLOCK))).and_then(Ruleset::create).map_err(io::Error::other)
+    files
+        .and_then(|rules| rules.handle_access(AccessNet::from_all(LANDLOCK)))
+        .and_then(Ruleset::create)
+        .map_err(io::Error::other)
 }
 
 fn argument(index: u8, comparison: SeccompCmpOp, value: u64) -> io::Result<SeccompRule> {
@@ -112,7 +138,11 @@ fn argument(index: u8, comparison: SeccompCmpOp, value: u64) -> io::Result<Secco
     condition.and_then(|condition| SeccompRule::new(vec![condition])).map_err(io::Error::other)
 }
 
-fn filter(calls: BTreeMap<i64, Vec<SeccompRule>>, others: SeccompAction, listed: SeccompAction) -> io::Result<BpfProgram> {
+fn filter(
+    calls: BTreeMap<i64, Vec<SeccompRule>>,
+    others: SeccompAction,
+    listed: SeccompAction,
+) -> io::Result<BpfProgram> {
     let architecture = std::env::consts::ARCH.try_into().map_err(io::Error::other)?;
     SeccompFilter::new(calls, others, listed, architecture).and_then(BpfProgram::try_from).map_err(io::Error::other)
 }

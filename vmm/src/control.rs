@@ -87,6 +87,8 @@ pub struct ShareSpec {
     pub shown: Vec<PathBuf>,
     /// Parts of which to show only what any user could read.
     pub shown_if_world_readable: Vec<PathBuf>,
+    /// Folders to show even if nothing in them is.
+    pub bare_folders: Vec<PathBuf>,
     /// Parts never to show.
     pub hidden: Vec<PathBuf>,
 }

@@ -28,7 +28,8 @@ pub(crate) fn receive_offer(channel: impl AsFd) -> io::Result<(u32, UnixStream)>
     Ok((u32::from_le_bytes(port), stream.into()))
 }
 
-pub(crate) fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// Sends `bytes` with up to eight descriptors.
+pub fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     ancillary.push(SendAncillaryMessage::ScmRights(files));
@@ -36,7 +37,8 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) ->
     Ok(())
 }
 
-pub(crate) fn receive<const N: usize>(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<[OwnedFd; N]> {
+/// Receives exactly `N` descriptors, and the bytes that came with them.
+pub fn receive<const N: usize>(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<[OwnedFd; N]> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut ancillary, net::RecvFlags::CMSG_CLOEXEC)?;
@@ -46,5 +48,7 @@ pub(crate) fn receive<const N: usize>(socket: impl AsFd, bytes: &mut [u8]) -> io
             files.extend(received);
         }
     }
-    files.try_into().map_err(|_| io::Error::new(io::ErrorKind::UnexpectedEof, "the expected descriptors did not arrive"))
+    files
+        .try_into()
+        .map_err(|_| io::Error::new(io::ErrorKind::UnexpectedEof, "the expected descriptors did not arrive"))
 }

@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Backend, Config, EnvConfig, EnvMode, parse_cpus, parse_disk, parse_memory, parse_timeout};
+use super::{Backend, Config, EnvConfig, EnvMode, Mount, parse_cpus, parse_disk, parse_memory, parse_timeout};
 use crate::env::is_valid_name;
 
 const VERSION: u64 = 1;
-const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, toolchains, env";
+const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
+    strict-sync, mounts, toolchains, env";
 const ENV_KEYS: &str = "mode, allow, deny, set";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const ENV_MODES: [(&str, EnvMode); 2] = [("denylist", EnvMode::Denylist), ("allowlist", EnvMode::Allowlist)];
@@ -45,6 +46,9 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, Mistake> {
             "disk" => config.disk = Some(entry.like_flag(parse_disk)?),
             "timeout" => config.timeout = Some(entry.like_flag(parse_timeout)?),
             "root" => config.root = Some(entry.boolean()?),
+            "read-only" => config.read_only = Some(entry.boolean()?),
+            "strict-sync" => config.strict_sync = Some(entry.boolean()?),
+            "mounts" => config.mounts = entry.list(|item| item.mount(home))?,
             "toolchains" => config.toolchains = entry.list(|item| item.path(home))?,
             "env" => config.env = parse_env(&entry)?,
             key => return Err(entry.mistake(format!("unknown key `{key}`; the valid keys are {KEYS}"))),
@@ -147,7 +151,15 @@ impl<'a> Entry<'a> {
 
     fn path(&self, home: &Path) -> Result<PathBuf, Mistake> {
         let text = self.value.as_str().filter(|text| !text.contains('\0'));
-        let path = Path::new(text.unwrap_or_default());
+        self.expand(Path::new(text.unwrap_or_default()), home)
+    }
+
+    fn mount(&self, home: &Path) -> Result<Mount, Mistake> {
+        let mount = self.like_flag(str::parse::<Mount>)?;
+        Ok(Mount { host: self.expand(&mount.host, home)?, ..mount })
+    }
+
+    fn expand(&self, path: &Path, home: &Path) -> Result<PathBuf, Mistake> {
         match path.strip_prefix("~") {
             Ok(rest) => Ok(home.components().chain(rest.components()).collect()),
             Err(_) if path.is_absolute() => Ok(path.to_owned()),

@@ -3,6 +3,7 @@
 //! The file is trusted, but `[env.set]` may hold secrets, so no error quotes a value from there.
 
 mod document;
+mod mount;
 mod size;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+pub use mount::Mount;
 use serde::{Deserialize, Serialize};
 pub use size::Size;
 
@@ -69,7 +71,13 @@ pub struct Config {
     pub timeout: Option<f64>,
     /// Whether commands run as the guest's root.
     pub root: Option<bool>,
-    /// More host folders to share read-only.
+    /// Whether the guest may only read the workspace.
+    pub read_only: Option<bool>,
+    /// Whether to compare every known file with the host before each call, for changes that raise no event.
+    pub strict_sync: Option<bool>,
+    /// More host folders and files for the guest.
+    pub mounts: Vec<Mount>,
+    /// More host folders to add to the guest's root.
     pub toolchains: Vec<PathBuf>,
     /// Which variables reach the guest.
     pub env: EnvConfig,

@@ -36,20 +36,30 @@ impl View {
         self.insert(path, Rule::WorldReadable);
     }
 
+    /// Shows the folder `path`, but nothing in it.
+    pub fn show_bare_folder(&mut self, path: &Path) {
+        self.place_of(path, true).leads_on = true;
+    }
+
     /// Hides `path` and all below it, whatever else is shown.
     pub fn hide(&mut self, path: &Path) {
         self.insert(path, Rule::Hidden);
     }
 
     fn insert(&mut self, path: &Path, rule: Rule) {
+        let place = self.place_of(path, rule != Rule::Hidden);
+        place.rule = place.rule.max(Some(rule));
+    }
+
+    fn place_of(&mut self, path: &Path, is_shown: bool) -> &mut View {
         let mut place = self;
         for component in path.components() {
             if let Component::Normal(name) = component {
-                place.leads_on |= rule != Rule::Hidden;
+                place.leads_on |= is_shown;
                 place = place.children.entry(name.to_owned()).or_default();
             }
         }
-        place.rule = place.rule.max(Some(rule));
+        place
     }
 
     /// The rule that governs `path`, and its own place in the tree if it has one.
@@ -73,7 +83,7 @@ impl Layer for View {
             (Some(Rule::Hidden), _) => false,
             (_, FileType::Directory) if place.is_some_and(|place| place.leads_on) => true,
             (None, _) => false,
-            (Some(Rule::Everything), FileType::RegularFile | FileType::Directory) | (_, FileType::Symlink) => true,
+            (Some(Rule::Everything), _) | (_, FileType::Symlink) => true,
             (_, FileType::RegularFile) => mode & 0o004 != 0,
             (_, FileType::Directory) => mode & 0o005 == 0o005,
             _ => false,

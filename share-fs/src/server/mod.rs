@@ -113,7 +113,9 @@ impl Server {
             }
             _ if header.node == wire::ROOT => self.answer_for_top(header, request),
             _ if self.is_replay(header) => self.answer_replay(header, request),
-            opcode::READ | opcode::WRITE | opcode::READDIR | opcode::READDIRPLUS => self.transfer(header, request, reply),
+            opcode::READ | opcode::WRITE | opcode::READDIR | opcode::READDIRPLUS => {
+                self.transfer(header, request, reply)
+            }
             _ => self.answer_for_node(header, request),
         }
     }
@@ -213,17 +215,23 @@ impl Server {
     fn transfer(&mut self, header: &InHeader, request: &mut impl Request, reply: &mut impl Reply) -> Result<Answer> {
         let io: wire::IoIn = take(request)?;
         let size = io.size as usize;
-        let room = if header.opcode == opcode::WRITE { request.remaining() } else { reply.capacity().saturating_sub(REPLY_BODY) };
+        let room = if header.opcode == opcode::WRITE {
+            request.remaining()
+        } else {
+            reply.capacity().saturating_sub(REPLY_BODY)
+        };
         if io.size > MAX_IO || size > room || i64::try_from(io.offset).is_err() {
             return Err(Errno::INVAL);
         }
         match header.opcode {
-            opcode::READ => {
-                self.tree.read(header.node, |file| reply.read_from_file(REPLY_BODY, file, io.offset, size)).map(Answer::InPlace)
-            }
+            opcode::READ => self
+                .tree
+                .read(header.node, |file| reply.read_from_file(REPLY_BODY, file, io.offset, size))
+                .map(Answer::InPlace),
             opcode::WRITE => {
                 // The guest's idea of where the end is may be behind the host's.
-                let appends = io.open_flags & libc::O_APPEND.cast_unsigned() != 0 && io.io_flags & wire::WRITE_FROM_CACHE == 0;
+                let appends =
+                    io.open_flags & libc::O_APPEND.cast_unsigned() != 0 && io.io_flags & wire::WRITE_FROM_CACHE == 0;
                 let offset = (!appends).then_some(io.offset);
                 self.tree.write(header.node, |file| request.write_to_file(file, offset, size)).map(Answer::written)
             }
@@ -231,7 +239,9 @@ impl Server {
                 let plus = header.opcode == opcode::READDIRPLUS;
                 let mut bytes = Vec::new();
                 let cost = |name_length| encode::listed_size(name_length, plus);
-                let listed = self.tree.list(header.node, io.offset, plus, size, cost, |one| encode::listed(&mut bytes, one, plus));
+                let listed = self
+                    .tree
+                    .list(header.node, io.offset, plus, size, cost, |one| encode::listed(&mut bytes, one, plus));
                 // Entries that were looked up must reach the guest, or it would never forget them.
                 if bytes.is_empty() { listed.map(|()| Answer::EMPTY) } else { Ok(Answer::Bytes(bytes)) }
             }

@@ -31,16 +31,22 @@ pub struct ReplayGroups {
 impl Server {
     pub(super) fn is_replay(&self, header: &InHeader) -> bool {
         let ReplayGroups { create, remove_file, remove_folder, drop_pages } = self.options.replay_groups;
-        [create, remove_file, remove_folder, drop_pages].contains(&header.gid) || [GHOST_FILE, GHOST_FOLDER].contains(&header.node)
+        [create, remove_file, remove_folder, drop_pages].contains(&header.gid)
+            || [GHOST_FILE, GHOST_FOLDER].contains(&header.node)
     }
 
     pub(super) fn answer_replay(&mut self, header: &InHeader, request: &mut impl Request) -> Result<Answer> {
         let groups = self.options.replay_groups;
         match header.opcode {
-            opcode::GETATTR if [GHOST_FILE, GHOST_FOLDER].contains(&header.node) => Ok(Answer::attr(ghost(header.node).attr)),
+            opcode::GETATTR if [GHOST_FILE, GHOST_FOLDER].contains(&header.node) => {
+                Ok(Answer::attr(ghost(header.node).attr))
+            }
             opcode::GETATTR if header.gid == groups.drop_pages => {
                 let attr = self.tree.getattr(header.node)?;
-                Ok(Answer::of(&wire::AttrOut { attr: wire::Attr { mtime_nanos: attr.mtime_nanos ^ 1, ..attr }, ..Default::default() }))
+                Ok(Answer::of(&wire::AttrOut {
+                    attr: wire::Attr { mtime_nanos: attr.mtime_nanos ^ 1, ..attr },
+                    ..Default::default()
+                }))
             }
             opcode::GETATTR | opcode::SETATTR => self.tree.getattr(header.node).map(Answer::attr),
             opcode::LOOKUP if header.gid == groups.remove_file => Ok(Answer::of(&ghost(GHOST_FILE))),
@@ -77,5 +83,9 @@ impl Server {
 /// Valid for no time at all, so that anyone else who meets it asks again and hears the truth.
 fn ghost(node: u64) -> wire::EntryOut {
     let kind = if node == GHOST_FOLDER { libc::S_IFDIR } else { libc::S_IFREG };
-    wire::EntryOut { node, attr: wire::Attr { ino: node, mode: kind, nlink: 1, ..Default::default() }, ..Default::default() }
+    wire::EntryOut {
+        node,
+        attr: wire::Attr { ino: node, mode: kind, nlink: 1, ..Default::default() },
+        ..Default::default()
+    }
 }

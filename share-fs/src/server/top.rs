@@ -21,7 +21,7 @@ impl Server {
                 Ok(Answer::entry(Entry { id, attr: self.tree.getattr(id)? }))
             }
             opcode::STATFS => Ok(Answer::of(&wire::StatfsOut::default())),
-            opcode::OPENDIR | opcode::GETXATTR => Err(Errno::NOSYS),
+            opcode::OPENDIR | opcode::GETXATTR | opcode::STATX => Err(Errno::NOSYS),
             _ => Err(Errno::ACCESS),
         }
     }

@@ -65,7 +65,8 @@ impl Tree {
         self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
             if has(set::UID | set::GID) {
                 let id_of = |bit, raw| (has(bit) && raw != u32::MAX).then_some(raw);
-                let (uid, gid) = (id_of(set::UID, wanted.uid).map(Uid::from_raw), id_of(set::GID, wanted.gid).map(Gid::from_raw));
+                let (uid, gid) =
+                    (id_of(set::UID, wanted.uid).map(Uid::from_raw), id_of(set::GID, wanted.gid).map(Gid::from_raw));
                 fs::chownat(&file, "", uid, gid, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;
             }
             if has(set::MODE) {
@@ -116,5 +117,9 @@ impl Tree {
 
 /// When root runs vmtool, a set-id file from the guest would hand root to any user of the host.
 pub(super) fn refuse_setuid_root(mode: u32) -> Result<()> {
-    if mode & (libc::S_ISUID | libc::S_ISGID) != 0 && rustix::process::geteuid().is_root() { Err(Errno::PERM) } else { Ok(()) }
+    if mode & (libc::S_ISUID | libc::S_ISGID) != 0 && rustix::process::geteuid().is_root() {
+        Err(Errno::PERM)
+    } else {
+        Ok(())
+    }
 }

@@ -77,7 +77,9 @@ impl Tree {
         self.watcher.drain(&self.nodes, Own::default());
         let everything = std::mem::take(&mut self.watcher.lost_events) || (poll && self.is_strict());
         let suspects: Vec<_> = match (everything, poll) {
-            (true, _) => self.nodes.ids().filter(|id| self.nodes.get(*id).is_ok_and(|node| node.identity.is_folder())).collect(),
+            (true, _) => {
+                self.nodes.ids().filter(|id| self.nodes.get(*id).is_ok_and(|node| node.identity.is_folder())).collect()
+            }
             (false, true) => self.watcher.polled.iter().copied().collect(),
             (false, false) => Vec::new(),
         };

@@ -55,7 +55,9 @@ impl Tree {
     }
 
     pub(super) fn close_writers_of(&mut self, ids: &[NodeId]) {
-        self.as_own(Own { closed: ids, ..Own::default() }, |tree| ids.iter().for_each(|id| tree.descriptors.close_writer(*id)));
+        self.as_own(Own { closed: ids, ..Own::default() }, |tree| {
+            ids.iter().for_each(|id| tree.descriptors.close_writer(*id))
+        });
     }
 
     pub(super) fn make_room_for_writer(&mut self) {

@@ -48,7 +48,8 @@ impl Tree {
         }
         let id = self.nodes.acquire(folder.share, stat.identity, stat.stamp)?;
         // A file with several names can be written through one in a folder that we do not watch.
-        let needs_watch = stat.identity.is_folder() || (stat.identity.kind() == FileType::RegularFile && stat.links > 1);
+        let needs_watch =
+            stat.identity.is_folder() || (stat.identity.kind() == FileType::RegularFile && stat.links > 1);
         if needs_watch && self.watcher.watch(id, file.as_fd(), stat.identity.device) {
             // Only what is read after the watch began is sure to be followed by an event.
             stat = share.stat(&file).unwrap_or(stat);
@@ -117,7 +118,8 @@ impl Tree {
             return Err(Errno::XDEV);
         }
         let (old_name, new_name) = (from.1.as_os_str(), to.1.as_os_str());
-        self.shares[source.share].permits(Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
+        self.shares[source.share]
+            .permits(Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
         let victim = self.pin_before_unlink(to.0, to.1);
         let moved: Vec<_> = self.nodes.child(from.0, from.1).into_iter().chain(victim).collect();
         let own = Own { entries: &[from, to], nodes: &moved, ..Own::default() };

@@ -148,8 +148,13 @@ impl Tree {
         let try_path = |path: PathBuf| match host::open_beneath(share.root.as_fd(), &path) {
             Ok(file) => {
                 let stat = share.stat(&file).ok().filter(|stat| stat.identity == node.identity)?;
-                (node.is_share_root || share.shows(&path, &stat))
-                    .then_some(Ok(Located { id, share: node.share, file, path, stat }))
+                (node.is_share_root || share.shows(&path, &stat)).then_some(Ok(Located {
+                    id,
+                    share: node.share,
+                    file,
+                    path,
+                    stat,
+                }))
             }
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => None,
             Err(errno) => Some(Err(errno)),
@@ -162,7 +167,8 @@ impl Tree {
         let (now, root) = (self.proc_fds.whereabouts(&pin.file)?, self.proc_fds.whereabouts(&share.root)?);
         let moved = now.strip_prefix(root).ok().and_then(|path| try_path(path.to_owned()));
         let is_deleted = || share.stat(&pin.file).is_ok_and(|stat| stat.links == 0);
-        moved.unwrap_or_else(|| Err(if node.identity.is_folder() && is_deleted() { Errno::NOENT } else { Errno::STALE }))
+        moved
+            .unwrap_or_else(|| Err(if node.identity.is_folder() && is_deleted() { Errno::NOENT } else { Errno::STALE }))
     }
 
     fn locate_folder(&mut self, id: NodeId) -> Result<Located> {

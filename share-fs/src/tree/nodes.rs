@@ -140,7 +140,9 @@ impl Nodes {
             return;
         }
         self.detach(parent, name);
-        if let [Some(folder), Some(node)] = if parent == id { [None, None] } else { self.by_id.get_disjoint_mut([&parent, &id]) } {
+        if let [Some(folder), Some(node)] =
+            if parent == id { [None, None] } else { self.by_id.get_disjoint_mut([&parent, &id]) }
+        {
             folder.children.insert(name.clone(), Some(id));
             node.names.push((parent, name.clone()));
             self.names += 1;

@@ -8,10 +8,14 @@ use kvm_ioctls::{Cap, Kvm};
 #[derive(Debug, thiserror::Error)]
 pub enum Unavailable {
     /// Software KVM is loaded.
-    #[error("this host's KVM is the software kind (kvm_pvm), which needs a patched guest kernel and can crash the host; use a host with hardware virtualisation")]
+    #[error(
+        "this host's KVM is the software kind (kvm_pvm), which needs a patched guest kernel and can crash the host; use a host with hardware virtualisation"
+    )]
     SoftwareKvm,
     /// The processor does not offer virtualisation.
-    #[error("the processor shows neither vmx nor svm; turn on virtualisation in the firmware, or nested virtualisation if this host is itself a VM")]
+    #[error(
+        "the processor shows neither vmx nor svm; turn on virtualisation in the firmware, or nested virtualisation if this host is itself a VM"
+    )]
     NoHardware,
     /// The driver is not loaded.
     #[error("/dev/kvm does not exist; load the kvm_intel or kvm_amd module, or pass the device into this container")]
@@ -37,7 +41,10 @@ pub(super) fn open() -> Result<Kvm, Unavailable> {
         _ => Unavailable::Failed(error),
     })?;
     let needed = [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory, Cap::ExtCpuid];
-    needed.into_iter().find(|needed| !kvm.check_extension(*needed)).map_or(Ok(kvm), |lacking| Err(Unavailable::Lacks(lacking)))
+    needed
+        .into_iter()
+        .find(|needed| !kvm.check_extension(*needed))
+        .map_or(Ok(kvm), |lacking| Err(Unavailable::Lacks(lacking)))
 }
 
 /// Whether the kvm machine can run here.
@@ -50,7 +57,11 @@ fn judge(cpuinfo: &str, modules: &str, pvm_in_sysfs: bool) -> Result<(), Unavail
         return Err(Unavailable::SoftwareKvm);
     }
     let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
-    if flags.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm")) { Ok(()) } else { Err(Unavailable::NoHardware) }
+    if flags.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm")) {
+        Ok(())
+    } else {
+        Err(Unavailable::NoHardware)
+    }
 }
 
 #[cfg(test)]

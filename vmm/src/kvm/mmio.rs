@@ -85,7 +85,9 @@ impl Transport {
         match offset {
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_page = value,
             VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_page = value,
-            VIRTIO_MMIO_DRIVER_FEATURES => set_half(&mut registers.driver_features, registers.driver_features_page, value),
+            VIRTIO_MMIO_DRIVER_FEATURES => {
+                set_half(&mut registers.driver_features, registers.driver_features_page, value)
+            }
             VIRTIO_MMIO_QUEUE_SEL => registers.selected_queue = value,
             VIRTIO_MMIO_INTERRUPT_ACK => drop(self.interrupt.status.fetch_and(!value, Ordering::SeqCst)),
             VIRTIO_MMIO_STATUS if value == 0 => self.reset(),
@@ -97,9 +99,15 @@ impl Transport {
                 match offset {
                     VIRTIO_MMIO_QUEUE_NUM => queue.size = value.try_into().unwrap_or(0),
                     VIRTIO_MMIO_QUEUE_READY => queue.ready = value == 1,
-                    VIRTIO_MMIO_QUEUE_DESC_LOW | VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut queue.desc_table, page, value),
-                    VIRTIO_MMIO_QUEUE_AVAIL_LOW | VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut queue.avail_ring, page, value),
-                    VIRTIO_MMIO_QUEUE_USED_LOW | VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut queue.used_ring, page, value),
+                    VIRTIO_MMIO_QUEUE_DESC_LOW | VIRTIO_MMIO_QUEUE_DESC_HIGH => {
+                        set_half(&mut queue.desc_table, page, value)
+                    }
+                    VIRTIO_MMIO_QUEUE_AVAIL_LOW | VIRTIO_MMIO_QUEUE_AVAIL_HIGH => {
+                        set_half(&mut queue.avail_ring, page, value)
+                    }
+                    VIRTIO_MMIO_QUEUE_USED_LOW | VIRTIO_MMIO_QUEUE_USED_HIGH => {
+                        set_half(&mut queue.used_ring, page, value)
+                    }
                     _ => {}
                 }
             }
@@ -125,7 +133,11 @@ impl Transport {
     fn start(&mut self) -> io::Result<()> {
         let event_idx_enabled = self.registers.driver_features & EVENT_IDX != 0;
         let queue = |state: &QueueState| {
-            Virtqueue::new(Queue::try_from(QueueState { event_idx_enabled, ..*state })?, &self.memory, self.interrupt.clone())
+            Virtqueue::new(
+                Queue::try_from(QueueState { event_idx_enabled, ..*state })?,
+                &self.memory,
+                self.interrupt.clone(),
+            )
         };
         let served = self.registers.queues.iter().take(self.device.description.served_queues);
         let queues = served.map(queue).collect::<Result<_, QueueError>>().map_err(io::Error::other)?;
@@ -166,7 +178,12 @@ mod tests {
     #[test]
     fn a_queue_outside_memory_fails_the_device() {
         let mut transport = transport();
-        for (offset, value) in [(VIRTIO_MMIO_QUEUE_NUM, 8), (VIRTIO_MMIO_QUEUE_DESC_HIGH, 1), (VIRTIO_MMIO_QUEUE_READY, 1), (VIRTIO_MMIO_STATUS, 15u32)] {
+        for (offset, value) in [
+            (VIRTIO_MMIO_QUEUE_NUM, 8),
+            (VIRTIO_MMIO_QUEUE_DESC_HIGH, 1),
+            (VIRTIO_MMIO_QUEUE_READY, 1),
+            (VIRTIO_MMIO_STATUS, 15u32),
+        ] {
             transport.write(offset, &value.to_le_bytes());
         }
         assert_eq!(read(&mut transport, VIRTIO_MMIO_STATUS), 15 | VIRTIO_CONFIG_S_NEEDS_RESET);

@@ -69,7 +69,8 @@ impl KvmMachine {
         let devices: [Box<dyn Device>; 5] =
             [Box::new(Block::new(parts.disk)?), Box::new(Rng), Box::new(root), Box::new(mounts), Box::new(parts.vsock)];
         let slots: Vec<_> = DeviceSlot::all().take(devices.len()).collect();
-        let attached = devices.into_iter().zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));
+        let attached =
+            devices.into_iter().zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));
         let transports = attached.collect::<Result<_, _>>()?;
 
         let entry = x86_64::load(&memory, &mut parts.kernel, &mut parts.initrd, spec.cpus, &slots)?;

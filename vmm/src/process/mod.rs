@@ -10,12 +10,12 @@ use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::mpsc;
 
+use crate::confine;
 use crate::control::{Files, Machine, Spec};
 use crate::kvm::KvmMachine;
 use crate::qemu::Qemu;
 use crate::virtio::fs::Fs;
 use crate::virtio::vsock::Vsock;
-use crate::confine;
 use shares::Shares;
 
 /// What either machine is built from.

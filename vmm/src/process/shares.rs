@@ -55,7 +55,8 @@ impl Shares {
         match command {
             Command::TakeChanges { poll } => report.changes = mounts.take_changes(poll),
             Command::CountRequests => {
-                report.request_counts = mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
+                report.request_counts =
+                    mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
             }
             Command::CloseWriters => {}
         }
@@ -95,6 +96,7 @@ fn share(spec: &ShareSpec) -> Share {
         let mut view = View::default();
         inside(&spec.shown).iter().for_each(|path| view.show(path));
         inside(&spec.shown_if_world_readable).iter().for_each(|path| view.show_world_readable(path));
+        inside(&spec.bare_folders).iter().for_each(|path| view.show_bare_folder(path));
         hidden.iter().for_each(|path| view.hide(path));
         layers.push(Box::new(view));
     }

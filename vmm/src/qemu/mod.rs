@@ -36,14 +36,19 @@ impl Qemu {
         command.args(["-kernel", &path_of(&parts.kernel), "-initrd", &path_of(&parts.initrd)]);
         command.args(["-append", &kvm::emulated_command_line()]);
         let disk = path_of(&parts.disk);
-        command.args(["-drive", &format!("id=scratch,file={disk},format=raw,if=none,cache=unsafe,file.locking=off,werror=report")]);
+        command.args([
+            "-drive",
+            &format!("id=scratch,file={disk},format=raw,if=none,cache=unsafe,file.locking=off,werror=report"),
+        ]);
         command.args(["-device", "virtio-blk-device,drive=scratch", "-device", "virtio-rng-device"]);
 
         let file_systems = parts.file_systems.into_iter().map(|fs| {
             (format!("vhost-user-fs-device,queue-size=1024,tag={}", fs.tag), Box::new(fs) as Box<dyn Device>)
         });
         let (mut devices, mut far_ends) = (Vec::new(), Vec::new());
-        for (options, device) in file_systems.chain([("vhost-user-vsock-device".to_owned(), Box::new(parts.vsock) as _)]) {
+        for (options, device) in
+            file_systems.chain([("vhost-user-vsock-device".to_owned(), Box::new(parts.vsock) as _)])
+        {
             let (ours, theirs) = UnixStream::pair()?;
             let socket = theirs.as_raw_fd();
             command.args(["-chardev", &format!("socket,id=socket{socket},fd={socket}")]);

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use vhost::vhost_user::message::*;
-use vhost::vhost_user::{BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserMemoryRegionBase};
+use vhost::vhost_user::{BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut};
 use virtio_queue::{Queue, QueueState};
 use vm_memory::{GuestAddress, GuestRegionMmap};
 
@@ -135,11 +135,17 @@ impl VhostUserBackendReqHandlerMut for Backend {
         Ok(config)
     }
 
-    fn set_mem_table(&mut self, regions: &[VhostUserMemoryRegion], files: Vec<File>, _postcopy: Option<bool>) -> Result<Option<Vec<VhostUserMemoryRegionBase>>> {
+    fn set_mem_table(
+        &mut self,
+        regions: &[VhostUserMemoryRegion],
+        files: Vec<File>,
+        _postcopy: Option<bool>,
+    ) -> Result<Option<Vec<u64>>> {
         let mut sorted: Vec<_> = regions.iter().zip(files).collect();
         sorted.sort_by_key(|(region, _)| region.guest_phys_addr);
         let map = |(region, file): (&VhostUserMemoryRegion, File)| {
-            GuestRegionMmap::new(region.mmap_region(file)?, GuestAddress(region.guest_phys_addr)).ok_or(Error::InvalidParam)
+            GuestRegionMmap::new(region.mmap_region(file)?, GuestAddress(region.guest_phys_addr))
+                .ok_or(Error::InvalidParam)
         };
         let mapped = sorted.into_iter().map(map).collect::<Result<_>>()?;
         self.stop();
@@ -153,7 +159,15 @@ impl VhostUserBackendReqHandlerMut for Backend {
         Ok(())
     }
 
-    fn set_vring_addr(&mut self, index: u32, _flags: VhostUserVringAddrFlags, table: u64, used: u64, available: u64, _log: u64) -> Result<()> {
+    fn set_vring_addr(
+        &mut self,
+        index: u32,
+        _flags: VhostUserVringAddrFlags,
+        table: u64,
+        used: u64,
+        available: u64,
+        _log: u64,
+    ) -> Result<()> {
         let addresses = (self.guest_address(table)?, self.guest_address(used)?, self.guest_address(available)?);
         let state = &mut self.ring(index)?.state;
         (state.desc_table, state.used_ring, state.avail_ring) = addresses;
@@ -206,7 +220,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
         get_inflight_fd(&VhostUserInflight) -> (VhostUserInflight, File);
         set_inflight_fd(&VhostUserInflight, File) -> ();
         get_max_mem_slots() -> u64;
-        add_mem_region(&VhostUserSingleMemoryRegion, File, Option<bool>) -> Option<VhostUserMemoryRegionBase>;
+        add_mem_region(&VhostUserSingleMemoryRegion, File, Option<bool>) -> Option<u64>;
         remove_mem_region(&VhostUserSingleMemoryRegion) -> ();
         set_device_state_fd(VhostTransferStateDirection, VhostTransferStatePhase, File) -> Option<File>;
         check_device_state() -> ();

@@ -49,7 +49,13 @@ impl<'m> Buffers<'m> {
     }
 
     /// Reads from `file` to position `at`; with no offset, as a stream.
-    pub fn read_from_file(&self, at: usize, file: BorrowedFd<'_>, offset: Option<u64>, length: usize) -> io::Result<usize> {
+    pub fn read_from_file(
+        &self,
+        at: usize,
+        file: BorrowedFd<'_>,
+        offset: Option<u64>,
+        length: usize,
+    ) -> io::Result<usize> {
         let (vectors, count) = self.vectors(at, length)?;
         let offset = position(offset)?;
         // SAFETY: each vector lies in guest memory that stays mapped for `'m` and to which no reference exists.
@@ -57,7 +63,13 @@ impl<'m> Buffers<'m> {
     }
 
     /// Writes the first `length` bytes to `file` with `pwritev2`'s flags; with no offset, as a stream.
-    pub fn write_to_file(&self, file: BorrowedFd<'_>, offset: Option<u64>, length: usize, flags: i32) -> io::Result<usize> {
+    pub fn write_to_file(
+        &self,
+        file: BorrowedFd<'_>,
+        offset: Option<u64>,
+        length: usize,
+        flags: i32,
+    ) -> io::Result<usize> {
         let (vectors, count) = self.vectors(0, length)?;
         let offset = position(offset)?;
         // SAFETY: each vector lies in guest memory that stays mapped for `'m`, and the kernel only reads it.
@@ -65,7 +77,10 @@ impl<'m> Buffers<'m> {
     }
 
     fn vectors(&self, at: usize, length: usize) -> io::Result<(Vec<libc::iovec>, i32)> {
-        let vector = |slice: VolatileSlice<'_>| libc::iovec { iov_base: slice.ptr_guard_mut().as_ptr().cast(), iov_len: slice.len() };
+        let vector = |slice: VolatileSlice<'_>| libc::iovec {
+            iov_base: slice.ptr_guard_mut().as_ptr().cast(),
+            iov_len: slice.len(),
+        };
         let vectors: Vec<_> = self.window(at, length)?.take(MAX_VECTORS).map(vector).collect();
         let count = i32::try_from(vectors.len()).map_err(io::Error::other)?;
         Ok((vectors, count))

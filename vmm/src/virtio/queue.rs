@@ -37,7 +37,11 @@ pub struct Virtqueue {
 
 impl Virtqueue {
     pub fn new(ring: Queue, memory: &Memory, interrupt: Arc<dyn Interrupt>) -> Result<Self, QueueError> {
-        if ring.is_valid(memory) { Ok(Self { ring, interrupt, has_unannounced: false }) } else { Err(QueueError::Misplaced) }
+        if ring.is_valid(memory) {
+            Ok(Self { ring, interrupt, has_unannounced: false })
+        } else {
+            Err(QueueError::Misplaced)
+        }
     }
 
     pub fn next_available(&self) -> u16 {
@@ -84,7 +88,11 @@ impl Virtqueue {
     }
 
     /// Serves waiting requests; `serve` returns how many bytes it wrote.
-    pub fn serve_all(&mut self, memory: &Memory, mut serve: impl FnMut(&mut Chain<'_>) -> usize) -> Result<(), QueueError> {
+    pub fn serve_all(
+        &mut self,
+        memory: &Memory,
+        mut serve: impl FnMut(&mut Chain<'_>) -> usize,
+    ) -> Result<(), QueueError> {
         while let Some(mut chain) = self.pop(memory)? {
             let written = serve(&mut chain);
             self.complete(memory, &chain, written)?;

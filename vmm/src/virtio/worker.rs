@@ -53,7 +53,13 @@ impl Lifecycle {
     }
 }
 
-fn serve(device: &mut dyn Device, memory: &Memory, queues: &mut [Virtqueue], kicks: &[Arc<OwnedFd>], stop: &OwnedFd) -> io::Result<()> {
+fn serve(
+    device: &mut dyn Device,
+    memory: &Memory,
+    queues: &mut [Virtqueue],
+    kicks: &[Arc<OwnedFd>],
+    stop: &OwnedFd,
+) -> io::Result<()> {
     loop {
         device.process(memory, queues).map_err(io::Error::other)?;
         let sources = [stop.as_fd()].into_iter().chain(kicks.iter().map(AsFd::as_fd)).chain(device.host_events());

@@ -17,14 +17,21 @@ const UNREGISTERED_LOADER: u8 = 0xff;
 const PAGE: u64 = 4096;
 
 /// Returns the kernel's entry point.
-pub fn load(memory: &Memory, kernel: &mut File, initrd: &mut File, cpus: u8, slots: &[DeviceSlot]) -> Result<u64, MachineError> {
+pub fn load(
+    memory: &Memory,
+    kernel: &mut File,
+    initrd: &mut File,
+    cpus: u8,
+    slots: &[DeviceSlot],
+) -> Result<u64, MachineError> {
     let loaded = Elf::load(memory, None, kernel, Some(GuestAddress(layout::HIGH_RAM)))?;
 
     let initrd_size = u32::try_from(initrd.metadata()?.len()).unwrap_or(u32::MAX);
     let low_ram_end = memory.iter().next().map_or(0, GuestMemoryRegion::len);
     let initrd_start = low_ram_end.saturating_sub(initrd_size.into()) / PAGE * PAGE;
     let no_room = GuestMemoryError::InvalidGuestAddress(GuestAddress(initrd_start));
-    let ramdisk_image = u32::try_from(initrd_start).ok().filter(|_| initrd_start >= loaded.kernel_end).ok_or(no_room)?;
+    let ramdisk_image =
+        u32::try_from(initrd_start).ok().filter(|_| initrd_start >= loaded.kernel_end).ok_or(no_room)?;
     initrd.rewind()?;
     memory.read_exact_volatile_from(GuestAddress(initrd_start), initrd, initrd_size as usize)?;
 
@@ -55,5 +62,7 @@ fn map_first_gigabyte(memory: &Memory) -> Result<(), GuestMemoryError> {
     let [top, middle, bottom] = [0, 1, 2].map(|level| layout::PAGE_TABLES + level * PAGE);
     memory.write_obj(middle | PRESENT_AND_WRITABLE, GuestAddress(top))?;
     memory.write_obj(bottom | PRESENT_AND_WRITABLE, GuestAddress(middle))?;
-    (0..512).try_for_each(|page| memory.write_obj(page << 21 | HUGE | PRESENT_AND_WRITABLE, GuestAddress(bottom + page * 8)))
+    (0..512).try_for_each(|page| {
+        memory.write_obj(page << 21 | HUGE | PRESENT_AND_WRITABLE, GuestAddress(bottom + page * 8))
+    })
 }

@@ -42,7 +42,9 @@ impl DeviceSlot {
 
     /// As many as the I/O APIC has lines above the serial port's.
     pub fn all() -> impl Iterator<Item = Self> {
-        (0..).zip(SERIAL_INTERRUPT + 1..24).map(|(index, interrupt)| Self { address: DEVICE_HOLE + index * Self::SIZE, interrupt })
+        (0..)
+            .zip(SERIAL_INTERRUPT + 1..24)
+            .map(|(index, interrupt)| Self { address: DEVICE_HOLE + index * Self::SIZE, interrupt })
     }
 
     /// The index of the slot that holds `address`, and the offset within it.

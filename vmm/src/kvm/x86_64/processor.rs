@@ -82,7 +82,11 @@ fn firmware_settings() -> [kvm_msr_entry; 2] {
     const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
     const ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
     const MISC_ENABLE: u32 = 0x1a0;
-    [(MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK), (MISC_ENABLE, 1)].map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 })
+    [(MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK), (MISC_ENABLE, 1)].map(|(index, data)| kvm_msr_entry {
+        index,
+        data,
+        reserved: 0,
+    })
 }
 
 fn enter_long_mode(processor: &VcpuFd, entry: u64) -> Result<(), kvm_ioctls::Error> {
@@ -100,5 +104,11 @@ fn enter_long_mode(processor: &VcpuFd, entry: u64) -> Result<(), kvm_ioctls::Err
     (special.cr0, special.cr3, special.cr4) = (PROTECTED_AND_PAGED, layout::PAGE_TABLES, WIDE_PAGE_TABLES);
     special.efer = LONG_MODE_ON_AND_ACTIVE;
     processor.set_sregs(&special)?;
-    processor.set_regs(&kvm_regs { rip: entry, rsi: layout::BOOT_PARAMETERS, rsp: layout::BOOT_STACK_TOP, rflags: 2, ..Default::default() })
+    processor.set_regs(&kvm_regs {
+        rip: entry,
+        rsi: layout::BOOT_PARAMETERS,
+        rsp: layout::BOOT_STACK_TOP,
+        rflags: 2,
+        ..Default::default()
+    })
 }

@@ -84,7 +84,8 @@ impl Connection {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let is_next = self.backlog.is_empty();
-        let written = if is_next { payload.write_to_file(self.socket.as_fd(), None, length, 0).unwrap_or(0) } else { 0 };
+        let written =
+            if is_next { payload.write_to_file(self.socket.as_fd(), None, length, 0).unwrap_or(0) } else { 0 };
         self.count_forwarded(written);
         payload.skip(written);
         io::copy(&mut payload.take((length - written) as u64), &mut self.backlog).map(drop)

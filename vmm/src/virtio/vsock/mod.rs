@@ -41,13 +41,21 @@ impl Vsock {
     pub fn new(offer_channel: OwnedFd) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &offer_channel, EventData::new_u64(OFFER_EVENT), EventFlags::IN | EventFlags::ET)?;
-        Ok(Self { offer_channel, epoll, offered: HashMap::new(), connections: HashMap::new(), refusals: VecDeque::new() })
+        Ok(Self {
+            offer_channel,
+            epoll,
+            offered: HashMap::new(),
+            connections: HashMap::new(),
+            refusals: VecDeque::new(),
+        })
     }
 
     fn take_offers(&mut self) {
         while let Ok((port, socket)) = passing::receive_offer(&self.offer_channel) {
             let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-            if socket.set_nonblocking(true).is_ok() && epoll::add(&self.epoll, &socket, EventData::new_u64(port.into()), events).is_ok() {
+            if socket.set_nonblocking(true).is_ok()
+                && epoll::add(&self.epoll, &socket, EventData::new_u64(port.into()), events).is_ok()
+            {
                 self.offered.insert(port, socket);
             }
         }
@@ -78,7 +86,9 @@ impl Vsock {
         let Ok(header) = Header::read_from_io(&mut *packet) else { return };
         let (host_port, guest_port) = (header.destination_port, header.source_port);
         if (header.source_cid, header.destination_cid, header.kind) == (GUEST_CID, HOST_CID, STREAM) {
-            if let Some(connection) = self.connections.get_mut(&host_port).filter(|known| known.guest_port == guest_port) {
+            if let Some(connection) =
+                self.connections.get_mut(&host_port).filter(|known| known.guest_port == guest_port)
+            {
                 return connection.receive(&header, packet);
             }
             if header.op == op::REQUEST {
@@ -115,12 +125,17 @@ impl Vsock {
 }
 
 /// Says whether the guest had a buffer.
-fn send_one(memory: &Memory, queue: &mut Virtqueue, fill: impl FnOnce(&Buffers<'_>) -> Option<Header>) -> Result<bool, QueueError> {
+fn send_one(
+    memory: &Memory,
+    queue: &mut Virtqueue,
+    fill: impl FnOnce(&Buffers<'_>) -> Option<Header>,
+) -> Result<bool, QueueError> {
     let Some(chain) = queue.pop(memory)? else { return Ok(false) };
     if chain.writable.len() <= HEADER_SIZE {
         queue.complete(memory, &chain, 0)?;
     } else if let Some(header) = fill(&chain.writable) {
-        let written = chain.writable.write_at(0, header.as_bytes()).map_or(0, |()| HEADER_SIZE + header.length as usize);
+        let written =
+            chain.writable.write_at(0, header.as_bytes()).map_or(0, |()| HEADER_SIZE + header.length as usize);
         queue.complete(memory, &chain, written)?;
     } else {
         queue.put_back(chain);
@@ -130,7 +145,11 @@ fn send_one(memory: &Memory, queue: &mut Virtqueue, fill: impl FnOnce(&Buffers<'
 
 impl Device for Vsock {
     fn describe(&self) -> Description {
-        Description { idle_queues: 1, config: GUEST_CID.to_le_bytes().to_vec(), ..Description::new("vsock", VIRTIO_ID_VSOCK, 2) }
+        Description {
+            idle_queues: 1,
+            config: GUEST_CID.to_le_bytes().to_vec(),
+            ..Description::new("vsock", VIRTIO_ID_VSOCK, 2)
+        }
     }
 
     fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError> {

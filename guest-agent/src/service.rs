@@ -1,0 +1,185 @@
+//! The agent's JSON-RPC methods.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use jsonrpsee::core::{RpcResult, async_trait};
+use tokio::net::unix::pipe;
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::guest::{AgentServer, Call, CopiedFile, Ending, Environment, Finished, Program, Refresh, Streams};
+use vmtool_protocol::server::failure;
+use vmtool_protocol::setup::{Setup, WORKSPACE};
+use vmtool_protocol::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
+
+use crate::account::Account;
+use crate::process::{self, Output, Pipes, Processes, lock};
+use crate::refresh::Shares;
+use crate::sys::connect_to_host;
+use crate::tools::{self, BashOutput, Context};
+use crate::{boot, clock, copy_in};
+
+pub struct Service {
+    setup: Setup,
+    processes: Processes,
+    shares: Shares,
+    running: Mutex<HashMap<u64, CancellationToken>>,
+}
+
+impl Service {
+    pub fn new(setup: Setup, account: Account) -> io::Result<Self> {
+        Ok(Self { setup, processes: Processes::new(account)?, shares: Shares::open()?, running: Mutex::default() })
+    }
+
+    /// Does the work of a call, which `cancel` can reach meanwhile.
+    async fn serve<T>(&self, call: Call, work: impl AsyncFnOnce(CancellationToken) -> io::Result<T>) -> RpcResult<T> {
+        clock::follow(call.now);
+        let cancel = CancellationToken::new();
+        lock(&self.running).insert(call.id, cancel.clone());
+        let result = work(cancel).await;
+        lock(&self.running).remove(&call.id);
+        result.map_err(|error| failure(error.to_string()))
+    }
+
+    async fn file_tool<A: Send + 'static>(
+        &self,
+        call: Call,
+        target: String,
+        args: A,
+        tool: fn(&Context, &A) -> ToolResult,
+    ) -> RpcResult<ToolResult> {
+        let (workspace_alias, home) = (self.setup.host_workspace.clone().into(), self.setup.user.home.clone().into());
+        self.serve(call, async move |cancel| {
+            let context = Context { target: target.into(), workspace: WORKSPACE.into(), workspace_alias, home, cancel };
+            Ok(tokio::task::spawn_blocking(move || tool(&context, &args)).await?)
+        })
+        .await
+    }
+
+    async fn run_bash(
+        &self,
+        env: Environment,
+        args: BashArgs,
+        cancel: CancellationToken,
+    ) -> io::Result<Finished<ToolResult>> {
+        let ended = CancellationToken::new();
+        let (reader, stdout) = self.processes.pipe()?;
+        let (mut output, mut collected) = (Output::new(reader, ended.clone())?, BashOutput::new("/tmp".into()));
+        let run = async {
+            let _ended = ended.drop_guard();
+            let pipes = Pipes { stdin: None, stdout, stderr: None };
+            self.processes.run(Program::Shell(args.command), env, pipes, args.timeout, &cancel).await
+        };
+        let collect = async {
+            while let Some(chunk) = output.next().await {
+                collected.push(chunk);
+            }
+        };
+        let Finished { result, ran_out_of_memory } = tokio::join!(run, collect).0?;
+        tokio::spawn(output.discard_rest());
+        let text = collected.finish(match result {
+            Ending::Exited(code) => tools::Ending::Exited(code.into()),
+            Ending::TimedOut => tools::Ending::TimedOut(args.timeout.unwrap_or_default()),
+            Ending::Aborted => tools::Ending::Aborted,
+        });
+        let result = ToolResult { exit_code: result.exit_code(), timed_out: result == Ending::TimedOut, ..text };
+        Ok(Finished { result, ran_out_of_memory })
+    }
+
+    /// Starts the tasks that carry a command's bytes, which end on their own after `ended`.
+    fn connect(&self, streams: Streams, ended: &CancellationToken) -> io::Result<Pipes> {
+        let output = |port| {
+            let (reader, writer) = self.processes.pipe()?;
+            tokio::spawn(Output::new(reader, ended.clone())?.send_to(connect_to_host(port)?));
+            io::Result::Ok(writer)
+        };
+        let input = |port| {
+            let (reader, writer) = self.processes.pipe()?;
+            let (mut host, mut writer) = (connect_to_host(port)?, pipe::Sender::from_owned_fd(writer)?);
+            tokio::spawn(
+                ended.clone().run_until_cancelled_owned(async move { tokio::io::copy(&mut host, &mut writer).await }),
+            );
+            io::Result::Ok(reader)
+        };
+        Ok(Pipes {
+            stdin: streams.stdin.map(input).transpose()?,
+            stdout: output(streams.stdout)?,
+            stderr: streams.stderr.map(output).transpose()?,
+        })
+    }
+}
+
+#[async_trait]
+impl AgentServer for Service {
+    async fn hello(&self, call: Call) -> RpcResult<String> {
+        clock::follow(call.now);
+        Ok(self.processes.shell.to_owned())
+    }
+
+    async fn read(&self, call: Call, target: String, args: ReadArgs) -> RpcResult<ToolResult> {
+        self.file_tool(call, target, args, tools::read).await
+    }
+
+    async fn write(&self, call: Call, target: String, args: WriteArgs) -> RpcResult<ToolResult> {
+        self.file_tool(call, target, args, tools::write).await
+    }
+
+    async fn edit(&self, call: Call, target: String, args: EditArgs) -> RpcResult<ToolResult> {
+        self.file_tool(call, target, args, tools::edit).await
+    }
+
+    async fn grep(&self, call: Call, target: String, args: GrepArgs) -> RpcResult<ToolResult> {
+        self.file_tool(call, target, args, tools::grep).await
+    }
+
+    async fn find(&self, call: Call, target: String, args: FindArgs) -> RpcResult<ToolResult> {
+        self.file_tool(call, target, args, tools::find).await
+    }
+
+    async fn ls(&self, call: Call, target: String, args: LsArgs) -> RpcResult<ToolResult> {
+        self.file_tool(call, target, args, tools::ls).await
+    }
+
+    async fn bash(&self, call: Call, env: Environment, args: BashArgs) -> RpcResult<Finished<ToolResult>> {
+        self.serve(call, async move |cancel| self.run_bash(env, args, cancel).await).await
+    }
+
+    async fn exec(
+        &self,
+        call: Call,
+        program: Program,
+        env: Environment,
+        timeout: Option<f64>,
+        streams: Streams,
+    ) -> RpcResult<Finished<Ending>> {
+        self.serve(call, async move |cancel| {
+            let ended = CancellationToken::new();
+            let _ended = ended.clone().drop_guard();
+            self.processes.run(program, env, self.connect(streams, &ended)?, timeout, &cancel).await
+        })
+        .await
+    }
+
+    async fn cancel(&self, id: u64) -> RpcResult<()> {
+        lock(&self.running).get(&id).inspect(|cancel| cancel.cancel());
+        Ok(())
+    }
+
+    async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()> {
+        self.shares.refresh(&changes);
+        Ok(())
+    }
+
+    async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()> {
+        copy_in::receive(&files, port).await.map_err(|error| failure(error.to_string()))
+    }
+
+    async fn shut_down(&self) -> RpcResult<()> {
+        // A process writes its mapped pages back as it exits. The host does not wait for ever.
+        while !process::kill_all() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        boot::power_off()
+    }
+}

@@ -1,0 +1,95 @@
+//! The calls that have no safe wrapper.
+#![allow(unsafe_code, reason = "see above")]
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use tokio::net::UnixStream;
+
+/// Connects to a vsock port that the host has offered. Such a socket reads and writes like a Unix one.
+pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
+    const CONNECT_TIMEOUT_OPTION: i32 = 6;
+    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // The default of two seconds is too short for a busy host.
+    let timeout = libc::timeval { tv_sec: 120, tv_usec: 0 };
+    // SAFETY: the pointer and length describe `timeout`, which outlives the call.
+    check(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::AF_VSOCK,
+            CONNECT_TIMEOUT_OPTION,
+            (&raw const timeout).cast(),
+            length_of(&timeout),
+        )
+    })?;
+    let address = libc::sockaddr_vm {
+        svm_family: AddressFamily::VSOCK.as_raw(),
+        svm_reserved1: 0,
+        svm_port: port,
+        svm_cid: libc::VMADDR_CID_HOST,
+        svm_zero: [0; 4],
+    };
+    // A child's exit would interrupt the wait, and an interrupted connection cannot be resumed.
+    with_child_signal_blocked(|| {
+        // SAFETY: the pointer and length describe `address`, which outlives the call.
+        check(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length_of(&address)) })
+    })?;
+    let socket = std::os::unix::net::UnixStream::from(socket);
+    socket.set_nonblocking(true)?;
+    UnixStream::from_std(socket)
+}
+
+fn with_child_signal_blocked<T>(work: impl FnOnce() -> T) -> T {
+    let set: u64 = 1 << (libc::SIGCHLD - 1);
+    // SAFETY: the kernel reads the 8 bytes of `set`, and is given nowhere to write the old mask.
+    let change =
+        |how: i32| unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &raw const set, 0usize, size_of::<u64>()) };
+    change(libc::SIG_BLOCK);
+    let result = work();
+    change(libc::SIG_UNBLOCK);
+    result
+}
+
+/// Lets servers and their tests talk over 127.0.0.1.
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    let ifru_flags = i16::try_from(libc::IFF_UP).map_err(io::Error::other)?;
+    let request = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags } };
+    // SAFETY: this request only reads the name and flags of `request`, which outlives the call.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) })
+}
+
+/// Runs `work` with the calling thread's file accesses marked with `group`.
+pub fn as_group<T>(group: u32, work: impl FnOnce() -> T) -> T {
+    // SAFETY: the call takes no pointer.
+    let set = |group: u32| unsafe { libc::setfsgid(group) };
+    let before = set(group);
+    let result = work();
+    set(before.cast_unsigned());
+    result
+}
+
+/// Must be called while the agent has one thread.
+pub fn set_home(home: &str) {
+    // SAFETY: no other thread exists to read the environment.
+    unsafe { std::env::set_var("HOME", home) };
+}
+
+/// `prepare` must make only system calls: no allocation and no lock.
+pub fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+    // SAFETY: our one caller keeps to the rule above.
+    unsafe { command.pre_exec(prepare) };
+}
+
+fn length_of<T>(value: &T) -> libc::socklen_t {
+    size_of_val(value).try_into().unwrap_or(0)
+}
+
+fn check(result: i32) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

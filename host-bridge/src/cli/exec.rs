@@ -1,0 +1,76 @@
+//! `vmtool exec`.
+
+use std::error::Error;
+use std::ffi::OsString;
+use std::io::Write;
+
+use tokio::io::{self, AsyncWrite};
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::guest::{Ending, Program};
+
+use super::options::{FIXED_AT_START, Options};
+use super::{Exit, OWN_FAILURE, TIMED_OUT, tell, throw_away_session};
+use crate::serve::control::Attached;
+use crate::serve::registry::Registry;
+use crate::session::{Command, Outcome, Stdio};
+use crate::user::User;
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit code is the command's, or 124 for a timeout, or 125 for vmtool's own failure.")]
+pub struct Arguments {
+    /// Use the VM of this live session
+    #[arg(long, value_name = "ID", conflicts_with_all = FIXED_AT_START)]
+    session: Option<String>,
+    /// The program and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    words: Vec<OsString>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub async fn run(Arguments { session, words, options }: Arguments, user: User) -> Exit {
+    let value_of =
+        |(name, value): &(String, Option<String>)| Some((name.clone(), value.as_ref().or(user.env.get(name))?.clone()));
+    let command = Command {
+        program: Program::Direct(words),
+        env: Some(user.env.clone()),
+        explicit_env: options.env.iter().filter_map(value_of).collect(),
+        timeout: options.timeout,
+    };
+    let outcome = match session {
+        Some(id) => in_live_session(&id, command, &user).await?,
+        None => in_new_vm(options, command, user).await?,
+    };
+    for note in outcome.notes {
+        writeln!(std::io::stderr(), "{note}").ok();
+    }
+    Ok(match outcome.ending {
+        Ending::Exited(code) => code,
+        Ending::TimedOut => {
+            tell("the command timed out, and was killed with all that it started");
+            TIMED_OUT
+        }
+        Ending::Aborted => {
+            tell("the command was aborted");
+            OWN_FAILURE
+        }
+    })
+}
+
+async fn in_new_vm(options: Options, command: Command, user: User) -> Result<Outcome, Box<dyn Error>> {
+    let session = throw_away_session(options, user)?;
+    let stdout: Box<dyn AsyncWrite + Send + Unpin> = Box::new(io::stdout());
+    let stdio = Stdio { stdin: Some(Box::new(io::stdin())), stdout, stderr: Some(Box::new(io::stderr())) };
+    let outcome = session.run(command, stdio, &CancellationToken::new()).await;
+    session.end().await;
+    Ok(outcome?)
+}
+
+async fn in_live_session(id: &str, command: Command, user: &User) -> Result<Outcome, Box<dyn Error>> {
+    let (session, [mut stdin, mut stdout, mut stderr]) = Attached::new(Registry::open(user)?.connect(id)?)?;
+    // Each stream is closed as its copy ends, which the command then sees.
+    tokio::spawn(async move { io::copy(&mut io::stdin(), &mut stdin).await });
+    let output = async move { io::copy(&mut stdout, &mut io::stdout()).await };
+    let errors = async move { io::copy(&mut stderr, &mut io::stderr()).await };
+    Ok(tokio::join!(session.run(command), output, errors).0?)
+}

@@ -1,0 +1,116 @@
+//! The command line: the one place that prints errors and picks the exit code.
+
+mod exec;
+mod options;
+mod pi;
+mod setup;
+mod status;
+mod tool;
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+
+use crate::serve::registry;
+use crate::session::Session;
+use crate::user::User;
+use crate::{helper, text};
+use options::Options;
+
+const TIMED_OUT: u8 = 124;
+const OWN_FAILURE: u8 = 125;
+
+/// A command's exit code.
+type Exit = Result<u8, Box<dyn Error>>;
+
+/// Runs a coding agent's tools in a micro-VM that sees only your project and your compilers
+#[derive(Parser)]
+#[command(
+    name = "vmtool",
+    version,
+    after_help = "Settings are read from $XDG_CONFIG_HOME/vmtool/config.toml. vmtool's own failures exit with 125."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Find or fetch the guest's kernel (other commands do it when needed)
+    Setup(setup::Arguments),
+    /// Say whether this host can run a VM, what it would see, and which sessions are live
+    Status(status::Arguments),
+    /// Run one command in a throw-away VM, or in a live session's
+    Exec(exec::Arguments),
+    /// Call one of the seven tools in a throw-away VM, or in a live session's
+    Tool(tool::Arguments),
+    /// Serve one session as JSON-RPC on standard input and output
+    Serve(Options),
+    /// Start Pi with its tools in a VM
+    Pi(pi::Arguments),
+    /// Register the extension with Pi, so that plain `pi` uses a VM too
+    InstallExtension,
+}
+
+/// Runs vmtool with this process's arguments.
+pub fn main() -> ExitCode {
+    let mut arguments = std::env::args_os().skip(1);
+    match (arguments.next(), arguments.next()) {
+        (Some(role), None) if role == helper::VMM_ROLE => return vmtool_vmm::process::main(),
+        (Some(role), Some(socket)) if role == helper::JANITOR_ROLE => {
+            registry::clean_up_after_session(socket.as_ref());
+            return ExitCode::SUCCESS;
+        }
+        _ => {}
+    }
+    let code = match Cli::try_parse() {
+        Ok(cli) => run(cli.command).unwrap_or_else(|error| {
+            tell(&text::describe(&*error));
+            OWN_FAILURE
+        }),
+        Err(usage) => {
+            usage.print().ok();
+            // Not the usual 2, which a caller could not tell from the command's own.
+            if usage.use_stderr() { OWN_FAILURE } else { 0 }
+        }
+    };
+    code.into()
+}
+
+fn run(command: Command) -> Exit {
+    let user = User::current()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let exit = runtime.block_on(async {
+        match command {
+            Command::Setup(arguments) => setup::run(arguments, user),
+            Command::Status(arguments) => status::run(arguments, user).await,
+            Command::Exec(arguments) => exec::run(arguments, user).await,
+            Command::Tool(arguments) => tool::run(arguments, user).await,
+            Command::Serve(options) => crate::serve::serve(options.resolve(user)?).await.map(|()| 0),
+            Command::Pi(arguments) => pi::start(arguments, user),
+            Command::InstallExtension => pi::install(user),
+        }
+    });
+    // A thread may be blocked on our input for ever.
+    runtime.shutdown_background();
+    exit
+}
+
+/// Says something to the user, beside any command's output.
+fn tell(message: &str) {
+    writeln!(io::stderr(), "vmtool: {message}").ok();
+}
+
+/// Prints a result. A reader that has seen enough is no failure.
+fn print(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+        .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}
+
+fn throw_away_session(options: Options, user: User) -> Result<Session, Box<dyn Error>> {
+    Ok(Session::new(options.resolve(user)?, Arc::new(tell)))
+}

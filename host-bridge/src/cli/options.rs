@@ -1,0 +1,127 @@
+//! The options that describe a VM, which several commands share.
+
+use std::error::Error;
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+
+use crate::config::{self, Backend, Config, Mount, Size};
+use crate::kernel::KernelError;
+use crate::settings::Settings;
+use crate::user::User;
+
+/// The flags that are settled when a VM starts, and so cannot go with `--session`.
+pub const FIXED_AT_START: [&str; 10] =
+    ["workspace", "force_workspace", "backend", "cpus", "memory", "disk", "root", "read_only", "mounts", "strict_sync"];
+
+#[derive(Debug, Clone, Default, clap::Args)]
+#[command(next_help_heading = "VM options (each also has a key in the config file)")]
+pub struct Options {
+    /// The project's folder, which the VM has at /workspace [default: here]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Allow / or the home folder as the workspace
+    #[arg(long)]
+    force_workspace: bool,
+    /// The machine that runs the guest [default: auto]
+    #[arg(long)]
+    backend: Option<Backend>,
+    /// The number of processors
+    #[arg(long, value_name = "N", value_parser = config::parse_cpus)]
+    cpus: Option<u8>,
+    /// The VM's memory, such as 2G [default: half of the host's, up to 4G]
+    #[arg(long, value_name = "SIZE", value_parser = config::parse_memory)]
+    memory: Option<Size>,
+    /// The size of the scratch disk, which is sparse [default: 32G]
+    #[arg(long, value_name = "SIZE", value_parser = config::parse_disk)]
+    disk: Option<Size>,
+    /// Kill a command, with all that it started, after this long
+    #[arg(long, value_name = "SECONDS", value_parser = config::parse_timeout)]
+    pub timeout: Option<f64>,
+    /// Pass a variable, even one that the denylist would drop
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = parse_variable)]
+    pub env: Vec<(String, Option<String>)>,
+    /// Run commands as the guest's root
+    #[arg(long)]
+    root: bool,
+    /// Let the VM only read the workspace
+    #[arg(long)]
+    read_only: bool,
+    /// Share another folder or file, read-only by default
+    #[arg(long = "mount", value_name = "HOST[:GUEST][:ro|rw]")]
+    mounts: Vec<Mount>,
+    /// Before each call, also compare every file that the VM has seen with the host
+    #[arg(long)]
+    strict_sync: bool,
+}
+
+fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
+    let (name, value) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value.to_owned())));
+    if crate::env::is_valid_name(name) { Ok((name.to_owned(), value)) } else { Err("write NAME or NAME=VALUE") }
+}
+
+impl Options {
+    /// For a command that starts no VM, and so may be run from anywhere: our cache stands in for a workspace
+    /// that would be refused.
+    pub fn resolve_without_workspace(self, user: User) -> Result<Settings, Box<dyn Error>> {
+        let cache = user.cache();
+        std::fs::create_dir_all(&cache).map_err(|error| KernelError::Cache(cache.clone(), error))?;
+        self.clone().resolve(user.clone()).or_else(|_| Self { workspace: Some(cache), ..self }.resolve(user))
+    }
+
+    /// Lays the flags over the config file.
+    pub fn resolve(self, user: User) -> Result<Settings, Box<dyn Error>> {
+        let file = Config::load(&user.config_file(), &user.home)?;
+        let switch = |flag: bool, key: Option<bool>| flag.then_some(true).or(key);
+        let config = Config {
+            workspace: self.workspace.or(file.workspace),
+            force_workspace: switch(self.force_workspace, file.force_workspace),
+            backend: self.backend.or(file.backend),
+            cpus: self.cpus.or(file.cpus),
+            memory: self.memory.or(file.memory),
+            disk: self.disk.or(file.disk),
+            timeout: self.timeout.or(file.timeout),
+            root: switch(self.root, file.root),
+            read_only: switch(self.read_only, file.read_only),
+            strict_sync: switch(self.strict_sync, file.strict_sync),
+            mounts: [file.mounts, self.mounts].concat(),
+            ..file
+        };
+        Ok(Settings::resolve(user, config, &self.env)?)
+    }
+
+    /// The same options for `vmtool serve`, which may run in another folder and is told its workspace by Pi.
+    pub fn to_flags(&self) -> std::io::Result<Vec<String>> {
+        let switches = [
+            ("force-workspace", self.force_workspace),
+            ("root", self.root),
+            ("read-only", self.read_only),
+            ("strict-sync", self.strict_sync),
+        ];
+        let mut values = vec![
+            ("backend", self.backend.and_then(|backend| Some(backend.to_possible_value()?.get_name().to_owned()))),
+            ("cpus", self.cpus.map(|cpus| cpus.to_string())),
+            ("memory", self.memory.map(|size| size.to_string())),
+            ("disk", self.disk.map(|size| size.to_string())),
+            ("timeout", self.timeout.map(|seconds| seconds.to_string())),
+        ];
+        values.extend(self.env.iter().map(|(name, value)| {
+            ("env", Some(value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))))
+        }));
+        for Mount { host, guest, writable } in &self.mounts {
+            let guest = guest.as_ref().map(|guest| format!(":{}", guest.display())).unwrap_or_default();
+            values.push((
+                "mount",
+                Some(format!(
+                    "{}{guest}:{}",
+                    std::path::absolute(host)?.display(),
+                    if *writable { "rw" } else { "ro" }
+                )),
+            ));
+        }
+        let switches = switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| format!("--{name}"));
+        Ok(switches
+            .chain(values.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?))))
+            .collect())
+    }
+}

@@ -1,0 +1,82 @@
+//! `vmtool pi` and `vmtool install-extension`.
+
+use std::error::Error;
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
+
+use super::Exit;
+use super::options::Options;
+use crate::settings::Settings;
+use crate::user::User;
+
+/// The extension's files, by their paths within it.
+const EXTENSION: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/extension.rs"));
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "vmtool's options come first. Put -- before one of Pi's that has the same name, as in: vmtool pi -- --help"
+)]
+pub struct Arguments {
+    /// Arguments for Pi
+    #[arg(value_name = "ARGS", trailing_var_arg = true, allow_hyphen_values = true)]
+    for_pi: Vec<OsString>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn start(Arguments { for_pi, options }: Arguments, user: User) -> Exit {
+    let settings = options.clone().resolve(user)?;
+    let mut pi = pi_command(&settings)?;
+    pi.arg("-e").arg(unpack(&settings.user)?).args(for_pi);
+    pi.env("VMTOOL_BIN", std::env::current_exe()?)
+        .env("VMTOOL_SERVE_ARGS", serde_json::to_string(&options.to_flags()?)?);
+    // Pi's own folder is the workspace.
+    if std::env::current_dir()? != settings.workspace {
+        pi.current_dir(&settings.workspace).env("PWD", &settings.workspace);
+    }
+    Err(format!("cannot start Pi: {}", pi.exec()).into())
+}
+
+pub fn install(user: User) -> Exit {
+    let settings = Options::default().resolve_without_workspace(user)?;
+    let status = pi_command(&settings)?.arg("install").arg(unpack(&settings.user)?).status()?;
+    if status.success() { Ok(0) } else { Err(format!("'pi install' failed ({status})").into()) }
+}
+
+fn pi_command(settings: &Settings) -> Result<Command, Box<dyn Error>> {
+    let missing =
+        "pi is not on PATH (outside the workspace); install it with: npm install -g @earendil-works/pi-coding-agent";
+    Ok(Command::new(settings.find_program("pi").ok_or(missing)?))
+}
+
+/// Always at one path, so that Pi takes the installed extension and the forced one for the same.
+fn unpack(user: &User) -> Result<PathBuf, Box<dyn Error>> {
+    let folder = user.data().join("extension");
+    let binary = std::env::current_exe()?;
+    let mut files = EXTENSION
+        .iter()
+        .map(|(name, text)| (*name, text.as_bytes()))
+        .chain([("vmtool-path", binary.as_os_str().as_bytes())]);
+    let written = files.try_for_each(|(name, content)| replace(&folder.join(name), content));
+    written.map_err(|error| {
+        format!("cannot unpack the extension to {}: {error}; make it writable, or set XDG_DATA_HOME", folder.display())
+    })?;
+    Ok(folder)
+}
+
+/// Atomically, as another Pi may be loading the file.
+fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
+    if fs::read(file).is_ok_and(|present| present == content) {
+        return Ok(());
+    }
+    let folder = file.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(folder)?;
+    let mut new = tempfile::NamedTempFile::new_in(folder)?;
+    new.write_all(content)?;
+    new.persist(file).map(drop).map_err(|failure| failure.error)
+}

@@ -1,0 +1,25 @@
+//! `vmtool setup`.
+
+use super::options::Options;
+use super::{Exit, print, tell};
+use crate::kernel::Kernel;
+use crate::user::User;
+use crate::vm::{disk, machine};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Take the kernel afresh, even if one is cached
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(arguments: Arguments, user: User) -> Exit {
+    let settings = arguments.options.resolve_without_workspace(user)?;
+    let kernel = Kernel::obtain(&settings, arguments.force, &tell)?;
+    print(&format!("kernel: {} (in {})", kernel.name, kernel.folder.display()))?;
+    disk::formatter(&settings)?;
+    print(&format!("machine: {}", machine::name(&machine::choose(&settings)?)))?;
+    Ok(0)
+}

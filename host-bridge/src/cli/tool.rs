@@ -1,0 +1,58 @@
+//! `vmtool tool`.
+
+use clap::builder::PossibleValuesParser;
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::tool::{Content, ToolCall};
+
+use super::options::{FIXED_AT_START, Options};
+use super::{Exit, TIMED_OUT, print, throw_away_session};
+use crate::serve::control::Attached;
+use crate::serve::registry::Registry;
+use crate::user::User;
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit code is 0, or 1 if the tool reports an error; for bash it is the command's. \
+    It is 124 for a timeout, and 125 for vmtool's own failure.\n\nExample: vmtool tool grep '{\"pattern\": \"fn main\"}'")]
+pub struct Arguments {
+    /// The tool
+    #[arg(value_parser = PossibleValuesParser::new(ToolCall::NAMES))]
+    name: String,
+    /// Its arguments as a JSON object, or - to read that from standard input
+    #[arg(value_name = "JSON", default_value = "{}")]
+    arguments: String,
+    /// Print the whole result as JSON, with its details and any image
+    #[arg(long)]
+    json: bool,
+    /// Use the VM of this live session
+    #[arg(long, value_name = "ID", conflicts_with_all = FIXED_AT_START, conflicts_with = "env")]
+    session: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub async fn run(Arguments { name, arguments, json, session, options }: Arguments, user: User) -> Exit {
+    let arguments = if arguments == "-" { std::io::read_to_string(std::io::stdin())? } else { arguments };
+    let parsed =
+        serde_json::from_str(arguments.trim_start_matches('\u{feff}')).and_then(|value| ToolCall::parse(&name, value));
+    let mut tool = parsed.map_err(|error| {
+        format!("bad arguments for {name}: {error}; give a JSON object, as 'vmtool tool --help' shows")
+    })?;
+    if let ToolCall::Bash(bash) = &mut tool {
+        bash.timeout = bash.timeout.or(options.timeout);
+    }
+    let result = match session {
+        Some(id) => Attached::new(Registry::open(&user)?.connect(&id)?)?.0.call_tool(tool).await?,
+        None => {
+            let session = throw_away_session(options, user)?;
+            let result = session.call_tool(tool, None, &CancellationToken::new()).await;
+            session.end().await;
+            result?
+        }
+    };
+    if json {
+        print(&serde_json::to_string(&result)?)?;
+    } else if let Some(Content::Text { text }) = result.content.first() {
+        print(text.strip_suffix('\n').unwrap_or(text))?;
+    }
+    Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.unwrap_or(result.is_error.into()) })
+}

@@ -1,0 +1,143 @@
+//! The guest's kernel, kept unpacked in the cache: the tuned one if it has been built, else a stock one.
+
+mod image;
+mod modules;
+mod stock;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::settings::Settings;
+
+/// A cached kernel of another format is made again.
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "kernel.json";
+const ELF: &str = "vmlinux";
+const PACKED: &str = "bzImage";
+/// Where `kernel-config/build` puts its result.
+const TUNED_IMAGE: &str = "tuned.bzImage";
+
+#[derive(Debug, thiserror::Error)]
+pub enum KernelError {
+    #[error("cannot keep a kernel in {}; make that folder writable, or set XDG_CACHE_HOME", .0.display())]
+    Cache(PathBuf, #[source] io::Error),
+    #[error("cannot use the tuned kernel {}; build it again with kernel-config/build, or remove it", .0.display())]
+    Tuned(PathBuf, #[source] io::Error),
+    #[error(
+        "found no kernel for the guest. The host's own will not do: {host}. The distribution's could not be had: {distribution}. \
+        Mend that and run 'vmtool setup', or build one with kernel-config/build"
+    )]
+    NoStock { host: io::Error, distribution: io::Error },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Kernel {
+    format: u32,
+    /// The stock kernel's release, or `tuned`.
+    pub name: String,
+    /// For the tuned kernel, the size and time of the image that it was unpacked from.
+    unpacked_from: Option<(u64, i64, i64)>,
+    has_pvh_entry: bool,
+    /// File names in `folder`, in the order of loading.
+    pub modules: Vec<String>,
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+impl Kernel {
+    /// The kernel that a VM would boot, if it is ready.
+    pub fn cached(settings: &Settings) -> Option<Self> {
+        let cache = cache_of(settings);
+        let tuned = signature(&cache.join(TUNED_IMAGE));
+        let folder = cache.join(if tuned.is_some() { "tuned" } else { "stock" });
+        let kernel: Self = serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()?;
+        let is_whole = kernel.modules.iter().map(String::as_str).chain([ELF]).all(|file| folder.join(file).is_file());
+        (kernel.format == FORMAT && kernel.unpacked_from == tuned && is_whole).then_some(Self { folder, ..kernel })
+    }
+
+    /// The cached kernel; made first if there is none, or if `afresh`.
+    pub fn obtain(settings: &Settings, afresh: bool, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
+        let cached = || Self::cached(settings).filter(|_| !afresh);
+        if let Some(kernel) = cached() {
+            return Ok(kernel);
+        }
+        let cache = cache_of(settings);
+        let in_cache = |error| KernelError::Cache(cache.clone(), error);
+        let lock = fs::create_dir_all(&cache).and_then(|()| File::open(&cache)).map_err(in_cache)?;
+        lock.lock().map_err(in_cache)?;
+        if let Some(kernel) = cached() {
+            return Ok(kernel);
+        }
+
+        // One fixed name, so that what a killed run left is cleared by the next.
+        let work = cache.join("partial");
+        fs::remove_dir_all(&work).ok();
+        fs::create_dir(&work).map_err(in_cache)?;
+        let made = Self::make(settings, &cache, &work, progress).and_then(|kernel| {
+            let folder = cache.join(if kernel.unpacked_from.is_some() { "tuned" } else { "stock" });
+            fs::remove_dir_all(&folder).ok();
+            fs::rename(&kernel.folder, &folder).map_err(in_cache)?;
+            Ok(Self { folder, ..kernel })
+        });
+        fs::remove_dir_all(&work).ok();
+        made
+    }
+
+    fn make(settings: &Settings, cache: &Path, work: &Path, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
+        let folder = work.join("kernel");
+        let tuned = cache.join(TUNED_IMAGE);
+        if let Some(signature) = signature(&tuned) {
+            let unpacked = Self::unpack(&folder, "tuned", &tuned, Vec::new(), Some(signature));
+            return unpacked.map_err(|error| KernelError::Tuned(tuned, error));
+        }
+        let unpack = |source: stock::Source| {
+            Self::unpack(&folder, &source.release, &source.image, modules::needed(&source.modules)?, None)
+        };
+        stock::of_host().and_then(unpack).or_else(|host| {
+            let fetched = stock::of_distribution(settings, work, progress).and_then(unpack);
+            fetched.map_err(|distribution| KernelError::NoStock { host, distribution })
+        })
+    }
+
+    fn unpack(
+        folder: &Path,
+        name: &str,
+        image: &Path,
+        modules: Vec<(String, Vec<u8>)>,
+        unpacked_from: Option<(u64, i64, i64)>,
+    ) -> io::Result<Self> {
+        let packed = fs::read(image)?;
+        let elf = image::elf_of(&packed)?;
+        let kernel = Self {
+            format: FORMAT,
+            name: name.to_owned(),
+            unpacked_from,
+            has_pvh_entry: image::has_pvh_entry(&elf),
+            modules: modules.iter().map(|(name, _)| name.clone()).collect(),
+            folder: folder.to_owned(),
+        };
+        let own_files = [(ELF, elf), (PACKED, packed), (MANIFEST, serde_json::to_vec(&kernel)?)];
+        fs::create_dir_all(folder)?;
+        for (name, content) in modules.into_iter().chain(own_files.map(|(name, content)| (name.to_owned(), content))) {
+            fs::write(folder.join(name), content)?;
+        }
+        Ok(kernel)
+    }
+
+    /// The file to boot. Our own machine always takes the ELF; QEMU does only if it has a PVH entry point.
+    pub fn open(&self, for_qemu: bool) -> io::Result<File> {
+        File::open(self.folder.join(if for_qemu && !self.has_pvh_entry { PACKED } else { ELF }))
+    }
+}
+
+fn cache_of(settings: &Settings) -> PathBuf {
+    settings.user.cache().join("kernel")
+}
+
+fn signature(file: &Path) -> Option<(u64, i64, i64)> {
+    fs::metadata(file).ok().map(|stat| (stat.len(), stat.mtime(), stat.mtime_nsec()))
+}

@@ -1,0 +1,5 @@
+//! The `vmtool` binary.
+
+fn main() -> std::process::ExitCode {
+    vmtool::main()
+}

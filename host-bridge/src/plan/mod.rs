@@ -1,0 +1,218 @@
+//! Decides what of the host a guest sees, and where.
+
+mod git_layout;
+mod tracked;
+mod user_files;
+
+use std::path::{Path, PathBuf};
+
+use vmtool_protocol::bytes::Bytes;
+use vmtool_protocol::setup::{self, Setup};
+use vmtool_vmm::control::ShareSpec;
+
+pub use tracked::Tracked;
+
+use crate::host_tools::{self, HostTools};
+use crate::paths::GUEST_WORKSPACE;
+use crate::settings::Settings;
+use crate::user::canonical_so_far;
+use git_layout::Layout;
+
+pub struct Plan {
+    pub tools: HostTools,
+    /// The workspace comes first.
+    pub shares: Vec<ShareSpec>,
+    pub mounts: Vec<setup::Mount>,
+    links: Vec<(String, String)>,
+    pub hidden: Vec<PathBuf>,
+    /// If the workspace is a subfolder of a checkout, the rest of that.
+    pub tracked: Option<Tracked>,
+    /// What the user should know before they wonder.
+    pub notices: Vec<String>,
+}
+
+fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+impl Plan {
+    pub fn new(settings: &Settings) -> Self {
+        let Settings { user, workspace, .. } = settings;
+        let mut plan = Self {
+            tools: host_tools::discover(&user.env, &user.home, &settings.guest_controlled(), &settings.toolchains),
+            shares: Vec::new(),
+            mounts: Vec::new(),
+            links: Vec::new(),
+            hidden: user.private_folders(),
+            tracked: None,
+            notices: Vec::new(),
+        };
+        // Mounted over `/`, it would bury the guest's own root.
+        let at_host_path = workspace.parent().map(|_| workspace.as_path());
+        plan.share(whole(workspace, !settings.read_only), at_host_path);
+        if plan.share_repository(settings) {
+            // Git works from the real path of its folder, and would look for the repository above /workspace.
+            plan.links.push((GUEST_WORKSPACE.to_owned(), text(workspace)));
+        } else if workspace != Path::new(GUEST_WORKSPACE) {
+            plan.place_workspace(settings);
+        }
+        for mount in &settings.mounts {
+            let at = mount.guest.as_deref().unwrap_or(&mount.host);
+            let folder = mount.host.parent().filter(|_| mount.host.is_file()).unwrap_or(&mount.host);
+            plan.share(ShareSpec { shown: vec![mount.host.clone()], ..whole(folder, mount.writable) }, Some(at));
+        }
+        plan.mounts.sort_by(|a, b| Path::new(&a.at).cmp(Path::new(&b.at)));
+        plan.notice_unshared_toolchains(settings);
+        plan
+    }
+
+    fn place_workspace(&mut self, settings: &Settings) {
+        // A host path below /workspace cannot be mounted there too: that would make folders in the project.
+        if settings.workspace.starts_with(GUEST_WORKSPACE) {
+            self.mounts.retain(|mount| mount.share != 0);
+        }
+        self.mounts.push(setup::Mount {
+            share: 0,
+            file: None,
+            at: GUEST_WORKSPACE.to_owned(),
+            writable: !settings.read_only,
+        });
+    }
+
+    fn share(&mut self, mut share: ShareSpec, at: Option<&Path>) {
+        share.hidden = self
+            .hidden
+            .iter()
+            .filter(|hidden| hidden.starts_with(&share.path) && **hidden != share.path)
+            .cloned()
+            .collect();
+        let file = match &share.shown[..] {
+            [only] if *only != share.path && share.bare_folders.is_empty() => {
+                only.file_name().map(|name| text(name.as_ref()))
+            }
+            _ => None,
+        };
+        self.mounts.extend(at.map(|at| setup::Mount {
+            share: self.shares.len(),
+            file,
+            at: text(at),
+            writable: share.writable,
+        }));
+        self.shares.push(share);
+    }
+
+    /// Shares what git needs from outside the workspace, and says whether git has to work at the host's path.
+    fn share_repository(&mut self, settings: &Settings) -> bool {
+        let workspace = &settings.workspace;
+        let is_mounted = |folder: &Path| {
+            settings
+                .mounts
+                .iter()
+                .any(|mount| folder.starts_with(&mount.host) && mount.guest.as_ref() == Some(&mount.host))
+        };
+        let layout = git_layout::detect(workspace, &canonical_so_far(&settings.user.home));
+        if layout != Layout::SelfContained && workspace.starts_with(GUEST_WORKSPACE) {
+            self.notices.push(format!("git will not work in the VM: the repository lies outside {}, under the path that the VM uses for the workspace; start in the repository's top folder", workspace.display()));
+            return false;
+        }
+        match layout {
+            Layout::SelfContained => false,
+            Layout::Linked { git_folder, is_relative } => {
+                if !is_mounted(&git_folder) {
+                    self.share(whole(&git_folder, !settings.read_only), Some(&git_folder));
+                }
+                is_relative
+            }
+            Layout::Unconfirmed { target, is_relative } if is_mounted(&target) => is_relative,
+            Layout::Unconfirmed { target, .. } => {
+                let target = crate::text::printable(&text(&target));
+                self.notices.push(format!("git will not work in the VM: .git points at {target}, which does not point back. If that is this project's repository, share it with --mount {target}:rw"));
+                false
+            }
+            Layout::Subfolder { top, .. } if is_mounted(&top) => true,
+            Layout::Subfolder { top, git_folder, index } => match Tracked::list(settings, &top, &index) {
+                Ok(tracked) => {
+                    self.share_checkout(workspace, &top, &git_folder, tracked);
+                    true
+                }
+                Err(error) => {
+                    self.notices.push(format!(
+                        "git will not work in the VM: cannot list the repository at {}: {error}",
+                        top.display()
+                    ));
+                    false
+                }
+            },
+        }
+    }
+
+    fn share_checkout(&mut self, workspace: &Path, top: &Path, git_folder: &Path, tracked: Tracked) {
+        let between = workspace.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
+        let ignore_files = between
+            .flat_map(|folder| user_files::IGNORE_FILES.map(|name| folder.join(name)))
+            .filter(|file| file.is_file());
+        let shown = tracked.files.iter().cloned().chain(ignore_files).chain([top.join(".git")]).collect();
+        let bare_folders = tracked.submodules.iter().cloned().chain([workspace.to_owned()]).collect();
+        self.share(ShareSpec { shown, bare_folders, ..whole(top, false) }, Some(top));
+        if !git_folder.starts_with(top.join(".git")) {
+            self.share(whole(git_folder, false), Some(git_folder));
+        }
+        self.tracked = Some(tracked);
+    }
+
+    fn notice_unshared_toolchains(&mut self, settings: &Settings) {
+        let shared: Vec<_> = self.tools.toolchains.iter().flat_map(|toolchain| &toolchain.paths).collect();
+        let is_shared =
+            |folder: &Path| folder.canonicalize().is_ok_and(|real| shared.iter().any(|path| real.starts_with(path)));
+        for folder in settings.toolchains.iter().filter(|folder| !is_shared(folder)) {
+            let why = "it is missing, holds your home folder, or leads through the workspace";
+            self.notices.push(format!("{} from the config's `toolchains` is not shared: {why}", folder.display()));
+        }
+    }
+
+    /// The view of the host that becomes the lower layer of the guest's root.
+    pub fn root(&self) -> ShareSpec {
+        // What has a share of its own must be seen only through that share and its rules.
+        let shared = self
+            .shares
+            .iter()
+            .filter(|share| share.writable && share.path.parent().is_some())
+            .flat_map(|share| share.shown.clone());
+        ShareSpec {
+            path: "/".into(),
+            shown: self.tools.toolchains.iter().flat_map(|toolchain| toolchain.paths.clone()).collect(),
+            shown_if_world_readable: self.tools.system.clone(),
+            hidden: self.hidden.iter().cloned().chain(shared).collect(),
+            ..ShareSpec::default()
+        }
+    }
+
+    /// The host paths that the guest has at the same place, whole.
+    pub fn visible_in_place(&self) -> Vec<PathBuf> {
+        let root = self.root();
+        let in_place = self
+            .mounts
+            .iter()
+            .filter_map(|mount| self.shares[mount.share].shown.iter().find(|shown| **shown == Path::new(&mount.at)));
+        root.shown.into_iter().chain(root.shown_if_world_readable).chain(in_place.cloned()).collect()
+    }
+
+    pub fn guest_setup(&self, settings: &Settings, modules: Vec<String>) -> Setup {
+        let is_at_host_path =
+            self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace);
+        let files = user_files::collect(settings).into_iter().filter(|(path, _)| !path.starts_with(GUEST_WORKSPACE));
+        Setup {
+            modules,
+            user: settings.user.for_guest(),
+            as_root: settings.as_root,
+            host_workspace: if is_at_host_path { text(&settings.workspace) } else { GUEST_WORKSPACE.to_owned() },
+            mounts: self.mounts.clone(),
+            links: self.links.clone(),
+            files: files.map(|(path, content)| (text(&path), Bytes(content))).collect(),
+        }
+    }
+}
+
+fn whole(folder: &Path, writable: bool) -> ShareSpec {
+    ShareSpec { path: folder.to_owned(), writable, shown: vec![folder.to_owned()], ..ShareSpec::default() }
+}

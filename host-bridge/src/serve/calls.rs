@@ -1,0 +1,42 @@
+//! The calls in flight on one connection, so that they can be cancelled.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use jsonrpsee::core::RpcResult;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::server::{failure, request_id};
+
+use crate::session::{Session, SessionError};
+use crate::text;
+
+pub struct Calls {
+    pub session: Arc<Session>,
+    /// Cancels them all when the client goes away.
+    pub connection: CancellationToken,
+    running: Mutex<HashMap<Value, CancellationToken>>,
+}
+
+impl Calls {
+    pub fn new(session: Arc<Session>, connection: CancellationToken) -> Self {
+        Self { session, connection, running: Mutex::default() }
+    }
+
+    /// Serves the current request. `work` must not have been polled yet.
+    pub async fn serve<T, F: Future<Output = Result<T, SessionError>>>(
+        &self,
+        work: impl FnOnce(CancellationToken) -> F,
+    ) -> RpcResult<T> {
+        let running = || self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        let (id, cancel) = (request_id(), self.connection.child_token());
+        running().insert(id.clone(), cancel.clone());
+        let result = work(cancel).await;
+        running().remove(&id);
+        result.map_err(|error| failure(text::describe(&error)))
+    }
+
+    pub fn cancel(&self, id: &Value) {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner).get(id).inspect(|cancel| cancel.cancel());
+    }
+}

@@ -1,0 +1,77 @@
+//! The JSON-RPC methods of `vmtool serve`.
+
+use std::io;
+
+use jsonrpsee::RpcModule;
+use jsonrpsee::core::{RegisterMethodError, RpcResult};
+use jsonrpsee::types::{ErrorCode, ErrorObjectOwned};
+use serde_json::{Value, json};
+use vmtool_protocol::bytes::Bytes;
+use vmtool_protocol::guest::{Ending, Program};
+use vmtool_protocol::server::{Outbox, failure, request_id};
+use vmtool_protocol::session::{Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, VERSION};
+use vmtool_protocol::tool::ToolCall;
+
+use super::calls::Calls;
+use crate::session::{Command, Outcome, Sink, Stdio};
+
+struct Notifications {
+    outbox: Outbox,
+    id: Value,
+}
+
+impl Sink for Notifications {
+    async fn accept(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.outbox.notify("output", Output { id: self.id.clone(), data: Bytes(bytes.to_vec()) }).await
+    }
+}
+
+pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMethodError> {
+    let mut module = RpcModule::new(calls);
+    module.register_method("initialize", |params, _, _| -> RpcResult<Value> {
+        if params.parse::<Initialize>()?.protocol_version == 0 {
+            return Err(failure(format!("there is no protocol version 0; ask for {VERSION}")));
+        }
+        Ok(json!(Initialized { protocol_version: VERSION, version: env!("CARGO_PKG_VERSION").to_owned() }))
+    })?;
+    module.register_async_method("info", |_, calls, _| async move {
+        let session = &calls.session;
+        calls.serve(|_| async { Ok(session.info_of(Some(&*session.ready().await?)).await) }).await
+    })?;
+    for name in ToolCall::NAMES {
+        module.register_async_method(name, move |params, calls, _| async move {
+            let invalid = |error: serde_json::Error| {
+                ErrorObjectOwned::owned(ErrorCode::InvalidParams.code(), error.to_string(), None::<()>)
+            };
+            let tool = ToolCall::parse(name, params.parse::<Option<Value>>()?.unwrap_or_else(|| json!({})))
+                .map_err(invalid)?;
+            let session = &calls.session;
+            calls.serve(|cancel| async move { session.call_tool(tool, None, &cancel).await }).await
+        })?;
+    }
+    module.register_async_method("exec", move |params, calls, _| {
+        let outbox = outbox.clone();
+        async move { exec(&calls, params.parse()?, outbox).await }
+    })?;
+    module.register_method("cancel", |params, calls, _| params.parse().map(|Cancel { id }| calls.cancel(&id)))?;
+    module.register_method("expose", |params, calls, _| {
+        params.parse().map(|Expose { paths }| calls.session.exposed.add(paths.into_iter().map(Into::into)))
+    })?;
+    module.register_async_method("unstable/requestCounts", |_, calls, _| async move {
+        calls.serve(|_| calls.session.request_counts()).await
+    })?;
+    Ok(module)
+}
+
+async fn exec(calls: &Calls, Exec { command, timeout, env }: Exec, outbox: Outbox) -> RpcResult<Value> {
+    let command = Command { program: Program::Shell(command), env, explicit_env: Default::default(), timeout };
+    let stdio = Stdio { stdin: None, stdout: Notifications { outbox, id: request_id() }, stderr: None };
+    let Outcome { ending, notes } =
+        calls.serve(|cancel| async move { calls.session.run(command, stdio, &cancel).await }).await?;
+    Ok(json!(Executed {
+        exit_code: ending.exit_code(),
+        timed_out: ending == Ending::TimedOut,
+        aborted: ending == Ending::Aborted,
+        notes
+    }))
+}

@@ -1,0 +1,76 @@
+//! `vmtool serve`: one session as JSON-RPC on standard input and output, for as long as that input is open.
+
+mod calls;
+pub mod control;
+mod methods;
+pub mod registry;
+
+use std::error::Error;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::server::{self, Outbox};
+use vmtool_protocol::session::Notice;
+
+use crate::session::Session;
+use crate::settings::Settings;
+use calls::Calls;
+use registry::Registry;
+
+/// How long calls in flight may go on once the input has ended and the VM is up.
+const LAST_CALLS: Duration = Duration::from_secs(3);
+/// How long they get to answer when they are then cancelled.
+const WIND_DOWN: Duration = Duration::from_secs(1);
+
+pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
+    let (outbox, writing) = Outbox::start(tokio::io::stdout());
+    let (notices, mut waiting_notices) = mpsc::unbounded_channel();
+    let registry = Registry::open(&settings.user)?;
+    let session = Arc::new(Session::new(settings, Arc::new(move |message| drop(notices.send(message.to_owned())))));
+    let (listener, _registration) = registry.register(&session.id)?;
+    listener.set_nonblocking(true)?;
+
+    let mut background = tokio::task::JoinSet::new();
+    background.spawn(control::accept_all(tokio::net::UnixListener::from_std(listener)?, session.clone()));
+    let (booting, for_notices) = (session.clone(), outbox.clone());
+    // If this fails, so will the first call, which tries again and can say why.
+    let boot = tokio::spawn(async move { drop(booting.ready().await) });
+    background.spawn(async move {
+        while let Some(message) = waiting_notices.recv().await {
+            for_notices.notify("notice", Notice { message }).await.ok();
+        }
+    });
+
+    let connection = CancellationToken::new();
+    let methods = methods::all(Calls::new(session.clone(), connection.clone()), outbox.clone())?;
+    let mut running = server::serve(methods, tokio::io::stdin(), outbox).await;
+    // A script that has piped its requests in still reads, so quick calls are answered even if the VM has yet to boot.
+    tokio::select! {
+        () = async { while running.join_next().await.is_some() {} } => {}
+        () = async { boot.await.ok(); tokio::time::sleep(LAST_CALLS).await } => {}
+        _ = output_closed()? => {}
+    }
+    connection.cancel();
+    tokio::time::timeout(WIND_DOWN, running.join_all()).await.ok();
+    background.shutdown().await;
+    session.end().await;
+    tokio::time::timeout(WIND_DOWN, writing).await.ok();
+    Ok(())
+}
+
+/// Completes when nobody can read our output any more.
+fn output_closed() -> io::Result<oneshot::Receiver<()>> {
+    let (closed, receiver) = oneshot::channel();
+    let output = io::stdout().as_fd().try_clone_to_owned()?;
+    std::thread::Builder::new().spawn(move || {
+        // With no event asked for, only an error or a hang-up ends the wait.
+        while rustix::event::poll(&mut [PollFd::new(&output, PollFlags::empty())], None).is_err() {}
+        closed.send(())
+    })?;
+    Ok(receiver)
+}

@@ -1,0 +1,125 @@
+//! Commands whose bytes flow on streams of their own. Each stream is read only as fast as its sink takes it.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::guest::{AgentClient, Ending, Environment, Program, Streams};
+
+use super::{Session, SessionError};
+use crate::vm::{GRACE, VmError, new_call};
+
+const CHUNK: usize = 64 << 10;
+/// What can still arrive after a command has ended is a pipe's content and a second of its jobs' output.
+const MAX_AFTERMATH: usize = 1 << 30;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub program: Program,
+    /// The environment to filter, instead of the session's.
+    pub env: Option<Environment>,
+    /// Variables that the user has named, which are not filtered.
+    pub explicit_env: Environment,
+    pub timeout: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub ending: Ending,
+    pub notes: Vec<String>,
+}
+
+/// Where a command's output goes.
+pub trait Sink: Send {
+    fn accept(&mut self, bytes: &[u8]) -> impl Future<Output = io::Result<()>> + Send;
+}
+
+impl<W: AsyncWrite + Send + Unpin + ?Sized> Sink for Box<W> {
+    async fn accept(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.write_all(bytes).await?;
+        self.flush().await
+    }
+}
+
+pub struct Stdio<S> {
+    pub stdin: Option<Box<dyn AsyncRead + Send + Unpin>>,
+    pub stdout: S,
+    /// Without one, errors are merged into the output.
+    pub stderr: Option<S>,
+}
+
+impl Session {
+    pub async fn run(
+        &self,
+        command: Command,
+        stdio: Stdio<impl Sink>,
+        cancel: &CancellationToken,
+    ) -> Result<Outcome, SessionError> {
+        let timeout = self.timeout(command.timeout)?;
+        let mentions = match &command.program {
+            Program::Shell(script) => script.clone(),
+            Program::Direct(words) => words.join(" ".as_ref()).to_string_lossy().into_owned(),
+        };
+        let Some(lease) = self.lease(&mentions, cancel).await? else {
+            return Ok(Outcome { ending: Ending::Aborted, notes: Vec::new() });
+        };
+        let vm = &lease.vm;
+        let offer_if = async |wanted: bool| {
+            if wanted { vm.offer_stream().await.map(Some).map_err(VmError::from) } else { Ok(None) }
+        };
+        let (stdout_port, stdout) = vm.offer_stream().await.map_err(VmError::from)?;
+        let (stdin_port, stdin) = offer_if(stdio.stdin.is_some()).await?.unzip();
+        let (stderr_port, stderr) = offer_if(stdio.stderr.is_some()).await?.unzip();
+        let streams = Streams { stdin: stdin_port, stdout: stdout_port, stderr: stderr_port };
+        let mut env = self.environment(command.env.as_ref());
+        env.extend(command.explicit_env);
+
+        let (call, ended) = (new_call(), CancellationToken::new());
+        let run = async {
+            let _ended = ended.clone().drop_guard();
+            vm.supervise(call, timeout, cancel, vm.agent.exec(call, command.program, env, timeout, streams)).await
+        };
+        let feed = async {
+            if let Some((mut source, mut guest)) = stdio.stdin.zip(stdin) {
+                ended.run_until_cancelled(tokio::io::copy(&mut source, &mut guest)).await;
+                // Closing it would withdraw the offer, which the guest may not have taken up yet.
+                guest.shutdown().await.ok();
+                ended.cancelled().await;
+            }
+        };
+        let relay_errors = async {
+            match stderr.zip(stdio.stderr) {
+                Some((guest, sink)) => relay(guest, sink, &ended).await,
+                None => true,
+            }
+        };
+        let carry = async { Ok(tokio::join!(feed, relay(stdout, stdio.stdout, &ended), relay_errors)) };
+        let (finished, ((), output_ended, errors_ended)) = tokio::try_join!(run, carry)?;
+        if !(output_ended && errors_ended) {
+            return Err(vm.give_up().await.into());
+        }
+        Ok(Outcome { ending: finished.result, notes: self.conclude(lease, finished.ran_out_of_memory).await })
+    }
+}
+
+/// Says whether the guest ended the stream as it should, soon after the command.
+async fn relay(mut guest: UnixStream, mut sink: impl Sink, ended: &CancellationToken) -> bool {
+    let (mut chunk, mut aftermath) = (vec![0; CHUNK], 0);
+    loop {
+        let count = tokio::select! {
+            biased;
+            count = guest.read(&mut chunk) => count.unwrap_or(0),
+            () = async { ended.cancelled().await; tokio::time::sleep(GRACE).await } => return false,
+        };
+        // If the sink has closed, so does the stream, and the command gets SIGPIPE as it would on the host.
+        if count == 0 || sink.accept(&chunk[..count]).await.is_err() {
+            return true;
+        }
+        aftermath += if ended.is_cancelled() { count } else { 0 };
+        if aftermath > MAX_AFTERMATH {
+            return false;
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The user who runs vmtool: their environment, and their folders by the XDG rules.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use rustix::process;
+use vmtool_protocol::setup;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot tell your home folder; set HOME to an absolute path")]
+pub struct NoHome;
+
+#[derive(Debug, Clone)]
+pub struct User {
+    /// Without the variables that are not UTF-8.
+    pub env: BTreeMap<String, String>,
+    pub home: PathBuf,
+    umask: u32,
+}
+
+impl User {
+    /// Must be called while the process has one thread, as reading the umask changes it for a moment.
+    pub fn current() -> Result<Self, NoHome> {
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            name.into_string().ok().zip(value.into_string().ok())
+        };
+        let home = std::env::home_dir().filter(|home| home.is_absolute() && home.to_str().is_some()).ok_or(NoHome)?;
+        let umask = process::umask(rustix::fs::Mode::all());
+        process::umask(umask);
+        Ok(Self {
+            env: std::env::vars_os().filter_map(text).collect(),
+            home: home.components().collect(),
+            umask: umask.bits(),
+        })
+    }
+
+    fn folder_in(&self, variable: &str) -> Option<PathBuf> {
+        self.env.get(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+    }
+
+    pub fn config_home(&self) -> PathBuf {
+        self.folder_in("XDG_CONFIG_HOME").unwrap_or_else(|| self.home.join(".config"))
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.config_home().join("vmtool/config.toml")
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.folder_in("XDG_CACHE_HOME").unwrap_or_else(|| self.home.join(".cache")).join("vmtool")
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder_in("XDG_DATA_HOME").unwrap_or_else(|| self.home.join(".local/share")).join("vmtool")
+    }
+
+    /// Where live sessions have their sockets.
+    pub fn runtime(&self) -> PathBuf {
+        match self.folder_in("XDG_RUNTIME_DIR").filter(|folder| folder.is_dir()) {
+            Some(folder) => folder.join("vmtool"),
+            None => PathBuf::from(format!("/tmp/vmtool-{}", process::geteuid().as_raw())),
+        }
+    }
+
+    /// The folders that decide what later sessions run and allow, and so must be in no share. They are canonical.
+    pub fn private_folders(&self) -> Vec<PathBuf> {
+        let pi = self.folder_in("PI_CODING_AGENT_DIR").unwrap_or_else(|| self.home.join(".pi/agent"));
+        [self.config_home().join("vmtool"), self.cache(), self.data(), self.runtime(), pi]
+            .map(|folder| canonical_so_far(&folder))
+            .into()
+    }
+
+    pub fn name(&self) -> String {
+        let uid = process::geteuid().as_raw().to_string();
+        let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
+        let listed =
+            accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid)).and_then(|line| line.split(':').next());
+        let name = listed.or(self.env.get("USER").map(String::as_str));
+        name.filter(|name| !name.is_empty() && !name.contains([':', '\n'])).unwrap_or("user").to_owned()
+    }
+
+    /// The same user, to be recreated in the guest.
+    pub fn for_guest(&self) -> setup::User {
+        setup::User {
+            name: self.name(),
+            uid: process::geteuid().as_raw(),
+            gid: process::getegid().as_raw(),
+            groups: process::getgroups().unwrap_or_default().into_iter().map(process::Gid::as_raw).collect(),
+            home: self.home.to_string_lossy().into_owned(),
+            umask: self.umask,
+        }
+    }
+}
+
+/// Resolves the symlinks in as much of `path` as exists.
+pub fn canonical_so_far(path: &Path) -> PathBuf {
+    let resolve = |existing: &Path| {
+        Some(existing.canonicalize().ok()?.join(path.strip_prefix(existing).ok()?).components().collect())
+    };
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
+}

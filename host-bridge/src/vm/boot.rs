@@ -1,0 +1,107 @@
+//! From settings to a guest that answers.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use vmtool_protocol::guest::AgentClient;
+use vmtool_protocol::setup::{CONTROL_PORT, MOUNTS_TAG, ROOT_TAG, replay_group};
+use vmtool_protocol::{client, frame};
+use vmtool_share_fs::ReplayGroups;
+use vmtool_vmm::control::{FileSystem, Files, Machine, Spec};
+use vmtool_vmm::passing;
+
+use super::coherence::Coherence;
+use super::process::VmmProcess;
+use super::{Vm, disk, initrd, into_tokio, machine, new_call};
+use crate::kernel::{Kernel, KernelError};
+use crate::plan::Plan;
+use crate::settings::Settings;
+
+/// Far more than even emulation on a busy host needs.
+const BOOT_DEADLINE: Duration = Duration::from_secs(180);
+
+#[derive(Debug, thiserror::Error)]
+pub enum BootError {
+    #[error(transparent)]
+    Machine(#[from] machine::MachineError),
+    #[error(transparent)]
+    Kernel(#[from] KernelError),
+    #[error(transparent)]
+    Disk(#[from] disk::DiskError),
+    #[error("cannot start the VM")]
+    Start(#[from] io::Error),
+    #[error("the VM stopped while booting {0}")]
+    Stopped(String),
+    #[error("the VM did not boot within {} seconds and was stopped {}", BOOT_DEADLINE.as_secs(), .0)]
+    Hung(String),
+}
+
+/// Receives sentences for the user.
+pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
+
+impl Vm {
+    pub async fn boot(settings: Arc<Settings>, notify: Notify) -> Result<Self, BootError> {
+        let (offers, far_offers) = passing::offer_channel()?;
+        let prepared = tokio::task::spawn_blocking(move || prepare(&settings, far_offers, &*notify));
+        let (spec, files, plan) = prepared.await.map_err(io::Error::other)??;
+
+        let agent = Arc::new(client::connect(into_tokio(passing::offer_stream(&offers, CONTROL_PORT)?)?));
+        let (process, control) = VmmProcess::start()?;
+        files.send(&control)?;
+        drop(files);
+        let mut control = into_tokio(control)?;
+        let greet = async {
+            frame::write(&mut control, serde_json::to_string(&spec).ok()?).await.ok()?;
+            agent.hello(new_call()).await.ok()
+        };
+        let shell = match tokio::time::timeout(BOOT_DEADLINE, greet).await {
+            Ok(Some(shell)) => crate::text::printable(&shell).chars().take(200).collect(),
+            Ok(None) => return Err(BootError::Stopped(process.end().await)),
+            Err(_) => return Err(BootError::Hung(process.end().await)),
+        };
+        Ok(Self {
+            coherence: Coherence::start(control, agent.clone()),
+            visible_in_place: plan.visible_in_place(),
+            tracked: plan.tracked.into(),
+            copied: Default::default(),
+            shell,
+            agent,
+            offers,
+            process,
+        })
+    }
+}
+
+fn prepare(
+    settings: &Settings,
+    stream_offers: OwnedFd,
+    notify: &dyn Fn(&str),
+) -> Result<(Spec, Files, Plan), BootError> {
+    let machine = machine::choose(settings)?;
+    let kernel = Kernel::obtain(settings, false, notify)?;
+    let plan = Plan::new(settings);
+    plan.notices.iter().for_each(|notice| notify(notice));
+    let files = Files {
+        kernel: kernel.open(matches!(machine, Machine::Qemu(_)))?,
+        initrd: initrd::build(&kernel, &plan.guest_setup(settings, kernel.modules.clone()))?,
+        disk: disk::create(settings)?,
+        stream_offers,
+    };
+    let spec = Spec {
+        cpus: settings.cpus.unwrap_or_else(|| machine::default_cpus(&machine)),
+        memory_mib: u32::try_from(settings.memory.bytes() >> 20).map_err(io::Error::other)?,
+        root: FileSystem { tag: ROOT_TAG.to_owned(), shares: vec![plan.root()] },
+        mounts: FileSystem { tag: MOUNTS_TAG.to_owned(), shares: plan.shares.clone() },
+        strict: settings.strict_sync,
+        replay_groups: ReplayGroups {
+            create: replay_group::CREATE,
+            remove_file: replay_group::REMOVE_FILE,
+            remove_folder: replay_group::REMOVE_FOLDER,
+            drop_pages: replay_group::DROP_PAGES,
+        },
+        machine,
+    };
+    Ok((spec, files, plan))
+}

@@ -1,0 +1,114 @@
+//! Carries the host's changes from the file server to the agent: before each call, and meanwhile at short intervals.
+//!
+//! One task does it all, so that changes once taken are always delivered, and in order.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::BufReader;
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+use vmtool_protocol::bytes::Bytes;
+use vmtool_protocol::client::Client;
+use vmtool_protocol::frame;
+use vmtool_protocol::guest::{Action, AgentClient, Refresh};
+use vmtool_share_fs::{Change, ChangeKind, Degraded, FileKind};
+use vmtool_vmm::control::{Command, Report};
+
+const INTERVAL: Duration = Duration::from_millis(100);
+/// Comparing files costs time, so between calls it happens less often, and takes at most a tenth of a core.
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
+const POLL_REST_FACTOR: u32 = 10;
+/// The agent serves nothing else while it works through a batch.
+const BATCH: usize = 256;
+/// A guest that takes this long over one batch has hung.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+type Request = (Command, oneshot::Sender<Report>);
+
+pub struct Coherence(mpsc::UnboundedSender<Request>);
+
+impl Coherence {
+    pub fn start(control: UnixStream, agent: Arc<Client>) -> Self {
+        let (sender, requests) = mpsc::unbounded_channel();
+        let courier =
+            Courier { control: BufReader::new(control), agent, outdated_root: None, degraded: BTreeSet::new() };
+        tokio::spawn(courier.run(requests));
+        Self(sender)
+    }
+
+    /// Returns once any changes have been applied; `None` if the VM has stopped. Once a report has told of an
+    /// outdated root, all later ones do.
+    pub async fn ask(&self, command: Command) -> Option<Report> {
+        let (reply, report) = oneshot::channel();
+        self.0.send((command, reply)).ok()?;
+        report.await.ok()
+    }
+}
+
+struct Courier {
+    control: BufReader<UnixStream>,
+    agent: Arc<Client>,
+    outdated_root: Option<String>,
+    degraded: BTreeSet<Degraded>,
+}
+
+impl Courier {
+    async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>) -> io::Result<()> {
+        let (mut next_tick, mut next_poll) = (Instant::now(), Instant::now());
+        loop {
+            match tokio::time::timeout_at(next_tick, requests.recv()).await {
+                Ok(None) => return Ok(()),
+                Ok(Some((command, reply))) => drop(reply.send(self.carry_out(command).await?)),
+                Err(_) => {
+                    let start = Instant::now();
+                    let poll = start >= next_poll;
+                    let report = self.exchange(Command::TakeChanges { poll }).await?;
+                    if poll {
+                        next_poll = start + POLL_INTERVAL.max(start.elapsed() * POLL_REST_FACTOR);
+                    }
+                    self.deliver(report).await?;
+                    next_tick = Instant::now() + INTERVAL;
+                }
+            }
+        }
+    }
+
+    async fn carry_out(&mut self, command: Command) -> io::Result<Report> {
+        let report = self.exchange(command).await?;
+        self.deliver(report).await
+    }
+
+    async fn exchange(&mut self, command: Command) -> io::Result<Report> {
+        frame::write(&mut self.control, serde_json::to_string(&command)?).await?;
+        Ok(serde_json::from_slice(&frame::read(&mut self.control).await.map_err(io::Error::other)?)?)
+    }
+
+    async fn deliver(&mut self, mut report: Report) -> io::Result<Report> {
+        for batch in std::mem::take(&mut report.changes).chunks(BATCH) {
+            let refreshed = self.agent.refresh(batch.iter().map(refresh_for).collect());
+            tokio::time::timeout(PATIENCE, refreshed).await?.map_err(io::Error::other)?;
+        }
+        self.outdated_root = self.outdated_root.take().or(report.outdated_root);
+        self.degraded.append(&mut report.degraded);
+        Ok(Report { outdated_root: self.outdated_root.clone(), degraded: self.degraded.clone(), ..report })
+    }
+}
+
+fn refresh_for(change: &Change) -> Refresh {
+    let action = match change.kind {
+        ChangeKind::Removed(FileKind::Folder) => Action::RemoveFolder,
+        ChangeKind::Removed(_) => Action::RemoveFile,
+        ChangeKind::Created(FileKind::File) => Action::CreateFile,
+        ChangeKind::Created(FileKind::Folder) => Action::CreateFolder,
+        ChangeKind::Created(FileKind::Symlink) => Action::CreateSymlink,
+        ChangeKind::Created(FileKind::Other) => Action::CreateOther,
+        ChangeKind::Stale => Action::DropCaches,
+        ChangeKind::Written => Action::AnnounceWrite,
+        ChangeKind::Attributes => Action::AnnounceAttributes,
+    };
+    Refresh { path: Bytes([format!("{}/", change.share).as_bytes(), &change.path].concat()), action }
+}

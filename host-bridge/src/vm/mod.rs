@@ -1,0 +1,143 @@
+//! One running VM. Everything that it answers is hostile, and it may not answer at all.
+
+mod boot;
+mod coherence;
+pub mod disk;
+mod initrd;
+pub mod machine;
+mod process;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use jsonrpsee::core::ClientError;
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::client::Client;
+use vmtool_protocol::guest::{AgentClient, Call};
+use vmtool_protocol::setup::CONTROL_PORT;
+use vmtool_vmm::control::{Command, Report};
+
+pub use boot::{BootError, Notify};
+
+use crate::plan::Tracked;
+use crate::text;
+use coherence::Coherence;
+use process::VmmProcess;
+
+/// How long the agent gets to end a call that is cancelled or out of time, before the whole VM is ended instead.
+pub const GRACE: Duration = Duration::from_secs(20);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum VmError {
+    #[error("the VM stopped during this call {0}\nThe next call starts a new VM.")]
+    Stopped(String),
+    #[error("the VM did not end this call when told to, and was stopped. The next call starts a new VM.")]
+    Unresponsive,
+    #[error("the VM could not carry out the call: {0}")]
+    Refused(String),
+    #[error("cannot open a stream to the VM")]
+    Stream(#[from] io::Error),
+}
+
+/// Dropping it ends the VM at once.
+pub struct Vm {
+    pub agent: Arc<Client>,
+    pub shell: String,
+    pub visible_in_place: Vec<PathBuf>,
+    pub tracked: Mutex<Option<Tracked>>,
+    /// The host files of which the guest has a copy, with their size and time then.
+    pub copied: Mutex<HashMap<PathBuf, (u64, SystemTime)>>,
+    coherence: Coherence,
+    offers: OwnedFd,
+    process: VmmProcess,
+}
+
+pub fn new_call() -> Call {
+    static LAST_ID: AtomicU64 = AtomicU64::new(0);
+    Call { id: LAST_ID.fetch_add(1, Ordering::Relaxed), now: SystemTime::now() }
+}
+
+pub fn into_tokio(socket: std::os::unix::net::UnixStream) -> io::Result<UnixStream> {
+    socket.set_nonblocking(true)?;
+    UnixStream::from_std(socket)
+}
+
+impl Vm {
+    pub fn is_alive(&self) -> bool {
+        !self.process.is_ending() && self.agent.is_connected()
+    }
+
+    /// A stream that the agent can connect to, and its port.
+    pub async fn offer_stream(&self) -> io::Result<(u32, UnixStream)> {
+        static NEXT_PORT: AtomicU32 = AtomicU32::new(CONTROL_PORT + 1);
+        let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
+        loop {
+            match vmtool_vmm::passing::offer_stream(&self.offers, port) {
+                // A burst of calls has filled the channel, which the VMM empties at once.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    tokio::time::sleep(Duration::from_millis(1)).await
+                }
+                offered => return Ok((port, into_tokio(offered?)?)),
+            }
+        }
+    }
+
+    pub async fn ask_file_server(&self, command: Command) -> Result<Report, VmError> {
+        match self.coherence.ask(command).await {
+            Some(report) => Ok(report),
+            None => Err(VmError::Stopped(self.process.end().await)),
+        }
+    }
+
+    /// Waits for the answer to `request`, passing a cancellation on. The guest enforces `timeout`, but is not
+    /// trusted to.
+    pub async fn supervise<T>(
+        &self,
+        call: Call,
+        timeout: Option<f64>,
+        cancel: &CancellationToken,
+        request: impl Future<Output = Result<T, ClientError>>,
+    ) -> Result<T, VmError> {
+        let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
+        let overdue = async {
+            let is_cancelled = tokio::time::timeout(limit, cancel.cancelled()).await.is_ok();
+            let tell_agent = async {
+                if is_cancelled {
+                    self.agent.cancel(call.id).await.ok();
+                }
+                std::future::pending::<()>().await;
+            };
+            tokio::time::timeout(GRACE, tell_agent).await.ok();
+        };
+        tokio::select! {
+            // The request must be on its way before its cancellation is.
+            biased;
+            answer = request => match answer {
+                Ok(answer) => Ok(answer),
+                Err(ClientError::Call(refusal)) => Err(VmError::Refused(text::printable(refusal.message()).chars().take(1000).collect())),
+                Err(_) => Err(VmError::Stopped(self.process.end().await)),
+            },
+            () = overdue => Err(self.give_up().await),
+        }
+    }
+
+    pub async fn give_up(&self) -> VmError {
+        self.process.end().await;
+        VmError::Unresponsive
+    }
+
+    /// Lets the guest write out its mapped files and power off, and ends it if it does not.
+    pub async fn shut_down(&self) {
+        let powered_off = async { tokio::join!(self.agent.shut_down(), self.process.ended()) };
+        tokio::time::timeout(SHUTDOWN_GRACE, powered_off).await.ok();
+        self.process.end().await;
+    }
+}

@@ -1,0 +1,167 @@
+//! The agent's methods. Both ends come from one binary, so they can change freely.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::time::SystemTime;
+
+use jsonrpsee::core::RpcResult;
+use jsonrpsee::proc_macros::rpc;
+use serde::{Deserialize, Serialize};
+
+use crate::bytes::Bytes;
+use crate::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
+
+/// A command's whole environment.
+pub type Environment = BTreeMap<String, String>;
+
+/// What comes with every call.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Call {
+    /// By which `cancel` names it.
+    pub id: u64,
+    /// The host's time, which the guest's follows.
+    pub now: SystemTime,
+}
+
+/// What to run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Program {
+    /// A command for the shell.
+    Shell(String),
+    /// A program and its arguments.
+    Direct(Vec<OsString>),
+}
+
+/// The host ports of a command's streams.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Streams {
+    /// Without one, the command reads nothing.
+    pub stdin: Option<u32>,
+    /// Its output.
+    pub stdout: u32,
+    /// Without one, errors are merged into the output.
+    pub stderr: Option<u32>,
+}
+
+/// How a command ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// With this code, which is 128 + n for signal n.
+    Exited(u8),
+    /// It was killed at its time limit.
+    TimedOut,
+    /// It was killed on request.
+    Aborted,
+}
+
+impl Ending {
+    /// The exit code, unless the command was killed by us.
+    pub fn exit_code(self) -> Option<u8> {
+        if let Self::Exited(code) = self { Some(code) } else { None }
+    }
+}
+
+/// A command's result, and whether the kernel killed a process of it for lack of memory.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "described above")]
+pub struct Finished<T> {
+    pub result: T,
+    pub ran_out_of_memory: bool,
+}
+
+/// One host change for the agent to act out.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Refresh {
+    /// The share's number, a slash, and the path within it.
+    pub path: Bytes,
+    /// What to do there.
+    pub action: Action,
+}
+
+/// See [`Refresh`].
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum Action {
+    RemoveFile,
+    RemoveFolder,
+    CreateFile,
+    CreateFolder,
+    CreateSymlink,
+    CreateOther,
+    DropCaches,
+    AnnounceWrite,
+    AnnounceAttributes,
+}
+
+/// A file whose bytes follow on a stream.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct CopiedFile {
+    pub path: String,
+    pub size: u64,
+    pub executable: bool,
+}
+
+/// In the file tools, `target` is the guest path that the arguments' `path` stands for.
+#[rpc(client, server)]
+pub trait Agent {
+    /// Answered once the guest is ready; returns the path of its shell.
+    #[method(name = "hello")]
+    async fn hello(&self, call: Call) -> RpcResult<String>;
+
+    /// The read tool.
+    #[method(name = "read")]
+    async fn read(&self, call: Call, target: String, args: ReadArgs) -> RpcResult<ToolResult>;
+
+    /// The write tool.
+    #[method(name = "write")]
+    async fn write(&self, call: Call, target: String, args: WriteArgs) -> RpcResult<ToolResult>;
+
+    /// The edit tool.
+    #[method(name = "edit")]
+    async fn edit(&self, call: Call, target: String, args: EditArgs) -> RpcResult<ToolResult>;
+
+    /// The grep tool.
+    #[method(name = "grep")]
+    async fn grep(&self, call: Call, target: String, args: GrepArgs) -> RpcResult<ToolResult>;
+
+    /// The find tool.
+    #[method(name = "find")]
+    async fn find(&self, call: Call, target: String, args: FindArgs) -> RpcResult<ToolResult>;
+
+    /// The ls tool.
+    #[method(name = "ls")]
+    async fn ls(&self, call: Call, target: String, args: LsArgs) -> RpcResult<ToolResult>;
+
+    /// The bash tool.
+    #[method(name = "bash")]
+    async fn bash(&self, call: Call, env: Environment, args: BashArgs) -> RpcResult<Finished<ToolResult>>;
+
+    /// Runs a command with its bytes on streams of their own. It is answered when the command ends, which can be
+    /// before its streams do.
+    #[method(name = "exec")]
+    async fn exec(
+        &self,
+        call: Call,
+        program: Program,
+        env: Environment,
+        timeout: Option<f64>,
+        streams: Streams,
+    ) -> RpcResult<Finished<Ending>>;
+
+    /// Aborts a call, which then answers as usual.
+    #[method(name = "cancel")]
+    async fn cancel(&self, id: u64) -> RpcResult<()>;
+
+    /// Brings the guest's caches and watchers up to date.
+    #[method(name = "refresh")]
+    async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()>;
+
+    /// Makes read-only files from the bytes that arrive from `port`, one file after the other.
+    #[method(name = "copyIn")]
+    async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()>;
+
+    /// Ends every process, writes out what they had mapped, and powers off. It is never answered.
+    #[method(name = "shutDown")]
+    async fn shut_down(&self) -> RpcResult<()>;
+}

@@ -1,0 +1,103 @@
+//! The messages of `vmtool serve`, besides the tools' own. Clients depend on these: fields may only be added.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::bytes::Bytes;
+use crate::guest::Environment;
+
+/// The version of this protocol.
+pub const VERSION: u32 = 1;
+
+/// Parameters of `initialize`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Initialize {
+    /// The newest version that the client speaks.
+    pub protocol_version: u32,
+}
+
+/// Result of `initialize`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Initialized {
+    /// The version that the session will use: never newer than the client's.
+    pub protocol_version: u32,
+    /// vmtool's own version.
+    pub version: String,
+}
+
+/// Result of `info`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Info {
+    /// The session's id, for `--session`.
+    pub id: String,
+    /// The process that serves it.
+    pub pid: u32,
+    /// `kvm` or `qemu`.
+    pub machine: String,
+    /// The workspace on the host.
+    pub host_workspace: String,
+    /// The workspace in the guest.
+    pub guest_workspace: String,
+    /// The guest's shell; null in `status` while no VM is up.
+    pub shell: Option<String>,
+    /// Why the host's changes are found the slow way, if they are.
+    pub degraded: Vec<String>,
+}
+
+/// Parameters of `exec`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exec {
+    /// The shell command.
+    pub command: String,
+    /// Seconds after which its whole process tree is killed.
+    pub timeout: Option<f64>,
+    /// The environment to filter for it, instead of the session's.
+    pub env: Option<Environment>,
+}
+
+/// Result of `exec`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Executed {
+    /// Null if the command was killed for one of the next two reasons.
+    pub exit_code: Option<u8>,
+    /// It reached its time limit.
+    pub timed_out: bool,
+    /// It was cancelled.
+    pub aborted: bool,
+    /// Lines for the model, each starting with `[vmtool`.
+    pub notes: Vec<String>,
+}
+
+/// The `output` notification.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Output {
+    /// The id of the `exec` request.
+    pub id: Value,
+    /// The next bytes of its output.
+    pub data: Bytes,
+}
+
+/// Parameters of `cancel`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Cancel {
+    /// The id of the request to abort.
+    pub id: Value,
+}
+
+/// Parameters of `expose`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Expose {
+    /// Host files or folders of which the guest may have a read-only copy.
+    pub paths: Vec<String>,
+}
+
+/// The `notice` notification.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Notice {
+    /// A sentence for the user.
+    pub message: String,
+}

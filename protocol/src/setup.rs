@@ -1,0 +1,72 @@
+//! What the agent needs to boot. It travels in the initial RAM disk, so no round trip delays the start.
+
+use serde::{Deserialize, Serialize};
+
+use crate::bytes::Bytes;
+
+/// The file in the RAM disk that holds the [`Setup`].
+pub const SETUP_FILE: &str = "setup.json";
+/// The virtio-fs tag of the host's tools, whose share 0 becomes the root's lower layer.
+pub const ROOT_TAG: &str = "tools";
+/// The virtio-fs tag of the workspace and the other mounts.
+pub const MOUNTS_TAG: &str = "mounts";
+/// Where commands start.
+pub const WORKSPACE: &str = "/workspace";
+/// The host port of the control connection.
+pub const CONTROL_PORT: u32 = 1;
+
+/// Group ids that no user has. The agent takes one to mark a request as acting out a change of the host's.
+pub mod replay_group {
+    /// Creating a name, or touching a file.
+    pub const CREATE: u32 = u32::MAX - 4;
+    /// Removing a file.
+    pub const REMOVE_FILE: u32 = u32::MAX - 5;
+    /// Removing a folder.
+    pub const REMOVE_FOLDER: u32 = u32::MAX - 6;
+    /// Dropping a file's cached pages.
+    pub const DROP_PAGES: u32 = u32::MAX - 7;
+}
+
+/// The guest to build.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Setup {
+    /// Files in the RAM disk to load as kernel modules, in order.
+    pub modules: Vec<String>,
+    /// The host's user, who is recreated in the guest.
+    pub user: User,
+    /// Whether commands run as the guest's root instead.
+    pub as_root: bool,
+    /// The workspace's path on the host, at which it is mounted too.
+    pub host_workspace: String,
+    /// Where the shares go, parents first.
+    pub mounts: Vec<Mount>,
+    /// Symlinks to make: the link, then its target.
+    pub links: Vec<(String, String)>,
+    /// Small files to make for the user: the path, then the content.
+    pub files: Vec<(String, Bytes)>,
+}
+
+/// A user.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct User {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
+    pub umask: u32,
+}
+
+/// A share's place in the guest.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mount {
+    /// The share's number.
+    pub share: usize,
+    /// A single file in the share to put there, instead of all of it.
+    pub file: Option<String>,
+    /// The guest path.
+    pub at: String,
+    /// Only so that programs see the truth early; the host enforces it.
+    pub writable: bool,
+}

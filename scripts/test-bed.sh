@@ -1,0 +1,91 @@
+# shellcheck shell=bash
+# The programs that tests and benchmarks need, and the ordinary user who runs them.
+# shellcheck source=scripts/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+# Root's home folder is closed to others, so what its test user needs is kept elsewhere.
+if ((EUID == 0)); then
+  test_user=vmtool-test
+  bed=/var/tmp/vmtool-test
+else
+  test_user=
+  bed=${XDG_CACHE_HOME:-$HOME/.cache}/vmtool-test
+fi
+mkdir -p "$bed"
+[[ -O $bed && ! -L $bed ]] || fail "$bed belongs to someone else; remove it"
+tools=$bed/tools
+stage=$bed/stage
+export PATH=$tools/node/bin:$tools/bin:$PATH
+
+# Pi needs Node 22.19, and on its own also recent versions of ripgrep and fd.
+get_node() {
+  [[ -e $tools/node/complete ]] && return
+  say "Getting Node, ripgrep and fd"
+  rm -rf "$tools/node"
+  if command -v micromamba >/dev/null; then
+    micromamba create -q -y -p "$tools/node" -c conda-forge 'nodejs>=22.19,<23' ripgrep fd-find >/dev/null
+  else
+    command -v npm >/dev/null || install_packages npm
+    npm install --silent --global --prefix "$tools/node" node@22 npm@10
+    cargo install --quiet --locked --root "$tools/node" ripgrep fd-find
+  fi
+  touch "$tools/node/complete"
+  hash -r
+}
+
+get_extension_packages() {
+  get_node
+  [[ extension/node_modules/.package-lock.json -nt extension/package-lock.json ]] && return
+  say "Getting Pi and the extension's linters"
+  (cd extension && npm ci --silent --no-audit --no-fund)
+}
+
+# Gives root's test user an account and a copy of root's Rust.
+prepare_test_user() {
+  mkdir -p "$bed"/{home,cache,cache-tuned}
+  [[ -n $test_user ]] || return 0
+  id "$test_user" &>/dev/null || useradd --system --home-dir "$bed/home" "$test_user"
+  chown "$test_user:" "$bed"/{home,cache,cache-tuned}
+  local sysroot
+  sysroot=$(rustc --print sysroot)
+  if ! cmp -s "$sysroot/bin/rustc" "$tools/rustup/toolchains/${sysroot##*/}/bin/rustc"; then
+    rm -rf "$tools/rustup" "$tools/cargo"
+    mkdir -p "$tools/rustup/toolchains/${sysroot##*/}" "$tools/cargo/bin"
+    cp -r "$sysroot"/{bin,lib} "$tools/rustup/toolchains/${sysroot##*/}"
+    printf 'version = "12"\ndefault_toolchain = "%s"\n' "${sysroot##*/}" >"$tools/rustup/settings.toml"
+    cp "$(command -v rustup)" "$tools/cargo/bin/rustup"
+    ln -s rustup "$tools/cargo/bin/cargo"
+    ln -s rustup "$tools/cargo/bin/rustc"
+  fi
+}
+
+# Replaces the staged copy of the binary and of the tests' data.
+stage_sources() {
+  rm -rf "$stage"
+  mkdir -p "$stage/bin"
+  cp "$vmtool" "$stage/bin/vmtool"
+  tar -c --exclude=node_modules extension tests | tar -x --no-same-owner -C "$stage"
+}
+
+# Runs a command, which may start with variables to set, as the ordinary user and with a clean environment.
+as_user() {
+  local switch=() rust=("RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}" "CARGO_HOME=${CARGO_HOME:-$HOME/.cargo}") cargo
+  cargo=$(command -v cargo)
+  if [[ -n $test_user ]]; then
+    switch=(setpriv --reuid="$test_user" --regid="$test_user" --init-groups)
+    rust=("RUSTUP_HOME=$tools/rustup" "CARGO_HOME=$tools/cargo")
+    cargo=$tools/cargo/bin/cargo
+  fi
+  (cd "$stage" && "${switch[@]}" env -i "${rust[@]}" HOME="$bed/home" LANG=C.UTF-8 XDG_CACHE_HOME="$bed/cache" \
+    PATH="$tools/node/bin:$tools/bin:$tools/pi/node_modules/.bin:${cargo%/*}:/usr/local/bin:/usr/bin:/bin" \
+    VMTOOL_BIN="$stage/bin/vmtool" VMTOOL_TEST_SOURCE="$stage" VMTOOL_TEST_CACHE="$bed/cache" \
+    VMTOOL_TEST_BACKEND=qemu PI_BIN="$tools/pi/node_modules/.bin/pi" "$@")
+}
+
+# Builds the tuned kernel, unless its inputs are unchanged, into the cache that is kept for it.
+get_tuned_kernel() {
+  install_packages flex bison bc libelf-dev
+  say "Building the tuned kernel"
+  kernel-config/build --output "$tools/tuned.bzImage"
+  as_user install -C -D "$tools/tuned.bzImage" "$bed/cache-tuned/vmtool/kernel/tuned.bzImage"
+}
