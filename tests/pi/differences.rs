@@ -58,7 +58,10 @@ fn the_configured_timeout_is_named() {
     project.configure("timeout = 1\n");
     let mut pi = Pi::sandboxed(&project, &[]);
     let note = "[vmtool: The command reached the configured timeout and was killed.]";
-    assert_eq!(text(&pi.bash("sleep 300")), format!("Command terminated without an exit code\n\n{note}"));
+    assert_eq!(
+        text(&pi.bash("sleep 300")),
+        format!("(no output)\n\nCommand terminated without an exit code\n\n{note}")
+    );
     assert_eq!(text(&pi.bang("sleep 300")), format!("{note}\n"));
     assert_eq!(ok(pi.tool("bash", json!({"command": "sleep 2; echo own", "timeout": 100}))), "own\n");
     pi.quit();

@@ -156,7 +156,8 @@ fn replies_are_checked_and_bounded() {
     assert_eq!(pi.read(reply(json!([caption]), json!({"fullOutputPath": log})))["details"], json!({}));
     assert!(!ok(pi.read("exposed")).contains(log));
 
-    let gif = json!({"type": "image", "mimeType": "image/gif", "data": "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"});
+    let pixel = "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7";
+    let gif = json!({"type": "image", "mimeType": "image/gif", "data": pixel});
     assert_eq!(text(&pi.read(reply(json!([caption, gif]), json!({})))), "Read image file [image/gif]\n\n[vmtool note]");
 
     pi.prompt("/vmtool");

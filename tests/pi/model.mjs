@@ -32,7 +32,8 @@ export async function startModel(agentDir) {
       type: "function",
       function: { name: tool, arguments: JSON.stringify(args) },
     }));
-    const answer = calls.length > 0 ? { tool_calls: calls } : { content: `Saw: ${textOf(messages.at(-1)).slice(0, 80)}` };
+    const quote = `Saw: ${textOf(messages.at(-1)).slice(0, 80)}`;
+    const answer = calls.length > 0 ? { tool_calls: calls } : { content: quote };
     response.writeHead(200, { "content-type": "text/event-stream" });
     response.write(frame({ role: "assistant", ...answer }, null));
     response.end(`${frame({}, calls.length > 0 ? "tool_calls" : "stop")}data: [DONE]\n\n`);
