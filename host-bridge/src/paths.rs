@@ -13,12 +13,9 @@ pub const GUEST_WORKSPACE: &str = "/workspace";
 /// A text that names no path. The URL messages start with Node's words, which is what Pi's own tools report.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PathError {
-    /// The path holds a NUL character.
-    #[error("a path must not hold a NUL character; remove it")]
-    Nul,
     /// A `file://` URL names another machine.
     #[error("File URL host must be \"localhost\" or empty on linux; write file:///path, with three slashes")]
-    UrlHost,
+    ForeignHost,
     /// A `file://` URL holds `%2F`.
     #[error("File URL path must not include encoded / characters; write / for %2F")]
     UrlEncodedSlash,
@@ -65,9 +62,6 @@ impl PathMap {
         } else {
             format!("{GUEST_WORKSPACE}/{path}")
         };
-        if given.contains('\0') || guest_path.contains('\0') {
-            return Err(PathError::Nul);
-        }
         Ok(format!("/{}", fold(&guest_path).join("/")))
     }
 
@@ -106,7 +100,7 @@ fn file_url_path(after_scheme: &str) -> Result<String, PathError> {
     let location = url.split(['?', '#']).next().unwrap_or_default();
     let (host, path) = location.split_once('/').unwrap_or((location, ""));
     if !host.is_empty() && !host.eq_ignore_ascii_case("localhost") {
-        return Err(PathError::UrlHost);
+        return Err(PathError::ForeignHost);
     }
     for escape in path.split('%').skip(1) {
         match escape.as_bytes() {
@@ -166,9 +160,7 @@ mod tests {
     #[test]
     fn texts_that_name_no_path_are_refused() {
         for (given, error) in [
-            ("a\0/..", PathError::Nul),
-            ("file:///a%00", PathError::Nul),
-            ("file://src/a.ts", PathError::UrlHost),
+            ("file://src/a.ts", PathError::ForeignHost),
             ("file:///a%2fb", PathError::UrlEncodedSlash),
             ("file:///100%", PathError::UrlEscape),
             ("file:///%ff", PathError::UrlEscape),

@@ -1,1 +1,19 @@
-//! End-to-end tests.
+//! The real binary and a real guest, on the machine that `scripts/test` names.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod conformance;
+mod environment;
+mod exec;
+mod freshness;
+mod git;
+mod host_only;
+mod lifecycle;
+mod machine;
+mod model;
+mod mounts;
+mod processes;
+mod serve;
+mod slow;
+mod toolchains;
+mod tools;
+mod workspace;

@@ -21,7 +21,10 @@ fn every_key_is_read_despite_bom_and_crlf() {
         memory = "1.5g"
         disk = 1_024
         timeout = 0.5
-        root = false
+        read-only = true
+strict-sync = false
+mounts = ["~/data:/data:rw"]
+root = false
         toolchains = ["/data/sdk", "~"]
         [env]
         mode = "allowlist"
@@ -31,6 +34,9 @@ fn every_key_is_read_despite_bom_and_crlf() {
         RUST_LOG = "debug"
     "#;
     let expected = Config {
+        read_only: Some(true),
+        strict_sync: Some(false),
+        mounts: vec![Mount { host: "/home/me/data".into(), guest: Some("/data".into()), writable: true }],
         workspace: Some("/home/ada/app".into()),
         force_workspace: Some(true),
         backend: Some(Backend::Qemu),

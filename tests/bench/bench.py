@@ -1,0 +1,115 @@
+"""Times workloads on vmtool's share and on virtiofsd, each against the own disk of the same guest."""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from guests import VIRTIOFSD_MODES, Peer, Vmtool
+
+WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
+FILES_PER_FOLDER = 15
+
+
+@dataclass
+class Place:
+    guest: Vmtool | Peer
+    folder: str
+
+    def run(self, step: str, workload: str) -> str:
+        return self.guest.sh(f"bash /tmp/workloads {step} {workload} {self.folder}")
+
+
+def make_tree(root: Path, files: int) -> None:
+    """Source-like files of about 4 KB, three folders deep, the same in every run."""
+    chance = random.Random(1)
+    for index in range(files):
+        folder = index // FILES_PER_FOLDER
+        path = root / f"part{folder // 100}/module{folder // 10 % 10}/unit{folder % 10}/{index}.c"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lines = (f"static int value_{chance.getrandbits(40):x} = {line};\n" for line in range(chance.randint(10, 220)))
+        path.write_text("".join(lines) + ("/* needle */\n" if index == 0 else ""))
+
+
+def make_inputs(work: Path, files: int) -> None:
+    make_tree(work / "repository", files)
+    make_tree(work / "small", 1000)
+    commit = "git init -q; git add .; git -c user.name=bench -c user.email=bench@example.test -c gc.auto=0 commit -qm all; git gc -q"
+    subprocess.run(["sh", "-ec", commit], cwd=work / "repository", check=True)
+    for name in ("repository", "small"):
+        subprocess.run(["tar", "-cf", f"{name}.tar", name], cwd=work, check=True)
+    for share in ("ours", *VIRTIOFSD_MODES):
+        (work / share / "inputs").mkdir(parents=True)
+        subprocess.run(["tar", "-xf", "repository.tar", "-C", share], cwd=work, check=True)
+        for source in (work / "repository.tar", work / "small.tar", Path(__file__).with_name("workloads")):
+            shutil.copy(source, work / share / "inputs")
+
+
+def measure(workload: str, places: dict[str, Place], rounds: int, ours: Vmtool) -> str:
+    """One row of the table. The places take turns, so that a noisy moment falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in places}
+    requests: Counter[str] = Counter()
+    for _ in range(rounds):
+        for name, place in places.items():
+            place.run("prepare", workload)
+            before = ours.requests()
+            times[name].append(int(place.run("time", workload)) / 1000)
+            if name == "ours":
+                requests = ours.requests() - before
+    median = {name: statistics.median(samples) for name, samples in times.items()}
+
+    def cell(name: str, baseline: str) -> str:
+        return f"{median[name] / median[baseline]:.2f}x ({median[name]:.0f} ms)" if name in median else "-"
+
+    kinds = ", ".join(f"{count} {kind}" for kind, count in requests.most_common(5))
+    cells = [cell("ours", "disk"), *(cell(mode, "peer-disk") for mode in VIRTIOFSD_MODES)]
+    return f"| {workload} | {median['disk']:.0f} ms | {' | '.join(cells)} | {requests.total()}{kinds and ': '}{kinds} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--files", type=int, default=6000, help="source files in the repository (default: 6000)")
+    parser.add_argument("--rounds", type=int, default=5, help="the median of so many counts (default: 5)")
+    parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
+    parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd out")
+    parser.add_argument("--only", action="append", choices=WORKLOADS, help="run only this workload")
+    options = parser.parse_args()
+
+    status = json.loads(subprocess.check_output([os.environ["VMTOOL_BIN"], "status", "--json", "--backend", options.backend]))
+    kernel = Path(os.environ["XDG_CACHE_HOME"], "vmtool/kernel", "tuned" if status["kernel"] == "tuned" else "stock")
+    with contextlib.ExitStack() as cleanup:
+        # Not in /tmp, which may be in RAM.
+        work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=Path.home())))
+        make_inputs(work, options.files)
+        ours = Vmtool(work / "ours", status["machine"])
+        cleanup.callback(ours.stop)
+        ours.sh("cp inputs/* /tmp")
+        places = {"disk": Place(ours, "/tmp"), "ours": Place(ours, "/workspace")}
+        if not options.no_peer:
+            peer = Peer(work, kernel, ours, status["machine"])
+            cleanup.callback(peer.stop)
+            peer.sh("cp /always/inputs/* /tmp")
+            places |= {"peer-disk": Place(peer, "/tmp")} | {mode: Place(peer, f"/{mode}") for mode in VIRTIOFSD_MODES}
+        for place in places.values():
+            place.run("prepare", "all")
+
+        how = "hardware virtualisation" if status["machine"] == "kvm" else "under emulation"
+        print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.files} files, median of {options.rounds}\n")
+        print("| Workload | Guest's disk | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
+        wanted = set(options.only or WORKLOADS)
+        for workload in WORKLOADS:
+            # Reading needs the file that writing leaves.
+            if workload in wanted or (workload == "write-64M" and "read-64M" in wanted):
+                print(measure(workload, places, options.rounds, ours), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+//! Other people's file-system suites, run by the same user on the share and on the host's own disk.
+
+use std::collections::BTreeMap;
+
+use vmtool_tests::Project;
+
+/// Each case's verdict.
+type Verdicts = BTreeMap<String, String>;
+
+/// Runs `script` on both sides, and returns the cases that end differently, as `name: host -> guest`.
+fn differences(project: &Project, script: &str, parse: fn(&str) -> Verdicts, at_least: usize) -> Vec<String> {
+    let on_host = parse(&project.host(&format!("mkdir ../host; cd ../host; exec 2>&1\n{script}")));
+    let printed = project.serve(&[]).sh(script);
+    let in_guest = parse(&printed);
+    let passed = on_host.values().filter(|verdict| *verdict == "ok").count();
+    assert!(passed >= at_least, "only {passed} cases pass on the host itself: {on_host:?}");
+    println!("{passed} cases pass on the host; the guest printed:\n{printed}");
+    let differing = on_host.iter().filter(|(name, verdict)| in_guest.get(*name) != Some(verdict));
+    differing.map(|(name, verdict)| format!("{name}: {verdict} -> {}", in_guest.get(name).map_or("missing", String::as_str))).collect()
+}
+
+pub fn fsx(seeds: &[u32], operations: u32) {
+    let project = Project::default();
+    let weights = ["close_open", "invalidate", "fsync", "posix_fallocate", "punch_hole", "sendfile", "posix_fadvise", "copy_file_range"];
+    project.write("fsx.toml", format!("[weights]\n{}", weights.map(|name| format!("{name} = 1\n")).concat()));
+    let mut session = project.serve(&[]);
+    for seed in seeds {
+        let run = format!("fsx -f fsx.toml -S {seed} -N {operations}");
+        assert!(session.sh(&format!("{run} guest")).contains("A-OK"));
+        project.host(&format!("{run} host; cmp host guest"));
+    }
+}
+
+/// The differences in these modules of CPython's tests.
+pub fn cpython(modules: &str, at_least: usize) -> Vec<String> {
+    let parse = |printed: &str| {
+        let verdict = |line: &str| Some((line.strip_prefix("case ")?.split_once(' ')?.0.to_owned(), line.rsplit(' ').next()?.to_owned()));
+        printed.lines().filter_map(verdict).collect()
+    };
+    let project = Project::default();
+    let runner = "import sys, unittest
+class Result(unittest.TextTestResult):
+    def addSuccess(self, test): print('\\ncase', test.id(), 'ok')
+    def addSkip(self, test, why): print('\\ncase', test.id(), 'skipped')
+    def addFailure(self, test, error): print('\\ncase', test.id(), 'failed'); super().addFailure(test, error)
+    addError = addFailure
+suite = unittest.defaultTestLoader.loadTestsFromNames('test.' + name for name in sys.argv[1:])
+unittest.TextTestRunner(sys.stdout, resultclass=Result, verbosity=0).run(suite)";
+    let script = format!("mkdir tmp\ncat > run.py <<'END'\n{runner}\nEND\nTMPDIR=$PWD/tmp /usr/bin/python3 -u run.py {modules}");
+    differences(&project, &script, parse, at_least)
+}
+
+#[test]
+fn pjdfstest_gives_the_hosts_results() {
+    let parse = |printed: &str| {
+        let verdict = |line: &str| line.split_once(' ').filter(|(name, _)| name.contains("::")).map(|(name, rest)| (name.to_owned(), rest.trim().to_owned()));
+        printed.lines().filter_map(verdict).collect()
+    };
+    let config = "[features]\nposix_fallocate = {}\nrename_ctime = {}\nutime_now = {}\nutimensat = {}\n[settings]\nnaptime = 0.02\n\
+        [dummy_auth]\nentries = [['root', 'root'], ['root', 'root'], ['root', 'root']]";
+    let script = format!("echo \"{config}\" > suite.toml; mkdir t; NO_COLOR=1 pjdfstest -c suite.toml -p $PWD/t || true");
+    assert_eq!(differences(&Project::default(), &script, parse, 100), [""; 0]);
+}
+
+#[test]
+fn a_short_fsx_run_passes() {
+    fsx(&[1], 1500);
+}
+
+#[test]
+fn cpythons_mmap_and_fcntl_tests_give_the_hosts_results() {
+    assert_eq!(cpython("test_mmap test_fcntl", 40), [""; 0]);
+}

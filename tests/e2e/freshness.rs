@@ -1,0 +1,144 @@
+//! The guest caches for ever, and still sees each change of the host's.
+
+use serde_json::json;
+use vmtool_tests::{Project, Session, run, setting};
+
+/// Each host change is made with the guest's caches warm, and looked at with no wait.
+fn every_kind_of_change_is_seen(project: &Project, session: &mut Session) {
+    let view = "find . -printf '%p %y %m %s %n %T@ %l\\n' | sort; cat f new d/x d/y/z link 2>&1 || true";
+    project.host("echo old > f; mkdir -p d/y; echo 1 > d/x; echo 2 > d/y/z; ln -s f link; ln f ../outside-name");
+    for change in [
+        "echo a-longer-line > f",
+        "cp -p f ../times; echo SAME-SIZE-NOW > f; touch -r ../times f",
+        "echo through-outside-link > ../outside-name",
+        "python3 -ISc \"import mmap; f = open('f', 'r+b'); mmap.mmap(f.fileno(), 0)[:3] = b'MAP'\"",
+        "echo replaced > ../new; mv ../new f",
+        "chmod 600 f",
+        "echo was-absent > new",
+        "touch -r d ../times; touch d/hidden-by-time; touch -r ../times d",
+        "rm new",
+        "ln -sfn d/x link",
+        "mv d e; mkdir -p d/y; echo 3 > d/x; echo 4 > d/y/z",
+        "mv d t; mv e d; mv t e; echo 5 > d/y/z",
+        "rm -r d; echo now-a-file > d; rm f; mkdir f",
+        "rm d; ln -s e d",
+    ] {
+        session.sh(view);
+        session.sh(view);
+        project.host(change);
+        assert_eq!(session.sh(view), project.host(view), "after: {change}");
+    }
+}
+
+fn degraded(project: &Project) -> String {
+    run(&mut project.vmtool(&["status"])).ok().split("degraded").nth(1).unwrap_or_default().to_owned()
+}
+
+#[test]
+fn a_call_sees_all_that_the_host_changed_before_it() {
+    let project = Project::default();
+    let mut session = project.serve(&[]);
+    every_kind_of_change_is_seen(&project, &mut session);
+    assert_eq!(degraded(&project), "");
+}
+
+#[test]
+fn with_no_watches_left_it_is_slower_and_as_fresh_and_says_so() {
+    let project = Project::default();
+    // The limit is one of the namespace's own.
+    let script = "echo 0 > /proc/sys/user/max_inotify_watches; exec $0 serve";
+    let mut session = Session::start(project.command("unshare").args(["--map-current-user", "--keep-caps", "sh", "-ec", script, &setting("VMTOOL_BIN")]));
+    every_kind_of_change_is_seen(&project, &mut session);
+    assert!(degraded(&project).contains("no-watches-left"));
+    let waiting = session.begin_until_ready("ls > /dev/null; echo ready; until [ -e go ]; do sleep .1; done");
+    project.write("go", "");
+    assert_eq!(session.finish(waiting)["result"]["exitCode"], 0);
+}
+
+#[test]
+fn lost_events_lose_no_change() {
+    let project = Project::default();
+    project.write("f", "old");
+    let mut session = project.serve(&[]);
+    session.sh("cat f; ! test -e new");
+    // While the session is stopped, nobody empties the host's queue of events.
+    let serve = session.child.id();
+    let flood = "python3 -ISc \"import os\nfor n in range(int(open('/proc/sys/fs/inotify/max_queued_events').read())): os.mkdir('x'); os.rmdir('x')\"";
+    project.host(&format!("kill -STOP {serve}; trap 'kill -CONT {serve}' EXIT; {flood}; printf new > f; touch new"));
+    assert_eq!(session.sh("cat f; ls"), "newf\nnew\n");
+    assert!(degraded(&project).contains("event-overflow"));
+}
+
+#[test]
+fn strict_sync_sees_what_raises_no_event() {
+    let project = Project::default();
+    project.write("f", "old");
+    let mut session = project.serve(&["--strict-sync"]);
+    session.sh("cat f");
+    project.host("ln f ../later-name; printf new > ../later-name");
+    assert_eq!(session.sh("cat f"), "new");
+}
+
+#[test]
+fn a_running_command_and_its_watchers_hear_of_changes() {
+    let project = Project::default();
+    project.host("mkdir sub gone; echo old > f; touch doomed");
+    let mut session = project.serve(&[]);
+    for (watched, change, expected) in [
+        ("-e modify,attrib f", "echo more >> f", "MODIFY "),
+        ("-e close_write .", "echo more >> f", "CLOSE_WRITE,CLOSE f"),
+        ("-e attrib .", "chmod 600 f", "ATTRIB f"),
+        ("-r -e create .", "touch sub/new", "CREATE new"),
+        ("-e delete .", "rm doomed", "DELETE doomed"),
+        ("-e delete .", "rmdir gone", "DELETE,ISDIR gone"),
+        ("-e create,moved_to .", "echo saved > ../f; mv ../f f", "CREATE f"),
+    ] {
+        let watcher = session.begin_until_ready(&format!("inotifywait -t 300 --format '%e %f' {watched} 2> >(sed -un 's/.*established.*/ready/p')"));
+        let untouched = project.host(&format!("{change}; stat -c '%n %y %z' . *"));
+        session.finish(watcher);
+        assert_eq!(session.output(watcher), format!("ready\n{expected}\n"), "{change}");
+        assert_eq!(project.host("stat -c '%n %y %z' . *"), untouched);
+    }
+
+    let follower = session.begin_until_ready("cd sub; echo 1 > log; exec 3< log 4>> log; cat <&3; echo ready; until [ -e /workspace/go ]; do sleep .1; done; echo 3 >&4; cat <&3; ls");
+    project.host("mv sub moved; echo 2 >> moved/log; touch go");
+    session.finish(follower);
+    assert_eq!(session.output(follower), "1\nready\n2\n3\nlog\nnew\n");
+}
+
+#[test]
+fn a_file_that_the_host_keeps_replacing_is_always_read_whole() {
+    let project = Project::default();
+    project.write("f", "0\n0\n");
+    let mut session = project.serve(&[]);
+    let reader = session.begin_until_ready("echo ready; for i in $(seq 300); do { read a; read b; } < f && [ \"$a\" = \"$b\" ] || exit 1; done; touch done");
+    let replacer = std::thread::scope(|scope| {
+        let stop = || project.workspace.join("done").exists() || project.outside("stop").exists();
+        let project = &project;
+        scope.spawn(move || {
+            for round in (0..).take_while(|_| !stop()) {
+                project.write("next", format!("{}\n", "x".repeat(1 + round % 50)).repeat(2));
+                std::fs::rename(project.workspace.join("next"), project.workspace.join("f")).unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(2));
+            }
+        });
+        let response = session.finish(reader);
+        project.write(project.outside("stop"), "");
+        response
+    });
+    assert_eq!(replacer["result"]["exitCode"], 0, "{}", session.output(reader));
+}
+
+#[test]
+fn a_warm_walk_and_search_send_no_requests() {
+    let project = Project::default();
+    project.host("for d in $(seq 10); do mkdir $d; for f in $(seq 20); do echo text > $d/$f; done; done");
+    let mut session = project.serve(&[]);
+    let search = "ls -lR > /dev/null; ! grep -r needle .; ! test -e absent";
+    session.sh(search);
+    // Reading has moved the access times, which the kernel asks for once more.
+    session.sh(search);
+    let before = session.call("unstable/requestCounts", json!({}));
+    session.sh(search);
+    assert_eq!(session.call("unstable/requestCounts", json!({})), before);
+}

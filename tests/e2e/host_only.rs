@@ -1,0 +1,81 @@
+//! What does not depend on the machine: help, refusals, and the kernel's set-up.
+
+use serde_json::{Value, json};
+use vmtool_tests::{Project, run};
+
+#[test]
+fn every_command_has_help() {
+    let project = Project::default();
+    let overview = run(&mut project.vmtool(&["--help"])).ok();
+    for command in ["setup", "status", "exec", "tool", "serve", "pi", "install-extension"] {
+        assert!(overview.contains(&format!("\n  {command} ")));
+        assert!(run(&mut project.vmtool(&[command, "--help"])).ok().contains(&format!("Usage: vmtool {command}")));
+    }
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause_and_runs_nothing() {
+    let project = Project::default();
+    project.host("mkdir sub ../other; ln -s ../other link");
+    let home = project.outside("home");
+    for (options, cause) in [
+        (&["--memory", "1M"][..], "128M"),
+        (&["--cpus", "0"], "1 to 64"),
+        (&["--timeout", "0"], "timeout"),
+        (&["--workspace", "nope"], "name an existing folder"),
+        (&["--workspace", "/"], "--force-workspace"),
+        (&["--workspace", home.to_str().unwrap()], "--force-workspace"),
+        (&["--session", "abcd"], "no live session abcd"),
+        (&["--session", "abcd", "--root"], "cannot be used with"),
+        (&["--mount", "nope"], "cannot mount nope"),
+        (&["--mount", "sub:/data"], "cannot be read-only"),
+        (&["--mount", "link:/data"], "symlink that the VM can change"),
+        (&["--mount", "../other:/proc/x"], "is taken"),
+        (&["--mount", "../other:/workspace/new"], "existing one"),
+    ] {
+        project.exec(options, "touch ran").refused(cause);
+    }
+    run(&mut project.vmtool(&["tool", "read", "{"])).refused("bad arguments for read");
+    run(&mut project.vmtool(&["tool", "write", r#"{"path": "ran"}"#])).refused("missing field `content`");
+    project.configure("\nmemroy = '2G'\n");
+    project.exec(&[], "touch ran").refused("config.toml, line 3: unknown key `memroy`");
+    assert!(!project.workspace.join("ran").exists());
+}
+
+#[test]
+fn auto_takes_kvm_only_where_it_is_usable_and_kvm_never_falls_back() {
+    let project = Project::default();
+    let status = |backend| serde_json::from_str::<Value>(&run(&mut project.vmtool(&["status", "--json", "--backend", backend])).stdout).unwrap();
+    let (auto, kvm) = (status("auto"), status("kvm"));
+    match auto["kvmUnavailable"].as_str() {
+        None => assert_eq!((&auto["machine"], &kvm["canRun"]), (&json!("kvm"), &json!(true))),
+        Some(why) => {
+            assert_eq!((&auto["machine"], &kvm["canRun"]), (&json!("qemu"), &json!(false)));
+            project.exec(&["--backend", "kvm"], "true").refused(why);
+        }
+    }
+}
+
+#[test]
+fn without_qemu_every_call_fails_with_the_cure() {
+    let mut project = Project::default();
+    project.env.insert("PATH".into(), "/nowhere".into());
+    project.exec(&["--backend", "qemu"], "true").refused("apt-get install qemu-system-x86");
+    assert_eq!(run(&mut project.vmtool(&["status", "--backend", "qemu"])).code, Some(1));
+    let mut session = project.serve(&["--backend", "qemu"]);
+    let call = session.begin("ls", json!({}));
+    assert!(session.finish(call)["error"]["message"].as_str().unwrap().contains("qemu-system-x86"));
+}
+
+#[test]
+fn the_first_command_fetches_a_kernel_and_a_broken_one_is_named() {
+    let mut project = Project::default();
+    project.env.remove("XDG_CACHE_HOME");
+    assert_eq!(project.exec(&[], "echo booted").ok(), "booted\n");
+    assert_eq!(project.host("ls ~/.cache/vmtool/kernel"), "stock\n");
+
+    project.host("echo broken | tee ~/.cache/vmtool/kernel/stock/{vmlinux,bzImage}");
+    project.exec(&[], "true").refused("the VM stopped while booting");
+    project.write(project.outside("home/.cache/vmtool/kernel/tuned.bzImage"), "broken");
+    project.exec(&[], "true").refused("cannot use the tuned kernel");
+}

@@ -1,0 +1,57 @@
+//! Random operations by the host and by the guest, after each of which both must see the same tree.
+
+use vmtool_tests::Project;
+
+const VIEW: &str = "find . -printf '%p %y %m %s %n %T@ %l\\n' | LC_ALL=C sort; grep -ra '' . | LC_ALL=C sort; for p in {a,b,c}{,/a,/b,/c}; do if [ -e $p ]; then echo $p; fi; done";
+
+/// SplitMix64, so that a seed names the same run for ever.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (mixed ^ mixed >> 31) % bound
+    }
+
+    /// From so few names that operations keep meeting each other's results.
+    fn path(&mut self) -> String {
+        (0..=self.below(5) / 2).map(|_| ["a", "b", "c"][usize::try_from(self.below(3)).unwrap()]).collect::<Vec<_>>().join("/")
+    }
+
+    fn operation(&mut self) -> String {
+        let (path, other, number) = (self.path(), self.path(), self.below(900) + 100);
+        match self.below(14) {
+            0 | 1 => format!("echo {number} > {path}"),
+            2 => format!("echo {number} >> {path}"),
+            3 => format!("echo {number} 1<> {path} && touch -d @1000 {path}"),
+            4 => format!("echo {number} > new && mv -T new {path}"),
+            5..=7 => format!("mkdir -p {path}"),
+            8 => format!("rm -r {path}"),
+            9 | 10 => format!("mv -T {path} {other}"),
+            11 => format!("ln -T {path} {other}"),
+            12 => format!("ln -sT {} {other}", &path[..1]),
+            _ => format!("chmod {} {path}", [700, 755][usize::from(number % 2 == 0)]),
+        }
+    }
+}
+
+pub fn compare_views(seed: u64, steps: u32, options: &[&str]) {
+    let project = Project::default();
+    let mut session = project.serve(options);
+    let (mut random, mut history) = (Random(seed), Vec::new());
+    for _ in 0..steps {
+        let mut batch = || (0..random.below(5)).map(|_| format!("({}) 2>/dev/null || true\n", random.operation())).collect::<String>();
+        let (on_host, in_guest) = (batch(), batch());
+        project.host(&on_host);
+        let seen = session.sh(&format!("{in_guest}{VIEW}"));
+        history.push(format!("host:\n{on_host}guest:\n{in_guest}"));
+        assert_eq!(seen, project.host(VIEW), "seed {seed}, after:\n{}", history[history.len().saturating_sub(4)..].concat());
+    }
+}
+
+#[test]
+fn both_sides_agree_after_every_call() {
+    compare_views(1, 80, &[]);
+}

@@ -1,0 +1,26 @@
+//! The long forms of other tests, for `scripts/test --full`.
+
+use crate::{conformance, model, workspace};
+
+#[test]
+fn long_fsx_runs_pass() {
+    conformance::fsx(&[2, 3, 4], 10_000);
+}
+
+#[test]
+fn cpythons_os_and_shutil_tests_differ_only_as_documented() {
+    assert_eq!(conformance::cpython("test_os test_shutil", 300), [""; 0]);
+}
+
+#[test]
+fn both_sides_agree_over_more_seeds() {
+    model::compare_views(2, 300, &[]);
+    model::compare_views(3, 150, &["--strict-sync"]);
+}
+
+#[test]
+fn memory_grows_no_faster_than_the_files_seen() {
+    let (small, large) = (workspace::walk_under_a_low_limit(20_000), workspace::walk_under_a_low_limit(200_000));
+    println!("the VMM's heap: {small} KiB for 20,000 files, {large} KiB for 200,000");
+    assert!(large <= small * 10);
+}
