@@ -57,6 +57,8 @@ prepare_test_user() {
     ln -s rustup "$tools/cargo/bin/cargo"
     ln -s rustup "$tools/cargo/bin/rustc"
   fi
+  # rustup and cargo make folders of their own there.
+  chown "$test_user:" "$tools"/{rustup,cargo}
 }
 
 # Replaces the staged copy of the binary and of the tests' data.
@@ -72,7 +74,7 @@ as_user() {
   local switch=() rust=("RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}" "CARGO_HOME=${CARGO_HOME:-$HOME/.cargo}") cargo
   cargo=$(command -v cargo)
   if [[ -n $test_user ]]; then
-    switch=(setpriv --reuid="$test_user" --regid="$test_user" --init-groups)
+    switch=(setpriv --reuid="$test_user" --regid="$test_user" --clear-groups)
     rust=("RUSTUP_HOME=$tools/rustup" "CARGO_HOME=$tools/cargo")
     cargo=$tools/cargo/bin/cargo
   fi

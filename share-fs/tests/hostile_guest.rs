@@ -30,7 +30,13 @@ impl Guest {
         }
         symlink(&outside, share.join("out")).unwrap();
         symlink("../outside/f", share.join("f")).unwrap();
-        let options = Options { descriptor_budget: 8, watch_budget: 2, strict: false, eager_attributes: true, replay_groups: REPLAY_GROUPS };
+        let options = Options {
+            descriptor_budget: 8,
+            watch_budget: 2,
+            strict: false,
+            eager_attributes: true,
+            replay_groups: REPLAY_GROUPS,
+        };
         let server = Server::new(vec![Share { path: share, layers }], options).unwrap();
         let mut guest = Self { folder, server, root: 0, group: 0 };
         guest.root = guest.look_up(wire::ROOT, "0").unwrap();
@@ -50,7 +56,8 @@ impl Guest {
     }
 
     fn look_up(&mut self, parent: u64, name: &str) -> Result<u64, i32> {
-        self.send(opcode::LOOKUP, parent, &[name.as_bytes(), &[0]]).map(|entry| wire::EntryOut::read_from_bytes(&entry).unwrap().node)
+        self.send(opcode::LOOKUP, parent, &[name.as_bytes(), &[0]])
+            .map(|entry| wire::EntryOut::read_from_bytes(&entry).unwrap().node)
     }
 
     fn make_folder(&mut self, parent: u64, name: &str) -> Result<Vec<u8>, i32> {
@@ -65,9 +72,16 @@ impl Guest {
 /// Everything about a tree that a change would alter.
 fn snapshot(path: &Path) -> String {
     let stat = path.symlink_metadata().unwrap();
-    let mut children: Vec<_> = if stat.is_dir() { path.read_dir().unwrap().map(|entry| snapshot(&entry.unwrap().path())).collect() } else { vec![] };
+    let mut children: Vec<_> = if stat.is_dir() {
+        path.read_dir().unwrap().map(|entry| snapshot(&entry.unwrap().path())).collect()
+    } else {
+        vec![]
+    };
     children.sort();
-    format!("{path:?} {:?} {children:?}", (stat.mode(), stat.nlink(), stat.len(), stat.ctime(), stat.ctime_nsec(), stat.modified().unwrap()))
+    format!(
+        "{path:?} {:?} {children:?}",
+        (stat.mode(), stat.nlink(), stat.len(), stat.ctime(), stat.ctime_nsec(), stat.modified().unwrap())
+    )
 }
 
 #[test]
@@ -85,7 +99,10 @@ fn a_symlink_is_never_followed() {
     let (to_folder, to_file) = (guest.look_up(guest.root, "out").unwrap(), guest.look_up(guest.root, "f").unwrap());
     assert_eq!(guest.look_up(to_folder, "f"), Err(libc::ENOTDIR));
     assert_eq!(guest.write(to_file), Err(libc::EINVAL));
-    assert_eq!(guest.send(opcode::READ, to_file, &[wire::IoIn { size: 9, ..Default::default() }.as_bytes()]), Err(libc::EINVAL));
+    assert_eq!(
+        guest.send(opcode::READ, to_file, &[wire::IoIn { size: 9, ..Default::default() }.as_bytes()]),
+        Err(libc::EINVAL)
+    );
     let chmod = wire::SetattrIn { valid: wire::set::MODE, mode: 0o777, ..Default::default() };
     assert_eq!(guest.send(opcode::SETATTR, to_file, &[chmod.as_bytes()]), Err(libc::EOPNOTSUPP));
 }
@@ -112,7 +129,8 @@ fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
 
 /// Sends each attempt in the shape that its opcode takes. Returns all that came back.
 fn attack(guest: &mut Guest, attempts: Vec<Attempt>) -> Vec<u8> {
-    let mut nodes: Vec<_> = ["d", "f", "out"].iter().filter_map(|name| guest.look_up(guest.root, name).ok()).chain([guest.root, wire::ROOT]).collect();
+    let mut nodes = vec![guest.root, wire::ROOT];
+    nodes.extend(["d", "f", "out"].iter().filter_map(|name| guest.look_up(guest.root, name).ok()));
     let mut heard = Vec::new();
     for (code, node, target, number, [first, second]) in attempts {
         let (node, target, wide) = (nodes[node % nodes.len()], nodes[target % nodes.len()], u64::from(number));
@@ -127,8 +145,12 @@ fn attack(guest: &mut Guest, attempts: Vec<Attempt>) -> Vec<u8> {
             opcode::LINK => [target.as_bytes(), &one].concat(),
             opcode::RENAME => [target.as_bytes(), &two].concat(),
             opcode::RENAME2 => [[target, wide % 8].as_bytes(), &two].concat(),
-            opcode::READ | opcode::WRITE | opcode::READDIR | opcode::READDIRPLUS => [io.as_bytes(), &[b'x'; 64]].concat(),
-            opcode::SETATTR => wire::SetattrIn { valid: number, mode: 0o777, size: wide % 99, ..Default::default() }.as_bytes().to_vec(),
+            opcode::READ | opcode::WRITE | opcode::READDIR | opcode::READDIRPLUS => {
+                [io.as_bytes(), &[b'x'; 64]].concat()
+            }
+            opcode::SETATTR => wire::SetattrIn { valid: number, mode: 0o777, size: wide % 99, ..Default::default() }
+                .as_bytes()
+                .to_vec(),
             opcode::COPY_FILE_RANGE => copy.as_bytes().to_vec(),
             _ => [wide % 99; 8].as_bytes().to_vec(),
         };

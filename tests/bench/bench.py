@@ -78,6 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--files", type=int, default=6000, help="source files in the repository (default: 6000)")
     parser.add_argument("--rounds", type=int, default=5, help="the median of so many counts (default: 5)")
+    parser.add_argument("--cpus", type=int, default=1, help="processors of each guest (default: 1)")
     parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
     parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd out")
     parser.add_argument("--only", action="append", choices=WORKLOADS, help="run only this workload")
@@ -89,7 +90,7 @@ def main() -> None:
         # Not in /tmp, which may be in RAM.
         work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=Path.home())))
         make_inputs(work, options.files)
-        ours = Vmtool(work / "ours", status["machine"])
+        ours = Vmtool(work / "ours", status["machine"], options.cpus)
         cleanup.callback(ours.stop)
         ours.sh("cp inputs/* /tmp")
         places = {"disk": Place(ours, "/tmp"), "ours": Place(ours, "/workspace")}
@@ -102,7 +103,7 @@ def main() -> None:
             place.run("prepare", "all")
 
         how = "hardware virtualisation" if status["machine"] == "kvm" else "under emulation"
-        print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.files} files, median of {options.rounds}\n")
+        print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
         print("| Workload | Guest's disk | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
         wanted = set(options.only or WORKLOADS)
         for workload in WORKLOADS:

@@ -10,7 +10,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-CPUS = 2
 MEMORY_MIB = 4096
 VIRTIOFSD_MODES = ("auto", "always")
 
@@ -20,8 +19,9 @@ def start(command: list[str], **options: Any) -> subprocess.Popen[str]:
 
 
 class Vmtool:
-    def __init__(self, workspace: Path, backend: str) -> None:
-        options = [f"--workspace={workspace}", f"--backend={backend}", f"--cpus={CPUS}", f"--memory={MEMORY_MIB}"]
+    def __init__(self, workspace: Path, backend: str, cpus: int) -> None:
+        self.cpus = cpus
+        options = [f"--workspace={workspace}", f"--backend={backend}", f"--cpus={cpus}", f"--memory={MEMORY_MIB}"]
         self.process = start([os.environ["VMTOOL_BIN"], "serve", "--root", *options])
 
     def call(self, method: str, params: dict[str, str]) -> tuple[Any, str]:
@@ -66,18 +66,19 @@ class Peer:
         disk = work / "disk"
         subprocess.run(["/sbin/mke2fs", "-qF", "-text4", "-O^has_journal,^metadata_csum", disk, "32G"], check=True, stdout=subprocess.DEVNULL)
         command = [
-            "qemu-system-x86_64", "-accel", "kvm" if machine == "kvm" else "tcg", "-smp", str(CPUS), "-m", str(MEMORY_MIB),
+            "qemu-system-x86_64", "-accel", "kvm" if machine == "kvm" else "tcg", "-smp", str(like.cpus), "-m", str(MEMORY_MIB),
             "-cpu", like.emulator_option("-cpu") or "host", "-M", "microvm,acpi=on,memory-backend=ram",
             "-object", f"memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on",
-            "-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio", "-global", "virtio-mmio.force-legacy=false",
+            "-nodefaults", "-no-reboot", "-display", "none", "-serial", f"file:{work}/console", "-global", "virtio-mmio.force-legacy=false",
             "-kernel", str(kernel / "vmlinux"), "-initrd", str(self.make_initrd(work / "initrd", kernel)),
             "-append", like.emulator_option("-append") or "console=ttyS0 quiet panic=-1 reboot=t mitigations=off init_on_alloc=0",
             "-drive", f"id=disk,file={disk},format=raw,if=none,cache=unsafe", "-device", "virtio-blk-device,drive=disk",
+            "-chardev", "stdio,id=commands", "-device", "virtio-serial-device", "-device", "virtconsole,chardev=commands",
         ]
         for tag in shares:
             command += ["-chardev", f"socket,id={tag},path={work}/{tag}.sock"]
             command += ["-device", f"vhost-user-fs-device,queue-size=1024,tag={tag},chardev={tag}"]
-        self.process = start(command)
+        self.process = start(command, stderr=(work / "qemu.log").open("w"))
         self.read_until_done("boot")
 
     @staticmethod
@@ -123,6 +124,7 @@ class Peer:
         return self.read_until_done(command)
 
     def stop(self) -> None:
-        for process in [self.process, *self.daemons]:
+        for process in [*self.daemons, self.process]:
             process.kill()
+        for process in [*self.daemons, self.process]:
             process.wait()

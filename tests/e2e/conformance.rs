@@ -16,12 +16,23 @@ fn differences(project: &Project, script: &str, parse: fn(&str) -> Verdicts, at_
     assert!(passed >= at_least, "only {passed} cases pass on the host itself: {on_host:?}");
     println!("{passed} cases pass on the host; the guest printed:\n{printed}");
     let differing = on_host.iter().filter(|(name, verdict)| in_guest.get(*name) != Some(verdict));
-    differing.map(|(name, verdict)| format!("{name}: {verdict} -> {}", in_guest.get(name).map_or("missing", String::as_str))).collect()
+    differing
+        .map(|(name, verdict)| format!("{name}: {verdict} -> {}", in_guest.get(name).map_or("missing", String::as_str)))
+        .collect()
 }
 
 pub fn fsx(seeds: &[u32], operations: u32) {
     let project = Project::default();
-    let weights = ["close_open", "invalidate", "fsync", "posix_fallocate", "punch_hole", "sendfile", "posix_fadvise", "copy_file_range"];
+    let weights = [
+        "close_open",
+        "invalidate",
+        "fsync",
+        "posix_fallocate",
+        "punch_hole",
+        "sendfile",
+        "posix_fadvise",
+        "copy_file_range",
+    ];
     project.write("fsx.toml", format!("[weights]\n{}", weights.map(|name| format!("{name} = 1\n")).concat()));
     let mut session = project.serve(&[]);
     for seed in seeds {
@@ -34,7 +45,9 @@ pub fn fsx(seeds: &[u32], operations: u32) {
 /// The differences in these modules of CPython's tests.
 pub fn cpython(modules: &str, at_least: usize) -> Vec<String> {
     let parse = |printed: &str| {
-        let verdict = |line: &str| Some((line.strip_prefix("case ")?.split_once(' ')?.0.to_owned(), line.rsplit(' ').next()?.to_owned()));
+        let verdict = |line: &str| {
+            Some((line.strip_prefix("case ")?.split_once(' ')?.0.to_owned(), line.rsplit(' ').next()?.to_owned()))
+        };
         printed.lines().filter_map(verdict).collect()
     };
     let project = Project::default();
@@ -46,20 +59,29 @@ class Result(unittest.TextTestResult):
     addError = addFailure
 suite = unittest.defaultTestLoader.loadTestsFromNames('test.' + name for name in sys.argv[1:])
 unittest.TextTestRunner(sys.stdout, resultclass=Result, verbosity=0).run(suite)";
-    let script = format!("mkdir tmp\ncat > run.py <<'END'\n{runner}\nEND\nTMPDIR=$PWD/tmp /usr/bin/python3 -u run.py {modules}");
+    let script =
+        format!("mkdir tmp\ncat > run.py <<'END'\n{runner}\nEND\nTMPDIR=$PWD/tmp /usr/bin/python3 -u run.py {modules}");
     differences(&project, &script, parse, at_least)
 }
 
 #[test]
 fn pjdfstest_gives_the_hosts_results() {
     let parse = |printed: &str| {
-        let verdict = |line: &str| line.split_once(' ').filter(|(name, _)| name.contains("::")).map(|(name, rest)| (name.to_owned(), rest.trim().to_owned()));
+        let verdict = |line: &str| {
+            line.split_once(' ')
+                .filter(|(name, _)| name.contains("::"))
+                .map(|(name, rest)| (name.to_owned(), rest.trim().to_owned()))
+        };
         printed.lines().filter_map(verdict).collect()
     };
     let config = "[features]\nposix_fallocate = {}\nrename_ctime = {}\nutime_now = {}\nutimensat = {}\n[settings]\nnaptime = 0.02\n\
         [dummy_auth]\nentries = [['root', 'root'], ['root', 'root'], ['root', 'root']]";
-    let script = format!("echo \"{config}\" > suite.toml; mkdir t; NO_COLOR=1 pjdfstest -c suite.toml -p $PWD/t || true");
-    assert_eq!(differences(&Project::default(), &script, parse, 100), [""; 0]);
+    let script =
+        format!("echo \"{config}\" > suite.toml; mkdir t; NO_COLOR=1 pjdfstest -c suite.toml -p $PWD/t || true");
+    let mut differing = differences(&Project::default(), &script, parse, 200);
+    // The C library knows the limit only for file systems that it can name.
+    differing.retain(|difference| difference != "link::link_count_max: ok -> skipped");
+    assert_eq!(differing, [""; 0]);
 }
 
 #[test]

@@ -28,9 +28,17 @@ fn secrets_reach_no_command_and_no_helper_process() {
     let given = session.begin("exec", json!({"command": "env", "env": project.env}));
     session.finish(given);
     let everywhere = "cat /proc/[0-9]*/environ /proc/cmdline 2>/dev/null | tr '\\0' '\\n'";
-    for env in [project.exec(&[], "env").ok(), session.output(given), session.sh(everywhere), session.text("bash", json!({"command": "env"}))] {
+    for env in [
+        project.exec(&[], "env").ok(),
+        session.output(given),
+        session.sh(everywhere),
+        session.text("bash", json!({"command": "env"})),
+    ] {
         assert!(!env.contains("canary") && !env.contains("ghp_") && !env.contains("TMPDIR"), "{env}");
-        assert!(["KEYBOARD_LAYOUT=kept", "GIT_AUTHOR_NAME=kept", "PWD=/workspace"].iter().all(|kept| env.contains(kept)), "{env}");
+        assert!(
+            ["KEYBOARD_LAYOUT=kept", "GIT_AUTHOR_NAME=kept", "PWD=/workspace"].iter().all(|kept| env.contains(kept)),
+            "{env}"
+        );
     }
     let helpers = vmtool_tests::descendants(session.child.id());
     assert!(helpers.iter().any(|(_, command)| command.contains("__vmm")));
@@ -42,7 +50,10 @@ fn secrets_reach_no_command_and_no_helper_process() {
 
     for flags in [&["status"][..], &["status", "--json"]] {
         let status = run(&mut project.vmtool(flags)).ok();
-        assert!(["DEMO_API_KEY", "INNOCENT_COPY", "SHAPED", "DATABASE"].iter().all(|name| status.contains(name)), "{status}");
+        assert!(
+            ["DEMO_API_KEY", "INNOCENT_COPY", "SHAPED", "DATABASE"].iter().all(|name| status.contains(name)),
+            "{status}"
+        );
         assert!(!status.contains("canary") && !status.contains("KEYBOARD"), "{status}");
     }
 }
@@ -52,7 +63,10 @@ fn config_and_flags_deny_more_and_allow_by_name() {
     let project = project_with_secrets();
     let script = "echo $DEMO_API_KEY, $KEYBOARD_LAYOUT, $GIT_AUTHOR_NAME, $SSH_AUTH_SOCK, $SET";
     project.configure("[env]\nallow = ['DEMO_*']\ndeny = ['keyboard_layout']\n");
-    assert_eq!(project.exec(&["--env", "SSH_AUTH_SOCK", "--env", "SET=a=b"], script).ok(), "canary-value, , kept, /run/canary.sock, a=b\n");
+    assert_eq!(
+        project.exec(&["--env", "SSH_AUTH_SOCK", "--env", "SET=a=b"], script).ok(),
+        "canary-value, , kept, /run/canary.sock, a=b\n"
+    );
     project.configure("[env]\nmode = 'allowlist'\nallow = ['KEYBOARD_LAYOUT']\n");
     assert_eq!(project.exec(&[], script).ok(), ", kept, , ,\n");
 }

@@ -18,7 +18,12 @@ fn a_timeout_kills_the_whole_tree_and_exits_124() {
 fn large_output_reaches_a_slow_reader_whole_in_bounded_memory() {
     let project = Project::default();
     let script = "touch started; seq 2000000; seq 2000000 >&2; head -c 64M /dev/urandom > b; dd if=b bs=4M status=none";
-    let mut child = project.vmtool(&["exec", "--", "sh", "-c", script]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = project
+        .vmtool(&["exec", "--", "sh", "-c", script])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     wait_until("the command starts", 600, || project.workspace.join("started").exists());
     std::thread::sleep(std::time::Duration::from_secs(3));
     assert!(!project.workspace.join("b").exists(), "the command ran ahead of its reader");
@@ -51,12 +56,19 @@ fn a_live_session_runs_commands_and_tools_for_other_processes() {
     assert_eq!(project.host("stat -c %a $XDG_RUNTIME_DIR/vmtool"), "700\n");
     let id = status["sessions"][0]["id"].as_str().unwrap();
 
-    let outcome = project.exec(&["--session", id, "--env", "MY_TOKEN=named"], "cat /tmp/mark; echo $MY_TOKEN > /dev/stderr; exit 3");
+    let outcome = project
+        .exec(&["--session", id, "--env", "MY_TOKEN=named"], "cat /tmp/mark; echo $MY_TOKEN > /dev/stderr; exit 3");
     assert_eq!((outcome.code, &*outcome.stdout, &*outcome.stderr), (Some(3), "same-vm\n", "named\n"));
-    assert_eq!(run(&mut project.vmtool(&["tool", "read", r#"{"path": "/tmp/mark"}"#, "--session", id])).ok(), "same-vm\n");
+    assert_eq!(
+        run(&mut project.vmtool(&["tool", "read", r#"{"path": "/tmp/mark"}"#, "--session", id])).ok(),
+        "same-vm\n"
+    );
     let vmtool = format!("{} exec --session {id} --", vmtool_tests::setting("VMTOOL_BIN"));
     assert_eq!(project.host(&format!("seq 300000 | {vmtool} cat | cksum")), project.host("seq 300000 | cksum"));
-    assert_eq!(project.host(&format!("{vmtool} printf %s $'\\xff a\\n' '$HOME' | od -An -c")), project.host("printf '\\xff a\\n$HOME' | od -An -c"));
+    assert_eq!(
+        project.host(&format!("{vmtool} printf %s $'\\xff a\\n' '$HOME' | od -An -c")),
+        project.host("printf '\\xff a\\n$HOME' | od -An -c")
+    );
 
     let code = |words: &[&str]| run(project.vmtool(&["exec", "--session", id]).args(words)).code;
     assert_eq!(code(&["--", "no-such-program"]), Some(127));
@@ -64,7 +76,8 @@ fn a_live_session_runs_commands_and_tools_for_other_processes() {
     assert_eq!(code(&["--", "sh", "-c", "kill -TERM $$"]), Some(143));
     assert_eq!(code(&["--timeout", "0.5", "--", "sleep", "600"]), Some(124));
 
-    let mut client = project.vmtool(&["exec", "--session", id, "--", "sh", "-c", "touch up; exec sleep 601"]).spawn().unwrap();
+    let mut client =
+        project.vmtool(&["exec", "--session", id, "--", "sh", "-c", "touch up; exec sleep 601"]).spawn().unwrap();
     wait_until("the command starts", 600, || project.workspace.join("up").exists());
     assert_eq!(descendants(client.id()), []);
     client.kill().and_then(|()| client.wait()).unwrap();

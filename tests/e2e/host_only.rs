@@ -45,7 +45,10 @@ fn bad_input_is_refused_with_its_cause_and_runs_nothing() {
 #[test]
 fn auto_takes_kvm_only_where_it_is_usable_and_kvm_never_falls_back() {
     let project = Project::default();
-    let status = |backend| serde_json::from_str::<Value>(&run(&mut project.vmtool(&["status", "--json", "--backend", backend])).stdout).unwrap();
+    let status = |backend| {
+        serde_json::from_str::<Value>(&run(&mut project.vmtool(&["status", "--json", "--backend", backend])).stdout)
+            .unwrap()
+    };
     let (auto, kvm) = (status("auto"), status("kvm"));
     match auto["kvmUnavailable"].as_str() {
         None => assert_eq!((&auto["machine"], &kvm["canRun"]), (&json!("kvm"), &json!(true))),

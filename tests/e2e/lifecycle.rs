@@ -22,7 +22,9 @@ fn a_killed_vmtool_leaves_nothing_behind_at_any_moment() {
         let helpers = descendants(session.child.id());
         assert_ne!(project.leftovers(), "", "a live session has a socket");
         kill(session.child.id());
-        wait_until(&format!("{helpers:?} end after a kill during {moment}"), 5, || !helpers.iter().any(|(pid, _)| is_alive(*pid)));
+        wait_until(&format!("{helpers:?} end after a kill during {moment}"), 5, || {
+            !helpers.iter().any(|(pid, _)| is_alive(*pid))
+        });
         assert_eq!(project.leftovers(), "");
         assert_eq!(project.host("find . \"$XDG_CACHE_HOME/vmtool\" -maxdepth 1 ! -type d"), "");
     }
@@ -51,8 +53,8 @@ fn a_vm_that_dies_fails_its_calls_and_is_replaced_with_a_notice() {
     assert!(session.finish(running)["error"]["message"].as_str().unwrap().contains("the VM stopped during this call"));
     wait_until("its emulator ends too", 5, || !old.iter().any(|(pid, _)| is_alive(*pid)));
 
-    let text = session.text("bash", json!({"command": "ls kept /tmp"}));
-    assert!(text.starts_with("kept\n\n/tmp:\n\n\n[vmtool: The VM had stopped, so a new VM was started."), "{text}");
+    let text = session.text("bash", json!({"command": "ls kept; ! test -e /tmp/lost"}));
+    assert!(text.starts_with("kept\n\n\n[vmtool: The VM had stopped, so a new VM was started."), "{text}");
     assert_eq!(session.notices.len(), 1);
 }
 

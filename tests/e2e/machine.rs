@@ -7,7 +7,8 @@ use vmtool_tests::{Project, run, setting};
 fn exec_carries_three_streams_and_the_exit_code_on_several_processors() {
     let project = Project::default();
     project.write("input", "from stdin\n");
-    let mut command = project.vmtool(&["exec", "--cpus", "3", "--memory", "512M", "--", "sh", "-c", "cat; nproc >&2; exit 7"]);
+    let mut command =
+        project.vmtool(&["exec", "--cpus", "3", "--memory", "512M", "--", "sh", "-c", "cat; nproc >&2; exit 7"]);
     let outcome = run(command.stdin(std::fs::File::open(project.workspace.join("input")).unwrap()));
     assert_eq!((outcome.code, &*outcome.stdout, &*outcome.stderr), (Some(7), "from stdin\n", "3\n"));
 }
@@ -28,7 +29,10 @@ fn a_served_session_uses_every_device() {
     project.write("given", "host again\n");
     assert_eq!(session.sh("cat given"), "host again\n");
 
-    assert_eq!(session.sh("cat /sys/class/misc/hw_random/rng_current; head -c 300 /dev/hwrng | wc -c"), "virtio_rng.0\n300\n");
+    assert_eq!(
+        session.sh("cat /sys/class/misc/hw_random/rng_current; head -c 300 /dev/hwrng | wc -c"),
+        "virtio_rng.0\n300\n"
+    );
     session.sh("seq 400000 > /tmp/disk; sync; echo 3 > /proc/sys/vm/drop_caches");
     assert_eq!(session.sh("cat /tmp/disk"), project.host("seq 400000"));
 }
@@ -36,8 +40,12 @@ fn a_served_session_uses_every_device() {
 #[test]
 fn the_guest_powers_off_and_its_console_is_heard() {
     let project = Project::default();
-    let power_off = "echo '<0>last words' > /dev/kmsg; exec python3 -ISc 'import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)'";
+    let power_off =
+        "echo '<0>last words' > /dev/kmsg; exec python3 -ISc 'import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)'";
     let outcome = project.exec(&["--root", "--cpus", "1"], power_off);
-    assert!(["last words", "Power down", "exit status: 0"].iter().all(|said| outcome.stderr.contains(said)), "{outcome:?}");
+    assert!(
+        ["last words", "Power down", "exit status: 0"].iter().all(|said| outcome.stderr.contains(said)),
+        "{outcome:?}"
+    );
     outcome.refused("the VM stopped during this call");
 }

@@ -17,7 +17,10 @@ impl Random {
 
     /// From so few names that operations keep meeting each other's results.
     fn path(&mut self) -> String {
-        (0..=self.below(5) / 2).map(|_| ["a", "b", "c"][usize::try_from(self.below(3)).unwrap()]).collect::<Vec<_>>().join("/")
+        (0..=self.below(5) / 2)
+            .map(|_| ["a", "b", "c"][usize::try_from(self.below(3)).unwrap()])
+            .collect::<Vec<_>>()
+            .join("/")
     }
 
     fn operation(&mut self) -> String {
@@ -42,12 +45,19 @@ pub fn compare_views(seed: u64, steps: u32, options: &[&str]) {
     let mut session = project.serve(options);
     let (mut random, mut history) = (Random(seed), Vec::new());
     for _ in 0..steps {
-        let mut batch = || (0..random.below(5)).map(|_| format!("({}) 2>/dev/null || true\n", random.operation())).collect::<String>();
+        let mut batch = || {
+            (0..random.below(5)).map(|_| format!("({}) 2>/dev/null || true\n", random.operation())).collect::<String>()
+        };
         let (on_host, in_guest) = (batch(), batch());
         project.host(&on_host);
         let seen = session.sh(&format!("{in_guest}{VIEW}"));
         history.push(format!("host:\n{on_host}guest:\n{in_guest}"));
-        assert_eq!(seen, project.host(VIEW), "seed {seed}, after:\n{}", history[history.len().saturating_sub(4)..].concat());
+        assert_eq!(
+            seen,
+            project.host(VIEW),
+            "seed {seed}, after:\n{}",
+            history[history.len().saturating_sub(4)..].concat()
+        );
     }
 }
 

@@ -9,13 +9,38 @@ fn what_is_read_only_stays_so_for_a_root_who_remounts_it() {
     let snapshot = "find . ../data ../single -printf '%p %m %s %T@ %C@\\n'";
     let before = project.host(snapshot);
     let data = project.outside("data");
-    let options = ["--root", "--read-only", "--mount", data.to_str().unwrap(), "--mount", "../out:/mnt/out:rw", "--mount", "../single:/mnt/one"];
+    let options = [
+        "--root",
+        "--read-only",
+        "--mount",
+        data.to_str().unwrap(),
+        "--mount",
+        "../out:/mnt/out:rw",
+        "--mount",
+        "../single:/mnt/one",
+    ];
     let mut session = project.serve(&options);
-    assert_eq!(session.sh(&format!("cat f {}/f /mnt/one; ls $(dirname $(readlink /mnt/one))", data.display())), "a\na\na\nsingle\n");
+    assert_eq!(
+        session.sh(&format!("cat f {}/f /mnt/one; ls $(dirname $(readlink /mnt/one))", data.display())),
+        "a\na\na\nsingle\n"
+    );
 
     for folder in ["/workspace", data.to_str().unwrap()] {
         session.sh(&format!("mount -o remount,bind,rw {folder}"));
-        for change in ["echo b > f", "echo b >> f", "touch f", "touch new", "mkdir new", "ln f new", "ln -s f new", "mv f new", "rm f", "chmod 777 f", "chown 1 f", "fallocate -l 9 f"] {
+        for change in [
+            "echo b > f",
+            "echo b >> f",
+            "touch f",
+            "touch new",
+            "mkdir new",
+            "ln f new",
+            "ln -s f new",
+            "mv f new",
+            "rm f",
+            "chmod 777 f",
+            "chown 1 f",
+            "fallocate -l 9 f",
+        ] {
             let said = session.sh(&format!("cd {folder}; ! ({change}) 2>&1"));
             assert!(said.contains("Read-only file system"), "{change}: {said}");
         }
@@ -33,5 +58,8 @@ fn our_own_folders_are_in_no_share() {
     project.write(project.outside("home/note"), "seen");
     let home = project.outside("home");
     let script = "cat note; ls -A .config; ! mkdir .config/vmtool 2>/dev/null && ! mv .config moved 2>/dev/null";
-    assert_eq!(project.exec(&["--root", "--force-workspace", "--workspace", home.to_str().unwrap()], script).ok(), "seen");
+    assert_eq!(
+        project.exec(&["--root", "--force-workspace", "--workspace", home.to_str().unwrap()], script).ok(),
+        "seen"
+    );
 }

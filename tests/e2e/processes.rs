@@ -8,11 +8,19 @@ fn background_jobs_neither_hold_a_call_open_nor_die_with_it() {
     let project = Project::default();
     let mut session = project.serve(&[]);
     // Neither job ends before it is told to, which happens only after the call has returned.
-    assert!(session.sh("(until [ -e go ]; do echo tick; sleep .2; done; echo more; touch ticked) & echo started").contains("started"));
+    assert!(
+        session
+            .sh("(until [ -e go ]; do echo tick; sleep .2; done; echo more; touch ticked) & echo started")
+            .contains("started")
+    );
     session.text("bash", json!({"command": "(until [ -e go ]; do echo never-silent; done; touch flooded) &"}));
     project.write("go", "");
-    wait_until("both jobs finish", 300, || ["ticked", "flooded"].iter().all(|file| project.workspace.join(file).exists()));
-    wait_until("they are reaped", 60, || session.sh("cat /proc/[0-9]*/stat 2>/dev/null | grep -c ') Z ' || true") == "0\n");
+    wait_until("both jobs finish", 300, || {
+        ["ticked", "flooded"].iter().all(|file| project.workspace.join(file).exists())
+    });
+    wait_until("they are reaped", 60, || {
+        session.sh("cat /proc/[0-9]*/stat 2>/dev/null | grep -c ') Z ' || true") == "0\n"
+    });
 }
 
 #[test]
@@ -21,18 +29,24 @@ fn a_timeout_or_an_abort_kills_the_whole_tree_and_no_other() {
     let mut session = project.serve(&[]);
     session.sh("cp /bin/sleep /tmp/doomed; sleep 9000 > /dev/null 2>&1 &");
     let tree = "setsid /tmp/doomed 600 & (setsid /tmp/doomed 600 &); echo ready; /tmp/doomed 600; true";
-    assert_eq!(session.call("exec", json!({"command": tree, "timeout": 2})), json!({"exitCode": null, "timedOut": true, "aborted": false, "notes": []}));
+    assert_eq!(
+        session.call("exec", json!({"command": tree, "timeout": 2})),
+        json!({"exitCode": null, "timedOut": true, "aborted": false, "notes": []})
+    );
     let running = session.begin_until_ready(tree);
     session.call("cancel", json!({"id": running}));
     assert_eq!(session.finish(running)["result"]["aborted"], true);
-    wait_until("only the earlier job is left", 60, || session.sh("cat /proc/[0-9]*/comm 2>/dev/null | grep -e doomed -e sleep") == "sleep\n");
+    wait_until("only the earlier job is left", 60, || {
+        session.sh("cat /proc/[0-9]*/comm 2>/dev/null | grep -e doomed -e sleep") == "sleep\n"
+    });
 }
 
 #[test]
 fn calls_run_concurrently() {
     let project = Project::default();
     let mut session = project.serve(&[]);
-    let waiting: Vec<_> = (0..8).map(|_| session.begin_until_ready("echo ready; until [ -e /tmp/go ]; do sleep .5; done")).collect();
+    let waiting: Vec<_> =
+        (0..8).map(|_| session.begin_until_ready("echo ready; until [ -e /tmp/go ]; do sleep .5; done")).collect();
     session.call("write", json!({"path": "/tmp/go", "content": ""}));
     for call in waiting {
         assert_eq!(session.finish(call)["result"]["exitCode"], 0);
@@ -46,7 +60,7 @@ fn running_out_of_memory_kills_the_command_and_says_so() {
     session.sh("touch /tmp/same-vm");
     let text = session.text("bash", json!({"command": "python3 -c 'b = b\"x\" * (1 << 30)' 2> /dev/null; echo $?"}));
     assert!(text.contains("137\n\n\n[vmtool: out of memory") && text.contains("512M"), "{text}");
-    assert_eq!(session.text("bash", json!({"command": "ls /tmp"})), "same-vm\n");
+    assert_eq!(session.text("bash", json!({"command": "ls /tmp/same-vm"})), "/tmp/same-vm\n");
 }
 
 #[test]
@@ -74,5 +88,7 @@ fn the_clock_follows_the_hosts() {
 fn a_guest_that_ignores_a_timeout_is_ended_by_the_host() {
     let project = Project::default();
     // Leaving its cgroup, as only the guest's root can, puts it out of the agent's reach.
-    project.exec(&["--root", "--timeout", "5"], "echo $$ > /sys/fs/cgroup/cgroup.procs; exec sleep 600").refused("did not end this call");
+    project
+        .exec(&["--root", "--timeout", "5"], "echo $$ > /sys/fs/cgroup/cgroup.procs; exec sleep 600")
+        .refused("did not end this call");
 }

@@ -21,14 +21,21 @@ fn bad_messages_get_the_standard_errors_and_the_session_goes_on() {
     }
     session.send_line(r#"[{"jsonrpc": "2.0", "method": "nope"}, {"jsonrpc": "2.0", "id": "a", "method": "initialize", "params": {"protocolVersion": 9}}]"#);
     let batch = session.next_message();
-    assert_eq!((batch.as_array().unwrap().len(), &batch[0]["id"], &batch[0]["result"]["protocolVersion"]), (1, &json!("a"), &json!(1)));
-    assert_eq!(session.text("bash", json!({"command": "true", "timeout": 0})), "Invalid timeout: must be a finite number of seconds");
+    assert_eq!(
+        (batch.as_array().unwrap().len(), &batch[0]["id"], &batch[0]["result"]["protocolVersion"]),
+        (1, &json!("a"), &json!(1))
+    );
+    assert_eq!(
+        session.text("bash", json!({"command": "true", "timeout": 0})),
+        "Invalid timeout: must be a finite number of seconds"
+    );
 }
 
 #[test]
 fn requests_that_are_piped_in_are_answered() {
     let project = Project::default();
     project.write("requests", r#"{"jsonrpc": "2.0", "id": 1, "method": "ls"}"#);
-    let response: Value = serde_json::from_str(&project.host(&format!("{} serve < requests", setting("VMTOOL_BIN")))).unwrap();
+    let response: Value =
+        serde_json::from_str(&project.host(&format!("{} serve < requests", setting("VMTOOL_BIN")))).unwrap();
     assert_eq!(response["result"], json!({"content": [{"type": "text", "text": "requests"}], "isError": false}));
 }

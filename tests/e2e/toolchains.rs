@@ -38,7 +38,10 @@ fn only_named_parts_of_the_home_and_system_folders_are_shared_and_none_can_be_ch
     let project = project_with_toolchain();
     let mut session = project.serve(&["--root"]);
     assert_eq!(session.sh("tool; cd; find . -type f | sort"), "one\n./.cargo/bin/tool\n./.gitconfig\n");
-    assert_eq!(session.sh("ls -d /etc/shadow /etc/ssh /etc/machine-id /etc/ssl/private /var/log /root/* 2>/dev/null || true"), "");
+    assert_eq!(
+        session.sh("ls -d /etc/shadow /etc/ssh /etc/machine-id /etc/ssl/private /var/log /root/* 2>/dev/null || true"),
+        ""
+    );
     assert_eq!(session.sh("echo 'echo changed' > ~/.cargo/bin/tool; tool; touch /usr/bin/planted"), "changed\n");
     // Not even beneath the overlay.
     let refusals = session.sh("mkdir /mnt; mount -t virtiofs tools /mnt; cd /mnt/0$HOME; ls -A . .cargo; ! cat .netrc 2>/dev/null; rm .cargo/bin/tool 2>&1 || true");
@@ -54,11 +57,21 @@ fn a_toolchain_that_changes_on_the_host_restarts_the_vm_with_a_notice() {
     project.host("touch ~/unrelated ~/.cargo/bin/lock; rm ~/.cargo/bin/lock; ln ~/.cargo/bin/tool ~/another-name");
     assert_eq!(session.text("bash", json!({"command": "ls /tmp/first-vm"})), "/tmp/first-vm\n");
 
-    for (change, command) in [("echo 'echo two' > ~/.cargo/bin/tool", "tool"), ("cp ~/.cargo/bin/tool ~/.cargo/bin/other", "other")] {
+    for (change, command) in
+        [("echo 'echo two' > ~/.cargo/bin/tool", "tool"), ("cp ~/.cargo/bin/tool ~/.cargo/bin/other", "other")]
+    {
         session.sh("! type other 2>/dev/null");
         project.host(change);
         let text = session.text("bash", json!({"command": format!("{command}; ! test -e /tmp/first-vm")}));
-        assert!(text.starts_with("two\n\n\n[vmtool: A toolchain changed on the host") && text.contains(&format!("bin/{command}")), "{text}");
+        assert!(
+            text.starts_with("two\n\n\n[vmtool: A toolchain changed on the host")
+                && text.contains(&format!("bin/{command}")),
+            "{text}"
+        );
     }
     assert_eq!(session.notices.len(), 2, "{:?}", session.notices);
+
+    let running = session.begin_until_ready("tool; echo ready; sleep 600");
+    project.host("rm ~/.cargo/bin/tool");
+    assert!(session.finish(running)["error"]["message"].as_str().unwrap().contains("a toolchain changed on the host"));
 }

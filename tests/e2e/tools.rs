@@ -7,13 +7,24 @@ use vmtool_tests::{Project, run};
 fn the_command_prints_text_or_json_and_exits_by_the_result() {
     let project = Project::default();
     let outcome = run(&mut project.vmtool(&["tool", "read", r#"{"path": "nope"}"#]));
-    assert_eq!((outcome.code, &*outcome.stdout), (Some(1), "ENOENT: no such file or directory, access '/workspace/nope'\n"));
+    assert_eq!(
+        (outcome.code, &*outcome.stdout),
+        (Some(1), "ENOENT: no such file or directory, access '/workspace/nope'\n")
+    );
 
     let mut session = project.serve(&[]);
     let id = session.call("info", json!({}))["id"].as_str().unwrap().to_owned();
-    let tool = |name: &str, arguments: Value, more: &[&str]| run(project.vmtool(&["tool", name, &arguments.to_string(), "--session", &id]).args(more));
-    assert_eq!(tool("write", json!({"path": "a/b.txt", "content": "one\n"}), &[]).ok(), "Successfully wrote to a/b.txt\n");
-    let edited: Value = serde_json::from_str(&tool("edit", json!({"path": "a/b.txt", "oldText": "one", "newText": "two"}), &["--json"]).ok()).unwrap();
+    let tool = |name: &str, arguments: Value, more: &[&str]| {
+        run(project.vmtool(&["tool", name, &arguments.to_string(), "--session", &id]).args(more))
+    };
+    assert_eq!(
+        tool("write", json!({"path": "a/b.txt", "content": "one\n"}), &[]).ok(),
+        "Successfully wrote to a/b.txt\n"
+    );
+    let edited: Value = serde_json::from_str(
+        &tool("edit", json!({"path": "a/b.txt", "oldText": "one", "newText": "two"}), &["--json"]).ok(),
+    )
+    .unwrap();
     assert_eq!((&edited["details"]["diff"], &edited["isError"]), (&json!("-1 one\n+1 two"), &json!(false)));
     assert_eq!(tool("read", json!({"path": "a/b.txt"}), &[]).ok(), "two\n");
     assert_eq!(tool("grep", json!({"pattern": "tw"}), &[]).ok(), "a/b.txt:1: two\n");
@@ -43,7 +54,9 @@ fn paths_name_the_workspace_or_the_guests_own_files() {
 
     let mut session = project.serve(&[]);
     let (real, link) = (real.display(), link.display());
-    for path in ["src/a.ts", "@src/a.ts", "/workspace/src/a.ts", &format!("{real}/src/a.ts"), &format!("{link}/src/a.ts")] {
+    for path in
+        ["src/a.ts", "@src/a.ts", "/workspace/src/a.ts", &format!("{real}/src/a.ts"), &format!("{link}/src/a.ts")]
+    {
         assert_eq!(session.text("read", json!({"path": path})), "inside", "{path}");
     }
     for path in ["../x", "~/.ssh/id_rsa", &format!("{real}/../x"), &format!("{real}2/x")] {
@@ -95,6 +108,10 @@ fn an_exposed_path_is_a_read_only_copy_and_nothing_beside_it_is() {
     session.call("expose", json!({"paths": [skill, planted, project.outside("home")]}));
     assert_eq!(session.text("read", json!({"path": skill.join("SKILL.md")})), "how");
     let skill = skill.display();
-    assert_eq!(session.sh(&format!("cd {skill}; bin/go; ls; ! cat ../secret ../project/planted 2>/dev/null; ! test -w SKILL.md")), "ran\nSKILL.md\nbin\n");
+    assert_eq!(
+        session
+            .sh(&format!("cd {skill}; bin/go; ls; ! cat ../secret ../project/planted 2>/dev/null; ! test -w SKILL.md")),
+        "ran\nSKILL.md\nbin\n"
+    );
     assert_eq!(session.sh(&format!("cat {0}/../secret {0}/../home/.config/vmtool/* 2>/dev/null || true", skill)), "");
 }

@@ -85,7 +85,8 @@ impl Project {
 
     /// Replaces the config file: the machine under test, then `lines`.
     pub fn configure(&self, lines: &str) {
-        let config = format!("backend = \"{}\"\n{lines}", setting("VMTOOL_TEST_BACKEND"));
+        let machine = std::env::var("VMTOOL_TEST_CONFIG").unwrap_or_default();
+        let config = format!("backend = \"{}\"\n{machine}{lines}", setting("VMTOOL_TEST_BACKEND"));
         self.write(self.outside("home/.config/vmtool/config.toml"), config);
     }
 

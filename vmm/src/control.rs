@@ -112,10 +112,19 @@ pub enum Command {
 pub struct Report {
     /// What to refresh in `mounts`.
     pub changes: Vec<Change>,
-    /// Something in `root` that the guest has seen and that has changed since.
-    pub outdated_root: Option<String>,
+    /// Set if `root` no longer is as the guest saw it.
+    pub outdated_root: Option<OutdatedRoot>,
     /// Why changes are found the slow way.
     pub degraded: BTreeSet<Degraded>,
     /// The FUSE requests that `mounts` has served, by kind.
     pub request_counts: BTreeMap<String, u64>,
+}
+
+/// A change under the guest's root.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OutdatedRoot {
+    /// One of the paths that changed.
+    pub path: String,
+    /// Only new names have appeared, so all that the guest has read still holds.
+    pub is_addition: bool,
 }

@@ -14,7 +14,7 @@ use super::{BootError, Step};
 /// Where all shares are, by number.
 pub const SHARES: &str = "/run/vmtool/shares";
 /// As large as the largest request, so that a sequential read takes few of them.
-const READ_AHEAD_KIB: &str = "4096";
+const READ_AHEAD_KIB: &str = "1024";
 
 fn mount_new(kind: &str, source: &str, at: &str, options: &CStr) -> Result<(), BootError> {
     let mounted =

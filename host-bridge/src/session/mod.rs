@@ -19,7 +19,6 @@ pub use command::{Command, Outcome, Sink, Stdio};
 
 use crate::paths::GUEST_WORKSPACE;
 use crate::settings::Settings;
-use crate::text;
 use crate::vm::{BootError, Notify, Vm, VmError, machine};
 use exposed::Exposed;
 
@@ -96,10 +95,12 @@ impl Session {
     }
 
     async fn reason_to_replace(&self, vm: &Vm) -> Option<String> {
-        let report = vm.ask_file_server(FileServer::TakeChanges { poll: true }).await;
-        let Some(report) = report.ok().filter(|_| vm.is_alive()) else { return Some("The VM had stopped".to_owned()) };
-        if let Some(path) = report.outdated_root {
-            return Some(format!("A toolchain changed on the host ({})", text::printable(&path)));
+        let refreshed = vm.ask_file_server(FileServer::TakeChanges { poll: true }).await;
+        if let Some(path) = vm.changed_tool() {
+            return Some(format!("A toolchain changed on the host ({path})"));
+        }
+        if refreshed.is_err() || !vm.is_alive() {
+            return Some("The VM had stopped".to_owned());
         }
         let mut tracked = vm.tracked.lock().await;
         let shown = tracked.as_mut().filter(|shown| shown.index_has_changed())?;
@@ -128,12 +129,8 @@ impl Session {
                 self.settings.memory
             ));
         }
-        if let Some(path) =
-            vm.ask_file_server(FileServer::CloseWriters).await.ok().and_then(|report| report.outdated_root)
-        {
-            let path = text::printable(&path);
-            notes.push(format!("[vmtool: a toolchain changed on the host ({path}) while this call ran; repeat it if that matters. The next call starts a new VM.]"));
-        }
+        // If this fails the VM has gone, and its files are closed anyway.
+        vm.ask_file_server(FileServer::CloseWriters).await.ok();
         notes
     }
 
@@ -174,7 +171,7 @@ impl Session {
     pub async fn info_of(&self, vm: Option<&Vm>) -> Info {
         let mut degraded = Vec::new();
         if let Some(vm) = vm
-            && let Ok(report) = vm.ask_file_server(FileServer::CloseWriters).await
+            && let Ok(report) = vm.ask_file_server(FileServer::TakeChanges { poll: false }).await
         {
             degraded.extend(
                 report

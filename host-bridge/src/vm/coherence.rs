@@ -2,12 +2,11 @@
 //!
 //! One task does it all, so that changes once taken are always delivered, and in order.
 
-use std::collections::BTreeSet;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use tokio::io::BufReader;
+use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -15,8 +14,10 @@ use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::frame;
 use vmtool_protocol::guest::{Action, AgentClient, Refresh};
-use vmtool_share_fs::{Change, ChangeKind, Degraded, FileKind};
+use vmtool_share_fs::{Change, ChangeKind, FileKind};
 use vmtool_vmm::control::{Command, Report};
+
+use crate::text;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// Comparing files costs time, so between calls it happens less often, and takes at most a tenth of a core.
@@ -29,22 +30,33 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 type Request = (Command, oneshot::Sender<Report>);
 
-pub struct Coherence(mpsc::UnboundedSender<Request>);
+pub struct Coherence {
+    requests: mpsc::UnboundedSender<Request>,
+    changed_tool: Arc<Mutex<Option<String>>>,
+}
 
 impl Coherence {
     pub fn start(control: UnixStream, agent: Arc<Client>) -> Self {
-        let (sender, requests) = mpsc::unbounded_channel();
-        let courier =
-            Courier { control: BufReader::new(control), agent, outdated_root: None, degraded: BTreeSet::new() };
-        tokio::spawn(courier.run(requests));
-        Self(sender)
+        let (requests, waiting) = mpsc::unbounded_channel();
+        let changed_tool = Arc::<Mutex<_>>::default();
+        let mut courier = Courier { control: BufReader::new(control), agent, changed_tool: changed_tool.clone() };
+        tokio::spawn(async move {
+            courier.run(waiting).await.ok();
+            // A guest that can no longer be kept up to date must not go on. This ends the VMM.
+            courier.control.shutdown().await
+        });
+        Self { requests, changed_tool }
     }
 
-    /// Returns once any changes have been applied; `None` if the VM has stopped. Once a report has told of an
-    /// outdated root, all later ones do.
+    /// A path under the guest's root that has changed on the host, if any has.
+    pub fn changed_tool(&self) -> Option<String> {
+        self.changed_tool.lock().ok()?.clone()
+    }
+
+    /// Returns once any changes have been applied; `None` if the VM has stopped.
     pub async fn ask(&self, command: Command) -> Option<Report> {
         let (reply, report) = oneshot::channel();
-        self.0.send((command, reply)).ok()?;
+        self.requests.send((command, reply)).ok()?;
         report.await.ok()
     }
 }
@@ -52,12 +64,11 @@ impl Coherence {
 struct Courier {
     control: BufReader<UnixStream>,
     agent: Arc<Client>,
-    outdated_root: Option<String>,
-    degraded: BTreeSet<Degraded>,
+    changed_tool: Arc<Mutex<Option<String>>>,
 }
 
 impl Courier {
-    async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>) -> io::Result<()> {
+    async fn run(&mut self, mut requests: mpsc::UnboundedReceiver<Request>) -> io::Result<()> {
         let (mut next_tick, mut next_poll) = (Instant::now(), Instant::now());
         loop {
             match tokio::time::timeout_at(next_tick, requests.recv()).await {
@@ -88,13 +99,18 @@ impl Courier {
     }
 
     async fn deliver(&mut self, mut report: Report) -> io::Result<Report> {
+        if let Some(outdated) = &report.outdated_root {
+            *self.changed_tool.lock().unwrap_or_else(PoisonError::into_inner) = Some(text::printable(&outdated.path));
+            // A running command would go on with some old files and some new. A mere addition can wait for the next call.
+            if !outdated.is_addition {
+                return Err(io::ErrorKind::StaleNetworkFileHandle.into());
+            }
+        }
         for batch in std::mem::take(&mut report.changes).chunks(BATCH) {
             let refreshed = self.agent.refresh(batch.iter().map(refresh_for).collect());
             tokio::time::timeout(PATIENCE, refreshed).await?.map_err(io::Error::other)?;
         }
-        self.outdated_root = self.outdated_root.take().or(report.outdated_root);
-        self.degraded.append(&mut report.degraded);
-        Ok(Report { outdated_root: self.outdated_root.clone(), degraded: self.degraded.clone(), ..report })
+        Ok(report)
     }
 }
 

@@ -37,10 +37,10 @@ pub fn name(machine: &Machine) -> &'static str {
 }
 
 pub fn default_cpus(machine: &Machine) -> u8 {
-    let most = match machine {
-        Machine::Kvm => 8,
-        // Emulated processors spend much of their time keeping in step with each other.
-        Machine::Qemu(_) => 2,
-    };
-    std::thread::available_parallelism().map_or(1, |count| u8::try_from(count.get()).unwrap_or(most).min(most))
+    let cores = std::thread::available_parallelism().map_or(1, |count| u8::try_from(count.get()).unwrap_or(u8::MAX));
+    match machine {
+        Machine::Kvm => cores.min(8),
+        // Emulated processors spend much of their time keeping in step, and the devices need a core as well.
+        Machine::Qemu(_) => (cores - 1).clamp(1, 2),
+    }
 }

@@ -39,6 +39,10 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 pub enum VmError {
     #[error("the VM stopped during this call {0}\nThe next call starts a new VM.")]
     Stopped(String),
+    #[error(
+        "a toolchain changed on the host ({0}), so the VM was stopped during this call. Repeat it: the next call starts a new VM."
+    )]
+    ToolChanged(String),
     #[error("the VM did not end this call when told to, and was stopped. The next call starts a new VM.")]
     Unresponsive,
     #[error("the VM could not carry out the call: {0}")]
@@ -93,7 +97,7 @@ impl Vm {
     pub async fn ask_file_server(&self, command: Command) -> Result<Report, VmError> {
         match self.coherence.ask(command).await {
             Some(report) => Ok(report),
-            None => Err(VmError::Stopped(self.process.end().await)),
+            None => Err(self.explain_stop().await),
         }
     }
 
@@ -123,10 +127,19 @@ impl Vm {
             answer = request => match answer {
                 Ok(answer) => Ok(answer),
                 Err(ClientError::Call(refusal)) => Err(VmError::Refused(text::printable(refusal.message()).chars().take(1000).collect())),
-                Err(_) => Err(VmError::Stopped(self.process.end().await)),
+                Err(_) => Err(self.explain_stop().await),
             },
             () = overdue => Err(self.give_up().await),
         }
+    }
+
+    pub fn changed_tool(&self) -> Option<String> {
+        self.coherence.changed_tool()
+    }
+
+    async fn explain_stop(&self) -> VmError {
+        let epitaph = self.process.end().await;
+        self.changed_tool().map_or(VmError::Stopped(epitaph), VmError::ToolChanged)
     }
 
     pub async fn give_up(&self) -> VmError {

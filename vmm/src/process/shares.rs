@@ -2,17 +2,20 @@
 
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit};
-use vmtool_share_fs::{Change, Layer, Options, ReadOnly, Server, Share, View};
+use vmtool_share_fs::{Change, ChangeKind, Layer, Options, ReadOnly, Server, Share, View};
 
-use crate::control::{Command, FileSystem, Report, ShareSpec, Spec};
+use crate::control::{Command, FileSystem, Machine, OutdatedRoot, Report, ShareSpec, Spec};
 use crate::virtio::fs::Fs;
 
 /// More would only pin more of the host's kernel memory.
 const MAX_DESCRIPTORS: u64 = 32_768;
 /// For streams, devices and the request in hand.
 const RESERVED_DESCRIPTORS: u64 = 384;
+/// About what an emulated guest takes from one reply to its next request.
+const EMULATED_TURNAROUND: Duration = Duration::from_micros(300);
 
 pub struct Shares {
     pub root: Fs,
@@ -35,9 +38,15 @@ impl Shares {
             eager_attributes: is_mounts,
             replay_groups: spec.replay_groups,
         };
+        let has_spare_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > spec.cpus.into());
+        let patience = if has_spare_core && matches!(spec.machine, Machine::Qemu(_)) {
+            EMULATED_TURNAROUND
+        } else {
+            Duration::ZERO
+        };
         Ok(Self {
-            root: device(&spec.root, options(descriptors / 4, false))?,
-            mounts: device(&spec.mounts, options(descriptors / 4 * 3, true))?,
+            root: device(&spec.root, options(descriptors / 4, false), patience)?,
+            mounts: device(&spec.mounts, options(descriptors / 4 * 3, true), patience)?,
         })
     }
 
@@ -45,8 +54,11 @@ impl Shares {
         let mut report = Report::default();
         if let Command::TakeChanges { poll } = command {
             let mut root = self.root.server();
-            let outdated = root.take_changes(poll).into_iter().find(outdates_root);
-            report.outdated_root = outdated.map(|change| format!("/{}", String::from_utf8_lossy(&change.path)));
+            let outdated = root.take_changes(poll).into_iter().filter(outdates_root).map(|change| OutdatedRoot {
+                is_addition: matches!(change.kind, ChangeKind::Created(_)),
+                path: format!("/{}", String::from_utf8_lossy(&change.path)),
+            });
+            report.outdated_root = outdated.min_by_key(|outdated| outdated.is_addition);
             report.degraded.extend(root.degraded());
         }
         let mut mounts = self.mounts.server();
@@ -78,9 +90,9 @@ fn descriptor_budget() -> io::Result<usize> {
     usize::try_from(limit.saturating_sub(RESERVED_DESCRIPTORS).max(limit / 4)).map_err(io::Error::other)
 }
 
-fn device(file_system: &FileSystem, options: Options) -> io::Result<Fs> {
+fn device(file_system: &FileSystem, options: Options, patience: Duration) -> io::Result<Fs> {
     let server = Server::new(file_system.shares.iter().map(share).collect(), options).map_err(io::Error::other)?;
-    Ok(Fs::new(file_system.tag.clone(), server))
+    Ok(Fs::new(file_system.tag.clone(), server, patience))
 }
 
 fn share(spec: &ShareSpec) -> Share {

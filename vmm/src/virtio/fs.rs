@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use vmtool_share_fs::{Reply, Request, Server};
@@ -18,12 +19,14 @@ const REQUEST_QUEUES: u32 = 1;
 #[derive(Clone)]
 pub struct Fs {
     pub tag: String,
+    /// How long to busy-wait for the next request.
+    patience: Duration,
     server: Arc<Mutex<Server>>,
 }
 
 impl Fs {
-    pub fn new(tag: String, server: Server) -> Self {
-        Self { tag, server: Arc::new(Mutex::new(server)) }
+    pub fn new(tag: String, server: Server, patience: Duration) -> Self {
+        Self { tag, patience, server: Arc::new(Mutex::new(server)) }
     }
 
     pub fn server(&self) -> MutexGuard<'_, Server> {
@@ -42,6 +45,7 @@ impl Device for Fs {
     }
 
     fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
+        queues.last_mut().ok_or(QueueError::Missing)?.patience = self.patience;
         queues.iter_mut().try_for_each(|queue| {
             queue.serve_all(memory, |chain| self.server().handle(&mut chain.readable, &mut chain.writable))
         })

@@ -1,6 +1,8 @@
 //! A virtqueue whose chains come out checked: every buffer lies in guest memory.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::GuestMemoryBackend;
@@ -33,12 +35,14 @@ pub struct Virtqueue {
     ring: Queue,
     interrupt: Arc<dyn Interrupt>,
     has_unannounced: bool,
+    /// How long `serve_all` waits for a further request.
+    pub patience: Duration,
 }
 
 impl Virtqueue {
     pub fn new(ring: Queue, memory: &Memory, interrupt: Arc<dyn Interrupt>) -> Result<Self, QueueError> {
         if ring.is_valid(memory) {
-            Ok(Self { ring, interrupt, has_unannounced: false })
+            Ok(Self { ring, interrupt, has_unannounced: false, patience: Duration::ZERO })
         } else {
             Err(QueueError::Misplaced)
         }
@@ -69,6 +73,16 @@ impl Virtqueue {
         Ok(Some(chain))
     }
 
+    /// Watches the ring for a moment. The guest has not been asked to kick yet, which spares it an exit, and us a
+    /// sleep, if its next request follows at once.
+    fn linger(&self, memory: &Memory) -> Result<(), QueueError> {
+        let deadline = Instant::now() + self.patience;
+        while Instant::now() < deadline && self.ring.avail_idx(memory, Ordering::Acquire)?.0 == self.ring.next_avail() {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
     /// Makes the last chain come out of `pop` again.
     pub fn put_back(&mut self, _chain: Chain<'_>) {
         self.ring.go_to_previous_position();
@@ -97,6 +111,7 @@ impl Virtqueue {
             let written = serve(&mut chain);
             self.complete(memory, &chain, written)?;
             self.announce(memory)?;
+            self.linger(memory)?;
         }
         Ok(())
     }
