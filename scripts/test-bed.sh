@@ -5,7 +5,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 # Root's home folder is closed to others, so what its test user needs is kept elsewhere.
 if ((EUID == 0)); then
-  test_user=vmtool-test
+  test_user="vmtool-test"
   bed=/var/tmp/vmtool-test
 else
   test_user=
