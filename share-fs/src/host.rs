@@ -25,6 +25,7 @@ pub(crate) struct Identity {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub size: u64,
+    pub permissions: u32,
     pub modified: Time,
     pub changed: Time,
 }
@@ -66,7 +67,12 @@ pub(crate) fn stat_at(file: impl AsFd, name: &OsStr, trust_birth_time: bool) -> 
             born: if has_birth_time { time(raw.stx_btime) } else { (0, 0) },
             kind: mode & libc::S_IFMT,
         },
-        stamp: Stamp { size: raw.stx_size, modified: time(raw.stx_mtime), changed: time(raw.stx_ctime) },
+        stamp: Stamp {
+            size: raw.stx_size,
+            permissions: mode & !libc::S_IFMT,
+            modified: time(raw.stx_mtime),
+            changed: time(raw.stx_ctime),
+        },
         accessed: time(raw.stx_atime),
         mode,
         links: raw.stx_nlink,

@@ -17,6 +17,7 @@ from guests import VIRTIOFSD_MODES, Peer, Vmtool
 
 WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
 FILES_PER_FOLDER = 15
+OLD_TIME = 1_600_000_000
 
 
 @dataclass
@@ -37,16 +38,19 @@ def make_tree(root: Path, files: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         lines = (f"static int value_{chance.getrandbits(40):x} = {line};\n" for line in range(chance.randint(10, 220)))
         path.write_text("".join(lines) + ("/* needle */\n" if index == 0 else ""))
+        os.utime(path, (OLD_TIME, OLD_TIME))
 
 
-def make_inputs(work: Path, files: int) -> None:
+def make_inputs(work: Path, files: int, shares: tuple[str, ...]) -> None:
     make_tree(work / "repository", files)
     make_tree(work / "small", 1000)
-    commit = "git init -q; git add .; git -c user.name=bench -c user.email=bench@example.test -c gc.auto=0 commit -qm all; git gc -q"
+    # Judged by size and time alone, the index holds in every copy, and no guest has to hash the files first.
+    commit = "git init -q; git config core.checkStat minimal; git config core.trustctime false; git add .;"
+    commit += " git -c user.name=bench -c user.email=bench@example.test -c gc.auto=0 commit -qm all; git gc -q"
     subprocess.run(["sh", "-ec", commit], cwd=work / "repository", check=True)
     for name in ("repository", "small"):
         subprocess.run(["tar", "-cf", f"{name}.tar", name], cwd=work, check=True)
-    for share in ("ours", *VIRTIOFSD_MODES):
+    for share in shares:
         (work / share / "inputs").mkdir(parents=True)
         subprocess.run(["tar", "-xf", "repository.tar", "-C", share], cwd=work, check=True)
         for source in (work / "repository.tar", work / "small.tar", Path(__file__).with_name("workloads")):
@@ -57,9 +61,10 @@ def measure(workload: str, places: dict[str, Place], rounds: int, ours: Vmtool) 
     """One row of the table. The places take turns, so that a noisy moment falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in places}
     requests: Counter[str] = Counter()
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, place in places.items():
-            place.run("prepare", workload)
+            if turn == 0 or not workload.startswith("warm"):
+                place.run("prepare", workload)
             before = ours.requests()
             times[name].append(int(place.run("time", workload)) / 1000)
             if name == "ours":
@@ -77,7 +82,7 @@ def measure(workload: str, places: dict[str, Place], rounds: int, ours: Vmtool) 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--files", type=int, default=6000, help="source files in the repository (default: 6000)")
-    parser.add_argument("--rounds", type=int, default=5, help="the median of so many counts (default: 5)")
+    parser.add_argument("--rounds", type=int, default=3, help="the median of so many counts (default: 3)")
     parser.add_argument("--cpus", type=int, default=1, help="processors of each guest (default: 1)")
     parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
     parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd out")
@@ -89,7 +94,7 @@ def main() -> None:
     with contextlib.ExitStack() as cleanup:
         # Not in /tmp, which may be in RAM.
         work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=Path.home())))
-        make_inputs(work, options.files)
+        make_inputs(work, options.files, ("ours",) if options.no_peer else ("ours", *VIRTIOFSD_MODES))
         ours = Vmtool(work / "ours", status["machine"], options.cpus)
         cleanup.callback(ours.stop)
         ours.sh("cp inputs/* /tmp")

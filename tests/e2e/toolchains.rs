@@ -72,6 +72,6 @@ fn a_toolchain_that_changes_on_the_host_restarts_the_vm_with_a_notice() {
     assert_eq!(session.notices.len(), 2, "{:?}", session.notices);
 
     let running = session.begin_until_ready("tool; echo ready; sleep 600");
-    project.host("rm ~/.cargo/bin/tool");
+    project.host("chmod -x ~/.cargo/bin/tool");
     assert!(session.finish(running)["error"]["message"].as_str().unwrap().contains("a toolchain changed on the host"));
 }

@@ -22,9 +22,9 @@ fn every_key_is_read_despite_bom_and_crlf() {
         disk = 1_024
         timeout = 0.5
         read-only = true
-strict-sync = false
-mounts = ["~/data:/data:rw"]
-root = false
+        strict-sync = false
+        mounts = ["~/data:/data:rw"]
+        root = false
         toolchains = ["/data/sdk", "~"]
         [env]
         mode = "allowlist"
@@ -36,7 +36,7 @@ root = false
     let expected = Config {
         read_only: Some(true),
         strict_sync: Some(false),
-        mounts: vec![Mount { host: "/home/me/data".into(), guest: Some("/data".into()), writable: true }],
+        mounts: vec![Mount { host: "/home/ada/data".into(), guest: Some("/data".into()), writable: true }],
         workspace: Some("/home/ada/app".into()),
         force_workspace: Some(true),
         backend: Some(Backend::Qemu),

@@ -167,7 +167,8 @@ impl Tree {
         let is_folder = node.identity.is_folder();
         let is_rewritten = content_differs(node.stamp, stat.stamp) && !is_folder;
         // A new hard link, as package managers make to their caches, changes nothing that a reader could see.
-        let contradicts = is_rewritten || events.contains(ReadFlags::MODIFY);
+        let contradicts =
+            is_rewritten || node.stamp.permissions != stat.stamp.permissions || events.contains(ReadFlags::MODIFY);
         let mut report = |kind| changes.push(Change::new(node.share, path.clone(), kind, contradicts));
         report(ChangeKind::Stale);
         if events.contains(ReadFlags::MODIFY) || (is_rewritten && !events.contains(ReadFlags::ATTRIB)) {
