@@ -6,7 +6,7 @@ use vmtool_tests::Project;
 #[test]
 fn the_users_cc_python_node_cargo_and_git_work() {
     let project = Project::default();
-    project.host("git config --global user.name 'Some \"One\"'; git config --global user.email one@example.test; git config --global credential.helper store");
+    project.host("git config --global user.name 'Some \"Q\" One'; git config --global user.email one@example.test; git config --global credential.helper store");
     project.write("hello.c", "#include <stdio.h>\nint main(void) { puts(\"from c\"); }\n");
     project.write("hello.py", "import socket\ns = socket.create_server(('127.0.0.1', 0))\nsocket.create_connection(('localhost', s.getsockname()[1]))\nprint('from python')\n");
     project.write("Cargo.toml", "[package]\nname = \"small\"\nedition = \"2021\"\n[lib]\ndoctest = false\n");
@@ -19,7 +19,7 @@ fn the_users_cc_python_node_cargo_and_git_work() {
     assert_eq!(session.sh("node -p 'process.version'"), project.host("node --version"));
     assert!(session.sh("cargo test").contains("test adds ... ok"));
     session.sh("git init -q; git add hello.c; git commit -qm first; ! git config credential.helper");
-    assert_eq!(project.host("git log --format='%an <%ae>'"), "Some \"One\" <one@example.test>\n");
+    assert_eq!(project.host("git log --format='%an <%ae>'"), "Some \"Q\" One <one@example.test>\n");
     assert_eq!(session.sh("id -u; id -g; id -un; umask"), project.host("id -u; id -g; id -un; umask"));
 }
 

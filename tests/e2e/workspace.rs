@@ -88,7 +88,7 @@ fn the_guests_root_cannot_leave_the_share_or_make_devices() {
         session.begin_until_ready("cd moved; echo ready; until [ -e /workspace/go ]; do sleep .1; done; touch escaped");
     project.host("mv moved ../moved; touch go");
     assert_eq!(session.finish(inside)["result"]["exitCode"], 1);
-    assert_eq!(project.host("cat ../secret; ls ../moved; test -O mine"), "host only");
+    assert_eq!(project.host("cat ../secret; ls ../moved; test -O mine; test ! -e null"), "host only");
 }
 
 #[test]
