@@ -39,7 +39,9 @@ fn a_call_sees_all_that_the_host_changed_before_it() {
     let project = Project::default();
     let mut session = project.serve(&[]);
     every_kind_of_change_is_seen(&project, &mut session);
-    assert_eq!(degraded(&project), "");
+    // In the rig, the toolchains themselves lie on a FUSE file system.
+    let reasons = degraded(&project);
+    assert!(["", " to comparing files: network-file-system\n"].contains(&reasons.as_str()), "{reasons}");
 }
 
 #[test]
