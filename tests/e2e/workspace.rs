@@ -36,7 +36,7 @@ fn files_behave_as_on_the_hosts_own_disk() {
     );
     check(
         "sparse",
-        "truncate -s 10G a; echo end >> a; test $(stat -c %b a) -lt 100; cp a b; test $(stat -c %b b) -lt 100; tail -c 4 b; seq 9999 > c; fallocate -p -l 8192 c; cksum c",
+        "truncate -s 10G a; echo end >> a; test $(stat -c %b a) -lt 100; cp a b; test $(stat -c %b b) -lt 100; tail -c 4 b; seq 9999 > c; fallocate -p -l 8192 c; md5sum c",
     );
     check(
         "unlinked",
