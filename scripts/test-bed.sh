@@ -86,7 +86,7 @@ as_user() {
 
 # Builds the tuned kernel, unless its inputs are unchanged, into the cache that is kept for it.
 get_tuned_kernel() {
-  install_packages flex bison bc libelf-dev
+  install_packages flex bison bc libelf-dev xz-utils
   say "Building the tuned kernel"
   kernel-config/build --output "$tools/tuned.bzImage"
   as_user install -C -D "$tools/tuned.bzImage" "$bed/cache-tuned/vmtool/kernel/tuned.bzImage"
