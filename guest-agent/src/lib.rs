@@ -6,6 +6,7 @@ mod account;
 mod boot;
 mod clock;
 mod copy_in;
+mod list_ahead;
 mod process;
 mod refresh;
 mod service;

@@ -10,10 +10,14 @@ use std::path::Path;
 
 use rustix::fs::{self, Advice, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatxFlags, Timespec, Timestamps};
 use rustix::io::Result;
+use rustix::process::setpriority_process;
 use vmtool_protocol::guest::{Action, Refresh};
 use vmtool_protocol::setup::replay_group;
 
 use crate::sys::as_group;
+
+/// For fewer changes than this, finding out whether anyone watches costs more than it can save.
+const MANY: usize = 24;
 
 pub struct Shares(OwnedFd);
 
@@ -23,9 +27,34 @@ impl Shares {
     }
 
     pub fn refresh(&self, changes: &[Refresh]) {
-        for Refresh { path, action } in changes {
-            // A failure means that the host has changed the path again, of which we will hear next.
-            self.act(Path::new(OsStr::from_bytes(&path.0)), *action).ok();
+        // Commands go on reading old files until this is done.
+        setpriority_process(None, -20).ok();
+        let is_quiet = changes.len() >= MANY && !anyone_watches();
+        if is_quiet {
+            self.refresh_quietly(changes);
+        }
+        if !is_quiet || anyone_watches() {
+            for change in changes {
+                // A failure means that the host has changed the path again, of which we will hear next.
+                self.act(path_of(change), change.action).ok();
+            }
+        }
+        setpriority_process(None, 0).ok();
+    }
+
+    /// Raises no event, and so takes one request for a replaced file where acting it out takes ten.
+    fn refresh_quietly(&self, changes: &[Refresh]) {
+        for of_one_path in changes.chunk_by(|a, b| a.path.0 == b.path.0) {
+            let path = path_of(&of_one_path[0]);
+            let has = |wanted: fn(&Action) -> bool| of_one_path.iter().any(|change| wanted(&change.action));
+            if has(|action| !matches!(action, Action::DropCaches | Action::AnnounceWrite | Action::AnnounceAttributes))
+                && let Ok(parent) = self.open_path(path.parent().unwrap_or(path), OFlags::PATH)
+            {
+                revalidate(parent.as_fd(), path.file_name().unwrap_or_default());
+            }
+            if has(|action| matches!(action, Action::DropCaches)) {
+                self.drop_caches(path).ok();
+            }
         }
     }
 
@@ -88,6 +117,20 @@ impl Shares {
         }
         Ok(())
     }
+}
+
+fn path_of(change: &Refresh) -> &Path {
+    Path::new(OsStr::from_bytes(&change.path.0))
+}
+
+fn anyone_watches() -> bool {
+    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let processes = crate::process::all_commands();
+    let mut files = processes.iter().flat_map(|pid| entries(Path::new(&format!("/proc/{pid}/fd"))));
+    files.any(|file| {
+        file.read_link()
+            .is_ok_and(|kind| kind.ends_with("anon_inode:inotify") || kind.ends_with("anon_inode:[fanotify]"))
+    })
 }
 
 /// Makes the kernel ask the host about a name again. Linking checks that the name is free, and then always fails,

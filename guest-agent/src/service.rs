@@ -1,13 +1,17 @@
 //! The agent's JSON-RPC methods.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use jsonrpsee::core::{RpcResult, async_trait};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
+use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::guest::{AgentServer, Call, CopiedFile, Ending, Environment, Finished, Program, Refresh, Streams};
 use vmtool_protocol::server::failure;
 use vmtool_protocol::setup::{Setup, WORKSPACE};
@@ -18,7 +22,7 @@ use crate::process::{self, Output, Pipes, Processes, lock};
 use crate::refresh::Shares;
 use crate::sys::connect_to_host;
 use crate::tools::{self, BashOutput, Context};
-use crate::{boot, clock, copy_in};
+use crate::{boot, clock, copy_in, list_ahead};
 
 pub struct Service {
     setup: Setup,
@@ -168,6 +172,11 @@ impl AgentServer for Service {
 
     async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()> {
         self.shares.refresh(&changes);
+        Ok(())
+    }
+
+    async fn list_ahead(&self, folder: Bytes, entries: usize) -> RpcResult<()> {
+        list_ahead::start(Path::new(boot::SHARES).join(OsStr::from_bytes(&folder.0)), entries);
         Ok(())
     }
 

@@ -157,6 +157,10 @@ pub trait Agent {
     #[method(name = "refresh")]
     async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()>;
 
+    /// Starts to list up to `entries` names below `folder`, which is written as in [`Refresh`], to have them cached.
+    #[method(name = "listAhead")]
+    async fn list_ahead(&self, folder: Bytes, entries: usize) -> RpcResult<()>;
+
     /// Makes read-only files from the bytes that arrive from `port`, one file after the other.
     #[method(name = "copyIn")]
     async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()>;

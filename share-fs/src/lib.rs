@@ -14,6 +14,6 @@ pub mod wire;
 pub use layer::{Layer, Operation, ReadOnly, View};
 pub use server::{Options, ReplayGroups, Server};
 pub use transport::{Reply, Request};
-pub use tree::{Change, ChangeKind, Degraded, FileKind, Share, ShareError};
+pub use tree::{Change, ChangeKind, Degraded, FileKind, ListAhead, Share, ShareError};
 
 type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;

@@ -13,6 +13,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import freshness
 from guests import VIRTIOFSD_MODES, Peer, Vmtool
 
 WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
@@ -75,8 +76,9 @@ def measure(workload: str, places: dict[str, Place], rounds: int, ours: Vmtool) 
         return f"{median[name] / median[baseline]:.2f}x ({median[name]:.0f} ms)" if name in median else "-"
 
     kinds = ", ".join(f"{count} {kind}" for kind, count in requests.most_common(5))
+    disks = ", ".join(f"{median[name]:.0f}" for name in ("disk", "peer-disk") if name in median)
     cells = [cell("ours", "disk"), *(cell(mode, "peer-disk") for mode in VIRTIOFSD_MODES)]
-    return f"| {workload} | {median['disk']:.0f} ms | {' | '.join(cells)} | {requests.total()}{kinds and ': '}{kinds} |"
+    return f"| {workload} | {disks} ms | {' | '.join(cells)} | {requests.total()}{kinds and ': '}{kinds} |"
 
 
 def main() -> None:
@@ -86,7 +88,7 @@ def main() -> None:
     parser.add_argument("--cpus", type=int, default=1, help="processors of each guest (default: 1)")
     parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
     parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd out")
-    parser.add_argument("--only", action="append", choices=WORKLOADS, help="run only this workload")
+    parser.add_argument("--only", action="append", choices=(*WORKLOADS, "freshness"), help="run only this workload")
     options = parser.parse_args()
 
     status = json.loads(subprocess.check_output([os.environ["VMTOOL_BIN"], "status", "--json", "--backend", options.backend]))
@@ -109,12 +111,14 @@ def main() -> None:
 
         how = "hardware virtualisation" if status["machine"] == "kvm" else "under emulation"
         print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
-        print("| Workload | Guest's disk | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
-        wanted = set(options.only or WORKLOADS)
+        print("| Workload | Own disk: ours, peer's | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
+        wanted = set(options.only or (*WORKLOADS, "freshness"))
         for workload in WORKLOADS:
             # Reading needs the file that writing leaves.
             if workload in wanted or (workload == "write-64M" and "read-64M" in wanted):
                 print(measure(workload, places, options.rounds, ours), flush=True)
+        if "freshness" in wanted:
+            print("\n" + freshness.table(ours, work / "ours"))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 //! Other people's file-system suites, run by the same user on the share and on the host's own disk.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use vmtool_tests::{Project, setting};
+use vmtool_tests::Project;
 
 /// Each case's verdict.
 type Verdicts = BTreeMap<String, String>;
@@ -92,8 +91,5 @@ fn a_short_fsx_run_passes() {
 
 #[test]
 fn cpythons_mmap_and_fcntl_tests_give_the_hosts_results() {
-    let is_tuned = Path::new(&setting("VMTOOL_TEST_CACHE")).join("vmtool/kernel/tuned").exists();
-    // That case uses dnotify, which the tuned kernel leaves out.
-    let expected = is_tuned.then_some("test.test_fcntl.TestFcntl.test_fcntl_64_bit: ok -> failed");
-    assert_eq!(cpython("test_mmap test_fcntl", 40), expected.as_slice());
+    assert_eq!(cpython("test_mmap test_fcntl", 40), [""; 0]);
 }

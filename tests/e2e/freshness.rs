@@ -5,7 +5,7 @@ use vmtool_tests::{Project, Session, run, setting};
 
 /// Each host change is made with the guest's caches warm, and looked at with no wait.
 fn every_kind_of_change_is_seen(project: &Project, session: &mut Session) {
-    let view = "find . -printf '%p %y %m %s %n %T@ %l\\n' | sort; cat f new d/x d/y/z link 2>&1 || true";
+    let view = "find . -printf '%p %y %m %s %n %T@ %l\\n' | sort; cat f new d/x d/y/z link many/d1 many/1 many/?1/f 2>&1 || true";
     project.host("echo old > f; mkdir -p d/y; echo 1 > d/x; echo 2 > d/y/z; ln -s f link; ln f ../outside-name");
     for change in [
         "echo a-longer-line > f",
@@ -22,6 +22,10 @@ fn every_kind_of_change_is_seen(project: &Project, session: &mut Session) {
         "mv d t; mv e d; mv t e; echo 5 > d/y/z",
         "rm -r d; echo now-a-file > d; rm f; mkdir f",
         "rm d; ln -s e d",
+        // Many at once take a shorter way.
+        "mkdir many; for n in $(seq 30); do echo 1 > many/$n; mkdir many/d$n; echo 1 > many/d$n/f; done",
+        "for n in $(seq 30); do echo 2 > many/$n; echo 2 > ../f; mv ../f many/d$n/f; done",
+        "for n in $(seq 30); do mv many/d$n many/e$n; mv many/$n many/d$n; ln -s e$n many/$n; done",
     ] {
         session.sh(view);
         session.sh(view);
@@ -39,9 +43,10 @@ fn a_call_sees_all_that_the_host_changed_before_it() {
     let project = Project::default();
     let mut session = project.serve(&[]);
     every_kind_of_change_is_seen(&project, &mut session);
-    // In the rig, the toolchains themselves lie on a FUSE file system.
+    // In the rig, the toolchains lie on a FUSE file system, and for `scripts/test remote` the workspace does too.
     let reasons = degraded(&project);
-    assert!(["", " to comparing files: network-file-system\n"].contains(&reasons.as_str()), "{reasons}");
+    let is_remote = reasons == " to comparing files: network-file-system\n";
+    assert!(is_remote || (reasons.is_empty() && !project.host("stat -fc %T .").contains("fuse")), "{reasons}");
 }
 
 #[test]
@@ -118,6 +123,28 @@ fn a_running_command_and_its_watchers_hear_of_changes() {
 }
 
 #[test]
+fn a_watcher_hears_of_each_of_many_changes() {
+    let project = Project::default();
+    let mut session = project.serve(&[]);
+    let watch = "inotifywait -m -t 300 -e create . 2> >(sed -un 's/.*established.*/ready/p' >&2)";
+    let watcher = session.begin_until_ready(&format!("grep -m40 -c burst < <({watch})"));
+    project.host("touch burst{1..40}");
+    session.finish(watcher);
+    assert_eq!(session.output(watcher), "ready\n40\n");
+}
+
+#[test]
+fn a_cold_git_status_does_not_look_up_each_file() {
+    let project = Project::default();
+    project
+        .host("git init -q; for d in $(seq 60); do mkdir $d; (cd $d; touch -d yesterday $(seq 100)); done; git add .");
+    let mut session = project.serve(&[]);
+    assert_eq!(session.sh("git diff --name-only"), "");
+    let lookups = session.call("unstable/requestCounts", json!({}))["LOOKUP"].as_u64().unwrap();
+    assert!(lookups < 5000, "{lookups} lookups for 6,000 files");
+}
+
+#[test]
 fn a_file_that_the_host_keeps_replacing_is_always_read_whole() {
     let project = Project::default();
     project.write("f", "0\n0\n");
@@ -145,7 +172,7 @@ fn a_warm_walk_and_search_send_almost_no_requests() {
     let project = Project::default();
     project.host("for d in $(seq 10); do mkdir $d; for f in $(seq 20); do echo text > $d/$f; done; done");
     let mut session = project.serve(&[]);
-    let search = "ls -lR > /dev/null; ! grep -r needle .; ! test -e absent";
+    let search = "ls -lR > /dev/null; ! grep -r needle . && ! test -e absent";
     session.sh(search);
     // Reading has moved the access times, which the kernel asks for once more.
     session.sh(search);

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use vmtool_share_fs::{Change, Degraded, ReplayGroups};
+use vmtool_share_fs::{Change, Degraded, ListAhead, ReplayGroups};
 
 use crate::passing;
 
@@ -112,12 +112,35 @@ pub enum Command {
 pub struct Report {
     /// What to refresh in `mounts`.
     pub changes: Vec<Change>,
+    /// The changes did not fit in one line, and another report follows unasked.
+    pub is_partial: bool,
+    /// What the guest should list in `mounts`.
+    pub list_ahead: Option<ListAhead>,
     /// Set if `root` no longer is as the guest saw it.
     pub outdated_root: Option<OutdatedRoot>,
     /// Why changes are found the slow way.
     pub degraded: BTreeSet<Degraded>,
     /// The FUSE requests that `mounts` has served, by kind.
     pub request_counts: BTreeMap<String, u64>,
+}
+
+impl Report {
+    /// Splits it into reports that each fit in a line. The last one has all but the changes.
+    pub(crate) fn into_parts(mut self) -> Vec<Self> {
+        /// JSON takes up to four times as many, and a line holds 64 MiB.
+        const BYTES_PER_PART: usize = 1 << 20;
+        let (mut parts, mut bytes) = (Vec::new(), 0);
+        for change in std::mem::take(&mut self.changes) {
+            if bytes >= BYTES_PER_PART {
+                parts.push(Self { changes: std::mem::take(&mut self.changes), is_partial: true, ..Self::default() });
+                bytes = 0;
+            }
+            bytes += size_of::<Change>() + change.path.len();
+            self.changes.push(change);
+        }
+        parts.push(self);
+        parts
+    }
 }
 
 /// A change under the guest's root.
@@ -127,4 +150,21 @@ pub struct OutdatedRoot {
     pub path: String,
     /// Only new names have appeared, so all that the guest has read still holds.
     pub is_addition: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use vmtool_share_fs::ChangeKind;
+
+    use super::*;
+
+    #[test]
+    fn a_huge_report_comes_in_parts_that_fit_in_a_line() {
+        let change = |share| Change { share, path: vec![200; 4000], kind: ChangeKind::Stale, contradicts: true };
+        let changes: Vec<_> = (0..5000).map(change).collect();
+        let parts = Report { changes: changes.clone(), ..Report::default() }.into_parts();
+        assert!(parts.iter().all(|part| serde_json::to_vec(part).unwrap().len() < 8 << 20));
+        assert_eq!(parts.iter().position(|part| !part.is_partial), Some(parts.len() - 1));
+        assert!(parts.into_iter().flat_map(|part| part.changes).eq(changes));
+    }
 }

@@ -64,6 +64,17 @@ pub fn kill_all() -> bool {
     all.is_empty()
 }
 
+/// The process ids of every command and background job.
+pub fn all_commands() -> Vec<String> {
+    let cgroups = fs::read_dir(COMMANDS)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let lists = cgroups.filter_map(|cgroup| fs::read_to_string(cgroup.path().join("cgroup.procs")).ok());
+    lists.flat_map(|list| list.lines().map(str::to_owned).collect::<Vec<_>>()).collect()
+}
+
 impl Cgroup {
     /// A process joins by writing `0` to this.
     pub fn entrance(&self) -> io::Result<File> {

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{Ending, Environment, Finished, Program};
 use vmtool_protocol::setup::WORKSPACE;
 
-pub use cgroups::kill_all;
+pub use cgroups::{all_commands, kill_all};
 pub use output::Output;
 
 use crate::account::Account;

@@ -14,7 +14,7 @@ use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::frame;
 use vmtool_protocol::guest::{Action, AgentClient, Refresh};
-use vmtool_share_fs::{Change, ChangeKind, FileKind};
+use vmtool_share_fs::{Change, ChangeKind, FileKind, ListAhead};
 use vmtool_vmm::control::{Command, Report};
 
 use crate::text;
@@ -95,7 +95,15 @@ impl Courier {
 
     async fn exchange(&mut self, command: Command) -> io::Result<Report> {
         frame::write(&mut self.control, serde_json::to_string(&command)?).await?;
-        Ok(serde_json::from_slice(&frame::read(&mut self.control).await.map_err(io::Error::other)?)?)
+        let mut changes = Vec::new();
+        loop {
+            let mut part: Report =
+                serde_json::from_slice(&frame::read(&mut self.control).await.map_err(io::Error::other)?)?;
+            changes.append(&mut part.changes);
+            if !part.is_partial {
+                return Ok(Report { changes, ..part });
+            }
+        }
     }
 
     async fn deliver(&mut self, mut report: Report) -> io::Result<Report> {
@@ -110,8 +118,16 @@ impl Courier {
             let refreshed = self.agent.refresh(batch.iter().map(refresh_for).collect());
             tokio::time::timeout(PATIENCE, refreshed).await?.map_err(io::Error::other)?;
         }
+        if let Some(ListAhead { share, path, entries }) = report.list_ahead.take() {
+            let started = self.agent.list_ahead(in_share(share, &path), entries);
+            tokio::time::timeout(PATIENCE, started).await?.map_err(io::Error::other)?;
+        }
         Ok(report)
     }
+}
+
+fn in_share(share: usize, path: &[u8]) -> Bytes {
+    Bytes([format!("{share}/").as_bytes(), path].concat())
 }
 
 fn refresh_for(change: &Change) -> Refresh {
@@ -126,5 +142,5 @@ fn refresh_for(change: &Change) -> Refresh {
         ChangeKind::Written => Action::AnnounceWrite,
         ChangeKind::Attributes => Action::AnnounceAttributes,
     };
-    Refresh { path: Bytes([format!("{}/", change.share).as_bytes(), &change.path].concat()), action }
+    Refresh { path: in_share(change.share, &change.path), action }
 }

@@ -20,7 +20,7 @@ pub use replay::ReplayGroups;
 use crate::name::Name;
 use crate::tree::{NewEntry, Tree};
 use crate::wire::{self, InHeader, OutHeader, init_flag, opcode};
-use crate::{Change, Degraded, Reply, Request, Result, Share, ShareError};
+use crate::{Change, Degraded, ListAhead, Reply, Request, Result, Share, ShareError};
 use encode::{Answer, REPLY_BODY};
 
 /// The most data in one read or write.
@@ -78,6 +78,11 @@ impl Server {
     /// that no event covers.
     pub fn take_changes(&mut self, poll: bool) -> Vec<Change> {
         self.tree.take_changes(poll)
+    }
+
+    /// What the guest should list, going by its lookups since the last call.
+    pub fn suggest_listing(&mut self) -> Option<ListAhead> {
+        self.tree.suggest_listing()
     }
 
     /// Closes the files that are open for writing; they are opened again when needed.

@@ -14,6 +14,7 @@ use crate::Result;
 
 impl Tree {
     pub fn read(&mut self, id: NodeId, read: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
+        self.stat_walk.note_read();
         read(self.reader(id)?.as_fd()).map_err(errno_of)
     }
 

@@ -30,7 +30,11 @@ pub(crate) enum NewEntry<'a> {
 impl Tree {
     pub fn lookup(&mut self, parent: NodeId, name: &Name) -> Result<Entry> {
         let folder = self.locate_folder(parent)?;
-        self.lookup_in(&folder, name)
+        let entry = self.lookup_in(&folder, name)?;
+        if FileType::from_raw_mode(entry.attr.mode) == FileType::RegularFile && !self.nodes.get(parent)?.listed {
+            self.stat_walk.note_lookup(folder.share, &folder.path);
+        }
+        Ok(entry)
     }
 
     /// Says whether the guest may cache that the name is absent.

@@ -11,6 +11,7 @@ mod descriptors;
 mod entries;
 mod listing;
 mod nodes;
+mod stat_walk;
 mod watcher;
 
 use std::ffi::OsStr;
@@ -25,12 +26,14 @@ pub use changes::{Change, ChangeKind, FileKind};
 pub(crate) use entries::{Entry, NewEntry};
 pub(crate) use listing::Listed;
 pub(crate) use nodes::NodeId;
+pub use stat_walk::ListAhead;
 pub use watcher::Degraded;
 
 use crate::host::{self, ProcFds, Stat};
 use crate::{Layer, Operation, Options, Result};
 use descriptors::{Descriptors, Pin};
 use nodes::Nodes;
+use stat_walk::StatWalk;
 use watcher::Watcher;
 
 /// A folder could not be shared.
@@ -90,6 +93,7 @@ pub(crate) struct Tree {
     nodes: Nodes,
     descriptors: Descriptors,
     watcher: Watcher,
+    stat_walk: StatWalk,
     proc_fds: ProcFds,
     /// Host devices in the order first seen; see `attributes`.
     devices: Vec<u64>,
@@ -103,6 +107,7 @@ impl Tree {
             nodes: Nodes::default(),
             descriptors: Descriptors::new(options.descriptor_budget),
             watcher: Watcher::new(options.watch_budget, options.strict),
+            stat_walk: StatWalk::default(),
             proc_fds: ProcFds::open().map_err(|errno| failed(Path::new("/proc/self/fd"), errno))?,
             devices: Vec::new(),
         };
@@ -129,6 +134,10 @@ impl Tree {
 
     pub fn share_roots(&self) -> impl Iterator<Item = NodeId> {
         self.shares.iter().map(|share| share.root_node)
+    }
+
+    pub fn suggest_listing(&mut self) -> Option<ListAhead> {
+        self.stat_walk.suggest()
     }
 
     pub fn forget(&mut self, id: NodeId, lookups: u64) {

@@ -75,9 +75,9 @@ fn run() -> io::Result<()> {
     kvm.map(|machine| machine.run(&ending)).transpose()?;
     ending.spawn("control", move || {
         for line in lines {
-            let mut report = serde_json::to_vec(&shares.answer(serde_json::from_str(&line?)?))?;
-            report.push(b'\n');
-            (&socket).write_all(&report)?;
+            for part in shares.answer(serde_json::from_str(&line?)?).into_parts() {
+                (&socket).write_all((serde_json::to_string(&part)? + "\n").as_bytes())?;
+            }
         }
         Ok(())
     })?;

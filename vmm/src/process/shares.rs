@@ -65,7 +65,10 @@ impl Shares {
         mounts.close_writers();
         report.degraded.extend(mounts.degraded());
         match command {
-            Command::TakeChanges { poll } => report.changes = mounts.take_changes(poll),
+            Command::TakeChanges { poll } => {
+                report.changes = mounts.take_changes(poll);
+                report.list_ahead = mounts.suggest_listing();
+            }
             Command::CountRequests => {
                 report.request_counts =
                     mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
