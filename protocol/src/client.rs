@@ -1,15 +1,21 @@
 //! A JSON-RPC client over a Unix socket. A peer that sends anything malformed or unasked ends the connection.
 
+#[cfg(test)]
+mod tests;
+
 use std::io;
 use std::time::Duration;
 
 pub use jsonrpsee::core::client::Client;
 use jsonrpsee::core::client::{ReceivedMessage, TransportReceiverT, TransportSenderT};
+use jsonrpsee::types::{Id, Response};
+use serde_json::value::RawValue;
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use crate::frame::{self, FrameError};
+use crate::shape::{self, ShapeError};
 
 /// Commands have no time limit of their own; callers set the deadlines.
 const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -32,12 +38,29 @@ impl TransportSenderT for Sender {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+enum ReceiveError {
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error(transparent)]
+    Shape(#[from] ShapeError),
+    #[error("a message is not the response to a call")]
+    NoResponse,
+}
+
 struct Receiver(BufReader<OwnedReadHalf>);
 
 impl TransportReceiverT for Receiver {
-    type Error = FrameError;
+    type Error = ReceiveError;
 
-    async fn receive(&mut self) -> Result<ReceivedMessage, FrameError> {
-        frame::read(&mut self.0).await.map(ReceivedMessage::Bytes)
+    async fn receive(&mut self) -> Result<ReceivedMessage, ReceiveError> {
+        let frame = frame::read(&mut self.0).await?;
+        shape::check(&frame, shape::RESPONSE)?;
+        // We ask for nothing else. jsonrpsee would take notifications without end, overflow on the ids of a batch, and
+        // copy all of any other message into its error.
+        match serde_json::from_slice::<Response<'_, &RawValue>>(&frame) {
+            Ok(Response { id: Id::Number(_), .. }) => Ok(ReceivedMessage::Bytes(frame)),
+            _ => Err(ReceiveError::NoResponse),
+        }
     }
 }

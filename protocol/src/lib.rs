@@ -3,8 +3,11 @@
 pub mod bytes;
 pub mod client;
 pub mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 pub mod guest;
 pub mod server;
 pub mod session;
 pub mod setup;
+mod shape;
 pub mod tool;

@@ -1,6 +1,9 @@
 //! Serves jsonrpsee methods over a byte stream, adding what it leaves to its transports: notifications, batches and
 //! the errors for malformed requests.
 
+#[cfg(test)]
+mod tests;
+
 use std::io;
 
 use jsonrpsee::Methods;
@@ -13,11 +16,16 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::frame::{self, FrameError, MAX_FRAME};
+use crate::shape;
 
 /// The code of every error that is ours and not JSON-RPC's own.
 pub const FAILURE: i32 = -32000;
 /// With so many messages unwritten, their senders wait: a slow reader slows the commands that it watches.
 const OUTBOX_SIZE: usize = 8;
+/// With so many frames unanswered, the next one stays unread.
+const MAX_RUNNING: usize = 4096;
+/// Two bytes of a batch can earn a response forty times as long.
+const MAX_BATCH: usize = 1024;
 
 tokio::task_local! {
     static REQUEST_ID: Value;
@@ -71,7 +79,8 @@ pub async fn serve(methods: impl Into<Methods>, reader: impl AsyncRead + Unpin, 
     let mut is_skipping = false;
     loop {
         let frame = tokio::select! {
-            frame = frame::read(&mut reader) => frame,
+            frame = frame::read(&mut reader), if running.len() < MAX_RUNNING => frame,
+            _ = running.join_next(), if running.len() >= MAX_RUNNING => continue,
             () = outbox.0.closed() => return running,
         };
         while running.try_join_next().is_some() {}
@@ -79,15 +88,17 @@ pub async fn serve(methods: impl Into<Methods>, reader: impl AsyncRead + Unpin, 
         match frame {
             Err(FrameError::Closed | FrameError::Io(_)) => return running,
             Err(FrameError::TooLong) if is_skipping => {}
-            Err(error @ FrameError::TooLong) => {
+            Err(FrameError::TooLong) => {
                 is_skipping = true;
-                outbox.send(error_response(&Value::Null, failure(error.to_string()))).await.ok();
+                outbox.send(too_long(&Value::Null)).await.ok();
             }
             Ok(line) if std::mem::take(&mut is_skipping) || line.trim_ascii().is_empty() => {}
             Ok(line) => {
                 running.spawn(async move {
                     if let Some(response) = answer_frame(&methods, &line).await {
-                        outbox.send(response).await.ok();
+                        // Only ids that fill a frame by themselves can still make it too long.
+                        let fits = response.len() < MAX_FRAME;
+                        outbox.send(if fits { response } else { too_long(&Value::Null) }).await.ok();
                     }
                 });
             }
@@ -96,19 +107,42 @@ pub async fn serve(methods: impl Into<Methods>, reader: impl AsyncRead + Unpin, 
 }
 
 async fn answer_frame(methods: &Methods, frame: &[u8]) -> Option<String> {
+    if let Err(error) = shape::check(frame, shape::REQUEST) {
+        return Some(error_response(&plain_id(frame).unwrap_or_default(), failure(error.to_string())));
+    }
     let refuse = |code: ErrorCode| Some(error_response(&Value::Null, code.into()));
     let Ok(message) = serde_json::from_slice::<&RawValue>(frame) else { return refuse(ErrorCode::ParseError) };
     let Ok(batch) = serde_json::from_str::<Vec<&RawValue>>(message.get()) else {
-        return answer(methods, message).await;
+        return answer(methods, message, MAX_FRAME).await;
     };
     if batch.is_empty() {
         return refuse(ErrorCode::InvalidRequest);
     }
-    let mut responses = Vec::new();
+    if batch.len() > MAX_BATCH {
+        return Some(error_response(&Value::Null, failure(format!("a batch holds more than {MAX_BATCH} calls"))));
+    }
+    let (mut responses, mut room) = (Vec::new(), MAX_FRAME);
     for request in batch {
-        responses.extend(answer(methods, request).await);
+        if let Some(response) = answer(methods, request, room).await {
+            room = room.saturating_sub(response.len() + 1);
+            responses.push(response);
+        }
     }
     (!responses.is_empty()).then(|| format!("[{}]", responses.join(",")))
+}
+
+/// The id of a refused request, so that its caller need not wait for ever. Nothing else of the frame is built.
+fn plain_id(frame: &[u8]) -> Option<Value> {
+    #[derive(Deserialize)]
+    struct Identified<'a> {
+        #[serde(borrow)]
+        id: &'a RawValue,
+    }
+    if !frame.trim_ascii_start().starts_with(b"{") {
+        return None;
+    }
+    let id = serde_json::from_slice::<Identified<'_>>(frame).ok()?.id.get();
+    if id.starts_with(['[', '{']) { None } else { serde_json::from_str(id).ok() }
 }
 
 #[derive(Deserialize)]
@@ -126,22 +160,29 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, 
     Value::deserialize(deserializer).map(Some)
 }
 
-async fn answer(methods: &Methods, request: &RawValue) -> Option<String> {
+/// A result that does not fit in `room` bytes becomes an error.
+async fn answer(methods: &Methods, request: &RawValue, room: usize) -> Option<String> {
     let invalid = |id: &Value| error_response(id, ErrorCode::InvalidRequest.into());
     let envelope = serde_json::from_str::<Envelope<'_>>(request.get());
     let Some(Envelope { method, id, params, .. }) = envelope.ok().filter(|envelope| envelope.jsonrpc == "2.0") else {
         return Some(invalid(&Value::Null));
     };
     let Some(id) = id else {
-        let as_request = json!({"jsonrpc": "2.0", "id": null, "method": method, "params": params});
-        methods.raw_json_request(&as_request.to_string(), 1).await.ok();
+        // The parameters stay text: not all JSON fits in a `Value`.
+        let (method, params) = (Value::from(method), params.map_or("null", RawValue::get));
+        let as_request = format!(r#"{{"jsonrpc":"2.0","id":null,"method":{method},"params":{params}}}"#);
+        methods.raw_json_request(&as_request, 1).await.ok();
         return None;
     };
     Some(match REQUEST_ID.scope(id.clone(), methods.raw_json_request(request.get(), 1)).await {
-        Ok((response, _)) if response.get().len() < MAX_FRAME => Box::<str>::from(response).into(),
-        Ok(_) => error_response(&id, failure(FrameError::TooLong.to_string())),
+        Ok((response, _)) if response.get().len() < room => Box::<str>::from(response).into(),
+        Ok(_) => too_long(&id),
         Err(_) => invalid(&id),
     })
+}
+
+fn too_long(id: &Value) -> String {
+    error_response(id, failure(FrameError::TooLong.to_string()))
 }
 
 fn error_response(id: &Value, error: ErrorObjectOwned) -> String {
