@@ -12,6 +12,8 @@ mod qemu;
 mod virtio;
 
 pub use confine::landlock_is_available;
+#[cfg(feature = "fuzzing")]
+pub use virtio::fuzzing::{descriptor_chains, vsock_packets};
 
 /// The guest's RAM.
 type Memory = vm_memory::GuestMemoryMmap;

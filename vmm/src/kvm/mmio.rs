@@ -162,6 +162,7 @@ mod tests {
     use vm_memory::GuestAddress;
 
     use super::*;
+    use crate::virtio::fuzzing::seeded;
     use crate::virtio::rng::Rng;
 
     fn transport() -> Transport {
@@ -189,17 +190,37 @@ mod tests {
         assert_eq!(read(&mut transport, VIRTIO_MMIO_STATUS), 15 | VIRTIO_CONFIG_S_NEEDS_RESET);
     }
 
+    /// Writes that start the device on a valid queue, which random ones would hardly ever do.
+    const SET_UP: [(u32, u32); 5] = [
+        (VIRTIO_MMIO_QUEUE_NUM, 8),
+        (VIRTIO_MMIO_QUEUE_AVAIL_LOW, 0x100),
+        (VIRTIO_MMIO_QUEUE_USED_LOW, 0x200),
+        (VIRTIO_MMIO_QUEUE_READY, 1),
+        (VIRTIO_MMIO_STATUS, 15),
+    ];
+
+    fn writes() -> impl Strategy<Value = Vec<(u32, u32)>> {
+        let wild = ((0..0x44u32).prop_map(|register| register * 4), prop_oneof![0..20u32, any::<u32>()]);
+        let run = prop_oneof![9 => wild.prop_map(|write| vec![write]), 1 => Just(SET_UP.to_vec())];
+        prop::collection::vec(run, 0..200).prop_map(|runs| runs.concat())
+    }
+
     proptest! {
+        #![proptest_config(seeded(256))]
+
         #[test]
-        fn a_reset_recovers_from_any_writes(writes in prop::collection::vec((0..0x44u32, prop_oneof![0..20u32, any::<u32>()]), 0..200)) {
+        fn a_reset_recovers_from_any_writes(writes in writes()) {
             let mut transport = transport();
-            for (register, value) in writes {
-                transport.write(register * 4, &value.to_le_bytes());
-                read(&mut transport, register * 4);
+            for (offset, value) in writes {
+                transport.write(offset, &value.to_le_bytes());
+                read(&mut transport, offset);
             }
             transport.write(VIRTIO_MMIO_STATUS, &[0; 4]);
             prop_assert_eq!(read(&mut transport, VIRTIO_MMIO_STATUS), 0);
             prop_assert_eq!(read(&mut transport, VIRTIO_MMIO_QUEUE_NUM_MAX), u32::from(MAX_QUEUE_SIZE));
+            SET_UP.iter().for_each(|(offset, value)| transport.write(*offset, &value.to_le_bytes()));
+            prop_assert_eq!(read(&mut transport, VIRTIO_MMIO_STATUS), 15);
+            prop_assert_eq!(transport.device.stop().len(), 1);
         }
     }
 }

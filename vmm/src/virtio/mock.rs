@@ -1,4 +1,5 @@
 //! A guest driver for tests: real rings in real guest memory, and no hypervisor.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ const SIZE: u16 = 256;
 const AVAILABLE: u32 = 0x1000;
 const USED: u32 = 0x2000;
 
-struct Unheard;
+pub struct Unheard;
 
 impl Interrupt for Unheard {
     fn signal(&self) {}
@@ -94,6 +95,7 @@ impl Driver {
     }
 
     pub fn process(&mut self) -> Result<(), QueueError> {
+        self.queues.iter_mut().for_each(Virtqueue::begin_turn);
         self.device.process(&self.memory, &mut self.queues)
     }
 

@@ -3,7 +3,9 @@
 pub mod block;
 mod buffers;
 pub mod fs;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod mock;
 mod queue;
 pub mod rng;
@@ -58,7 +60,7 @@ impl Description {
 pub trait Device: Send {
     fn describe(&self) -> Description;
 
-    /// Does all the work there is. A bad request fails only itself; an error means a broken queue.
+    /// Works until the queues are empty or their turn is over. A bad request fails only itself; an error means a broken queue.
     fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError>;
 
     /// Becomes readable when the host has work for the device.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use rustix::event::{self, EventfdFlags, PollFd, PollFlags};
+use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use super::{Description, Device, Virtqueue};
@@ -61,10 +61,12 @@ fn serve(
     stop: &OwnedFd,
 ) -> io::Result<()> {
     loop {
+        queues.iter_mut().for_each(Virtqueue::begin_turn);
         device.process(memory, queues).map_err(io::Error::other)?;
+        let timeout = queues.iter().any(Virtqueue::has_used_up_turn).then(Timespec::default);
         let sources = [stop.as_fd()].into_iter().chain(kicks.iter().map(AsFd::as_fd)).chain(device.host_events());
         let mut sources: Vec<_> = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
-        match event::poll(&mut sources, None) {
+        match event::poll(&mut sources, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),
         }
@@ -75,5 +77,44 @@ fn serve(
         for (kick, _) in kicks.iter().zip(ready).filter(|(_, ready)| *ready) {
             rustix::io::read(kick, &mut [0; 8]).ok();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
+
+    use vm_memory::GuestAddress;
+
+    use super::super::Interrupt;
+    use super::super::fuzzing::Rings;
+    use super::super::rng::Rng;
+    use super::*;
+
+    /// Answers each interrupt with a new request, and never kicks.
+    struct Insatiable(Memory, mpsc::Sender<()>);
+
+    impl Interrupt for Insatiable {
+        fn signal(&self) {
+            Rings::APART.offer(&self.0, 0);
+            self.1.send(()).ok();
+        }
+    }
+
+    #[test]
+    fn a_queue_that_never_empties_is_served_but_does_not_hold_up_a_reset() {
+        let patience = Duration::from_secs(10);
+        let memory = Memory::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
+        let (interrupt, interrupts) = mpsc::channel();
+        let queue = Rings::APART.queue(&memory, Arc::new(Insatiable(memory.clone(), interrupt))).unwrap();
+        Rings::APART.offer(&memory, 0);
+        let mut device = Lifecycle::new(Box::new(Rng));
+        device.start(memory, vec![queue], Vec::new()).unwrap();
+        (0..5000).for_each(|_| interrupts.recv_timeout(patience).unwrap());
+        drop(interrupts);
+        let (stopped, has_stopped) = mpsc::channel();
+        thread::spawn(move || stopped.send(device.stop().len()));
+        assert_eq!(has_stopped.recv_timeout(patience), Ok(1));
     }
 }

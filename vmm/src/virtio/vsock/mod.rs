@@ -2,7 +2,7 @@
 //! nothing on the host and cannot make us hold more connections than the bridge asked for.
 
 mod connection;
-mod packet;
+pub(super) mod packet;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +20,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::buffers::Buffers;
 use super::{Description, Device, QueueError, Virtqueue};
 use crate::{Memory, passing};
+#[cfg(any(test, feature = "fuzzing"))]
+pub(super) use connection::BUFFER_SIZE;
 use connection::Connection;
 use packet::{GUEST_CID, HEADER_SIZE, HOST_CID, Header, STREAM, op};
 

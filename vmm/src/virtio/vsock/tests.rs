@@ -2,8 +2,8 @@ use std::io::{Read, Write};
 
 use proptest::prelude::*;
 
+use super::super::fuzzing::seeded;
 use super::super::mock::{Driver, MEMORY_SIZE};
-use super::connection::BUFFER_SIZE;
 use super::packet::NO_MORE_SEND;
 use super::*;
 
@@ -93,6 +93,8 @@ fn a_guest_that_ignores_its_credit_is_cut_off() {
 }
 
 proptest! {
+    #![proptest_config(seeded(256))]
+
     #[test]
     fn every_chain_is_completed_whatever_it_holds(
         packets in prop::collection::vec((0..9u16, any::<u32>(), prop::collection::vec(any::<u8>(), 0..60)), 0..8),
