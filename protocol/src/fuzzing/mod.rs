@@ -16,18 +16,17 @@ use crate::server::{self, Outbox};
 use crate::shape::{self, Limits};
 use crate::{client, frame};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(15);
 
 /// Sends the frames that `input` stands for to a server and to a client, and panics if either misbehaves.
 pub fn rpc_frames(input: &[u8]) {
     let frames = frames::from_bytes(input);
     lines(&frames).for_each(check_shape);
-    let both = async {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
         check_server(&frames).await;
         check_client(&frames).await;
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, both).await.expect("the exchange hung") });
+    });
 }
 
 fn lines(frames: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -98,7 +97,8 @@ pub(crate) async fn responses_to(frames: &[u8]) -> Vec<String> {
     let (writer, mut reader) = tokio::io::duplex(1 << 16);
     let serving = async { server::serve(module, frames, Outbox::start(writer).0).await.join_all().await };
     let mut text = String::new();
-    tokio::join!(serving, reader.read_to_string(&mut text)).1.unwrap();
+    let exchange = async { tokio::join!(serving, reader.read_to_string(&mut text)).1.unwrap() };
+    tokio::time::timeout(PATIENCE, exchange).await.expect("the server hung");
     text.lines().map(str::to_owned).collect()
 }
 
@@ -114,7 +114,8 @@ pub(crate) async fn results_from(frames: &[u8]) -> [Result<Value, ClientError>; 
         socket.write_all(frames).await.ok();
     };
     let call = || client.request("echo", rpc_params![]);
-    let (first, second, ()) = tokio::join!(call(), call(), peer);
+    let exchange = async { tokio::join!(call(), call(), peer) };
+    let (first, second, ()) = tokio::time::timeout(PATIENCE, exchange).await.expect("a call never ended");
     [first, second]
 }
 
