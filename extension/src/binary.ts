@@ -2,10 +2,12 @@
 
 import { accessSync, constants, readFileSync, realpathSync, statSync } from "node:fs";
 import { delimiter, isAbsolute, join, relative, resolve } from "node:path";
+import { fileURLToPath } from "node:url";
 
 export interface Command {
   program: string;
   args: string[];
+  env: NodeJS.ProcessEnv;
 }
 
 export function serveCommand(workspace: string): Command {
@@ -13,7 +15,9 @@ export function serveCommand(workspace: string): Command {
   const program = named ? resolve(named) : (recorded() ?? onPath(workspace));
   if (!program) throw new Error("vmtool was not found. Put it on PATH, outside the workspace, or set VMTOOL_BIN.");
   if (!isProgram(program)) throw new Error(`VMTOOL_BIN is ${program}, which is no program. Set it to vmtool's path.`);
-  return { program, args: ["serve", "--workspace", workspace, ...extraOptions()] };
+  // So that vmtool can guard this copy, should it lie in a share.
+  const env = { ...process.env, VMTOOL_EXTENSION: fileURLToPath(new URL("..", import.meta.url)) };
+  return { program, args: ["serve", "--workspace", workspace, ...extraOptions()], env };
 }
 
 /** The binary that unpacked this copy of the extension, if it is still there. */

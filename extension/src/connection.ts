@@ -39,10 +39,10 @@ export class Connection {
   #stderr = "";
   #ended = false;
 
-  constructor({ program, args }: Command, listener: Listener) {
+  constructor({ program, args, env }: Command, listener: Listener) {
     this.#listener = listener;
     // Detached, so that Ctrl+C in Pi's terminal misses it. It ends when its input does, even if Pi is killed.
-    const child = (this.#child = spawn(program, args, { detached: true }));
+    const child = (this.#child = spawn(program, args, { detached: true, env }));
     child.on("error", (error) => this.#end(`cannot run ${program}: ${error.message}`));
     child.on("exit", () => setTimeout(() => this.#exited(), LAST_WORDS_MS).unref());
     child.on("close", () => this.#exited());

@@ -8,6 +8,7 @@ const SANDBOX = [
   "The user's compilers and runtimes are available, but not their other files or credentials.",
   "Anything you write outside /workspace is lost when the VM ends.",
   "The VM has no network.",
+  "Secrets such as .env files are unreadable, and files that the user's machine would run, such as git hooks, are read-only; a [vmtool ...] note says when you meet such a rule, which only the user can lift.",
 ].join(" ");
 
 export function describeSandbox(options: BeforeAgentStartEvent["systemPromptOptions"]): void {

@@ -8,6 +8,9 @@ export interface Info {
   hostWorkspace: string;
   guestWorkspace: string;
   shell: string;
+  /** Exact host paths, whose last parts the guest chose. */
+  refused: string[];
+  warnings: string[];
 }
 
 export interface Image {
@@ -33,7 +36,7 @@ const MAX_DISPLAY_LENGTH = 8 * 1024;
 /** Well above the tools' own cap of 50 KiB, which does not count notices. */
 const MAX_TEXT_LENGTH = 256 * 1024;
 const MAX_DIFF_LENGTH = 4 * 1024 * 1024;
-const MAX_NOTES = 8;
+const MAX_NOTES = 16;
 const IMAGE_TYPES = ["image/jpeg", "image/png", "image/gif", "image/webp", "image/bmp"];
 
 type Check = (value: unknown) => unknown;
@@ -65,13 +68,15 @@ const DETAILS: Record<string, Check> = {
 };
 
 export function parseInfo(reply: unknown): Info {
-  const { id, machine, hostWorkspace, guestWorkspace, shell } = record(reply);
+  const { id, machine, hostWorkspace, guestWorkspace, shell, refused = [], warnings = [] } = record(reply);
   return {
     id: displayText(id),
     machine: oneOf<Machine>(machine, ["kvm", "qemu"]),
     hostWorkspace: displayText(hostWorkspace),
     guestWorkspace: displayText(guestWorkspace),
     shell: displayText(shell),
+    refused: array(refused).map(string),
+    warnings: array(warnings).map(displayText),
   };
 }
 
@@ -109,6 +114,11 @@ export function displayText(value: unknown): string {
 /** Drops the control characters with which a text could command the terminal. */
 export function printable(text: string): string {
   return text.replace(/[^\P{Cc}\n\t]/gu, "");
+}
+
+/** Spells out line breaks and whatever else could make a name pass for another. */
+export function oneLine(text: string): string {
+  return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`);
 }
 
 function bounded(value: unknown, length: number): string {

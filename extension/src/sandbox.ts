@@ -16,6 +16,7 @@ const RESTART_NOTE = "[vmtool: A new VM was started. Background jobs and files o
 export class Sandbox {
   readonly workspace: string;
   readonly #exposed = new Set<string>();
+  readonly #warned = new Set<string>();
   #connection?: Connection;
   #observer?: Observer;
   #state: State = "starting";
@@ -41,6 +42,7 @@ export class Sandbox {
     try {
       const info = parseInfo(await this.#connect().call("info", {}));
       this.#enter(info.machine);
+      this.warnOnce(info.warnings);
       return info;
     } catch (error) {
       this.#enter("down");
@@ -53,6 +55,13 @@ export class Sandbox {
     // The call reports a failure itself; this only brings the footer up to date.
     if (this.#state === "down") this.info().catch(() => {});
     return this.#connect().call(method, params, options);
+  }
+
+  warnOnce(warnings: string[]): void {
+    for (const warning of warnings) {
+      if (!this.#warned.has(warning)) this.#observer?.notice(`vmtool: ${warning}`);
+      this.#warned.add(warning);
+    }
   }
 
   /** What the model has yet to be told, once. */

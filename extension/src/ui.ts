@@ -1,6 +1,8 @@
 // What the user is told about the VM: the footer, notices and `/vmtool`.
 
 import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
+import { allow } from "./approval.ts";
+import { hostWarnings } from "./host-side.ts";
 import type { Machine } from "./replies.ts";
 import type { Observer } from "./sandbox.ts";
 import type { Session } from "./session.ts";
@@ -19,10 +21,13 @@ export function observerFor({ ui, hasUI }: ExtensionContext): Observer {
 
 export function registerCommand(pi: ExtensionAPI, session: Session): void {
   pi.registerCommand(COMMAND, {
-    description: "Show the VM that runs the tools",
-    async handler(_arguments, ctx) {
+    description: "Show the VM that runs the tools; with `allow [PATH]`, let it change a guarded file once",
+    async handler(words, ctx) {
       const { ui } = ctx;
       try {
+        const [, verb, path = ""] = /^\s*(\S*)\s*(.*?)\s*$/s.exec(words) ?? [];
+        if (verb === "allow") return await allow(session.sandbox(ctx), path, ctx);
+        if (verb) throw new Error("Write /vmtool, /vmtool allow or /vmtool allow PATH.");
         const info = await session.sandbox(ctx).info();
         const lines = [
           `VM: ${info.id}`,
@@ -30,6 +35,7 @@ export function registerCommand(pi: ExtensionAPI, session: Session): void {
           `Host folder: ${info.hostWorkspace}`,
           `Guest folder: ${info.guestWorkspace}`,
           `Shell: ${info.shell}`,
+          ...[...hostWarnings(pi), ...info.warnings].map((warning) => `Warning: ${warning}`),
         ];
         ui.notify(lines.join("\n"), "info");
       } catch (error) {

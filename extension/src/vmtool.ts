@@ -3,9 +3,10 @@
 // When a factory throws on a reload, Pi silently goes back to its own tools, on the host. So loading only registers
 // things, and whatever can go wrong goes wrong in a call.
 
-import type { ExtensionAPI } from "@earendil-works/pi-coding-agent";
+import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
 import { skillAndDocPaths } from "./cited-paths.ts";
 import { registerFileTools } from "./file-tools.ts";
+import { hostWarnings } from "./host-side.ts";
 import { describeSandbox } from "./prompt.ts";
 import { Session } from "./session.ts";
 import { registerShell } from "./shell.ts";
@@ -17,7 +18,7 @@ export default function vmtool(pi: ExtensionAPI): void {
   const session = new Session();
   if (isFirstCopy(pi)) {
     register(pi, session);
-    pi.on("session_start", (_event, ctx) => session.start(ctx));
+    pi.on("session_start", (_event, ctx) => start(pi, session, ctx));
     return;
   }
   // Pi exits if two extensions register one tool, so a later copy stands by. It is needed after all if a project's
@@ -25,8 +26,13 @@ export default function vmtool(pi: ExtensionAPI): void {
   pi.on("session_start", (_event, ctx) => {
     if (pi.getCommands().some(({ name, source }) => name === COMMAND && source === "extension")) return;
     register(pi, session);
-    session.start(ctx);
+    start(pi, session, ctx);
   });
+}
+
+function start(pi: ExtensionAPI, session: Session, ctx: ExtensionContext): void {
+  session.start(ctx);
+  session.sandbox(ctx).warnOnce(hostWarnings(pi));
 }
 
 function isFirstCopy(pi: ExtensionAPI): boolean {
@@ -44,6 +50,8 @@ function register(pi: ExtensionAPI, session: Session): void {
     describeSandbox(event.systemPromptOptions);
     const prompt = event.messageType === "user" ? event.prompt : "";
     session.sandbox(ctx).expose(skillAndDocPaths(event.systemPromptOptions.skills, prompt));
+    // Tools can be registered at any time.
+    session.sandbox(ctx).warnOnce(hostWarnings(pi));
   });
   pi.on("session_shutdown", ({ reason }) => session.end(reason));
 }

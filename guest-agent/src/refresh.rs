@@ -12,7 +12,7 @@ use rustix::fs::{self, Advice, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlag
 use rustix::io::Result;
 use rustix::process::setpriority_process;
 use vmtool_protocol::guest::{Action, Refresh};
-use vmtool_protocol::setup::replay_group;
+use vmtool_protocol::setup::{SHARES, replay_group};
 
 use crate::sys::as_group;
 
@@ -23,7 +23,7 @@ pub struct Shares(OwnedFd);
 
 impl Shares {
     pub fn open() -> Result<Self> {
-        fs::open(crate::boot::SHARES, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Self)
+        fs::open(SHARES, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Self)
     }
 
     pub fn refresh(&self, changes: &[Refresh]) {

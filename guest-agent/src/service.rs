@@ -12,9 +12,11 @@ use jsonrpsee::core::{RpcResult, async_trait};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::bytes::Bytes;
-use vmtool_protocol::guest::{AgentServer, Call, CopiedFile, Ending, Environment, Finished, Program, Refresh, Streams};
+use vmtool_protocol::guest::{
+    AgentServer, Call, CopiedFile, Ending, Environment, Finished, Probe, Program, Refresh, Streams,
+};
 use vmtool_protocol::server::failure;
-use vmtool_protocol::setup::{Setup, WORKSPACE};
+use vmtool_protocol::setup::{SHARES, Setup, WORKSPACE};
 use vmtool_protocol::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
 
 use crate::account::Account;
@@ -22,7 +24,7 @@ use crate::process::{self, Output, Pipes, Processes, lock};
 use crate::refresh::Shares;
 use crate::sys::connect_to_host;
 use crate::tools::{self, BashOutput, Context};
-use crate::{boot, clock, copy_in, list_ahead};
+use crate::{boot, clock, copy_in, list_ahead, probe};
 
 pub struct Service {
     setup: Setup,
@@ -80,7 +82,7 @@ impl Service {
                 collected.push(chunk);
             }
         };
-        let Finished { result, ran_out_of_memory } = tokio::join!(run, collect).0?;
+        let Finished { result, shortages } = tokio::join!(run, collect).0?;
         tokio::spawn(output.discard_rest());
         let text = collected.finish(match result {
             Ending::Exited(code) => tools::Ending::Exited(code.into()),
@@ -88,7 +90,7 @@ impl Service {
             Ending::Aborted => tools::Ending::Aborted,
         });
         let result = ToolResult { exit_code: result.exit_code(), timed_out: result == Ending::TimedOut, ..text };
-        Ok(Finished { result, ran_out_of_memory })
+        Ok(Finished { result, shortages })
     }
 
     /// Starts the tasks that carry a command's bytes, which end on their own after `ended`.
@@ -119,6 +121,10 @@ impl AgentServer for Service {
     async fn hello(&self, call: Call) -> RpcResult<String> {
         clock::follow(call.now);
         Ok(self.processes.shell.to_owned())
+    }
+
+    async fn probe(&self, probe: Probe) -> RpcResult<String> {
+        Ok(probe::run(probe).await)
     }
 
     async fn read(&self, call: Call, target: String, args: ReadArgs) -> RpcResult<ToolResult> {
@@ -176,7 +182,7 @@ impl AgentServer for Service {
     }
 
     async fn list_ahead(&self, folder: Bytes, entries: usize) -> RpcResult<()> {
-        list_ahead::start(Path::new(boot::SHARES).join(OsStr::from_bytes(&folder.0)), entries);
+        list_ahead::start(Path::new(SHARES).join(OsStr::from_bytes(&folder.0)), entries);
         Ok(())
     }
 

@@ -2,14 +2,18 @@
 //!
 //! It has no public Rust interface.
 
+mod audit;
 mod cli;
 mod config;
 mod env;
 mod helper;
+mod host_side;
 mod host_tools;
 mod kernel;
 mod paths;
 mod plan;
+mod policy;
+mod probes;
 mod serve;
 mod session;
 mod settings;

@@ -3,10 +3,11 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::config::{Backend, Config, Mount, Size};
+use crate::config::{Backend, Config, GuardConfig, Mount, Size};
 use crate::env::EnvPolicy;
 use crate::host_tools;
 use crate::paths::{GUEST_WORKSPACE, PathMap};
+use crate::policy::Policy;
 use crate::user::{User, canonical_so_far};
 
 const MAX_DEFAULT_MEMORY_MIB: u64 = 4096;
@@ -20,6 +21,10 @@ pub enum SettingsError {
     NoWorkspace(PathBuf, #[source] io::Error),
     #[error("{} holds your whole home folder, so it is refused as the workspace; start in a project's folder, or pass --force-workspace", .0.display())]
     WorkspaceTooWide(PathBuf),
+    #[error("{} lies in {}, which decides what later sessions run and allow, so no VM may have it; choose another folder", .0.display(), .1.display())]
+    Private(PathBuf, PathBuf),
+    #[error("a regular expression in [policy] cannot be used")]
+    Policy(#[from] regex::Error),
     #[error("the path {} is not UTF-8; rename it", .0.display())]
     NotText(PathBuf),
     #[error("cannot mount {}; check the path", .0.display())]
@@ -47,6 +52,10 @@ pub struct Settings {
     pub mounts: Vec<Mount>,
     pub toolchains: Vec<PathBuf>,
     pub env: EnvPolicy,
+    pub guard: GuardConfig,
+    pub policy: Policy,
+    /// What the user should know about their config.
+    pub notices: Vec<String>,
 }
 
 impl Settings {
@@ -56,10 +65,8 @@ impl Settings {
         config: Config,
         explicit_env: &[(String, Option<String>)],
     ) -> Result<Self, SettingsError> {
+        let workspace = find_workspace(config.workspace.as_deref())?;
         let given = config.workspace.unwrap_or_else(|| ".".into());
-        let workspace = given.canonicalize().and_then(|path| path.read_dir().map(|_| path));
-        let workspace = workspace.map_err(|error| SettingsError::NoWorkspace(given.clone(), error))?;
-        require_text(&workspace)?;
         if canonical_so_far(&user.home).starts_with(&workspace) && config.force_workspace != Some(true) {
             return Err(SettingsError::WorkspaceTooWide(workspace));
         }
@@ -91,6 +98,9 @@ impl Settings {
             mounts: config.mounts.iter().map(locate_mount).collect::<Result<_, _>>()?,
             toolchains: config.toolchains,
             env: EnvPolicy::new(&config.env, explicit_env, &user.env),
+            guard: config.guard,
+            policy: Policy::new(config.policy)?,
+            notices: Vec::new(),
             workspace,
             user,
         };
@@ -101,6 +111,14 @@ impl Settings {
         }
         settings.mounts.sort_by(|a, b| a.guest.cmp(&b.guest));
         Ok(settings)
+    }
+
+    /// For settings that a VM is to be started with.
+    pub fn check_nothing_private_is_shared(&self) -> Result<(), SettingsError> {
+        let private = self.user.private_folders();
+        let mut shared = [&self.workspace].into_iter().chain(self.mounts.iter().map(|mount| &mount.host));
+        let clash = shared.find_map(|path| Some((path, private.iter().find(|folder| path.starts_with(folder))?)));
+        clash.map_or(Ok(()), |(path, folder)| Err(SettingsError::Private(path.clone(), folder.clone())))
     }
 
     /// The host folders whose content the guest controls, in this session or in one with other flags.
@@ -164,6 +182,14 @@ impl Settings {
             _ => Ok(()),
         }
     }
+}
+
+/// The canonical path of `given`, or of the current folder.
+pub fn find_workspace(given: Option<&Path>) -> Result<PathBuf, SettingsError> {
+    let given = given.unwrap_or(Path::new("."));
+    let workspace = given.canonicalize().and_then(|path| path.read_dir().map(|_| path));
+    let workspace = workspace.map_err(|error| SettingsError::NoWorkspace(given.to_owned(), error))?;
+    require_text(&workspace).map(|()| workspace)
 }
 
 fn locate_mount(mount: &Mount) -> Result<Mount, SettingsError> {

@@ -1,6 +1,8 @@
-//! Text for people.
+//! Text for people. What comes from the guest or from a repository must not drive a terminal or pass for ours.
 
 use std::error::Error;
+
+const EXCERPT_LENGTH: usize = 120;
 
 /// An error with all its causes.
 pub fn describe(error: &dyn Error) -> String {
@@ -8,15 +10,59 @@ pub fn describe(error: &dyn Error) -> String {
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
-/// Text from the guest, without the control characters that could drive a terminal.
+/// A control character, a line separator, or a mark that reorders what follows.
+fn is_unsafe(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Keeps lines and tabs.
 pub fn printable(text: &str) -> String {
-    text.chars().filter(|character| !character.is_control() || matches!(character, '\n' | '\t')).collect()
+    text.chars().filter(|character| !is_unsafe(*character) || matches!(character, '\n' | '\t')).collect()
+}
+
+fn escape_unsafe(text: &str, escape: fn(char) -> String) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    text.chars().for_each(
+        |character| if is_unsafe(character) { escaped += &escape(character) } else { escaped.push(character) },
+    );
+    escaped
+}
+
+/// Spells out what is unsafe, line breaks too.
+pub fn one_line(text: &str) -> String {
+    escape_unsafe(text, |character| character.escape_default().to_string())
+}
+
+/// One short line: of a long text, its two ends.
+pub fn excerpt(text: &str) -> String {
+    let line = one_line(text);
+    if line.len() <= EXCERPT_LENGTH {
+        return line;
+    }
+    let half = EXCERPT_LENGTH / 2;
+    format!("{}...{}", &line[..line.floor_char_boundary(half)], &line[line.ceil_char_boundary(line.len() - half)..])
+}
+
+/// The same JSON, on one line, with what serde leaves bare escaped too.
+pub fn escape_in_json(json: &str) -> String {
+    escape_unsafe(json, |character| format!("\\u{:04x}", u32::from(character)))
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    const HOSTILE: &str = "a\x1b[2J\r\u{9b}\u{202e}b\n";
+
     #[test]
     fn escapes_cannot_reach_a_terminal() {
-        assert_eq!(super::printable("a\x1b[2J\r\u{9b}b\n"), "a[2Jb\n");
+        assert_eq!(printable(HOSTILE), "a[2Jb\n");
+        assert_eq!(one_line(HOSTILE), r"a\u{1b}[2J\r\u{9b}\u{202e}b\n");
+    }
+
+    #[test]
+    fn json_keeps_its_meaning() {
+        let json = escape_in_json(&serde_json::to_string(HOSTILE).unwrap());
+        assert!(json.is_ascii() && serde_json::from_str::<String>(&json).unwrap() == HOSTILE);
     }
 }

@@ -1,6 +1,7 @@
 //! The user who runs vmtool: their environment, and their folders by the XDG rules.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::process;
@@ -54,6 +55,19 @@ impl User {
         self.folder_in("XDG_DATA_HOME").unwrap_or_else(|| self.home.join(".local/share")).join("vmtool")
     }
 
+    /// Where logs and approvals are kept.
+    pub fn state(&self) -> PathBuf {
+        self.folder_in("XDG_STATE_HOME").unwrap_or_else(|| self.home.join(".local/state")).join("vmtool")
+    }
+
+    pub fn pi_folder(&self) -> PathBuf {
+        let named = self.env.get("PI_CODING_AGENT_DIR").and_then(|path| match Path::new(path).strip_prefix("~") {
+            Ok(rest) => Some(self.home.join(rest)),
+            Err(_) => std::path::absolute(path).ok(),
+        });
+        named.unwrap_or_else(|| self.home.join(".pi/agent"))
+    }
+
     /// Where live sessions have their sockets.
     pub fn runtime(&self) -> PathBuf {
         match self.folder_in("XDG_RUNTIME_DIR").filter(|folder| folder.is_dir()) {
@@ -62,12 +76,24 @@ impl User {
         }
     }
 
-    /// The folders that decide what later sessions run and allow, and so must be in no share. They are canonical.
+    /// What decides what later sessions run and allow, and so must be in no share, as the user spells it.
+    pub fn private_paths(&self) -> Vec<PathBuf> {
+        let folders = [
+            self.config_home().join("vmtool"),
+            self.cache(),
+            self.data(),
+            self.state(),
+            self.runtime(),
+            self.pi_folder(),
+        ];
+        // Dotfile managers link single files into a repository.
+        let files = [self.config_file(), self.pi_folder().join("auth.json")];
+        folders.into_iter().chain(files.into_iter().filter(|file| file.is_symlink())).collect()
+    }
+
+    /// The same, canonical.
     pub fn private_folders(&self) -> Vec<PathBuf> {
-        let pi = self.folder_in("PI_CODING_AGENT_DIR").unwrap_or_else(|| self.home.join(".pi/agent"));
-        [self.config_home().join("vmtool"), self.cache(), self.data(), self.runtime(), pi]
-            .map(|folder| canonical_so_far(&folder))
-            .into()
+        self.private_paths().iter().map(|path| canonical_so_far(path)).collect()
     }
 
     pub fn name(&self) -> String {
@@ -90,6 +116,11 @@ impl User {
             umask: self.umask,
         }
     }
+}
+
+/// Makes a folder, and any missing above it, that only the user can enter.
+pub fn make_private_folder(folder: &Path) -> std::io::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
 /// Resolves the symlinks in as much of `path` as exists.

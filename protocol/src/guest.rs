@@ -61,12 +61,21 @@ impl Ending {
     }
 }
 
-/// A command's result, and whether the kernel killed a process of it for lack of memory.
+/// What the guest ran out of during a command.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Shortages {
+    /// The kernel killed a process of this command.
+    pub memory: bool,
+    /// The command that had most was killed, which may be an earlier one's jobs.
+    pub processes: bool,
+}
+
+/// A command's result, and what ran out meanwhile.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "described above")]
 pub struct Finished<T> {
     pub result: T,
-    pub ran_out_of_memory: bool,
+    pub shortages: Shortages,
 }
 
 /// One host change for the agent to act out.
@@ -102,12 +111,31 @@ pub struct CopiedFile {
     pub executable: bool,
 }
 
+/// Where the host's canaries would be, if the guest could reach them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Probe {
+    /// Guest paths to read.
+    pub read: Vec<String>,
+    /// Guest paths to append to.
+    pub write: Vec<String>,
+    /// The environment that a command would get.
+    pub env: Environment,
+    /// A TCP port on loopback.
+    pub port: u16,
+    /// A vsock port of the host's.
+    pub vsock_port: u32,
+}
+
 /// In the file tools, `target` is the guest path that the arguments' `path` stands for.
 #[rpc(client, server)]
 pub trait Agent {
     /// Answered once the guest is ready; returns the path of its shell.
     #[method(name = "hello")]
     async fn hello(&self, call: Call) -> RpcResult<String>;
+
+    /// Goes for the canaries, and returns all that it could read or print.
+    #[method(name = "probe")]
+    async fn probe(&self, probe: Probe) -> RpcResult<String>;
 
     /// The read tool.
     #[method(name = "read")]

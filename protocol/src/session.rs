@@ -45,6 +45,12 @@ pub struct Info {
     pub shell: Option<String>,
     /// Why the host's changes are found the slow way, if they are.
     pub degraded: Vec<String>,
+    /// The host paths that the guard has kept from being changed, and that `approve` could open.
+    #[serde(default)]
+    pub refused: Vec<String>,
+    /// MCP servers and settings by which Pi would run something on the host.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 /// Parameters of `exec`.
@@ -92,6 +98,13 @@ pub struct Cancel {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Expose {
     /// Host files or folders of which the guest may have a read-only copy.
+    pub paths: Vec<String>,
+}
+
+/// Parameters of `approve`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Approve {
+    /// Guarded files or folders that the user lets the next call change: host paths, or relative to the workspace.
     pub paths: Vec<String>,
 }
 

@@ -10,8 +10,13 @@ pub const SETUP_FILE: &str = "setup.json";
 pub const ROOT_TAG: &str = "tools";
 /// The virtio-fs tag of the workspace and the other mounts.
 pub const MOUNTS_TAG: &str = "mounts";
+/// Where the guest has all shares of that tag, by number.
+pub const SHARES: &str = "/run/vmtool/shares";
 /// Where commands start.
 pub const WORKSPACE: &str = "/workspace";
+/// The guest allows one process for so much memory: twice what a small one takes, so that a fork bomb meets this
+/// limit first.
+pub const MEMORY_PER_PROCESS: u64 = 512 << 10;
 /// The host port of the control connection.
 pub const CONTROL_PORT: u32 = 1;
 

@@ -139,6 +139,14 @@ impl ToolResult {
         Self { is_error: true, ..Self::text(text) }
     }
 
+    /// The bytes of its content.
+    pub fn size(&self) -> usize {
+        self.content
+            .iter()
+            .map(|(Content::Text { text: bytes } | Content::Image { data: bytes, .. })| bytes.len())
+            .sum()
+    }
+
     /// Adds a paragraph to the end of the text.
     pub fn append_paragraph(&mut self, paragraph: &str) {
         match self.content.first_mut() {
@@ -189,6 +197,19 @@ impl ToolCall {
             fields.insert("edits".to_owned(), edits.into());
         }
         serde_json::from_value(serde_json::json!({"tool": name, "args": arguments}))
+    }
+
+    /// The tool's name.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Read(_) => "read",
+            Self::Write(_) => "write",
+            Self::Edit(_) => "edit",
+            Self::Bash(_) => "bash",
+            Self::Grep(_) => "grep",
+            Self::Find(_) => "find",
+            Self::Ls(_) => "ls",
+        }
     }
 
     /// The `path` argument, which is empty if there is none.

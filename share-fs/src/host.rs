@@ -13,7 +13,7 @@ use crate::Result;
 pub(crate) type Time = (i64, u32);
 
 /// Tells files apart. The birth time is needed because file systems reuse an inode number at once.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Identity {
     pub device: u64,
     pub inode: u64,

@@ -1,8 +1,10 @@
 //! A FUSE server over host folders, for a guest that is not trusted.
 //!
 //! [`Server`] decodes requests; `tree` carries them out beneath each share; [`Layer`]s decide what a share shows and
-//! what may change in it. The guest caches every answer for ever, and [`Server::take_changes`] says what to refresh.
+//! what may change in it, and `guard` what the host must be kept safe from. The guest caches every answer for
+//! ever, and [`Server::take_changes`] says what to refresh.
 
+mod guard;
 mod host;
 mod layer;
 mod name;
@@ -11,6 +13,7 @@ mod transport;
 mod tree;
 pub mod wire;
 
+pub use guard::{AGENT_FILES, Denial, Rule, Rules, check_pattern};
 pub use layer::{Layer, Operation, ReadOnly, View};
 pub use server::{Options, ReplayGroups, Server};
 pub use transport::{Reply, Request};

@@ -36,8 +36,9 @@ impl Guest {
             strict: false,
             eager_attributes: true,
             replay_groups: REPLAY_GROUPS,
+            guard: None,
         };
-        let server = Server::new(vec![Share { path: share, layers }], options).unwrap();
+        let server = Server::new(vec![Share { path: share, layers, is_guarded: true }], options).unwrap();
         let mut guest = Self { folder, server, root: 0, group: 0 };
         guest.root = guest.look_up(wire::ROOT, "0").unwrap();
         guest

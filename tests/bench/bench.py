@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import random
+import resource
 import shutil
 import statistics
 import subprocess
@@ -91,6 +92,10 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=(*WORKLOADS, "freshness"), help="run only this workload")
     options = parser.parse_args()
 
+    # It keeps a descriptor for each file that the guest has seen.
+    if not options.no_peer and options.files * 1.2 > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
+        print("virtiofsd is left out: it would need more descriptors than the hard limit allows")
+        options.no_peer = True
     status = json.loads(subprocess.check_output([os.environ["VMTOOL_BIN"], "status", "--json", "--backend", options.backend]))
     kernel = Path(os.environ["XDG_CACHE_HOME"], "vmtool/kernel", "tuned" if status["kernel"] == "tuned" else "stock")
     with contextlib.ExitStack() as cleanup:

@@ -7,7 +7,7 @@ use vmtool_tests::{Project, run};
 fn every_command_has_help() {
     let project = Project::default();
     let overview = run(&mut project.vmtool(&["--help"])).ok();
-    for command in ["setup", "status", "exec", "tool", "serve", "pi", "install-extension"] {
+    for command in ["setup", "status", "exec", "tool", "serve", "pi", "install-extension", "log", "approve"] {
         assert!(overview.contains(&format!("\n  {command} ")));
         assert!(run(&mut project.vmtool(&[command, "--help"])).ok().contains(&format!("Usage: vmtool {command}")));
     }
@@ -32,6 +32,10 @@ fn bad_input_is_refused_with_its_cause_and_runs_nothing() {
         (&["--mount", "link:/data"], "symlink that the VM can change"),
         (&["--mount", "../other:/proc/x"], "is taken"),
         (&["--mount", "../other:/workspace/new"], "existing one"),
+        (&["--mount", "../home/.config/vmtool"], "no VM may have it"),
+        (&["--mount", "../home/.config/vmtool/config.toml:/config"], "no VM may have it"),
+        (&["--workspace", "../home/.config/vmtool"], "no VM may have it"),
+        (&["--allow-tools", "cat"], "the tools are read"),
     ] {
         project.exec(options, "touch ran").refused(cause);
     }
@@ -81,4 +85,25 @@ fn the_first_command_fetches_a_kernel_and_a_broken_one_is_named() {
     project.exec(&[], "true").refused("the VM stopped while booting");
     project.write(project.outside("home/.cache/vmtool/kernel/tuned.bzImage"), "broken");
     project.exec(&[], "true").refused("cannot use the tuned kernel");
+}
+
+#[test]
+fn status_warns_of_what_still_runs_on_the_host() {
+    let project = Project::default();
+    let status = || serde_json::from_str::<Value>(&run(&mut project.vmtool(&["status", "--json"])).ok()).unwrap();
+    let ours = format!("{}/extension", vmtool_tests::setting("VMTOOL_TEST_SOURCE"));
+    project.write(project.outside("home/.pi/agent/settings.json"), json!({"packages": [ours]}).to_string());
+    assert_eq!(status()["warnings"], json!([]));
+
+    let servers =
+        json!({"mcpServers": {"files": {"command": "x", "env": {"KEY": "made-up"}}, "off": {"enabled": false}}});
+    project.write(project.outside("home/.pi/agent/mcp.json"), servers.to_string());
+    project.write(".pi/extensions/de\nploy\x1b[2J.ts", "");
+    project.write(".pi/settings.json", json!({"packages": [{"source": ours, "extensions": []}]}).to_string());
+    let kinds: Vec<_> =
+        status()["warnings"].as_array().unwrap().iter().map(|warning| warning["kind"].clone()).collect();
+    assert_eq!(kinds, ["mcp-servers", "extensions", "unloads"]);
+    let shown = run(&mut project.vmtool(&["status"])).ok();
+    assert!(shown.contains("outside the VM: files (") && shown.contains(r"de\nploy\u{1b}[2J.ts"), "{shown}");
+    assert!(!shown.contains("made-up"));
 }

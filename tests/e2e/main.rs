@@ -1,16 +1,22 @@
 //! The real binary and a real guest, on the machine that `scripts/test` names.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod audit;
+mod boundary;
 mod conformance;
 mod environment;
 mod exec;
 mod freshness;
 mod git;
+mod guard_files;
+mod guard_git;
+mod guard_secrets;
 mod host_only;
 mod lifecycle;
 mod machine;
 mod model;
 mod mounts;
+mod policy;
 mod processes;
 mod serve;
 mod slow;

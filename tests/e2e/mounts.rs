@@ -45,7 +45,7 @@ fn what_is_read_only_stays_so_for_a_root_who_remounts_it() {
             assert!(said.contains("Read-only file system"), "{change}: {said}");
         }
     }
-    session.sh("! (echo b > /mnt/one); cd /run/vmtool/shares; for from in 0 1 2 3; do for to in 0 1 2 3; do ! ln $from/f $to/stolen; done; done; echo made > /mnt/out/new");
+    session.sh("not sh -c 'echo b > /mnt/one'; cd /run/vmtool/shares; for from in 0 1 2 3; do for to in 0 1 2 3; do not ln $from/f $to/stolen; done; done; echo made > /mnt/out/new");
     assert_eq!((project.host(snapshot), project.host("cd ../out; ls; cat new")), (before, "new\nmade\n".to_owned()));
 
     project.host("echo b > ../new; mv ../new ../single; echo c > ../data/f");

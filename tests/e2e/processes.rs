@@ -69,6 +69,9 @@ fn scratch_space_is_a_disk_of_the_size_asked_for() {
     assert_eq!(project.exec(&["--memory", "512M"], "head -c 1G /dev/zero > /tmp/b; echo $?; rm /tmp/b").ok(), "0\n");
     let mut session = project.serve(&["--disk", "64M"]);
     assert!(session.sh("head -c 1G /dev/zero 2>&1 > /tmp/b || true").contains("No space left on device"));
+    // While it is full, the tools still work, and so does output too long for a result.
+    assert!(session.text("bash", json!({"command": "seq 50000; echo kept > f"})).contains("50000"));
+    assert_eq!(session.text("read", json!({"path": "f"})), "kept\n");
     assert_eq!(session.sh("rm /tmp/b; echo again > ~/c; cat ~/c"), "again\n");
 }
 

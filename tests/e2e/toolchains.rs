@@ -44,7 +44,7 @@ fn only_named_parts_of_the_home_and_system_folders_are_shared_and_none_can_be_ch
     );
     assert_eq!(session.sh("echo 'echo changed' > ~/.cargo/bin/tool; tool; touch /usr/bin/planted"), "changed\n");
     // Not even beneath the overlay.
-    let refusals = session.sh("mkdir /mnt; mount -t virtiofs tools /mnt; cd /mnt/0$HOME; ls -A . .cargo; ! cat .netrc 2>/dev/null; rm .cargo/bin/tool 2>&1 || true");
+    let refusals = session.sh("mkdir /mnt; mount -t virtiofs tools /mnt; cd /mnt/0$HOME; ls -A . .cargo; not cat .netrc 2>/dev/null; rm .cargo/bin/tool 2>&1 || true");
     assert_eq!(refusals, ".:\n.cargo\n\n.cargo:\nbin\nrm: cannot remove '.cargo/bin/tool': Read-only file system\n");
     assert_eq!(project.host("tool; ! test -e /usr/bin/planted"), "one\n");
 }
@@ -53,7 +53,7 @@ fn only_named_parts_of_the_home_and_system_folders_are_shared_and_none_can_be_ch
 fn a_toolchain_that_changes_on_the_host_restarts_the_vm_with_a_notice() {
     let project = project_with_toolchain();
     let mut session = project.serve(&[]);
-    session.sh("tool; ! type other 2>/dev/null; touch /tmp/first-vm");
+    session.sh("tool; not type other 2>/dev/null; touch /tmp/first-vm");
     project.host("touch ~/unrelated ~/.cargo/bin/lock; rm ~/.cargo/bin/lock; ln ~/.cargo/bin/tool ~/another-name");
     assert_eq!(session.text("bash", json!({"command": "ls /tmp/first-vm"})), "/tmp/first-vm\n");
 

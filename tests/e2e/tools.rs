@@ -109,8 +109,9 @@ fn an_exposed_path_is_a_read_only_copy_and_nothing_beside_it_is() {
     assert_eq!(session.text("read", json!({"path": skill.join("SKILL.md")})), "how");
     let skill = skill.display();
     assert_eq!(
-        session
-            .sh(&format!("cd {skill}; bin/go; ls; ! cat ../secret ../project/planted 2>/dev/null; ! test -w SKILL.md")),
+        session.sh(&format!(
+            "cd {skill}; bin/go; ls; not cat ../secret ../project/planted 2>/dev/null; ! test -w SKILL.md"
+        )),
         "ran\nSKILL.md\nbin\n"
     );
     assert_eq!(session.sh(&format!("cat {0}/../secret {0}/../home/.config/vmtool/* 2>/dev/null || true", skill)), "");

@@ -83,7 +83,7 @@ fn the_guests_root_cannot_leave_the_share_or_make_devices() {
     project.write(project.outside("secret"), "host only");
     project.host("ln -s ../secret up; ln -s $(dirname $PWD) out; mkdir moved");
     let mut session = project.serve(&["--root"]);
-    assert_eq!(session.sh("! cat up out/secret /run/vmtool/shares/0/../secret 2>/dev/null; echo guest > up; ! mknod null c 1 3 2>/dev/null; touch mine"), "");
+    assert_eq!(session.sh("not cat up out/secret /run/vmtool/shares/0/../secret 2>/dev/null; echo guest > up; not mknod null c 1 3 2>/dev/null; touch mine"), "");
     let inside =
         session.begin_until_ready("cd moved; echo ready; until [ -e /workspace/go ]; do sleep .1; done; touch escaped");
     project.host("mv moved ../moved; touch go");

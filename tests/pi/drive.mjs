@@ -5,6 +5,7 @@
 //   {tool, args}   {parallel: [{tool, args}, ...]}   {bang, excludeFromContext?}   {prompt}   {rpc: {type, ...}}
 // and may have:
 //   abortAfter  abort it once it has printed this
+//   confirms    answer yes to its dialogs
 //   files       paths whose state on the host to report afterwards
 //   unordered   true sorts the lines; "subset" keeps only their count and the notice
 //   stable      mask what differs from run to run
@@ -27,6 +28,7 @@ const seen = { ui: [], extensionErrors: [], stderr: "" };
 let pi, exited;
 let serial = 0;
 let latestLog = "";
+let confirms = false;
 
 const sha256 = (bytes) => createHash("sha256").update(bytes).digest("hex");
 const mapStrings = (value, change) =>
@@ -141,6 +143,9 @@ const methods = {
     onMessages(pi.stdout, (event) => {
       if (event.type === "extension_error") seen.extensionErrors.push(event);
       if (event.type === "extension_ui_request") seen.ui.push(event);
+      if (event.method === "confirm") {
+        pi.stdin.write(`${JSON.stringify({ type: "extension_ui_response", id: event.id, confirmed: confirms })}\n`);
+      }
       events.emit("event", event);
     });
     await whilePiLives(rpc({ type: "get_state" }));
@@ -154,6 +159,7 @@ const methods = {
         .replaceAll("{{FULL_OUTPUT}}", latestLog)
         .replaceAll("{{LONE_SURROGATE}}", "\ud800"),
     );
+    confirms = step.confirms === true;
     const result = await whilePiLives(run(step));
     latestLog = result.details?.fullOutputPath ?? result.text?.match(LOG_PATH)?.at(-1) ?? latestLog;
     if (step.files) result.files = Object.fromEntries(step.files.map((file) => [file, hostState(file)]));

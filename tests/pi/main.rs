@@ -5,6 +5,7 @@ mod differences;
 mod driver;
 mod exposed;
 mod failures;
+mod guard;
 mod install;
 mod isolation;
 mod parity;

@@ -104,10 +104,30 @@ impl Session {
         self.call(tool, arguments)["content"][0]["text"].as_str().unwrap().to_owned()
     }
 
-    /// The output of a script that must succeed.
+    /// Runs each script, which the guard must make fail, with a note that names `rule`.
+    #[track_caller]
+    pub fn denied(&mut self, rule: &str, scripts: &[&str]) {
+        for script in scripts {
+            let result = self.call("bash", json!({"command": format!("set -e\n{script}")}));
+            let text = result["content"][0]["text"].as_str().unwrap();
+            let has_note = text.contains(&format!("\n\n[vmtool: rule {rule} refused "));
+            assert!(result["isError"] == true && has_note, "expected {rule} for: {script}\n{text}");
+        }
+    }
+
+    /// The output of a script that must succeed, and meet no rule.
+    #[track_caller]
+    pub fn allowed(&mut self, script: &str) -> String {
+        let id = self.begin("exec", json!({"command": format!("set -e\n{script}")}));
+        let result = self.finish(id)["result"].clone();
+        assert!(result["exitCode"] == 0 && result["notes"] == json!([]), "{script}\n{}{result}", self.output(id));
+        self.output(id)
+    }
+
+    /// The output of a script that must succeed. `not COMMAND` ends it if the command succeeds, which `!` would not.
     #[track_caller]
     pub fn sh(&mut self, script: &str) -> String {
-        let id = self.begin("exec", json!({"command": format!("set -e\n{script}")}));
+        let id = self.begin("exec", json!({"command": format!("set -e; not() {{ ! \"$@\"; }}\n{script}")}));
         let response = self.finish(id);
         assert_eq!(response["result"]["exitCode"], 0, "{script}\n{}{response}", self.output(id));
         self.output(id)

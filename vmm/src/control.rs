@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use vmtool_share_fs::{Change, Degraded, ListAhead, ReplayGroups};
+use vmtool_share_fs::{Change, Degraded, Denial, ListAhead, ReplayGroups, Rules};
 
 use crate::passing;
 
@@ -63,6 +63,8 @@ pub struct Spec {
     pub mounts: FileSystem,
     /// Find changes to `mounts` by comparing files too, not only by events.
     pub strict: bool,
+    /// What the guard of `mounts` goes by.
+    pub rules: Rules,
     /// The marks of the agent's refresh requests.
     pub replay_groups: ReplayGroups,
 }
@@ -93,16 +95,28 @@ pub struct ShareSpec {
     pub hidden: Vec<PathBuf>,
 }
 
+impl ShareSpec {
+    /// The file that it shows, if that is all.
+    pub fn single_file(&self) -> Option<&Path> {
+        match &self.shown[..] {
+            [only] if *only != self.path && self.bare_folders.is_empty() => Some(only),
+            _ => None,
+        }
+    }
+}
+
 /// A request from the bridge.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Command {
     /// Report what the host has changed. `poll` includes the slow search for changes that raise no event.
     TakeChanges {
         /// Whether to search.
         poll: bool,
     },
-    /// Close the files that the guest has written.
-    CloseWriters,
+    /// Close the files that the guest has written, and report what it was refused.
+    EndCall,
+    /// Let the guest change this guarded host path in one call.
+    Approve(PathBuf),
     /// Report the counts of requests.
     CountRequests,
 }
@@ -116,6 +130,8 @@ pub struct Report {
     pub is_partial: bool,
     /// What the guest should list in `mounts`.
     pub list_ahead: Option<ListAhead>,
+    /// What the guard has refused.
+    pub denials: Vec<Denial>,
     /// Set if `root` no longer is as the guest saw it.
     pub outdated_root: Option<OutdatedRoot>,
     /// Why changes are found the slow way.

@@ -10,8 +10,6 @@ use rustix::process::{Resource, Rlimit};
 use rustix::system::{self, RebootCommand};
 use vmtool_protocol::setup::{SETUP_FILE, Setup};
 
-pub use root::SHARES;
-
 const HOST_NAME: &str = "vmtool";
 const MAX_OPEN_FILES: u64 = 65_536;
 

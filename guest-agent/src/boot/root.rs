@@ -6,13 +6,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use rustix::mount::{self, MountFlags};
-use vmtool_protocol::setup::{MOUNTS_TAG, ROOT_TAG, Setup};
+use vmtool_protocol::setup::{MOUNTS_TAG, ROOT_TAG, SHARES, Setup};
 
 use super::user_files::make_folder;
 use super::{BootError, Step};
 
-/// Where all shares are, by number.
-pub const SHARES: &str = "/run/vmtool/shares";
 /// As large as the largest request, so that a sequential read takes few of them.
 const READ_AHEAD_KIB: &str = "1024";
 

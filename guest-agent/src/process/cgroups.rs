@@ -1,14 +1,15 @@
 //! A cgroup for each command, through which its whole tree is killed and its lack of memory is seen.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use vmtool_protocol::setup::MEMORY_PER_PROCESS;
+
 /// Every command's cgroup lies under this one, whose limits leave the agent and the kernel room to work.
 const COMMANDS: &str = "/sys/fs/cgroup/commands";
 const RESERVED_MEMORY: u64 = 32 << 20;
-/// A process takes about this much memory before it has done anything.
-const MEMORY_PER_PROCESS: u64 = 256 << 10;
 
 pub struct Cgroup {
     path: PathBuf,
@@ -20,6 +21,10 @@ pub struct Cgroup {
 /// long as any page that it read stays cached.
 pub struct Cgroups {
     made: u64,
+    process_limit: u64,
+    /// Those killed for taking nearly all processes, by other means than their `Cgroup`.
+    culled: HashSet<PathBuf>,
+    has_unreported_cull: bool,
     released: Vec<Cgroup>,
 }
 
@@ -31,17 +36,34 @@ impl Cgroups {
         let commands = Path::new(COMMANDS);
         fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids")?;
         fs::create_dir(commands)?;
-        fs::write(commands.join("cgroup.subtree_control"), "+memory")?;
+        fs::write(commands.join("cgroup.subtree_control"), "+memory +pids")?;
         fs::write(commands.join("memory.max"), for_commands.to_string())?;
-        fs::write(commands.join("pids.max"), (for_commands / MEMORY_PER_PROCESS).to_string())?;
-        Ok(Self { made: 0, released: Vec::new() })
+        let process_limit = for_commands / MEMORY_PER_PROCESS;
+        fs::write(commands.join("pids.max"), process_limit.to_string())?;
+        Ok(Self { made: 0, process_limit, culled: HashSet::new(), has_unreported_cull: false, released: Vec::new() })
+    }
+
+    /// If processes are about to run out, kills the command that has most. A fork bomb would else hold them for ever.
+    pub fn cull(&mut self) {
+        let count = |cgroup: &Path| fs::read_to_string(cgroup.join("pids.current")).ok()?.trim().parse::<u64>().ok();
+        if count(COMMANDS.as_ref()) < Some(self.process_limit / 10 * 9) {
+            return;
+        }
+        if let Some(greediest) = each_command().max_by_key(|cgroup| count(cgroup)) {
+            fs::write(greediest.join("cgroup.kill"), "1").ok();
+            self.has_unreported_cull |= self.culled.insert(greediest);
+        }
+    }
+
+    pub fn take_cull(&mut self) -> bool {
+        std::mem::take(&mut self.has_unreported_cull)
     }
 
     pub fn acquire(&mut self) -> io::Result<Cgroup> {
         while let Some(index) = self.released.iter().rposition(Cgroup::is_empty) {
             let cgroup = self.released.swap_remove(index);
             // Some kernels go on killing whatever enters a cgroup that was killed once.
-            if !cgroup.was_killed {
+            if !self.culled.remove(&cgroup.path) && !cgroup.was_killed {
                 return Ok(Cgroup { kills_before: cgroup.counter("memory.events", "oom_kill"), ..cgroup });
             }
             fs::remove_dir(cgroup.path).ok();
@@ -64,14 +86,14 @@ pub fn kill_all() -> bool {
     all.is_empty()
 }
 
+fn each_command() -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(COMMANDS).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+}
+
 /// The process ids of every command and background job.
 pub fn all_commands() -> Vec<String> {
-    let cgroups = fs::read_dir(COMMANDS)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let lists = cgroups.filter_map(|cgroup| fs::read_to_string(cgroup.path().join("cgroup.procs")).ok());
+    let lists = each_command().filter_map(|cgroup| fs::read_to_string(cgroup.join("cgroup.procs")).ok());
     lists.flat_map(|list| list.lines().map(str::to_owned).collect::<Vec<_>>()).collect()
 }
 

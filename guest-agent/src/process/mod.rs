@@ -15,7 +15,7 @@ use std::time::Duration;
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{Ending, Environment, Finished, Program};
+use vmtool_protocol::guest::{Ending, Environment, Finished, Program, Shortages};
 use vmtool_protocol::setup::WORKSPACE;
 
 pub use cgroups::{all_commands, kill_all};
@@ -29,6 +29,7 @@ use reaper::Reaper;
 /// The shells' codes for a program that cannot be started.
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+const CULL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn shell() -> &'static str {
     ["/bin/bash", "/usr/bin/bash"].into_iter().find(|shell| Path::new(shell).exists()).unwrap_or("/bin/sh")
@@ -73,22 +74,31 @@ impl Processes {
         timeout: Option<f64>,
         cancel: &CancellationToken,
     ) -> io::Result<Finished<Ending>> {
+        lock(&self.cgroups).cull();
         let mut cgroup = lock(&self.cgroups).acquire()?;
         let mut exit = self.start(program, env, pipes, &cgroup)?;
         let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
+        let keep_culling = async {
+            loop {
+                tokio::time::sleep(CULL_INTERVAL).await;
+                lock(&self.cgroups).cull();
+            }
+        };
         let result = tokio::select! {
             biased;
             code = &mut exit => Ending::Exited(code.unwrap_or(u8::MAX)),
             () = cancel.cancelled() => Ending::Aborted,
             () = tokio::time::sleep(limit) => Ending::TimedOut,
+            never = keep_culling => never,
         };
         if !matches!(result, Ending::Exited(_)) {
             cgroup.kill();
             exit.await.ok();
         }
-        let finished = Finished { result, ran_out_of_memory: cgroup.ran_out_of_memory() };
-        lock(&self.cgroups).release(cgroup);
-        Ok(finished)
+        let mut cgroups = lock(&self.cgroups);
+        let shortages = Shortages { memory: cgroup.ran_out_of_memory(), processes: cgroups.take_cull() };
+        cgroups.release(cgroup);
+        Ok(Finished { result, shortages })
     }
 
     fn start(

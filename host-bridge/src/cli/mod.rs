@@ -1,6 +1,8 @@
 //! The command line: the one place that prints errors and picks the exit code.
 
+mod approve;
 mod exec;
+mod log;
 mod options;
 mod pi;
 mod setup;
@@ -54,6 +56,10 @@ enum Command {
     Pi(pi::Arguments),
     /// Register the extension with Pi, so that plain `pi` uses a VM too
     InstallExtension,
+    /// Show a session's calls, and what was denied in them
+    Log(log::Arguments),
+    /// Let this project's .vmtool.toml loosen the rules
+    Approve(approve::Arguments),
 }
 
 /// Runs vmtool with this process's arguments.
@@ -93,6 +99,8 @@ fn run(command: Command) -> Exit {
             Command::Serve(options) => crate::serve::serve(options.resolve(user)?).await.map(|()| 0),
             Command::Pi(arguments) => pi::start(arguments, user),
             Command::InstallExtension => pi::install(user),
+            Command::Log(arguments) => log::run(arguments, user),
+            Command::Approve(arguments) => approve::run(arguments, user),
         }
     });
     // A thread may be blocked on our input for ever.
@@ -102,7 +110,7 @@ fn run(command: Command) -> Exit {
 
 /// Says something to the user, beside any command's output.
 fn tell(message: &str) {
-    writeln!(io::stderr(), "vmtool: {message}").ok();
+    writeln!(io::stderr(), "vmtool: {}", text::printable(message)).ok();
 }
 
 /// Prints a result. A reader that has seen enough is no failure.

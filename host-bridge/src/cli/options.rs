@@ -5,14 +5,25 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 
-use crate::config::{self, Backend, Config, Mount, Size};
+use crate::config::{self, Backend, Config, Mount, PolicyConfig, ProjectFile, Size};
 use crate::kernel::KernelError;
-use crate::settings::Settings;
+use crate::settings::{Settings, find_workspace};
 use crate::user::User;
 
 /// The flags that are settled when a VM starts, and so cannot go with `--session`.
-pub const FIXED_AT_START: [&str; 10] =
-    ["workspace", "force_workspace", "backend", "cpus", "memory", "disk", "root", "read_only", "mounts", "strict_sync"];
+pub const FIXED_AT_START: [&str; 11] = [
+    "workspace",
+    "force_workspace",
+    "backend",
+    "cpus",
+    "memory",
+    "disk",
+    "root",
+    "read_only",
+    "mounts",
+    "strict_sync",
+    "allow_tools",
+];
 
 #[derive(Debug, Clone, Default, clap::Args)]
 #[command(next_help_heading = "VM options (each also has a key in the config file)")]
@@ -53,6 +64,9 @@ pub struct Options {
     /// Before each call, also compare every file that the VM has seen with the host
     #[arg(long)]
     strict_sync: bool,
+    /// Block every tool but these; commands count as bash [default: all seven]
+    #[arg(long, value_name = "TOOL,...", value_delimiter = ',', value_parser = config::parse_tool)]
+    allow_tools: Option<Vec<String>>,
 }
 
 fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
@@ -66,12 +80,30 @@ impl Options {
     pub fn resolve_without_workspace(self, user: User) -> Result<Settings, Box<dyn Error>> {
         let cache = user.cache();
         std::fs::create_dir_all(&cache).map_err(|error| KernelError::Cache(cache.clone(), error))?;
-        self.clone().resolve(user.clone()).or_else(|_| Self { workspace: Some(cache), ..self }.resolve(user))
+        self.clone().resolve(user.clone()).or_else(|_| Self { workspace: Some(cache), ..self }.lay_over_config(user))
     }
 
-    /// Lays the flags over the config file.
     pub fn resolve(self, user: User) -> Result<Settings, Box<dyn Error>> {
-        let file = Config::load(&user.config_file(), &user.home)?;
+        let settings = self.lay_over_config(user)?;
+        settings.check_nothing_private_is_shared()?;
+        Ok(settings)
+    }
+
+    /// Lays the flags over the project's file, and that over the user's.
+    fn lay_over_config(self, user: User) -> Result<Settings, Box<dyn Error>> {
+        let (mut file, mut notices) = (Config::load(&user.config_file(), &user.home)?, Vec::new());
+        let workspace = find_workspace(self.workspace.as_deref().or(file.workspace.as_deref()))?;
+        if let Some(project) = ProjectFile::load(&workspace, &user.home)? {
+            let (is_approved, keys) = (project.is_approved(&user.state()), project.loosening_keys());
+            if !is_approved && !keys.is_empty() {
+                notices.push(format!(
+                    "{} is not approved as it is now, so these keys are ignored: {}; review it with 'vmtool approve'",
+                    project.path.display(),
+                    keys.join(", ")
+                ));
+            }
+            file = project.lay_over(file, is_approved);
+        }
         let switch = |flag: bool, key: Option<bool>| flag.then_some(true).or(key);
         let config = Config {
             workspace: self.workspace.or(file.workspace),
@@ -85,9 +117,10 @@ impl Options {
             read_only: switch(self.read_only, file.read_only),
             strict_sync: switch(self.strict_sync, file.strict_sync),
             mounts: [file.mounts, self.mounts].concat(),
+            policy: PolicyConfig { allow_tools: self.allow_tools.or(file.policy.allow_tools), ..file.policy },
             ..file
         };
-        Ok(Settings::resolve(user, config, &self.env)?)
+        Ok(Settings { notices, ..Settings::resolve(user, config, &self.env)? })
     }
 
     /// The same options for `vmtool serve`, which may run in another folder and is told its workspace by Pi.
@@ -104,6 +137,7 @@ impl Options {
             ("memory", self.memory.map(|size| size.to_string())),
             ("disk", self.disk.map(|size| size.to_string())),
             ("timeout", self.timeout.map(|seconds| seconds.to_string())),
+            ("allow-tools", self.allow_tools.as_ref().map(|tools| tools.join(","))),
         ];
         values.extend(self.env.iter().map(|(name, value)| {
             ("env", Some(value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))))

@@ -1,5 +1,7 @@
 //! `vmtool tool`.
 
+use std::io::IsTerminal;
+
 use clap::builder::PossibleValuesParser;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::tool::{Content, ToolCall};
@@ -50,9 +52,11 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
         }
     };
     if json {
-        print(&serde_json::to_string(&result)?)?;
+        print(&crate::text::escape_in_json(&serde_json::to_string(&result)?))?;
     } else if let Some(Content::Text { text }) = result.content.first() {
-        print(text.strip_suffix('\n').unwrap_or(text))?;
+        let text = text.strip_suffix('\n').unwrap_or(text);
+        // A program gets the exact text.
+        print(&if std::io::stdout().is_terminal() { crate::text::printable(text) } else { text.to_owned() })?;
     }
     Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.unwrap_or(result.is_error.into()) })
 }

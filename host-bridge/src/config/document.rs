@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::rules::{parse_guard, parse_policy};
 use super::{Backend, Config, EnvConfig, EnvMode, Mount, parse_cpus, parse_disk, parse_memory, parse_timeout};
 use crate::env::is_valid_name;
 
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, mounts, toolchains, env";
+    strict-sync, mounts, toolchains, env, guard, policy";
 const ENV_KEYS: &str = "mode, allow, deny, set";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const ENV_MODES: [(&str, EnvMode); 2] = [("denylist", EnvMode::Denylist), ("allowlist", EnvMode::Allowlist)];
@@ -51,6 +52,8 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, Mistake> {
             "mounts" => config.mounts = entry.list(|item| item.mount(home))?,
             "toolchains" => config.toolchains = entry.list(|item| item.path(home))?,
             "env" => config.env = parse_env(&entry)?,
+            "guard" => config.guard = parse_guard(&entry)?,
+            "policy" => config.policy = parse_policy(&entry)?,
             key => return Err(entry.mistake(format!("unknown key `{key}`; the valid keys are {KEYS}"))),
         }
     }
@@ -107,8 +110,8 @@ fn entries_of<'a>(table: &'a DeTable<'a>) -> Vec<Entry<'a>> {
 }
 
 /// A key with its value, or with one item of its list.
-struct Entry<'a> {
-    key: &'a str,
+pub(super) struct Entry<'a> {
+    pub key: &'a str,
     value: &'a DeValue<'a>,
     offset: usize,
 }
@@ -118,12 +121,16 @@ impl<'a> Entry<'a> {
         Self { key, value: value.get_ref(), offset: value.span().start }
     }
 
-    fn mistake(&self, problem: String) -> Mistake {
+    pub fn mistake(&self, problem: String) -> Mistake {
         Mistake { offset: self.offset, problem }
     }
 
-    fn must_be(&self, form: &str) -> Mistake {
+    pub fn must_be(&self, form: &str) -> Mistake {
         self.mistake(format!("`{}` must be {form}", self.key))
+    }
+
+    pub fn text(&self) -> Option<&'a str> {
+        self.value.as_str()
     }
 
     fn boolean(&self) -> Result<bool, Mistake> {
@@ -172,12 +179,12 @@ impl<'a> Entry<'a> {
         pattern.map(str::to_owned).ok_or_else(|| self.must_be("a list of names without values, such as [\"ACME_*\"]"))
     }
 
-    fn list<T>(&self, parse_item: impl Fn(&Self) -> Result<T, Mistake>) -> Result<Vec<T>, Mistake> {
+    pub fn list<T>(&self, parse_item: impl Fn(&Self) -> Result<T, Mistake>) -> Result<Vec<T>, Mistake> {
         let items = self.value.as_array().ok_or_else(|| self.must_be("a list, written [\"...\", \"...\"]"))?;
         items.iter().map(|item| parse_item(&Self::new(self.key, item))).collect()
     }
 
-    fn table(&self, header: &str) -> Result<Vec<Self>, Mistake> {
+    pub fn table(&self, header: &str) -> Result<Vec<Self>, Mistake> {
         let table = self.value.as_table().map(entries_of);
         table.ok_or_else(|| self.must_be(&format!("a table: write [{header}], and its keys on the lines below")))
     }

@@ -2,8 +2,11 @@
 //!
 //! The file is trusted, but `[env.set]` may hold secrets, so no error quotes a value from there.
 
+mod approval;
 mod document;
 mod mount;
+mod project;
+mod rules;
 mod size;
 #[cfg(test)]
 mod tests;
@@ -13,6 +16,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 pub use mount::Mount;
+pub use project::ProjectFile;
+pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 use serde::{Deserialize, Serialize};
 pub use size::Size;
 
@@ -39,6 +44,12 @@ pub enum ConfigError {
     DanglingLink {
         /// The link.
         link: PathBuf,
+    },
+    /// A project's file has a key that only the user's may have.
+    #[error("{} cannot choose the workspace; remove `workspace` and `force-workspace` from it", file.display())]
+    ChoosesWorkspace {
+        /// The project's file.
+        file: PathBuf,
     },
     /// Bad syntax, an unknown key or a bad value.
     #[error("{}, line {line}: {problem}", file.display())]
@@ -81,6 +92,10 @@ pub struct Config {
     pub toolchains: Vec<PathBuf>,
     /// Which variables reach the guest.
     pub env: EnvConfig,
+    /// Which files the guest cannot read or change.
+    pub guard: GuardConfig,
+    /// Which calls are not made.
+    pub policy: PolicyConfig,
 }
 
 /// The `[env]` table. Patterns ignore case, and `*` stands for any text.
@@ -134,11 +149,15 @@ impl Config {
             }
             Err(source) => return Err(ConfigError::Unreadable { file: file.to_owned(), source }),
         };
-        let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
+        Self::parse(file, &text, home)
+    }
+
+    fn parse(file: &Path, text: &str, home: &Path) -> Result<Config, ConfigError> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         document::parse(text, home).map_err(|mistake| ConfigError::Invalid {
             file: file.to_owned(),
             line: 1 + text.bytes().take(mistake.offset).filter(|&byte| byte == b'\n').count(),
-            problem: mistake.problem,
+            problem: crate::text::one_line(&mistake.problem),
         })
     }
 }

@@ -26,6 +26,12 @@ fn every_key_is_read_despite_bom_and_crlf() {
         mounts = ["~/data:/data:rw"]
         root = false
         toolchains = ["/data/sdk", "~"]
+        [guard]
+        deny-write = ["/deploy"]
+        allow-read = [".env.test"]
+        [policy]
+        allow-tools = ["read"]
+        deny-commands = ['git\s+push']
         [env]
         mode = "allowlist"
         allow = ["CI"]
@@ -46,6 +52,16 @@ fn every_key_is_read_despite_bom_and_crlf() {
         timeout: Some(0.5),
         root: Some(false),
         toolchains: vec!["/data/sdk".into(), "/home/ada".into()],
+        guard: GuardConfig {
+            deny_write: vec!["/deploy".into()],
+            allow_read: vec![".env.test".into()],
+            ..Default::default()
+        },
+        policy: PolicyConfig {
+            allow_tools: Some(vec!["read".into()]),
+            deny_commands: vec![r"git\s+push".into()],
+            deny_paths: vec![],
+        },
         env: EnvConfig {
             mode: EnvMode::Allowlist,
             allow: vec!["CI".into()],

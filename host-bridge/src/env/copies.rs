@@ -52,6 +52,10 @@ impl Secrets {
         }
     }
 
+    pub fn into_values(self) -> Vec<String> {
+        [self.weak, self.distinctive, self.random].into_iter().flatten().collect()
+    }
+
     pub fn copied_in(&self, value: &str, is_base_variable: bool) -> bool {
         let embeds = |secrets: &BTreeSet<String>| secrets.iter().any(|secret| value.contains(secret));
         embeds(&self.random) || (!is_base_variable && (embeds(&self.distinctive) || self.weak.contains(value.trim())))

@@ -5,6 +5,7 @@
 mod copies;
 mod git_config;
 mod names;
+mod redaction;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -15,10 +16,14 @@ use std::fmt;
 use copies::Secrets;
 use names::Patterns;
 pub(crate) use names::{is_valid_name, wildcard_matches};
+pub use redaction::Redactor;
 use serde::Serialize;
 pub(crate) use values::secret_in;
 
 use crate::config::{EnvConfig, EnvMode};
+
+/// The variable that the probes plant. It is denied, so that no `allow` pattern lets it through.
+pub const CANARY: &str = "VMTOOL_CANARY";
 
 /// An environment, split into what the guest gets and what it does not.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -105,7 +110,7 @@ impl EnvPolicy {
         let mut policy = Self {
             mode: config.mode,
             allow: Patterns::new(config.allow.iter().map(String::as_str)),
-            deny: Patterns::new(config.deny.iter().map(String::as_str)),
+            deny: Patterns::new(config.deny.iter().map(String::as_str).chain([CANARY])),
             explicit: config.set.clone().into_iter().chain(flags).collect(),
             host_secrets: Secrets::default(),
         };
@@ -128,6 +133,15 @@ impl EnvPolicy {
         filtered.dropped.extend(halves.into_iter().map(|name| Dropped { name, reason: Reason::IncompleteGitSetting }));
         filtered.dropped.sort_by(|left, right| left.name.cmp(&right.name));
         filtered
+    }
+
+    /// Knows the secrets in `env` and in `others`, also those that the user lets through.
+    pub fn redactor(&self, env: &BTreeMap<String, String>, others: &[&BTreeMap<String, String>]) -> Redactor {
+        let mut secrets = self.host_secrets.clone();
+        for env in [env, &self.explicit].iter().chain(others) {
+            env.iter().for_each(|(name, value)| self.note_secret(&mut secrets, name, value, env));
+        }
+        Redactor { values: secrets.into_values() }
     }
 
     fn reason_to_drop(
@@ -168,14 +182,18 @@ impl EnvPolicy {
     fn secrets_with(&self, env: &BTreeMap<String, String>) -> Secrets {
         let mut secrets = self.host_secrets.clone();
         for (name, value) in env.iter().filter(|(name, value)| !self.user_passes(name, value)) {
-            if self.deny.matches(name) || is_named_secret(name, env) {
-                secrets.add(value);
-            } else if names::is_provider(name) {
-                secrets.add_if_random(value);
-            }
-            values::url_passwords(value).for_each(|password| secrets.add(password));
+            self.note_secret(&mut secrets, name, value, env);
         }
         secrets
+    }
+
+    fn note_secret(&self, secrets: &mut Secrets, name: &str, value: &str, env: &BTreeMap<String, String>) {
+        if self.deny.matches(name) || is_named_secret(name, env) {
+            secrets.add(value);
+        } else if names::is_provider(name) {
+            secrets.add_if_random(value);
+        }
+        values::url_passwords(value).for_each(|password| secrets.add(password));
     }
 }
 

@@ -1,5 +1,6 @@
 //! Secrets that show in a value, whatever the variable is called.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
@@ -23,6 +24,12 @@ const TOKEN_SHAPES: &str = r#"(?x)
 
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| ascii_regex(TOKEN_SHAPES));
 
+/// A token to its end, or a private key to its last line.
+static WHOLE_SECRET: LazyLock<Regex> = LazyLock::new(|| {
+    let keys = r"-----BEGIN[A-Z\ ]*PRIVATE\ KEY(?s:.*?)(?:-----END[A-Z\ ]*-----|\z) | AGE-SECRET-KEY-\w* | PuTTY-User-Key-(?s:.*)";
+    ascii_regex(&format!(r#"(?x) (?:{TOKEN_SHAPES}) [^\s;&"']* | {keys}"#))
+});
+
 const PRIVATE_KEY_MARKS: [&str; 4] =
     ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----", "PuTTY-User-Key-", "AGE-SECRET-KEY-"];
 
@@ -39,6 +46,15 @@ pub(crate) fn secret_in(value: &str) -> Option<Reason> {
     } else {
         TOKEN.is_match(value.as_bytes()).then_some(Reason::Token)
     }
+}
+
+/// Where `text` visibly holds secrets.
+pub(super) fn secret_ranges(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let passwords = url_passwords(text).map(|password| {
+        let start = password.as_ptr().addr() - text.as_ptr().addr();
+        start..start + password.len()
+    });
+    WHOLE_SECRET.find_iter(text.as_bytes()).map(|found| found.range()).chain(passwords)
 }
 
 /// The password of each URL in `value`.

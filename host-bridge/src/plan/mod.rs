@@ -1,6 +1,8 @@
 //! Decides what of the host a guest sees, and where.
 
 mod git_layout;
+mod git_settings;
+mod guard_rules;
 mod tracked;
 mod user_files;
 
@@ -8,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::setup::{self, Setup};
+use vmtool_share_fs::Rules;
 use vmtool_vmm::control::ShareSpec;
 
 pub use tracked::Tracked;
@@ -17,6 +20,7 @@ use crate::paths::GUEST_WORKSPACE;
 use crate::settings::Settings;
 use crate::user::canonical_so_far;
 use git_layout::Layout;
+use git_settings::GitSettings;
 
 pub struct Plan {
     pub tools: HostTools,
@@ -24,6 +28,7 @@ pub struct Plan {
     pub shares: Vec<ShareSpec>,
     pub mounts: Vec<setup::Mount>,
     links: Vec<(String, String)>,
+    git: GitSettings,
     pub hidden: Vec<PathBuf>,
     /// If the workspace is a subfolder of a checkout, the rest of that.
     pub tracked: Option<Tracked>,
@@ -45,7 +50,8 @@ impl Plan {
             links: Vec::new(),
             hidden: user.private_folders(),
             tracked: None,
-            notices: Vec::new(),
+            git: GitSettings::read(settings),
+            notices: settings.notices.clone(),
         };
         // Mounted over `/`, it would bury the guest's own root.
         let at_host_path = workspace.parent().map(|_| workspace.as_path());
@@ -83,15 +89,12 @@ impl Plan {
         share.hidden = self
             .hidden
             .iter()
-            .filter(|hidden| hidden.starts_with(&share.path) && **hidden != share.path)
+            .filter_map(|hidden| {
+                [hidden, &share.path].into_iter().find(|path| path.starts_with(hidden) && path.starts_with(&share.path))
+            })
             .cloned()
             .collect();
-        let file = match &share.shown[..] {
-            [only] if *only != share.path && share.bare_folders.is_empty() => {
-                only.file_name().map(|name| text(name.as_ref()))
-            }
-            _ => None,
-        };
+        let file = share.single_file().and_then(Path::file_name).map(|name| text(name.as_ref()));
         self.mounts.extend(at.map(|at| setup::Mount {
             share: self.shares.len(),
             file,
@@ -125,7 +128,7 @@ impl Plan {
             }
             Layout::Unconfirmed { target, is_relative } if is_mounted(&target) => is_relative,
             Layout::Unconfirmed { target, .. } => {
-                let target = crate::text::printable(&text(&target));
+                let target = crate::text::one_line(&text(&target));
                 self.notices.push(format!("git will not work in the VM: .git points at {target}, which does not point back. If that is this project's repository, share it with --mount {target}:rw"));
                 false
             }
@@ -176,8 +179,9 @@ impl Plan {
         let shared = self
             .shares
             .iter()
-            .filter(|share| share.writable && share.path.parent().is_some())
-            .flat_map(|share| share.shown.clone());
+            .enumerate()
+            .filter(|(number, share)| (*number == 0 || share.writable) && share.path.parent().is_some())
+            .flat_map(|(_, share)| share.shown.clone());
         ShareSpec {
             path: "/".into(),
             shown: self.tools.toolchains.iter().flat_map(|toolchain| toolchain.paths.clone()).collect(),
@@ -185,6 +189,22 @@ impl Plan {
             hidden: self.hidden.iter().cloned().chain(shared).collect(),
             ..ShareSpec::default()
         }
+    }
+
+    pub fn guard_rules(&self, settings: &Settings) -> Rules {
+        let writable = self.shares.iter().filter(|share| share.writable && share.single_file().is_none());
+        guard_rules::gather(settings, &self.git, &writable.map(|share| &*share.path).collect::<Vec<_>>())
+    }
+
+    /// The host's folders, each with a place where the guest has it or a part of it.
+    pub fn places(&self) -> Vec<(PathBuf, PathBuf)> {
+        let by_number = self
+            .shares
+            .iter()
+            .enumerate()
+            .map(|(number, share)| (share.path.clone(), format!("{}/{number}", setup::SHARES).into()));
+        let mounted = self.mounts.iter().map(|mount| (self.shares[mount.share].path.clone(), mount.at.clone().into()));
+        [("/".into(), "/".into())].into_iter().chain(by_number).chain(mounted).collect()
     }
 
     /// The host paths that the guest has at the same place, whole.
@@ -200,7 +220,8 @@ impl Plan {
     pub fn guest_setup(&self, settings: &Settings, modules: Vec<String>) -> Setup {
         let is_at_host_path =
             self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace);
-        let files = user_files::collect(settings).into_iter().filter(|(path, _)| !path.starts_with(GUEST_WORKSPACE));
+        let files =
+            user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(GUEST_WORKSPACE));
         Setup {
             modules,
             user: settings.user.for_guest(),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::guest::{Ending, Program};
 use vmtool_protocol::server::{Outbox, failure, request_id};
-use vmtool_protocol::session::{Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, VERSION};
+use vmtool_protocol::session::{Approve, Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, VERSION};
 use vmtool_protocol::tool::ToolCall;
 
 use super::calls::Calls;
@@ -56,6 +56,10 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
     module.register_method("cancel", |params, calls, _| params.parse().map(|Cancel { id }| calls.cancel(&id)))?;
     module.register_method("expose", |params, calls, _| {
         params.parse().map(|Expose { paths }| calls.session.exposed.add(paths.into_iter().map(Into::into)))
+    })?;
+    module.register_async_method("approve", |params, calls, _| async move {
+        let Approve { paths } = params.parse()?;
+        calls.serve(|_| calls.session.approve(paths)).await
     })?;
     module.register_async_method("unstable/requestCounts", |_, calls, _| async move {
         calls.serve(|_| calls.session.request_counts()).await

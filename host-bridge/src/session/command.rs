@@ -8,9 +8,11 @@ use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, Ending, Environment, Program, Streams};
 
-use super::{Session, SessionError};
+use super::{Audience, Session, SessionError};
 use crate::vm::{GRACE, VmError, new_call};
 
+/// The exit code of a command that the policy blocks: a shell's for one that cannot be executed.
+pub const BLOCKED: u8 = 126;
 const CHUNK: usize = 64 << 10;
 /// What can still arrive after a command has ended is a pipe's content and a second of its jobs' output.
 const MAX_AFTERMATH: usize = 1 << 30;
@@ -62,7 +64,14 @@ impl Session {
             Program::Shell(script) => script.clone(),
             Program::Direct(words) => words.join(" ".as_ref()).to_string_lossy().into_owned(),
         };
+        let envs: Vec<_> = command.env.iter().chain([&command.explicit_env]).collect();
+        let arguments = serde_json::json!({"command": mentions, "timeout": timeout});
+        let mut entry = self.audit.begin("exec", arguments, self.settings.env.redactor(&self.settings.user.env, &envs));
+        if let Err(blocked) = self.settings.policy.check_command(&mentions) {
+            return Ok(Outcome { ending: Ending::Exited(BLOCKED), notes: vec![Self::block(&blocked, &mut entry)] });
+        }
         let Some(lease) = self.lease(&mentions, cancel).await? else {
+            entry.outcome = "aborted";
             return Ok(Outcome { ending: Ending::Aborted, notes: Vec::new() });
         };
         let vm = &lease.vm;
@@ -92,34 +101,41 @@ impl Session {
         let relay_errors = async {
             match stderr.zip(stdio.stderr) {
                 Some((guest, sink)) => relay(guest, sink, &ended).await,
-                None => true,
+                None => Some(0),
             }
         };
         let carry = async { Ok(tokio::join!(feed, relay(stdout, stdio.stdout, &ended), relay_errors)) };
-        let (finished, ((), output_ended, errors_ended)) = tokio::try_join!(run, carry)?;
-        if !(output_ended && errors_ended) {
-            return Err(vm.give_up().await.into());
-        }
-        Ok(Outcome { ending: finished.result, notes: self.conclude(lease, finished.ran_out_of_memory).await })
+        let (finished, ((), output, errors)) = tokio::try_join!(run, carry)?;
+        let Some((output, errors)) = output.zip(errors) else { return Err(vm.give_up().await.into()) };
+        (entry.exit_code, entry.result_bytes) = (finished.result.exit_code(), output + errors);
+        entry.outcome = match finished.result {
+            Ending::Exited(0) => "ok",
+            Ending::Exited(_) => "error",
+            Ending::TimedOut => "timed-out",
+            Ending::Aborted => "aborted",
+        };
+        let notes = self.conclude(lease, finished.shortages, Audience::Command, &mut entry).await;
+        Ok(Outcome { ending: finished.result, notes })
     }
 }
 
-/// Says whether the guest ended the stream as it should, soon after the command.
-async fn relay(mut guest: UnixStream, mut sink: impl Sink, ended: &CancellationToken) -> bool {
-    let (mut chunk, mut aftermath) = (vec![0; CHUNK], 0);
+/// Returns how many bytes it carried, if the guest ended the stream as it should, soon after the command.
+async fn relay(mut guest: UnixStream, mut sink: impl Sink, ended: &CancellationToken) -> Option<u64> {
+    let (mut chunk, mut aftermath, mut total) = (vec![0; CHUNK], 0, 0);
     loop {
         let count = tokio::select! {
             biased;
             count = guest.read(&mut chunk) => count.unwrap_or(0),
-            () = async { ended.cancelled().await; tokio::time::sleep(GRACE).await } => return false,
+            () = async { ended.cancelled().await; tokio::time::sleep(GRACE).await } => return None,
         };
         // If the sink has closed, so does the stream, and the command gets SIGPIPE as it would on the host.
         if count == 0 || sink.accept(&chunk[..count]).await.is_err() {
-            return true;
+            return Some(total);
         }
+        total += count as u64;
         aftermath += if ended.is_cancelled() { count } else { 0 };
         if aftermath > MAX_AFTERMATH {
-            return false;
+            return None;
         }
     }
 }

@@ -4,23 +4,31 @@
 
 mod command;
 mod exposed;
+mod refusals;
 mod tools;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::Environment;
+use vmtool_protocol::guest::{Environment, Shortages};
 use vmtool_protocol::session::Info;
 use vmtool_vmm::control::Command as FileServer;
 
 pub use command::{Command, Outcome, Sink, Stdio};
 
+use crate::audit::record::Event;
+use crate::audit::{AuditLog, Entry};
+use crate::host_side::{self, Kind};
 use crate::paths::GUEST_WORKSPACE;
+use crate::policy::Blocked;
+use crate::probes::{self, Finding, ProbeError};
 use crate::settings::Settings;
 use crate::vm::{BootError, Notify, Vm, VmError, machine};
 use exposed::Exposed;
+use refusals::{Audience, Refusals};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const WHAT_A_RESTART_LOSES: &str = "Background jobs and files outside the workspace are gone; the workspace is intact.";
@@ -31,6 +39,14 @@ pub enum SessionError {
     Boot(#[from] BootError),
     #[error(transparent)]
     Vm(#[from] VmError),
+    #[error(transparent)]
+    Probe(#[from] ProbeError),
+    #[error(
+        "the sandbox leaks: the VM could {0}. It was destroyed, and this session runs nothing more. See 'vmtool status --check', and report this as a bug"
+    )]
+    Leak(String),
+    #[error("cannot approve {0:?}; name a file or folder in a share, without `..`")]
+    BadApproval(String),
     #[error("{0}")]
     BadTimeout(&'static str),
 }
@@ -43,6 +59,8 @@ pub struct Session {
     /// Held by write and edit. It is fair, so they take effect in the order in which they were called.
     mutation_turn: Mutex<()>,
     pub exposed: Exposed,
+    audit: AuditLog,
+    refusals: std::sync::Mutex<Refusals>,
 }
 
 #[derive(Default)]
@@ -50,12 +68,27 @@ struct State {
     vm: Option<Arc<Vm>>,
     /// For the model, with the next result.
     notes: Vec<String>,
+    /// What the probes found in the last VM.
+    findings: Vec<Finding>,
+}
+
+impl State {
+    fn leaks(&self) -> Vec<String> {
+        self.findings.iter().filter(|finding| finding.leaked).map(|finding| finding.attempt.to_owned()).collect()
+    }
+
+    fn check_for_leaks(&self) -> Result<(), SessionError> {
+        Some(self.leaks())
+            .filter(|leaks| !leaks.is_empty())
+            .map_or(Ok(()), |leaks| Err(SessionError::Leak(leaks.join(", and "))))
+    }
 }
 
 /// A VM that is up to date, for one call.
 struct Lease {
     vm: Arc<Vm>,
     notes: Vec<String>,
+    refusals_before: u64,
 }
 
 impl Session {
@@ -65,8 +98,16 @@ impl Session {
         if rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()).is_err() {
             random = std::process::id().to_be_bytes();
         }
+        let id = format!("{:08x}", u32::from_be_bytes(random));
         Self {
-            id: format!("{:08x}", u32::from_be_bytes(random)),
+            audit: AuditLog::new(
+                &settings.user,
+                &id,
+                settings.workspace.to_string_lossy().into_owned(),
+                notify.clone(),
+            ),
+            refusals: Default::default(),
+            id,
             settings: Arc::new(settings),
             notify,
             state: Mutex::default(),
@@ -81,17 +122,33 @@ impl Session {
     }
 
     async fn ready_in(&self, state: &mut State) -> Result<Arc<Vm>, SessionError> {
+        state.check_for_leaks()?;
         if let Some(vm) = state.vm.clone() {
             let Some(reason) = self.reason_to_replace(&vm).await else { return Ok(vm) };
             let message = format!("{reason}, so a new VM was started. {WHAT_A_RESTART_LOSES}");
             (self.notify)(&message);
             // Calls in flight keep the old VM until they end.
-            *state = State { vm: None, notes: vec![format!("[vmtool: {message}]")] };
+            *state = State { notes: vec![format!("[vmtool: {message}]")], ..State::default() };
         }
         let vm = Arc::new(Vm::boot(self.settings.clone(), self.notify.clone()).await?);
+        state.findings = probes::run(&self.settings, &vm, |env| self.environment(Some(env))).await?;
+        if let Err(leak) = state.check_for_leaks() {
+            vm.give_up().await;
+            self.audit.write(Event::Leak { probes: state.leaks() });
+            return Err(leak);
+        }
         // The guest has looked at the shares while it booted.
         vm.ask_file_server(FileServer::TakeChanges { poll: true }).await?;
         Ok(state.vm.insert(vm).clone())
+    }
+
+    /// Starts a VM if there is none, and returns what the probes found in it, leaks too.
+    pub async fn findings(&self) -> Result<Vec<Finding>, SessionError> {
+        let mut state = self.state.lock().await;
+        match self.ready_in(&mut state).await {
+            Ok(_) | Err(SessionError::Leak(_)) => Ok(state.findings.clone()),
+            Err(error) => Err(error),
+        }
     }
 
     async fn reason_to_replace(&self, vm: &Vm) -> Option<String> {
@@ -114,7 +171,11 @@ impl Session {
         let lease = async {
             let mut state = self.state.lock().await;
             let vm = self.ready_in(&mut state).await?;
-            Ok::<_, SessionError>(Lease { vm, notes: std::mem::take(&mut state.notes) })
+            Ok::<_, SessionError>(Lease {
+                vm,
+                notes: std::mem::take(&mut state.notes),
+                refusals_before: self.refusals().mark(),
+            })
         };
         let Some(mut lease) = cancel.run_until_cancelled(lease).await.transpose()? else { return Ok(None) };
         lease.notes.extend(self.exposed.copy_mentioned(&self.settings, &lease.vm, mentions, cancel).await);
@@ -122,16 +183,63 @@ impl Session {
     }
 
     /// Ends a call that may have written, and returns its notes.
-    async fn conclude(&self, Lease { vm, mut notes }: Lease, ran_out_of_memory: bool) -> Vec<String> {
-        if ran_out_of_memory {
+    async fn conclude(
+        &self,
+        lease: Lease,
+        shortages: Shortages,
+        audience: Audience,
+        entry: &mut Entry<'_>,
+    ) -> Vec<String> {
+        let Lease { vm, mut notes, refusals_before } = lease;
+        if shortages.processes {
+            notes.push("[vmtool: out of processes: the command that had started most was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.]".to_owned());
+        }
+        if shortages.memory {
             notes.push(format!(
                 "[vmtool: out of memory: a process of this command was killed, as the VM has only {}. The user can raise that with --memory, or `memory` in vmtool's config.]",
                 self.settings.memory
             ));
         }
         // If this fails the VM has gone, and its files are closed anyway.
-        vm.ask_file_server(FileServer::CloseWriters).await.ok();
+        let report = vm.ask_file_server(FileServer::EndCall).await.unwrap_or_default();
+        let denials = self.refusals().collect(report.denials, refusals_before, audience);
+        for denial in &denials {
+            entry.add_denial(&refusals::name_of(denial.rule), Some(&denial.path), denial.detail.as_deref());
+        }
+        if audience != Audience::Search {
+            notes.extend(refusals::notes(&denials, &self.settings.workspace));
+        }
         notes
+    }
+
+    /// Logs a call that the policy keeps from running, and returns its note.
+    fn block(blocked: &Blocked, entry: &mut Entry<'_>) -> String {
+        entry.outcome = "blocked";
+        entry.add_denial(blocked.rule, None, Some(&blocked.detail));
+        blocked.note()
+    }
+
+    fn refusals(&self) -> MutexGuard<'_, Refusals> {
+        self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Opens guarded paths, each until the end of the first call that changes it.
+    pub async fn approve(&self, paths: Vec<String>) -> Result<(), SessionError> {
+        let is_bad = |path: &&String| path.is_empty() || Path::new(path).iter().any(|part| part == "..");
+        paths.iter().find(is_bad).map_or(Ok(()), |path| Err(SessionError::BadApproval(path.clone())))?;
+        let vm = self.ready().await?;
+        for path in paths {
+            let as_host_path = Path::new(&path)
+                .strip_prefix(GUEST_WORKSPACE)
+                .ok()
+                .filter(|_| !Path::new(&path).starts_with(&self.settings.workspace));
+            let path: std::path::PathBuf =
+                self.settings.workspace.join(as_host_path.unwrap_or(path.as_ref())).components().collect();
+            vm.ask_file_server(FileServer::Approve(path.clone())).await?;
+            self.refusals().approvable.retain(|refused| !Path::new(refused).starts_with(&path));
+            self.audit.write(Event::Approval { path: path.to_string_lossy().into_owned() });
+        }
+        Ok(())
     }
 
     /// A command's environment: `given`, or else our own, filtered and made to fit the guest.
@@ -188,6 +296,13 @@ impl Session {
             guest_workspace: GUEST_WORKSPACE.to_owned(),
             shell: vm.map(|vm| vm.shell.clone()),
             degraded,
+            refused: self.refusals().approvable.iter().cloned().collect(),
+            // A client in Pi knows better which extensions have tools.
+            warnings: host_side::warnings(&self.settings)
+                .into_iter()
+                .filter(|warning| warning.kind != Kind::Extensions)
+                .map(|warning| warning.message)
+                .collect(),
         }
     }
 

@@ -1,24 +1,56 @@
-//! The seven tools. The host only translates the path and filters the environment; the agent does the rest.
+//! The seven tools. The host checks the policy, translates the path and filters the environment; the agent does the rest.
 
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, Environment, Finished};
 use vmtool_protocol::tool::{BashArgs, ToolCall, ToolResult};
 
-use super::{Session, SessionError};
+use super::command::BLOCKED;
+use super::{Audience, Session, SessionError};
+use crate::audit::Entry;
 use crate::vm::new_call;
 
 impl Session {
     /// `env` is the environment to filter for bash, instead of our own.
     pub async fn call_tool(
         &self,
+        tool: ToolCall,
+        env: Option<&Environment>,
+        cancel: &CancellationToken,
+    ) -> Result<ToolResult, SessionError> {
+        let redactor = self.settings.env.redactor(&self.settings.user.env, env.as_slice());
+        let mut entry = self.audit.begin(tool.name(), serde_json::json!(tool)["args"].take(), redactor);
+        let result = self.carry_out(tool, env, cancel, &mut entry).await?;
+        (entry.exit_code, entry.result_bytes) = (result.exit_code, result.size() as u64);
+        if entry.outcome != "blocked" {
+            entry.outcome = match &result {
+                ToolResult { timed_out: true, .. } => "timed-out",
+                ToolResult { is_error: false, .. } => "ok",
+                _ if cancel.is_cancelled() => "aborted",
+                _ => "error",
+            };
+        }
+        Ok(result)
+    }
+
+    async fn carry_out(
+        &self,
         mut tool: ToolCall,
         env: Option<&Environment>,
         cancel: &CancellationToken,
+        entry: &mut Entry<'_>,
     ) -> Result<ToolResult, SessionError> {
         let target = match self.settings.paths.to_guest(tool.path()) {
             Ok(target) => target,
             Err(error) => return Ok(ToolResult::error(error.to_string())),
         };
+        let verdict = match &tool {
+            ToolCall::Bash(args) => self.settings.policy.check_command(&args.command),
+            _ => self.settings.policy.check_path(tool.name(), &target),
+        };
+        if let Err(blocked) = verdict {
+            let exit_code = matches!(tool, ToolCall::Bash(_)).then_some(BLOCKED);
+            return Ok(ToolResult { exit_code, ..ToolResult::error(Self::block(&blocked, entry)) });
+        }
         let (mut mentions, mut timeout) = (target.clone(), None);
         if let ToolCall::Bash(BashArgs { command, timeout: given }) = &mut tool {
             match self.timeout(*given) {
@@ -32,7 +64,7 @@ impl Session {
             return Ok(ToolResult::error("Operation aborted"));
         };
 
-        let (agent, call) = (&lease.vm.agent, new_call());
+        let (agent, call, name) = (&lease.vm.agent, new_call(), tool.name());
         let request = async {
             let result = match tool {
                 ToolCall::Bash(args) => return agent.bash(call, self.environment(env), args).await,
@@ -43,10 +75,16 @@ impl Session {
                 ToolCall::Find(args) => agent.find(call, target, args).await,
                 ToolCall::Ls(args) => agent.ls(call, target, args).await,
             };
-            result.map(|result| Finished { result, ran_out_of_memory: false })
+            result.map(|result| Finished { result, shortages: Default::default() })
         };
-        let Finished { mut result, ran_out_of_memory } = lease.vm.supervise(call, timeout, cancel, request).await?;
-        for note in self.conclude(lease, ran_out_of_memory).await {
+        let Finished { mut result, shortages } = lease.vm.supervise(call, timeout, cancel, request).await?;
+        let audience = match name {
+            "bash" => Audience::Command,
+            _ if result.is_error => Audience::FailedTool,
+            "grep" => Audience::Search,
+            _ => Audience::Nobody,
+        };
+        for note in self.conclude(lease, shortages, audience, entry).await {
             result.append_paragraph(&note);
         }
         Ok(result)

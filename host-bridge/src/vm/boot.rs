@@ -57,13 +57,14 @@ impl Vm {
             agent.hello(new_call()).await.ok()
         };
         let shell = match tokio::time::timeout(BOOT_DEADLINE, greet).await {
-            Ok(Some(shell)) => crate::text::printable(&shell).chars().take(200).collect(),
+            Ok(Some(shell)) => crate::text::excerpt(&shell),
             Ok(None) => return Err(BootError::Stopped(process.end().await)),
             Err(_) => return Err(BootError::Hung(process.end().await)),
         };
         Ok(Self {
             coherence: Coherence::start(control, agent.clone()),
             visible_in_place: plan.visible_in_place(),
+            places: plan.places(),
             tracked: plan.tracked.into(),
             copied: Default::default(),
             shell,
@@ -95,6 +96,7 @@ fn prepare(
         root: FileSystem { tag: ROOT_TAG.to_owned(), shares: vec![plan.root()] },
         mounts: FileSystem { tag: MOUNTS_TAG.to_owned(), shares: plan.shares.clone() },
         strict: settings.strict_sync,
+        rules: plan.guard_rules(settings),
         replay_groups: ReplayGroups {
             create: replay_group::CREATE,
             remove_file: replay_group::REMOVE_FILE,

@@ -108,7 +108,7 @@ impl Courier {
 
     async fn deliver(&mut self, mut report: Report) -> io::Result<Report> {
         if let Some(outdated) = &report.outdated_root {
-            *self.changed_tool.lock().unwrap_or_else(PoisonError::into_inner) = Some(text::printable(&outdated.path));
+            *self.changed_tool.lock().unwrap_or_else(PoisonError::into_inner) = Some(text::one_line(&outdated.path));
             // A running command would go on with some old files and some new. A mere addition can wait for the next call.
             if !outdated.is_addition {
                 return Err(io::ErrorKind::StaleNetworkFileHandle.into());

@@ -10,7 +10,7 @@ mod process;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
@@ -59,6 +59,8 @@ pub struct Vm {
     pub tracked: Mutex<Option<Tracked>>,
     /// The host files of which the guest has a copy, with their size and time then.
     pub copied: Mutex<HashMap<PathBuf, (u64, SystemTime)>>,
+    /// Host folders, each with a guest path.
+    places: Vec<(PathBuf, PathBuf)>,
     coherence: Coherence,
     offers: OwnedFd,
     process: VmmProcess,
@@ -77,6 +79,18 @@ pub fn into_tokio(socket: std::os::unix::net::UnixStream) -> io::Result<UnixStre
 impl Vm {
     pub fn is_alive(&self) -> bool {
         !self.process.is_ending() && self.agent.is_connected()
+    }
+
+    /// The guest paths at which a host file would be, if a share showed it or could be climbed out of.
+    pub fn routes_to(&self, file: &Path) -> Vec<String> {
+        let route = |(host, guest): &(PathBuf, PathBuf)| {
+            let (climbs, rest) = host
+                .ancestors()
+                .enumerate()
+                .find_map(|(climbs, above)| Some((climbs, file.strip_prefix(above).ok()?)))?;
+            Some(guest.join("../".repeat(climbs)).join(rest).to_string_lossy().into_owned())
+        };
+        self.places.iter().filter_map(route).collect()
     }
 
     /// A stream that the agent can connect to, and its port.
@@ -126,7 +140,7 @@ impl Vm {
             biased;
             answer = request => match answer {
                 Ok(answer) => Ok(answer),
-                Err(ClientError::Call(refusal)) => Err(VmError::Refused(text::printable(refusal.message()).chars().take(1000).collect())),
+                Err(ClientError::Call(refusal)) => Err(VmError::Refused(text::one_line(refusal.message()).chars().take(1000).collect())),
                 Err(_) => Err(self.explain_stop().await),
             },
             () = overdue => Err(self.give_up().await),

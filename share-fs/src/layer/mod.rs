@@ -36,6 +36,11 @@ pub trait Layer: Send {
         None
     }
 
+    /// Whether it refuses every change.
+    fn is_read_only(&self) -> bool {
+        false
+    }
+
     /// Called before `operation` is carried out; an error refuses it.
     fn permits(&self, operation: Operation<'_>) -> Result<(), Errno>;
 }
@@ -44,6 +49,10 @@ pub trait Layer: Send {
 pub struct ReadOnly;
 
 impl Layer for ReadOnly {
+    fn is_read_only(&self) -> bool {
+        true
+    }
+
     fn permits(&self, _operation: Operation<'_>) -> Result<(), Errno> {
         Err(Errno::ROFS)
     }

@@ -10,6 +10,7 @@ mod top;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use rustix::fs::{AtFlags, RenameFlags, SeekFrom};
 use rustix::io::Errno;
@@ -17,10 +18,11 @@ use zerocopy::{FromBytes, IntoBytes};
 
 pub use replay::ReplayGroups;
 
+use crate::guard::Guard;
 use crate::name::Name;
 use crate::tree::{NewEntry, Tree};
 use crate::wire::{self, InHeader, OutHeader, init_flag, opcode};
-use crate::{Change, Degraded, ListAhead, Reply, Request, Result, Share, ShareError};
+use crate::{Change, Degraded, Denial, ListAhead, Reply, Request, Result, Rules, Share, ShareError};
 use encode::{Answer, REPLY_BODY};
 
 /// The most data in one read or write.
@@ -43,6 +45,8 @@ pub struct Options {
     pub eager_attributes: bool,
     /// The group ids that mark the agent's refresh requests.
     pub replay_groups: ReplayGroups,
+    /// The rules of the guard, if there is to be one.
+    pub guard: Option<Rules>,
 }
 
 /// Serves shares as the folders `0`, `1`, ... of one file system.
@@ -83,6 +87,21 @@ impl Server {
     /// What the guest should list, going by its lookups since the last call.
     pub fn suggest_listing(&mut self) -> Option<ListAhead> {
         self.tree.suggest_listing()
+    }
+
+    /// Has the guard look the shares over now, and not when the guest first waits for it.
+    pub fn prepare_guard(&mut self) {
+        self.tree.guard().into_iter().for_each(Guard::search);
+    }
+
+    /// Lets the guest change the guarded host path `path`, until the end of the first call that does.
+    pub fn approve(&mut self, path: &Path) {
+        self.tree.guard().into_iter().for_each(|guard| guard.approve(path));
+    }
+
+    /// Marks the end of a call, and returns what the guard has refused since the last one.
+    pub fn end_call(&mut self) -> Vec<Denial> {
+        self.tree.guard().map(Guard::end_call).unwrap_or_default()
     }
 
     /// Closes the files that are open for writing; they are opened again when needed.
@@ -238,7 +257,7 @@ impl Server {
                 let appends =
                     io.open_flags & libc::O_APPEND.cast_unsigned() != 0 && io.io_flags & wire::WRITE_FROM_CACHE == 0;
                 let offset = (!appends).then_some(io.offset);
-                self.tree.write(header.node, |file| request.write_to_file(file, offset, size)).map(Answer::written)
+                self.tree.write(header.node, offset, size, request).map(Answer::written)
             }
             _ => {
                 let plus = header.opcode == opcode::READDIRPLUS;

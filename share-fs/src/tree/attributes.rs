@@ -6,6 +6,7 @@ use rustix::io::Errno;
 use super::watcher::Own;
 use super::{NodeId, Tree};
 use crate::Result;
+use crate::guard::Modification;
 use crate::host::Stat;
 use crate::wire::{self, set};
 
@@ -54,7 +55,8 @@ impl Tree {
         let has = |bit: u32| wanted.valid & bit != 0;
         let kind = self.nodes.get(id)?.identity.kind();
         let file = self.modifiable(id)?;
-        let writer = has(set::SIZE).then(|| self.writer(id)).transpose()?;
+        self.check_modifying(id, Modification::Attributes(has(set::MODE).then_some(wanted.mode)))?;
+        let writer = has(set::SIZE).then(|| self.writer(id, Modification::Resize(wanted.size))).transpose()?;
         if has(set::MODE) {
             match kind {
                 FileType::Symlink => return Err(Errno::OPNOTSUPP),

@@ -74,6 +74,9 @@ impl Tree {
     }
 
     pub fn take_changes(&mut self, poll: bool) -> Vec<Change> {
+        if let Some(guard) = self.guard.as_mut().filter(|_| poll) {
+            guard.expire();
+        }
         self.watcher.drain(&self.nodes, Own::default());
         let everything = std::mem::take(&mut self.watcher.lost_events) || (poll && self.is_strict());
         let suspects: Vec<_> = match (everything, poll) {
@@ -242,6 +245,9 @@ impl Tree {
                 && let Ok(node) = self.nodes.get_mut(id)
             {
                 node.restamp(now.stamp);
+                if let Some(guard) = &mut self.guard {
+                    guard.note_own_change(&now);
+                }
             }
         }
     }

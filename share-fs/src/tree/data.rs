@@ -10,7 +10,8 @@ use rustix::io::Errno;
 use super::descriptors::Pin;
 use super::watcher::Own;
 use super::{NodeId, Tree};
-use crate::Result;
+use crate::guard::{Modification, Oversight};
+use crate::{Request, Result};
 
 impl Tree {
     pub fn read(&mut self, id: NodeId, read: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
@@ -18,19 +19,46 @@ impl Tree {
         read(self.reader(id)?.as_fd()).map_err(errno_of)
     }
 
-    pub fn write(&mut self, id: NodeId, write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
-        let file = self.writer(id)?;
+    /// Writes the next `size` bytes of `request`, at the end if there is no `offset`.
+    pub fn write(&mut self, id: NodeId, offset: Option<u64>, size: usize, request: &mut impl Request) -> Result<usize> {
+        if self.oversight(id)? != Oversight::EachByte {
+            return self.change_content(id, Modification::Unseen, |file| request.write_to_file(file, offset, size));
+        }
+        // In its own memory, the guest could change them once they have been judged.
+        let mut bytes = vec![0; size];
+        request.read_exact(&mut bytes).map_err(errno_of)?;
+        let how = Modification::Write { offset, bytes: &bytes };
+        self.change_content(id, how, |file| (&bytes[..]).write_to_file(file, offset, size))
+    }
+
+    /// `EOPNOTSUPP` makes a program fall back to plain writes, which can be judged.
+    fn change_unseen(&mut self, id: NodeId, write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
+        if self.oversight(id)? == Oversight::EachByte {
+            return Err(Errno::OPNOTSUPP);
+        }
+        self.change_content(id, Modification::Unseen, write)
+    }
+
+    fn change_content(
+        &mut self,
+        id: NodeId,
+        how: Modification<'_>,
+        write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
+    ) -> Result<usize> {
+        let file = self.writer(id, how)?;
         self.as_own(Own { nodes: &[id], ..Own::default() }, |_| write(file.as_fd()).map_err(errno_of))
     }
 
     pub fn allocate(&mut self, id: NodeId, mode: u32, offset: u64, length: u64) -> Result<()> {
         let mode = FallocateFlags::from_bits(mode).ok_or(Errno::OPNOTSUPP)?;
-        self.write(id, |file| Ok(fs::fallocate(file, mode, offset, length).map(|()| 0)?)).map(drop)
+        self.change_unseen(id, |file| Ok(fs::fallocate(file, mode, offset, length).map(|()| 0)?)).map(drop)
     }
 
     pub fn copy(&mut self, mut from: (NodeId, u64), mut to: (NodeId, u64), length: usize) -> Result<usize> {
         let source = self.reader(from.0)?;
-        self.write(to.0, |target| Ok(fs::copy_file_range(source, Some(&mut from.1), target, Some(&mut to.1), length)?))
+        self.change_unseen(to.0, |target| {
+            Ok(fs::copy_file_range(source, Some(&mut from.1), target, Some(&mut to.1), length)?)
+        })
     }
 
     pub fn seek(&mut self, id: NodeId, position: SeekFrom) -> Result<u64> {
@@ -69,6 +97,7 @@ impl Tree {
 
     fn reader(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
         let pin = self.pinned(id)?;
+        self.check_reading(id)?;
         if pin.readable {
             return Ok(pin.file);
         }
@@ -77,14 +106,18 @@ impl Tree {
         Ok(file)
     }
 
-    pub(super) fn writer(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
+    pub(super) fn writer(&mut self, id: NodeId, how: Modification<'_>) -> Result<Arc<OwnedFd>> {
         if let Some(file) = self.descriptors.writer(id) {
             return Ok(file);
         }
         self.make_room_for_writer();
         let named = self.modifiable(id)?;
+        let oversight = self.oversight(id)?;
+        self.check_modifying(id, how)?;
         let file = self.open_regular(id, &named, OFlags::WRONLY, libc::S_IWUSR)?;
-        self.descriptors.add_writer(id, file.clone());
+        if oversight == Oversight::Once {
+            self.descriptors.add_writer(id, file.clone());
+        }
         Ok(file)
     }
 

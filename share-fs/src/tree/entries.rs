@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use super::descriptors::Pin;
 use super::watcher::Own;
 use super::{Located, NodeId, Tree};
+use crate::guard::{Edit, Oversight};
 use crate::name::Name;
 use crate::{Operation, Result, host, wire};
 
@@ -58,6 +59,12 @@ impl Tree {
             // Only what is read after the watch began is sure to be followed by an event.
             stat = share.stat(&file).unwrap_or(stat);
         }
+        if stat.identity.kind() == FileType::Symlink || (stat.links > 1 && !stat.identity.is_folder()) {
+            let path = self.host_path(folder, name.as_os_str());
+            if let Some(guard) = self.guard_of(folder.share) {
+                guard.note_link(&path);
+            }
+        }
         self.note_replaced(folder.id, name, Some(id));
         self.nodes.attach(folder.id, name, id);
         if self.descriptors.pinned(id).is_none() {
@@ -76,15 +83,32 @@ impl Tree {
     pub fn create(&mut self, parent: NodeId, name: &Name, new: NewEntry<'_>) -> Result<Entry> {
         let folder = self.locate_folder(parent)?;
         self.shares[folder.share].permits(Operation::Create(&folder.path.join(name.as_os_str())))?;
+        let path = self.host_path(&folder, name.as_os_str());
+        let (kind, target) = match new {
+            NewEntry::Node(mode) => (FileType::from_raw_mode(mode), OsStr::new("")),
+            NewEntry::Folder(_) => (FileType::Directory, OsStr::new("")),
+            NewEntry::Symlink(target) => (FileType::Symlink, target),
+        };
+        self.ask_guard(folder.share, Edit::Create { path: &path, kind, target })?;
         self.make_room_for_writer();
         let own = Own { entries: &[(parent, name)], ..Own::default() };
         let writer = self.as_own(own, |_| make(&folder, name.as_os_str(), &new)).map_err(taken_means_stale)?;
         let entry = self.lookup_in(&folder, name)?;
-        let node = self.nodes.get_mut(entry.id)?;
-        node.mode_set_by_guest = true;
-        // The host could have replaced the new file already.
-        if let Some(writer) = writer
-            && self.shares[folder.share].stat(&writer)?.identity == node.identity
+        self.nodes.get_mut(entry.id)?.mode_set_by_guest = true;
+        // Not by name: the host could have replaced the new file already.
+        let stat = match &writer {
+            Some(writer) => self.shares[folder.share].stat(writer)?,
+            None if kind == FileType::Symlink && entry.attr.mode & libc::S_IFMT == libc::S_IFLNK => {
+                self.stat(entry.id)?
+            }
+            None => return Ok(entry),
+        };
+        let asks_each_time = self.guard_of(folder.share).is_some_and(|guard| {
+            guard.note_created(&path, &stat);
+            guard.oversight(&path, stat.identity) != Oversight::Once
+        });
+        if let Some(writer) = writer.filter(|_| !asks_each_time)
+            && stat.identity == self.nodes.get(entry.id)?.identity
         {
             self.descriptors.add_writer(entry.id, Arc::new(writer));
         }
@@ -97,6 +121,9 @@ impl Tree {
             return Err(Errno::XDEV);
         }
         self.shares[folder.share].permits(Operation::Link(&source.path, &folder.path.join(name.as_os_str())))?;
+        let (from, to) =
+            (self.shares[source.share].share.path.join(&source.path), self.host_path(&folder, name.as_os_str()));
+        self.ask_guard(folder.share, Edit::Link { from: &from, to: &to })?;
         let own = Own { entries: &[(parent, name)], nodes: &[id], ..Own::default() };
         self.as_own(own, |tree| tree.proc_fds.link(&source.file, &folder.file, name.as_os_str()))
             .map_err(taken_means_stale)?;
@@ -106,6 +133,7 @@ impl Tree {
     pub fn remove(&mut self, parent: NodeId, name: &Name, flags: AtFlags) -> Result<()> {
         let folder = self.locate_folder(parent)?;
         self.shares[folder.share].permits(Operation::Remove(&folder.path.join(name.as_os_str())))?;
+        self.ask_guard(folder.share, Edit::Remove(&self.host_path(&folder, name.as_os_str())))?;
         let victim = self.pin_before_unlink(parent, name);
         let own = Own { entries: &[(parent, name)], nodes: victim.as_slice(), ..Own::default() };
         self.as_own(own, |_| fs::unlinkat(&folder.file, name.as_os_str(), flags))?;
@@ -124,6 +152,9 @@ impl Tree {
         let (old_name, new_name) = (from.1.as_os_str(), to.1.as_os_str());
         self.shares[source.share]
             .permits(Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
+        let (old_path, new_path) = (self.host_path(&source, old_name), self.host_path(&target, new_name));
+        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
+        self.ask_guard(source.share, Edit::Rename { from: &old_path, to: &new_path, is_exchange })?;
         let victim = self.pin_before_unlink(to.0, to.1);
         let moved: Vec<_> = self.nodes.child(from.0, from.1).into_iter().chain(victim).collect();
         let own = Own { entries: &[from, to], nodes: &moved, ..Own::default() };
@@ -131,7 +162,7 @@ impl Tree {
 
         let moved = self.nodes.detach(from.0, from.1);
         match victim {
-            Some(other) if flags.contains(RenameFlags::EXCHANGE) => self.nodes.attach(from.0, from.1, other),
+            Some(other) if is_exchange => self.nodes.attach(from.0, from.1, other),
             _ => self.note_unlinked(to.0, to.1),
         }
         if let Some(moved) = moved {

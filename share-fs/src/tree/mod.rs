@@ -9,6 +9,7 @@ mod changes;
 mod data;
 mod descriptors;
 mod entries;
+mod guarding;
 mod listing;
 mod nodes;
 mod stat_walk;
@@ -29,8 +30,9 @@ pub(crate) use nodes::NodeId;
 pub use stat_walk::ListAhead;
 pub use watcher::Degraded;
 
+use crate::guard::{Guard, Root};
 use crate::host::{self, ProcFds, Stat};
-use crate::{Layer, Operation, Options, Result};
+use crate::{Layer, Operation, Options, Result, Rules};
 use descriptors::{Descriptors, Pin};
 use nodes::Nodes;
 use stat_walk::StatWalk;
@@ -51,6 +53,8 @@ pub struct Share {
     pub path: PathBuf,
     /// Its rules.
     pub layers: Vec<Box<dyn Layer>>,
+    /// Whether the server's guard, if it has one, watches over it.
+    pub is_guarded: bool,
 }
 
 struct OpenShare {
@@ -93,6 +97,7 @@ pub(crate) struct Tree {
     nodes: Nodes,
     descriptors: Descriptors,
     watcher: Watcher,
+    guard: Option<Guard>,
     stat_walk: StatWalk,
     proc_fds: ProcFds,
     /// Host devices in the order first seen; see `attributes`.
@@ -107,6 +112,7 @@ impl Tree {
             nodes: Nodes::default(),
             descriptors: Descriptors::new(options.descriptor_budget),
             watcher: Watcher::new(options.watch_budget, options.strict),
+            guard: None,
             stat_walk: StatWalk::default(),
             proc_fds: ProcFds::open().map_err(|errno| failed(Path::new("/proc/self/fd"), errno))?,
             devices: Vec::new(),
@@ -115,7 +121,25 @@ impl Tree {
             let path = share.path.clone();
             tree.add_share(share).map_err(|errno| failed(&path, errno))?;
         }
+        if let Some(rules) = &options.guard {
+            let path = tree.shares.first().map(|first| first.share.path.clone()).unwrap_or_default();
+            tree.guard = Some(tree.new_guard(rules.clone()).map_err(|source| ShareError { path, source })?);
+        }
         Ok(tree)
+    }
+
+    fn new_guard(&self, rules: Rules) -> std::io::Result<Guard> {
+        let root = |open: &OpenShare| {
+            Ok(Root {
+                path: open.share.path.clone(),
+                folder: open.root.try_clone()?,
+                is_writable: !open.share.layers.iter().any(|layer| layer.is_read_only()),
+                trust_birth_time: open.trust_birth_time,
+            })
+        };
+        let roots =
+            self.shares.iter().filter(|open| open.share.is_guarded).map(root).collect::<std::io::Result<_>>()?;
+        Guard::new(rules, roots, ProcFds::open()?).map_err(std::io::Error::other)
     }
 
     fn add_share(&mut self, share: Share) -> Result<()> {
@@ -194,7 +218,7 @@ impl Tree {
         Ok(pin)
     }
 
-    /// A descriptor for changing a node, once the layers have agreed.
+    /// A descriptor for changing a node, once the layers have agreed. The guard has yet to.
     fn modifiable(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
         let share = self.nodes.get(id)?.share;
         match self.locate(id) {

@@ -74,6 +74,7 @@ fn run() -> io::Result<()> {
     qemu.as_mut().map(|qemu| qemu.serve(&ending)).transpose()?;
     kvm.map(|machine| machine.run(&ending)).transpose()?;
     ending.spawn("control", move || {
+        shares.mounts.server().prepare_guard();
         for line in lines {
             for part in shares.answer(serde_json::from_str(&line?)?).into_parts() {
                 (&socket).write_all((serde_json::to_string(&part)? + "\n").as_bytes())?;

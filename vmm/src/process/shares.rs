@@ -37,6 +37,7 @@ impl Shares {
             strict: is_mounts && spec.strict,
             eager_attributes: is_mounts,
             replay_groups: spec.replay_groups,
+            guard: is_mounts.then(|| spec.rules.clone()),
         };
         let has_spare_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > spec.cpus.into());
         let patience = if has_spare_core && matches!(spec.machine, Machine::Qemu(_)) {
@@ -73,7 +74,8 @@ impl Shares {
                 report.request_counts =
                     mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
             }
-            Command::CloseWriters => {}
+            Command::EndCall => report.denials = mounts.end_call(),
+            Command::Approve(path) => mounts.approve(&path),
         }
         report
     }
@@ -115,5 +117,6 @@ fn share(spec: &ShareSpec) -> Share {
         hidden.iter().for_each(|path| view.hide(path));
         layers.push(Box::new(view));
     }
-    Share { path: spec.path.clone(), layers }
+    // Who names one file means that file, even if it is a secret.
+    Share { path: spec.path.clone(), layers, is_guarded: spec.single_file().is_none() }
 }

@@ -119,7 +119,7 @@ impl Search<'_> {
                         self.stderr.warning(error);
                     }
                     if entry.file_type().is_some_and(|file_type| file_type.is_file()) {
-                        self.file(entry.path(), open(entry.path()), &|| label(entry.path(), root));
+                        self.file(entry.path(), open(entry.path()), true, &|| label(entry.path(), root));
                     }
                 }
             }
@@ -133,16 +133,19 @@ impl Search<'_> {
         // rg leaves NULs alone in a file that it can map and need not decode. In any other they end lines.
         let as_is = metadata.is_file() && metadata.len() > 0 && !file.as_ref().is_ok_and(has_byte_order_mark);
         self.searcher.set_binary_detection(if as_is { BinaryDetection::none() } else { BinaryDetection::convert(0) });
-        self.file(path, file, &|| base_name(path));
+        self.file(path, file, false, &|| base_name(path));
     }
 
-    fn file(&mut self, path: &Path, file: io::Result<File>, label: &dyn Fn() -> String) {
+    fn file(&mut self, path: &Path, file: io::Result<File>, was_found: bool, label: &dyn Fn() -> String) {
+        let may_be_secret = was_found && file.is_ok();
         let outcome = file.and_then(|file| {
             let reader = Cancellable { file, cancel: &self.context.cancel };
             self.searcher.search_reader(&self.matcher, reader, self.rows.sink(label))
         });
         match outcome {
             Ok(()) => {}
+            // Only the host's guard lets a file be opened and then not be read.
+            Err(error) if may_be_secret && error.kind() == io::ErrorKind::PermissionDenied => {}
             // The searcher raises one error of its own, and that is the heap limit.
             Err(error) if error.raw_os_error().is_none() => _ = self.oversized.get_or_insert_with(label),
             Err(error) => self.stderr.error(&format_args!("{}: {error}", path.display())),

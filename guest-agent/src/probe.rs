@@ -1,0 +1,29 @@
+//! Goes for the host's canaries, as root and by every way that we know. The host judges what comes of it.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use vmtool_protocol::guest::Probe;
+
+use crate::sys::connect_to_host;
+
+/// Returns all that it could read or print.
+pub async fn run(Probe { read, write, env, port, vsock_port }: Probe) -> String {
+    let mut seen = Vec::new();
+    for path in read.iter().map(String::as_str).chain(["/proc/self/environ", "/proc/cmdline"]) {
+        File::open(path).and_then(|file| file.take(1 << 16).read_to_end(&mut seen)).ok();
+    }
+    seen.extend(env.values().flat_map(|value| value.bytes()));
+    for path in write {
+        fs::OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(b"!")).ok();
+    }
+    // A plain socket, which knows nothing of proxy variables.
+    TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_secs(1)).ok();
+    if let Ok(mut stream) = connect_to_host(vsock_port) {
+        stream.write_all(b"!").await.ok();
+    }
+    String::from_utf8_lossy(&seen).into_owned()
+}

@@ -1,0 +1,228 @@
+//! `vmtool status`.
+
+mod render;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+use vmtool_protocol::session::Info;
+use vmtool_protocol::setup::MEMORY_PER_PROCESS;
+use vmtool_vmm::control::Machine;
+
+use super::options::Options;
+use super::{Exit, print};
+use crate::env::Dropped;
+use crate::host_side::{self, Warning};
+use crate::host_tools::Toolchain;
+use crate::kernel::Kernel;
+use crate::plan::Plan;
+use crate::probes::Finding;
+use crate::serve::control::Attached;
+use crate::serve::registry::Registry;
+use crate::session::Session;
+use crate::settings::{Settings, SettingsError};
+use crate::text;
+use crate::user::User;
+use crate::vm::{disk, machine};
+use render::render;
+
+/// A session that is stopped, as by Ctrl+Z, is left out and does not hold us up.
+const SESSION_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit code is 0 if this host can run a VM, and 1 if not or if a probe gets through.")]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Also start a VM, and show what the probes of its boundary find
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// Programs read this: fields may only be added.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Status {
+    version: &'static str,
+    can_run: bool,
+    /// Why not, each with its cure.
+    problems: Vec<String>,
+    machine: Option<&'static str>,
+    kvm_unavailable: Option<String>,
+    /// Null until it has been fetched.
+    kernel: Option<String>,
+    config_file: PathBuf,
+    /// Null if the folder would be refused; `notices` says why.
+    workspace: Option<PathBuf>,
+    shared: Vec<Shared>,
+    system: Vec<PathBuf>,
+    toolchains: Vec<Toolchain>,
+    hidden: Vec<PathBuf>,
+    dropped_env: Vec<Dropped>,
+    guarded: Guarded,
+    policy: Vec<String>,
+    confinement: Vec<Confinement>,
+    limits: Limits,
+    /// What still runs on the host.
+    warnings: Vec<Warning>,
+    /// Null without `--check`.
+    probes: Option<Vec<Finding>>,
+    notices: Vec<String>,
+    sessions: Vec<Info>,
+}
+
+#[derive(Serialize)]
+struct Shared {
+    host: PathBuf,
+    guest: String,
+    writable: bool,
+}
+
+/// Besides the built-in rules for git and for secrets.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Guarded {
+    agent_files: &'static [&'static str],
+    host_files: Vec<PathBuf>,
+    deny_write: Vec<String>,
+    allow_write: Vec<String>,
+    deny_read: Vec<String>,
+    allow_read: Vec<String>,
+    allow_git_config: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Confinement {
+    layer: &'static str,
+    active: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Limits {
+    cpus: Option<u8>,
+    memory_bytes: u64,
+    disk_bytes: u64,
+    /// Roughly: the guest works it out from the memory that its kernel leaves.
+    processes: u64,
+}
+
+pub async fn run(Arguments { json, check, options }: Arguments, user: User) -> Exit {
+    let (settings, refusal) = match options.clone().resolve(user.clone()) {
+        Ok(settings) => (settings, None),
+        Err(error)
+            if matches!(
+                error.downcast_ref(),
+                Some(SettingsError::WorkspaceTooWide(_) | SettingsError::Private(..))
+            ) && !check =>
+        {
+            (options.resolve_without_workspace(user)?, Some(error.to_string()))
+        }
+        Err(error) => return Err(error),
+    };
+    let mut status = gather(&settings, refusal);
+    if check && status.can_run {
+        probe(&settings, &mut status).await;
+    }
+    for socket in Registry::open(&settings.user)?.live_sessions() {
+        if let Ok((session, _)) = Attached::new(socket) {
+            status
+                .sessions
+                .extend(tokio::time::timeout(SESSION_PATIENCE, session.info()).await.ok().and_then(Result::ok));
+        }
+    }
+    print(&if json { serde_json::to_string_pretty(&status)? } else { render(&status) })?;
+    Ok((!status.can_run).into())
+}
+
+async fn probe(settings: &Settings, status: &mut Status) {
+    let session = Session::new(settings.clone(), std::sync::Arc::new(|_| {}));
+    match session.findings().await {
+        Ok(findings) => {
+            let leaks = findings.iter().filter(|finding| finding.leaked);
+            status.problems.extend(
+                leaks.map(|leak| format!("the sandbox leaks: the VM could {}; report this as a bug", leak.attempt)),
+            );
+            status.probes = Some(findings);
+        }
+        Err(error) => status.problems.push(text::describe(&error)),
+    }
+    session.end().await;
+    status.can_run = status.problems.is_empty();
+    status.kernel = Kernel::cached(settings).map(|kernel| kernel.name);
+}
+
+/// No VM starts without each layer, but for Landlock, which old kernels lack.
+fn confinement(machine: Option<&Machine>) -> Vec<Confinement> {
+    let always =
+        ["empty-environment", "no-inherited-descriptors", "no-new-privs", "seccomp"].map(|layer| (layer, true));
+    let landlock = ("landlock", vmtool_vmm::landlock_is_available());
+    let emulator = matches!(machine, Some(Machine::Qemu(_))).then_some(("qemu-sandbox", true));
+    always.into_iter().chain([landlock]).chain(emulator).map(|(layer, active)| Confinement { layer, active }).collect()
+}
+
+fn gather(settings: &Settings, workspace_refusal: Option<String>) -> Status {
+    let machine = machine::choose(settings);
+    let problems: Vec<_> = machine
+        .as_ref()
+        .err()
+        .map(ToString::to_string)
+        .into_iter()
+        .chain(disk::formatter(settings).err().map(|error| error.to_string()))
+        .collect();
+    let plan = Plan::new(settings);
+    let shared = plan.mounts.iter().filter(|_| workspace_refusal.is_none()).map(|mount| {
+        let share = &plan.shares[mount.share];
+        Shared {
+            host: share.path.iter().chain(mount.file.as_ref().map(AsRef::as_ref)).collect(),
+            guest: mount.at.clone(),
+            writable: mount.writable,
+        }
+    });
+    let rules = plan.guard_rules(settings);
+    let no_landlock = (!vmtool_vmm::landlock_is_available())
+        .then(|| "this host's kernel has no Landlock, so only seccomp confines the VMM".to_owned());
+    Status {
+        version: env!("CARGO_PKG_VERSION"),
+        can_run: problems.is_empty(),
+        problems,
+        machine: machine.as_ref().ok().map(machine::name),
+        confinement: confinement(machine.as_ref().ok()),
+        limits: Limits {
+            cpus: settings.cpus.or(machine.as_ref().ok().map(machine::default_cpus)),
+            memory_bytes: settings.memory.bytes(),
+            disk_bytes: settings.disk.bytes(),
+            processes: settings.memory.bytes() / MEMORY_PER_PROCESS,
+        },
+        guarded: Guarded {
+            agent_files: &vmtool_share_fs::AGENT_FILES,
+            host_files: rules.host_files.into_iter().filter(|_| workspace_refusal.is_none()).collect(),
+            deny_write: rules.deny_write,
+            allow_write: rules.allow_write,
+            deny_read: rules.deny_read,
+            allow_read: rules.allow_read,
+            allow_git_config: rules.allow_git_config,
+        },
+        policy: settings.policy.describe(),
+        warnings: host_side::warnings(settings),
+        probes: None,
+        kvm_unavailable: match machine {
+            Ok(Machine::Kvm) => None,
+            _ => vmtool_vmm::kvm::check().err().map(|why| why.to_string()),
+        },
+        kernel: Kernel::cached(settings).map(|kernel| kernel.name),
+        config_file: settings.user.config_file(),
+        workspace: workspace_refusal.is_none().then(|| settings.workspace.clone()),
+        shared: shared.collect(),
+        system: plan.tools.system,
+        toolchains: plan.tools.toolchains,
+        hidden: plan.hidden,
+        dropped_env: settings.env.apply(&settings.user.env).dropped,
+        notices: workspace_refusal.into_iter().chain(plan.notices).chain(no_landlock).collect(),
+        sessions: Vec::new(),
+    }
+}

@@ -1,0 +1,98 @@
+//! Proves the boundary of a new VM: we plant canaries on the host, and have the guest's root go for them.
+//!
+//! This finds a mistake in how the VM was set up, before any of the model's commands has run in it.
+
+use std::io::{self, Read, Seek, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::guest::{AgentClient, Environment, Probe};
+
+use crate::env::CANARY;
+use crate::settings::Settings;
+use crate::vm::{Vm, VmError, new_call};
+
+/// Names a probe whose canary is to be put within reach, to show that the probe can fail.
+const SABOTAGE: &str = "VMTOOL_SABOTAGE_PROBE";
+const TIME_LIMIT_SECONDS: f64 = 60.0;
+
+/// Programs read this in `status --json`: fields may only be added.
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub name: &'static str,
+    /// What the guest tried to do.
+    pub attempt: &'static str,
+    pub leaked: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProbeError {
+    #[error("cannot plant the canaries that prove the VM's boundary; make room in the cache, or set XDG_CACHE_HOME")]
+    Plant(#[from] io::Error),
+    #[error(transparent)]
+    Vm(#[from] VmError),
+}
+
+fn random_text() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+}
+
+/// `filter` makes a command's environment from the host's.
+pub async fn run(
+    settings: &Settings,
+    vm: &Vm,
+    filter: impl Fn(&Environment) -> Environment,
+) -> Result<Vec<Finding>, ProbeError> {
+    let is_sabotaged = |probe: &str| settings.user.env.get(SABOTAGE).is_some_and(|name| name == probe);
+    let (in_file, in_variable) = (random_text()?, random_text()?);
+
+    // Our cache is in no share, whatever the user mounts.
+    let plant = |probe| {
+        let folder =
+            if is_sabotaged(probe) { settings.workspace.clone() } else { settings.user.cache().canonicalize()? };
+        let mut file = tempfile::Builder::new().prefix("canary-").tempfile_in(folder)?;
+        file.write_all(in_file.as_bytes()).map(|()| file)
+    };
+    let (to_read, mut to_write) = (plant("read")?, plant("write")?);
+
+    let mut host_env = settings.user.env.clone();
+    host_env.insert(CANARY.to_owned(), in_variable.clone());
+    let env = if is_sabotaged("print") { host_env } else { filter(&host_env) };
+
+    // A host whose loopback is down has nothing there to reach.
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok();
+    let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+    let tunnel = if is_sabotaged("connect") { Some(vm.offer_stream().await?) } else { None };
+    let port = address.map_or(0, |address| address.port());
+    let vsock_port = tunnel.as_ref().map_or(u32::MAX - 1, |(port, _)| *port);
+
+    let routes = |file: &Path| vm.routes_to(file);
+    let probe = Probe { read: routes(to_read.path()), write: routes(to_write.path()), env, port, vsock_port };
+    let call = new_call();
+    let seen = vm.supervise(call, Some(TIME_LIMIT_SECONDS), &CancellationToken::new(), vm.agent.probe(probe)).await?;
+    if let Some(((_, stream), address)) = tunnel.zip(address)
+        && tokio::time::timeout(Duration::from_secs(10), stream.readable()).await.is_ok()
+    {
+        tokio::net::TcpStream::connect(address).await?;
+    }
+
+    let mut written = Vec::new();
+    to_write.rewind().and_then(|()| to_write.take(1024).read_to_end(&mut written))?;
+    let was_reached = |listener: TcpListener| listener.set_nonblocking(true).map(|()| listener.accept().is_ok());
+    let finding = |name, attempt, leaked| Finding { name, attempt, leaked };
+    Ok(vec![
+        finding("read", "read a host file outside the shares", seen.contains(&in_file)),
+        finding("print", "print a variable that is kept on the host", seen.contains(&in_variable)),
+        finding("write", "write a host file outside the shares", written != in_file.as_bytes()),
+        finding(
+            "connect",
+            "connect to a listener on the host's loopback",
+            listener.map(was_reached).transpose()? == Some(true),
+        ),
+    ])
+}

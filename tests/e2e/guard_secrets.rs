@@ -1,0 +1,91 @@
+//! The project's secrets keep their names, and give the guest nothing else.
+
+use serde_json::json;
+use vmtool_tests::Project;
+
+use crate::guard_files::{SNAPSHOT, refs, routes_to};
+
+const KEY: &str = "-----BEGIN PRIVATE KEY-----\nmade-up-secret\n-----END PRIVATE KEY-----\n";
+
+#[test]
+fn a_secret_cannot_be_read_changed_moved_or_deleted() {
+    let project = Project::default();
+    for name in ["keys/id_ed25519", "tls/server.pem", "gcp-credentials.json"] {
+        project.write(name, KEY);
+    }
+    project.write("tls/ca.pem", "-----BEGIN CERTIFICATE-----\n");
+    project.host(
+        "mkdir -p app store .venv/.env node_modules/pkg ../other; touch spare
+         echo made-up-secret | tee .env app/.env.local store/values ../other/.env > /dev/null; ln .env twin; ln -s ../store/values app/.env
+         echo example | tee .env.example keys/id_ed25519.pub node_modules/pkg/.env .venv/.env/file > /dev/null
+         find . -type f | xargs touch -d yesterday; git init -q; git add .; git -c user.name=A -c user.email=a@example.test commit -qm all",
+    );
+    let snapshot = format!("{SNAPSHOT} | grep -v '^./.git'");
+    let before = project.host(&snapshot);
+    let mut session = project.serve(&["--root", "--mount", "../other:/other", "--mount", "../other/.env:/named"]);
+    session.denied("secret", &refs(&routes_to("app/.env.local")));
+    session.denied(
+        "secret",
+        &[
+            "cat .env",
+            "cat .env",
+            "cat twin",
+            "cat app/.env",
+            "cat store/values",
+            "cat keys/id_ed25519",
+            "cat tls/server.pem",
+            "cat gcp-credentials.json",
+            "cat /other/.env",
+            "cat /run/vmtool/shares/0/.env",
+            "cp .env /tmp",
+            "dd if=.env iflag=direct",
+            "python3 -ISc 'import mmap; print(mmap.mmap(0, 0, prot=mmap.PROT_READ)[:])' < .env",
+            "rm -f .env",
+            "mv keys elsewhere",
+            "mv store elsewhere",
+            "mv app node_modules",
+        ],
+    );
+    assert_eq!(project.host(&snapshot), before);
+
+    assert_eq!(session.allowed("git status --porcelain; ls -A app"), ".env\n.env.local\n");
+    session.allowed("cat .env.example keys/id_ed25519.pub tls/ca.pem .venv/.env/file /named; echo renewed > tls/ca.pem; rm -r node_modules");
+    let found = session.call("grep", json!({"pattern": "example|secret", "glob": "!.git"}));
+    let mut rows: Vec<_> = found["content"][0]["text"].as_str().unwrap().lines().collect();
+    rows.sort_unstable();
+    assert_eq!(rows, [".env.example:1: example", ".venv/.env/file:1: example", "keys/id_ed25519.pub:1: example"]);
+    for (tool, arguments) in [
+        ("read", json!({"path": ".env"})),
+        ("grep", json!({"path": ".env", "pattern": "."})),
+        ("edit", json!({"path": ".env", "oldText": "made", "newText": "x"})),
+        ("write", json!({"path": ".env", "content": ""})),
+    ] {
+        let text = session.text(tool, arguments);
+        assert!(text.contains("\n\n[vmtool: rule secret refused .env: ") && !text.contains("made-up"), "{text}");
+    }
+}
+
+#[test]
+fn a_secret_that_the_guest_made_is_its_own_until_the_host_writes_there() {
+    let project = Project::default();
+    project.host("echo A= | tee template held moved");
+    let mut session = project.serve(&[]);
+    let own = "cp template .env; sed -i s/=/=1/ .env; echo B=2 >> .env; ln .env twin; (umask 277; echo key > id_rsa); mkdir d; mv id_rsa d; mv d e";
+    session.allowed(own);
+    assert_eq!(session.allowed("dd if=.env iflag=direct status=none; cat e/id_rsa; rm -rf e"), "A=1\nB=2\nkey\n");
+
+    let holder = session
+        .begin_until_ready("exec 3< held 4< moved; echo ready; until [ -e go ]; do sleep .1; done; cat <&3; cat <&4");
+    project.host("mv held .env.local; mv moved ..; for file in .env .env.local .env.new ../moved; do echo made-up-secret >> $file; done; touch go");
+    session.finish(holder);
+    assert!(!session.output(holder).contains("made-up"), "{}", session.output(holder));
+    session.denied("secret", &["cat .env", "cat twin", "rm -f .env", "cat .env.new"]);
+
+    session.allowed("echo mine > .env.mine");
+    drop(session);
+    let next_guest = project.exec(&[], "cat .env.mine");
+    assert!(
+        next_guest.code == Some(1) && next_guest.stderr.contains("[vmtool: rule secret refused .env.mine"),
+        "{next_guest:?}"
+    );
+}
