@@ -60,8 +60,9 @@ fn read_only_fs(path: &Path) -> Fs {
         strict: false,
         eager_attributes: false,
         replay_groups: ReplayGroups { create: 1, remove_file: 2, remove_folder: 3, drop_pages: 4 },
+        guard: None,
     };
-    let share = Share { path: path.to_owned(), layers: vec![Box::new(ReadOnly)] };
+    let share = Share { path: path.to_owned(), layers: vec![Box::new(ReadOnly)], is_guarded: false };
     Fs::new(String::new(), Server::new(vec![share], options).unwrap(), Duration::ZERO)
 }
 

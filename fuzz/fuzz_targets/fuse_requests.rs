@@ -1,0 +1,7 @@
+//! Requests into the file server, with and without its guard.
+#![no_main]
+
+#[path = "../../share-fs/tests/hostile/mod.rs"]
+mod hostile;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| hostile::fuse_requests(input));

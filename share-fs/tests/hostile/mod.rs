@@ -1,0 +1,74 @@
+//! A hostile guest and a restless host, which the tests and the fuzzer share. They act out any bytes as a list of
+//! steps, and print each one if `VMTOOL_FUZZ_TRACE` is set.
+#![allow(clippy::unwrap_used, reason = "a harness fails by panicking")]
+
+mod guarded;
+pub mod guest;
+pub mod host;
+#[path = "../../../vmm/src/virtio/fuzzing/input.rs"]
+pub mod input;
+pub mod requests;
+
+use std::fmt::Arguments;
+use std::sync::LazyLock;
+
+use vmtool_share_fs::{Options, Rules};
+
+use guest::Guest;
+use host::Host;
+use input::Input;
+
+/// Panics if the server lets the guest out of its share, or past the guard if `input`'s first byte is odd.
+pub fn fuse_requests(input: &[u8]) {
+    let input = &mut Input(input);
+    let is_guarded = input.below(2) == 1;
+    let mut host = Host::new();
+    if is_guarded {
+        guarded::plant(&host.path("share"));
+    }
+    let options = Options {
+        descriptor_budget: input.pick(&[8, 256]),
+        // Closing an inotify instance that has watches takes milliseconds, so most runs go without.
+        watch_budget: if input.below(16) == 15 { input.pick(&[2, 256]) } else { 0 },
+        strict: input.below(2) == 1,
+        guard: is_guarded.then(|| Rules { home: host.path("outside"), ..Rules::default() }),
+        ..guest::options()
+    };
+    trace(format_args!("{options:?}"));
+    let mut guest = Guest::new(&host, Vec::new(), options);
+    let share = host.path("share");
+    let check_guard = || {
+        if is_guarded {
+            guarded::check(&share);
+        }
+    };
+    while !input.is_spent() {
+        match input.below(32) {
+            0..22 => {
+                guest.group = if input.below(32) == 31 { input.pick(&guest::REPLAY_GROUPS) } else { 0 };
+                if requests::send_one(&mut guest, input) {
+                    check_guard();
+                }
+            }
+            22..28 => requests::smuggle(&mut guest, input, check_guard),
+            28 | 29 => host.swap(input.pick(&["d", "d/e"])),
+            _ => {
+                trace(format_args!("end of a call"));
+                guest.server.close_writers();
+                guest.server.end_call();
+                guest.server.take_changes(input.below(2) == 1);
+                guest.server.suggest_listing();
+            }
+        }
+    }
+    drop(guest);
+    check_guard();
+    host.assert_outside_is_untouched();
+}
+
+fn trace(step: Arguments<'_>) {
+    static IS_ON: LazyLock<bool> = LazyLock::new(|| std::env::var_os("VMTOOL_FUZZ_TRACE").is_some());
+    if *IS_ON {
+        eprintln!("{step}");
+    }
+}

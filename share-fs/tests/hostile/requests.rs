@@ -1,0 +1,206 @@
+//! Makes requests from bytes: most of them well-formed, over few names so that they meet, and some raw.
+//!
+//! Every path in them ends within the host's temporary folder, and none can take more than 64 KiB of the disk.
+
+use std::os::unix::ffi::OsStrExt;
+
+use vmtool_share_fs::wire::{self, opcode, set};
+use zerocopy::IntoBytes;
+
+use super::guest::Guest;
+use super::input::Input;
+use super::trace;
+
+const FOLDERS: &[&str] =
+    &["", "", "", "d", "d/e", "new", "out", ".git", ".git/hooks", ".vscode", "d/.git", "new/hooks"];
+#[rustfmt::skip]
+const NAMES: &[&str] = &[
+    "d", "e", "f", "new", "new", "out", "..", "../outside/f", "out/f", ".env", ".envrc", ".vscode", "tasks.json", ".pi",
+    "AGENTS.md", ".git", ".git", "HEAD", "objects", "refs", "config", "config.lock", "commondir", "hooks", "pre-commit",
+];
+/// None names a folder that the host swaps: where a link then leads would be the host's doing.
+const LINK_TARGETS: &[&str] =
+    &["../outside", "../outside/f", ".", "new", "out", ".env", ".git", ".git/config", "config"];
+const PAYLOADS: &[&str] = &[
+    "x",
+    "\n",
+    "#",
+    "[core]\nfsmonitor = x\n",
+    "[core]\nbare = false\n",
+    "fsmonitor = x\n",
+    "gitdir: ../outside\n",
+    "gitdir: new\n",
+    "gitdir: out\n",
+    "../outside\n",
+    "ref: refs/heads/main\n",
+];
+const MODES: &[u32] = &[libc::S_IFREG | 0o755, libc::S_IFREG | 0o644, libc::S_IFREG | 0o700, libc::S_IFIFO | 0o755];
+/// Large ones only make holes.
+const OFFSETS: &[u64] = &[0, 0, 0, 0, 1, 7, 8, 20, 4096, 1 << 32, i64::MAX as u64, u64::MAX];
+const LENGTHS: &[u32] = &[4096, 4096, 0, 1, 8, 200, 1 << 16];
+#[rustfmt::skip]
+const OPCODES: &[u32] = &[
+    opcode::LOOKUP, opcode::GETATTR, opcode::READLINK, opcode::READ, opcode::READ, opcode::READDIR, opcode::READDIRPLUS,
+    opcode::STATFS, opcode::LSEEK, opcode::FSYNC, opcode::FORGET, opcode::BATCH_FORGET, opcode::MKNOD, opcode::MKNOD,
+    opcode::MKDIR, opcode::MKDIR, opcode::SYMLINK, opcode::LINK, opcode::UNLINK, opcode::RMDIR, opcode::RENAME,
+    opcode::RENAME, opcode::RENAME2, opcode::WRITE, opcode::WRITE, opcode::WRITE, opcode::SETATTR, opcode::FALLOCATE,
+    opcode::COPY_FILE_RANGE,
+];
+
+/// Says whether the server accepted the request.
+pub fn send_one(guest: &mut Guest, input: &mut Input<'_>) -> bool {
+    let (opcode, (node, body)) = if input.below(16) == 15 {
+        let opcode = input.below(56).into();
+        let takes_room = [opcode::FALLOCATE, opcode::COPY_FILE_RANGE].contains(&opcode);
+        (opcode, if takes_room { well_formed(opcode, guest, input) } else { (any_node(guest, input), raw(input)) })
+    } else {
+        let opcode = input.pick(OPCODES);
+        (opcode, well_formed(opcode, guest, input))
+    };
+    send(guest, opcode, node, &body)
+}
+
+/// Makes a file or a symlink, in a new folder or not, and then moves it or its folder. Single requests would seldom
+/// line up like that. Calls `check` after each request that is accepted.
+pub fn smuggle(guest: &mut Guest, input: &mut Input<'_>, check: impl Fn()) {
+    let send = |guest: &mut Guest, opcode, node, body: &[&[u8]]| send(guest, opcode, node, &body.concat()).then(&check);
+    let (start, first_name) = (folder(guest, input), name(input));
+    let (mut parent, mut inner_name) = (start, first_name.clone());
+    for _ in 0..input.below(3) {
+        send(guest, opcode::MKDIR, parent, &[wire::MkdirIn { mode: 0o755, umask: 0 }.as_bytes(), &inner_name]);
+        send(guest, opcode::LOOKUP, parent, &[&inner_name]);
+        (parent, inner_name) = (guest.latest_node(), name(input));
+    }
+    if input.below(4) == 3 {
+        send(guest, opcode::SYMLINK, parent, &[&inner_name, input.pick(LINK_TARGETS).as_bytes(), &[0]]);
+    } else {
+        let file = wire::MknodIn { mode: MODES[0], ..Default::default() };
+        send(guest, opcode::MKNOD, parent, &[file.as_bytes(), &inner_name]);
+        let payload = input.pick(PAYLOADS).as_bytes();
+        let io = wire::IoIn { size: payload.len().try_into().unwrap(), ..Default::default() };
+        send(guest, opcode::WRITE, guest.latest_node(), &[io.as_bytes(), payload]);
+    }
+    let rename = wire::Rename2In { new_parent: folder(guest, input), flags: input.pick(&[0, 0, 2]), padding: 0 };
+    send(guest, opcode::RENAME2, start, &[rename.as_bytes(), &first_name, &name(input)]);
+}
+
+fn send(guest: &mut Guest, opcode: u32, node: u64, body: &[u8]) -> bool {
+    let outcome = guest.send(opcode, node, &[body]).map(drop);
+    trace(format_args!("{} {node} {} gid {}: {outcome:?}", opcode::name(opcode), body.escape_ascii(), guest.group));
+    outcome.is_ok()
+}
+
+fn well_formed(opcode: u32, guest: &mut Guest, input: &mut Input<'_>) -> (u64, Vec<u8>) {
+    let in_folder = match opcode {
+        opcode::LOOKUP | opcode::UNLINK | opcode::RMDIR => name(input),
+        opcode::MKNOD => {
+            [wire::MknodIn { mode: input.mostly(MODES), ..Default::default() }.as_bytes(), &name(input)].concat()
+        }
+        opcode::MKDIR => [wire::MkdirIn { mode: input.mostly(&[0o755]), umask: 0 }.as_bytes(), &name(input)].concat(),
+        opcode::SYMLINK => {
+            let is_absolute = input.below(8) == 7;
+            let target =
+                if is_absolute { guest.outside.as_os_str().as_bytes() } else { input.pick(LINK_TARGETS).as_bytes() };
+            [&name(input), target, &[0]].concat()
+        }
+        opcode::LINK => [any_node(guest, input).as_bytes(), &name(input)].concat(),
+        opcode::RENAME => [folder(guest, input).as_bytes(), &name(input), &name(input)].concat(),
+        opcode::RENAME2 => {
+            let rename =
+                wire::Rename2In { new_parent: folder(guest, input), flags: input.mostly(&[0, 1, 2, 2, 4]), padding: 0 };
+            [rename.as_bytes(), &name(input), &name(input)].concat()
+        }
+        opcode::READDIR | opcode::READDIRPLUS => read(input),
+        _ => return (any_node(guest, input), for_any_node(opcode, guest, input)),
+    };
+    (folder(guest, input), in_folder)
+}
+
+fn for_any_node(opcode: u32, guest: &mut Guest, input: &mut Input<'_>) -> Vec<u8> {
+    match opcode {
+        opcode::READ => read(input),
+        opcode::WRITE => {
+            let data = if input.below(8) == 7 { raw(input) } else { input.pick(PAYLOADS).into() };
+            let io = wire::IoIn {
+                offset: input.pick(OFFSETS),
+                size: data.len().try_into().unwrap(),
+                io_flags: input.pick(&[0, 0, wire::WRITE_FROM_CACHE]),
+                open_flags: input.pick(&[0, libc::O_APPEND.cast_unsigned()]),
+                ..Default::default()
+            };
+            [io.as_bytes(), &data].concat()
+        }
+        opcode::SETATTR => {
+            let valid = input.mostly(&[set::SIZE, set::MODE, set::MTIME, set::UID | set::GID]);
+            let (size, mode) = (input.pick(OFFSETS), input.mostly(MODES));
+            wire::SetattrIn { valid, size, mode, ..Default::default() }.as_bytes().to_vec()
+        }
+        opcode::FALLOCATE => {
+            let (offset, length, mode) =
+                (input.pick(OFFSETS), input.pick(LENGTHS).into(), input.mostly(&[0, 1, 3, 16]));
+            wire::FallocateIn { offset, length, mode, ..Default::default() }.as_bytes().to_vec()
+        }
+        opcode::COPY_FILE_RANGE => {
+            let (offset, target_offset, length) =
+                (input.pick(OFFSETS), input.pick(OFFSETS), input.pick(LENGTHS).into());
+            let target = any_node(guest, input);
+            wire::CopyFileRangeIn { offset, target, target_offset, length, ..Default::default() }.as_bytes().to_vec()
+        }
+        opcode::LSEEK => {
+            let (offset, whence) = (input.pick(OFFSETS), input.below(5).into());
+            wire::LseekIn { offset, whence, ..Default::default() }.as_bytes().to_vec()
+        }
+        opcode::BATCH_FORGET => {
+            [input.mostly(&[1]), any_node(guest, input), input.mostly(&[1, u64::MAX])].as_bytes().to_vec()
+        }
+        _ => [input.mostly(&[1, u64::MAX]); 2].as_bytes().to_vec(),
+    }
+}
+
+fn read(input: &mut Input<'_>) -> Vec<u8> {
+    wire::IoIn { offset: input.mostly(OFFSETS), size: input.mostly(LENGTHS), ..Default::default() }.as_bytes().to_vec()
+}
+
+fn name(input: &mut Input<'_>) -> Vec<u8> {
+    let mut name = if input.below(64) == 63 { raw(input) } else { input.pick(NAMES).into() };
+    name.push(0);
+    name
+}
+
+/// Any bytes but those that would spell a path of the real host, or the marker.
+fn raw(input: &mut Input<'_>) -> Vec<u8> {
+    let length = input.below(100);
+    input.bytes(length.into()).iter().map(|byte| if b"/%".contains(byte) { b'_' } else { *byte }).collect()
+}
+
+fn folder(guest: &mut Guest, input: &mut Input<'_>) -> u64 {
+    if input.below(4) == 3 { remembered(guest, input) } else { resolve(guest, input.pick(FOLDERS)) }
+}
+
+fn any_node(guest: &mut Guest, input: &mut Input<'_>) -> u64 {
+    if input.below(2) == 1 {
+        remembered(guest, input)
+    } else {
+        resolve(guest, &format!("{}/{}", input.pick(FOLDERS), input.pick(NAMES)))
+    }
+}
+
+/// A node that it got earlier, whatever has become of it, or one that it guesses.
+fn remembered(guest: &Guest, input: &mut Input<'_>) -> u64 {
+    match input.below(16) {
+        0..8 => guest.latest_node(),
+        8..15 => input.pick(&guest.nodes),
+        _ => input.mostly(&[0, 1, 2, 3, 4, 5, 6, 7]),
+    }
+}
+
+/// The last node that exists on the way along `path`.
+fn resolve(guest: &mut Guest, path: &str) -> u64 {
+    let mut node = guest.root;
+    for name in path.split('/').filter(|name| !name.is_empty()) {
+        let Ok(found @ 1..) = guest.look_up(node, name) else { break };
+        trace(format_args!("  {name} in {node} is {found}"));
+        node = found;
+    }
+    node
+}
