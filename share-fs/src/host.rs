@@ -114,28 +114,29 @@ impl ProcFds {
     /// The caller must know that `file` is a regular file or a folder.
     pub fn reopen(&self, file: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
         // NONBLOCK: a lease that a host program holds must not stall the whole share.
-        fs::openat(&self.0, entry(file), flags | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK, Mode::empty())
+        fs::openat(&self.0, entry(&file), flags | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK, Mode::empty())
     }
 
     pub fn chmod(&self, file: impl AsFd, mode: u32) -> Result<()> {
-        fs::chmodat(&self.0, entry(file), Mode::from_raw_mode(mode), AtFlags::empty())
+        fs::chmodat(&self.0, entry(&file), Mode::from_raw_mode(mode), AtFlags::empty())
     }
 
     pub fn link(&self, file: impl AsFd, folder: impl AsFd, name: &OsStr) -> Result<()> {
-        fs::linkat(&self.0, entry(file), folder, name, AtFlags::SYMLINK_FOLLOW)
+        fs::linkat(&self.0, entry(&file), folder, name, AtFlags::SYMLINK_FOLLOW)
     }
 
     /// Where the kernel believes `file` to be now. Only a hint: the caller must verify it.
     pub fn whereabouts(&self, file: impl AsFd) -> Result<PathBuf> {
-        let target = fs::readlinkat(&self.0, entry(file), Vec::new())?;
+        let target = fs::readlinkat(&self.0, entry(&file), Vec::new())?;
         Ok(std::ffi::OsString::from_vec(target.into_bytes()).into())
     }
 
     pub fn absolute_path(file: impl AsFd) -> String {
-        format!("/proc/self/fd/{}", entry(file))
+        format!("/proc/self/fd/{}", entry(&file))
     }
 }
 
-fn entry(file: impl AsFd) -> String {
+/// By reference, as the number means nothing once the descriptor is closed.
+fn entry(file: &impl AsFd) -> String {
     file.as_fd().as_raw_fd().to_string()
 }

@@ -146,3 +146,33 @@ fn filter(
     let architecture = std::env::consts::ARCH.try_into().map_err(io::Error::other)?;
     SeccompFilter::new(calls, others, listed, architecture).and_then(BpfProgram::try_from).map_err(io::Error::other)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_confined_vmm_reaches_only_its_shares() {
+        let folder = tempfile::tempdir().unwrap();
+        let [writable, read_only, outside] = ["writable", "read-only", "outside"].map(|name| folder.path().join(name));
+        for place in [&writable, &read_only, &outside] {
+            fs::create_dir(place).and_then(|()| fs::write(place.join("f"), "")).unwrap();
+        }
+        let share = |path: &Path, writable| ShareSpec { path: path.to_owned(), writable, ..ShareSpec::default() };
+        let has_landlock = landlock_is_available();
+        // Both walls hold for the calling thread alone.
+        let attempts = move || {
+            confine_vmm(&[&share(&writable, true), &share(&read_only, false)], None).unwrap();
+            let rights = |place: &Path| (fs::read(place.join("f")).is_ok(), fs::write(place.join("f"), "x").is_ok());
+            let calls =
+                [std::os::unix::net::UnixDatagram::unbound().is_ok(), Command::new("/bin/true").status().is_ok()];
+            ([rights(&writable), rights(&read_only), rights(&outside)], calls)
+        };
+        let (rights, calls) = std::thread::spawn(attempts).join().unwrap();
+        assert_eq!(calls, [false, false]);
+        // What `status` says of Landlock must be so, either way.
+        assert_eq!(rights, [(true, true), (true, !has_landlock), (!has_landlock, !has_landlock)]);
+    }
+}

@@ -2,13 +2,13 @@
 //!
 //! When no VM can be had, a call fails. Nothing is ever run on the host instead.
 
+mod approval;
 mod command;
 mod exposed;
 mod refusals;
 mod tools;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::{Arc, MutexGuard, PoisonError};
 
 use tokio::sync::Mutex;
@@ -221,25 +221,6 @@ impl Session {
 
     fn refusals(&self) -> MutexGuard<'_, Refusals> {
         self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Opens guarded paths, each until the end of the first call that changes it.
-    pub async fn approve(&self, paths: Vec<String>) -> Result<(), SessionError> {
-        let is_bad = |path: &&String| path.is_empty() || Path::new(path).iter().any(|part| part == "..");
-        paths.iter().find(is_bad).map_or(Ok(()), |path| Err(SessionError::BadApproval(path.clone())))?;
-        let vm = self.ready().await?;
-        for path in paths {
-            let as_host_path = Path::new(&path)
-                .strip_prefix(GUEST_WORKSPACE)
-                .ok()
-                .filter(|_| !Path::new(&path).starts_with(&self.settings.workspace));
-            let path: std::path::PathBuf =
-                self.settings.workspace.join(as_host_path.unwrap_or(path.as_ref())).components().collect();
-            vm.ask_file_server(FileServer::Approve(path.clone())).await?;
-            self.refusals().approvable.retain(|refused| !Path::new(refused).starts_with(&path));
-            self.audit.write(Event::Approval { path: path.to_string_lossy().into_owned() });
-        }
-        Ok(())
     }
 
     /// A command's environment: `given`, or else our own, filtered and made to fit the guest.

@@ -78,17 +78,13 @@ impl Secrets {
         self.aliases = None;
     }
 
-    fn is_exempt(&self, key: &Key) -> bool {
-        self.harmless.name(key) || self.allowed.cover(key)
-    }
-
     fn suspicion(&self, path: &Path) -> Option<Suspicion> {
         let key = Key::of(path);
         if self.denied.cover(&key) {
             return Some(Suspicion::Certain(Rule::DenyRead));
         }
         let (_, suspicion) = self.built_in.iter().find(|(patterns, _)| patterns.name(&key))?;
-        (!self.is_exempt(&key)).then_some(*suspicion)
+        (!self.harmless.name(&key) && !self.allowed.cover(&key)).then_some(*suspicion)
     }
 
     /// Remembers `path`, whose file may have other names, if it is a secret's. Says whether there was room.
@@ -153,7 +149,7 @@ impl Secrets {
         }
         let aliases = self.aliases(disk).get(&stat.identity.inode).cloned().unwrap_or_default();
         let other_names =
-            aliases.iter().filter(|(identity, _)| *identity == stat.identity && !self.is_exempt(&Key::of(path)));
+            aliases.iter().filter(|(identity, _)| *identity == stat.identity && !self.allowed.cover(&Key::of(path)));
         let names = [path].into_iter().chain(other_names.map(|(_, name)| &**name));
         let rule = names.filter_map(|name| self.suspicion(name)).find_map(|suspicion| {
             let is_secret = |judge: fn(&[u8]) -> bool| {

@@ -59,19 +59,15 @@ impl Repositories {
         }
     }
 
-    /// Makes sure that every repository that `path` lies in is known.
-    fn look_around(&mut self, disk: &Disk, rules: &Rules, path: &Path) {
+    /// Makes sure that every repository that one of `paths` lies in is known.
+    fn look_around<'a>(&mut self, disk: &Disk, rules: &Rules, paths: impl IntoIterator<Item = &'a Path>) {
         if self.searched.len() > MAX_SEARCHED || self.known.len() > 2 * MAX_REPOSITORIES {
             self.expire(false);
         }
-        for folder in path.ancestors().skip(1) {
-            if self.searched.contains(folder) {
-                break;
-            }
-            self.searched.insert(folder.to_owned());
-            if disk.is_shared(folder) {
-                self.due.insert(folder.to_owned());
-            }
+        for path in paths {
+            let new: Vec<_> = path.ancestors().skip(1).take_while(|folder| !self.searched.contains(*folder)).collect();
+            self.due.extend(new.iter().filter(|folder| disk.is_shared(folder)).map(PathBuf::from));
+            self.searched.extend(new.into_iter().map(PathBuf::from));
         }
         for folder in std::mem::take(&mut self.due) {
             match survey(Outlook::now(disk), rules, &folder) {
@@ -87,7 +83,7 @@ impl Repositories {
 
     /// Whether each write to the file has to be judged.
     pub fn is_judged(&mut self, disk: &Disk, rules: &Rules, path: &Path, file: Identity) -> bool {
-        self.look_around(disk, rules, path);
+        self.look_around(disk, rules, [path]);
         self.role_of(file).is_some_and(|role| role != Role::Hook)
     }
 
@@ -111,7 +107,7 @@ impl Repositories {
     }
 
     pub fn breaches(&mut self, disk: &Disk, rules: &Rules, edit: Edit<'_>, arrivals: &[Arrival]) -> Vec<Breach> {
-        edit.paths().for_each(|path| self.look_around(disk, rules, path));
+        self.look_around(disk, rules, edit.paths());
         let mut affected: BTreeSet<_> = edit.paths().flat_map(|path| self.depending_on(path)).cloned().collect();
         // Taking something away gives git nothing to run.
         if let Edit::Remove(_) = edit {
