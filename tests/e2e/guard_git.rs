@@ -117,7 +117,7 @@ fn a_config_is_judged_by_its_content_and_pointers_stay_in_the_shares() {
             "echo 'gitdir: ../../outside/.git' > sub/.git",
             "ln -sf ../../outside/.git sub/.git",
             "rm -f sub/.git; echo 'gitdir: ../hop' > sub/.git; ln -s ../outside/.git hop",
-            "echo 'gitdir: /proc/self/cwd/../outside/.git' > sub/.git || { ln -s /etc hop; }",
+            "echo 'gitdir: /proc/self/cwd/../outside/.git' > sub/.git",
             "mkdir -p x/y/z; echo 'gitdir: ../../../outside/.git' > x/y/z/.git; mv x/y .",
             "echo ../../../outside/.git > own/.git/commondir",
             "echo ../../../../outside/.git/objects > own/.git/objects/info/alternates",
@@ -144,7 +144,7 @@ fn everyday_git_meets_no_rule() {
         "git checkout -qb topic; echo 2 > g; git add g; git commit -qm two; git checkout -q main; echo 3 > f; git stash -q; git stash pop -q",
         "git commit -qam three; git rebase -q main topic; git branch -m renamed; git gc -q",
         "git worktree add -q tree main; git -C tree commit -q --allow-empty -m four; git worktree move tree tree2; git worktree remove tree2",
-        "git worktree add -q /tmp/tree main",
+        "git worktree add -q /tmp/tree main; git worktree add -q kept",
         "git -c protocol.file.allow=always submodule -q add -b main /workspace/remote.git sub; git commit -qm five; git mv sub lib",
         "git commit -qm six; git submodule -q deinit lib; git -c protocol.file.allow=always submodule -q update --init",
     ] {
@@ -160,7 +160,7 @@ fn everyday_git_meets_no_rule() {
 fn a_linked_worktree_is_guarded_across_its_two_shares() {
     let mut project = repository();
     project.host("git config core.hooksPath .githooks; git worktree add -q ../linked");
-    let main = std::mem::replace(&mut project.workspace, std::path::PathBuf::new());
+    let main = project.workspace.clone();
     project.workspace = project.outside("linked");
     let mut session = project.serve(&[]);
     session.denied(

@@ -55,13 +55,16 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
     rows.sort_unstable();
     assert_eq!(rows, [".env.example:1: example", ".venv/.env/file:1: example", "keys/id_ed25519.pub:1: example"]);
     for (tool, arguments) in [
-        ("read", json!({"path": ".env"})),
-        ("grep", json!({"path": ".env", "pattern": "."})),
-        ("edit", json!({"path": ".env", "oldText": "made", "newText": "x"})),
-        ("write", json!({"path": ".env", "content": ""})),
+        ("read", json!({"path": "app/.env.local"})),
+        ("grep", json!({"path": "app/.env.local", "pattern": "."})),
+        ("edit", json!({"path": "app/.env.local", "oldText": "made", "newText": "x"})),
+        ("write", json!({"path": "app/.env.local", "content": ""})),
     ] {
         let text = session.text(tool, arguments);
-        assert!(text.contains("\n\n[vmtool: rule secret refused .env: ") && !text.contains("made-up"), "{text}");
+        assert!(
+            text.contains("\n\n[vmtool: rule secret refused app/.env.local: ") && !text.contains("made-up"),
+            "{text}"
+        );
     }
 }
 

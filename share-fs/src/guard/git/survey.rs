@@ -158,7 +158,9 @@ impl Surveyor<'_> {
             && trace.links.is_empty()
             && !path.components().any(|part| part == Component::ParentDir)
             && self.rules.guest_workspace.as_ref().is_some_and(|workspace| trace.end.starts_with(workspace));
-        if !self.outlook.disk.is_writable(&trace.end) && !is_guest_spelling {
+        if trace.is_blocked {
+            self.escape(from, &base.join(path), pointer);
+        } else if !self.outlook.disk.is_writable(&trace.end) && !is_guest_spelling {
             self.escape(from, &trace.end, pointer);
         }
         let is_folder = trace.entry.is_some_and(|entry| entry.identity.is_folder());
