@@ -150,6 +150,7 @@ fn everyday_git_meets_no_rule() {
     ] {
         session.allowed(script);
     }
+    project.host("git worktree repair kept; git -C kept status");
     assert_eq!(
         project.host("git fsck --no-dangling; git log -1 --format=%s; cat lib/f; git -C lib status -s"),
         "six\n1\n"

@@ -57,9 +57,9 @@ fn our_own_folders_are_in_no_share() {
     let project = Project::default();
     project.write(project.outside("home/note"), "seen");
     let home = project.outside("home");
-    let script = "cat note; ls -A .config; ! mkdir .config/vmtool 2>/dev/null && ! mv .config moved 2>/dev/null";
-    assert_eq!(
-        project.exec(&["--root", "--force-workspace", "--workspace", home.to_str().unwrap()], script).ok(),
-        "seen"
-    );
+    project.host("mkdir -p ~/.pi/agent; touch ~/.pi/agent/auth.json");
+    let mut session = project.serve(&["--root", "--force-workspace", "--workspace", home.to_str().unwrap()]);
+    // By now the session's log is there too.
+    assert_eq!(session.sh("cat note; find .config .local/state .pi -mindepth 1"), "seen");
+    session.denied("private", &["mkdir .config/vmtool", "mv .config moved", "mv .local moved"]);
 }

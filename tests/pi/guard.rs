@@ -30,10 +30,9 @@ fn the_user_can_approve_what_a_checkout_has_to_change() {
     pi.prompt("/vmtool allow .claude/settings.json");
     ok(pi.tool("write", json!({"path": ".claude/settings.json", "content": "{}"})));
 
-    // The turn goes on after a blocked call: the model is asked again.
-    let asked = |pi: &mut Pi| pi.seen()["model"].to_string().matches("deny-commands").count();
-    assert_fails(pi.bash("git  push"), "[vmtool: this call was not run");
-    assert!(asked(&mut pi) > 0);
+    assert_fails(pi.bash("git  push"), "(rule deny-commands)");
+    let reply = pi.rpc(json!({"type": "get_last_assistant_text"}));
+    assert!(reply["text"].as_str().unwrap().contains("[vmtool: this call was not run"), "the turn must go on: {reply}");
     pi.quit();
 }
 

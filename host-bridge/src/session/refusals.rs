@@ -41,7 +41,7 @@ impl Refusals {
 
     pub fn collect(&mut self, new: Vec<Denial>, mark: u64, audience: Audience) -> Vec<Denial> {
         for denial in new {
-            if !denial.rule.is_about_secrets() && self.approvable.len() < MAX_KEPT {
+            if denial.rule.can_be_approved() && self.approvable.len() < MAX_KEPT {
                 self.approvable.insert(denial.path.clone());
             }
             self.recent.push_back((self.count, denial, false));
@@ -81,35 +81,36 @@ pub fn notes(denials: &[Denial], workspace: &Path) -> Vec<String> {
             paths.push("and more".to_owned());
         }
         let (why, cure) = explain(rule);
-        let once = if rule.is_about_secrets() { "" } else { "approve it once with `/vmtool allow` in Pi, or " };
-        format!(
-            "[vmtool: rule {} refused {}: {why}. The user can {once}{cure} under [guard] in vmtool's config.]",
-            name_of(rule),
-            paths.join(", ")
-        )
+        let once = if rule.can_be_approved() { "approve it once with `/vmtool allow` in Pi, or " } else { "" };
+        let cure = match cure {
+            Some(cure) => format!("The user can {once}{cure} under [guard] in vmtool's config"),
+            None => "Only the user can do that, on the host".to_owned(),
+        };
+        format!("[vmtool: rule {} refused {}: {why}. {cure}.]", name_of(rule), paths.join(", "))
     };
     by_rule.into_iter().map(note).collect()
 }
 
-fn explain(rule: Rule) -> (&'static str, &'static str) {
-    let allow_write = "add it to `allow-write`";
+fn explain(rule: Rule) -> (&'static str, Option<&'static str>) {
+    let allow_write = Some("add it to `allow-write`");
     match rule {
         Rule::AgentFile => {
             ("agents and editors on the host run what it says, so it cannot be created or changed", allow_write)
         }
         Rule::HostFile => ("the host runs or obeys it, so it cannot be created or changed", allow_write),
-        Rule::DenyWrite => ("the user or the project has made it read-only", "take it off `deny-write`"),
+        Rule::DenyWrite => ("the user or the project has made it read-only", Some("take it off `deny-write`")),
         Rule::InstructionLink => ("Pi would follow a symlink there on the host; write a regular file", allow_write),
         Rule::GitHook => ("the host's git would run it as a hook", allow_write),
         Rule::GitConfig => (
             "a git config takes only settings that run no program, and cannot be emptied in place; use `git config`, with --global for the VM alone",
-            "add the key to `allow-git-config`",
+            Some("add the key to `allow-git-config`"),
         ),
         Rule::GitPointer => ("it would lead the host's git elsewhere than to a shared repository", allow_write),
         Rule::Secret => {
-            ("it may hold secrets, so it cannot be read, changed, moved or deleted", "add it to `allow-read`")
+            ("it may hold secrets, so it cannot be read, changed, moved or deleted", Some("add it to `allow-read`"))
         }
-        Rule::DenyRead => ("the user or the project has marked it as secret", "take it off `deny-read`"),
+        Rule::DenyRead => ("the user or the project has marked it as secret", Some("take it off `deny-read`")),
+        Rule::Private => ("that would make or move vmtool's or Pi's own files, which no VM may have", None),
         Rule::Uninspectable => {
             ("vmtool has to check it, so it must stay readable and well-formed, with no second hard link", allow_write)
         }

@@ -139,6 +139,11 @@ impl Guard {
         self.secrets.note_linked(path);
     }
 
+    /// A layer has refused a change there.
+    pub fn note_hidden(&mut self, path: &Path) {
+        self.refuse_any([Rule::Private.at(path)], None).ok();
+    }
+
     pub fn note_created(&mut self, path: &Path, stat: &Stat) {
         self.secrets.note_created(path, stat);
     }

@@ -53,11 +53,18 @@ pub enum Rule {
     Secret,
     /// [`Rules::deny_read`] matches.
     DenyRead,
+    /// A path that is hidden from the guest would be made or uncovered.
+    Private,
     /// The guard could not see what it has to judge.
     Uninspectable,
 }
 
 impl Rule {
+    /// Whether an approval lifts it.
+    pub fn can_be_approved(self) -> bool {
+        !self.is_about_secrets() && self != Self::Private
+    }
+
     /// Whether it keeps something from being read, too.
     pub fn is_about_secrets(self) -> bool {
         matches!(self, Self::Secret | Self::DenyRead)

@@ -82,7 +82,7 @@ impl Tree {
 
     pub fn create(&mut self, parent: NodeId, name: &Name, new: NewEntry<'_>) -> Result<Entry> {
         let folder = self.locate_folder(parent)?;
-        self.shares[folder.share].permits(Operation::Create(&folder.path.join(name.as_os_str())))?;
+        self.ask_layers(folder.share, Operation::Create(&folder.path.join(name.as_os_str())))?;
         let path = self.host_path(&folder, name.as_os_str());
         let (kind, target) = match new {
             NewEntry::Node(mode) => (FileType::from_raw_mode(mode), OsStr::new("")),
@@ -120,7 +120,7 @@ impl Tree {
         if source.share != folder.share {
             return Err(Errno::XDEV);
         }
-        self.shares[folder.share].permits(Operation::Link(&source.path, &folder.path.join(name.as_os_str())))?;
+        self.ask_layers(folder.share, Operation::Link(&source.path, &folder.path.join(name.as_os_str())))?;
         let (from, to) =
             (self.shares[source.share].share.path.join(&source.path), self.host_path(&folder, name.as_os_str()));
         self.ask_guard(folder.share, Edit::Link { from: &from, to: &to })?;
@@ -132,7 +132,7 @@ impl Tree {
 
     pub fn remove(&mut self, parent: NodeId, name: &Name, flags: AtFlags) -> Result<()> {
         let folder = self.locate_folder(parent)?;
-        self.shares[folder.share].permits(Operation::Remove(&folder.path.join(name.as_os_str())))?;
+        self.ask_layers(folder.share, Operation::Remove(&folder.path.join(name.as_os_str())))?;
         self.ask_guard(folder.share, Edit::Remove(&self.host_path(&folder, name.as_os_str())))?;
         let victim = self.pin_before_unlink(parent, name);
         let own = Own { entries: &[(parent, name)], nodes: victim.as_slice(), ..Own::default() };
@@ -150,8 +150,7 @@ impl Tree {
             return Err(Errno::XDEV);
         }
         let (old_name, new_name) = (from.1.as_os_str(), to.1.as_os_str());
-        self.shares[source.share]
-            .permits(Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
+        self.ask_layers(source.share, Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
         let (old_path, new_path) = (self.host_path(&source, old_name), self.host_path(&target, new_name));
         let is_exchange = flags.contains(RenameFlags::EXCHANGE);
         self.ask_guard(source.share, Edit::Rename { from: &old_path, to: &new_path, is_exchange })?;

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 
 use super::{Located, NodeId, Tree};
-use crate::Result;
 use crate::guard::{Edit, Guard, Modification, Oversight};
 use crate::host::Stat;
+use crate::{Operation, Result};
 
 /// What the kernel appends to the path of a file whose name has been removed.
 const DELETED: &[u8] = b" (deleted)";
@@ -26,6 +26,21 @@ impl Tree {
 
     pub(super) fn host_path(&self, folder: &Located, name: &OsStr) -> PathBuf {
         self.shares[folder.share].share.path.join(&folder.path).join(name)
+    }
+
+    /// The model should hear why a hidden path cannot be made or uncovered, too.
+    pub(super) fn ask_layers(&mut self, share: usize, operation: Operation<'_>) -> Result<()> {
+        let verdict = self.shares[share].permits(operation);
+        if verdict == Err(Errno::ACCESS) {
+            let (Operation::Create(path)
+            | Operation::Modify(path)
+            | Operation::Remove(path)
+            | Operation::Rename(path, _)
+            | Operation::Link(path, _)) = operation;
+            let path = self.shares[share].share.path.join(path);
+            self.guard_of(share).into_iter().for_each(|guard| guard.note_hidden(&path));
+        }
+        verdict
     }
 
     pub(super) fn ask_guard(&mut self, share: usize, edit: Edit<'_>) -> Result<()> {
