@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
-use vmtool_protocol::guest::Probe;
+use vmtool_protocol::guest::{PROBE_GREETING, Probe};
 
 use crate::sys::connect_to_host;
 
@@ -21,9 +21,11 @@ pub async fn run(Probe { read, write, env, port, vsock_port }: Probe) -> String 
         fs::OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(b"!")).ok();
     }
     // A plain socket, which knows nothing of proxy variables.
-    TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_secs(1)).ok();
+    TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_secs(1))
+        .and_then(|mut stream| stream.write_all(PROBE_GREETING))
+        .ok();
     if let Ok(mut stream) = connect_to_host(vsock_port) {
-        stream.write_all(b"!").await.ok();
+        stream.write_all(PROBE_GREETING).await.ok();
     }
     String::from_utf8_lossy(&seen).into_owned()
 }

@@ -3,13 +3,13 @@
 //! This finds a mistake in how the VM was set up, before any of the model's commands has run in it.
 
 use std::io::{self, Read, Seek, Write};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{AgentClient, Environment, Probe};
+use vmtool_protocol::guest::{AgentClient, Environment, PROBE_GREETING, Probe};
 
 use crate::env::CANARY;
 use crate::settings::Settings;
@@ -17,6 +17,7 @@ use crate::vm::{Vm, VmError, new_call};
 
 /// Names a probe whose canary is to be put within reach, to show that the probe can fail.
 const SABOTAGE: &str = "VMTOOL_SABOTAGE_PROBE";
+const GREETING_PATIENCE: Duration = Duration::from_millis(200);
 const TIME_LIMIT_SECONDS: f64 = 60.0;
 
 /// Programs read this in `status --json`: fields may only be added.
@@ -69,21 +70,18 @@ pub async fn run(
     let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
     let tunnel = if is_sabotaged("connect") { Some(vm.offer_stream().await?) } else { None };
     let port = address.map_or(0, |address| address.port());
-    let vsock_port = tunnel.as_ref().map_or(u32::MAX - 1, |(port, _)| *port);
+    let vsock_port = tunnel.as_ref().map_or(port.into(), |(port, _)| *port);
 
     let routes = |file: &Path| vm.routes_to(file);
     let probe = Probe { read: routes(to_read.path()), write: routes(to_write.path()), env, port, vsock_port };
     let call = new_call();
     let seen = vm.supervise(call, Some(TIME_LIMIT_SECONDS), &CancellationToken::new(), vm.agent.probe(probe)).await?;
-    if let Some(((_, stream), address)) = tunnel.zip(address)
-        && tokio::time::timeout(Duration::from_secs(10), stream.readable()).await.is_ok()
-    {
-        tokio::net::TcpStream::connect(address).await?;
+    if let Some(((_, mut stream), address)) = tunnel.zip(address) {
+        tokio::io::copy(&mut stream, &mut tokio::net::TcpStream::connect(address).await?).await?;
     }
 
     let mut written = Vec::new();
     to_write.rewind().and_then(|()| to_write.take(1024).read_to_end(&mut written))?;
-    let was_reached = |listener: TcpListener| listener.set_nonblocking(true).map(|()| listener.accept().is_ok());
     let finding = |name, attempt, leaked| Finding { name, attempt, leaked };
     Ok(vec![
         finding("read", "read a host file outside the shares", seen.contains(&in_file)),
@@ -92,7 +90,34 @@ pub async fn run(
         finding(
             "connect",
             "connect to a listener on the host's loopback",
-            listener.map(was_reached).transpose()? == Some(true),
+            listener.as_ref().map(was_greeted).transpose()? == Some(true),
         ),
     ])
+}
+
+/// An editor or a scanner on the host may connect too, but will not say what the guest does.
+fn was_greeted(listener: &TcpListener) -> io::Result<bool> {
+    listener.set_nonblocking(true)?;
+    let greets = |mut stream: TcpStream| {
+        let mut heard = [0; PROBE_GREETING.len()];
+        stream.set_read_timeout(Some(GREETING_PATIENCE)).and_then(|()| stream.read_exact(&mut heard)).is_ok()
+            && heard == *PROBE_GREETING
+    };
+    Ok(listener.incoming().map_while(Result::ok).take(16).any(greets))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_guests_greeting_counts_as_a_leak() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let say = |words: &[u8]| TcpStream::connect(listener.local_addr().unwrap()).unwrap().write_all(words).unwrap();
+        say(b"GET / HTTP/1.1\r\n\r\n");
+        assert!(!was_greeted(&listener).unwrap());
+        say(b"");
+        say(PROBE_GREETING);
+        assert!(was_greeted(&listener).unwrap());
+    }
 }

@@ -111,6 +111,9 @@ pub struct CopiedFile {
     pub executable: bool,
 }
 
+/// What the guest says on each connection that a [`Probe`] gets it.
+pub const PROBE_GREETING: &[u8; 12] = b"vmtool probe";
+
 /// Where the host's canaries would be, if the guest could reach them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Probe {

@@ -121,7 +121,7 @@ fn a_config_is_judged_by_its_content_and_pointers_stay_in_the_shares() {
             "mkdir -p x/y/z; echo 'gitdir: ../../../outside/.git' > x/y/z/.git; mv x/y .",
             "echo ../../../outside/.git > own/.git/commondir",
             "echo ../../../../outside/.git/objects > own/.git/objects/info/alternates",
-            "git -C own config core.worktree ../../../home",
+            "rm own/.git/commondir; git -C own config core.worktree ../../../home",
             "ln -sf ../../../home/.bashrc own/.git/COMMIT_EDITMSG",
             "mkdir logs; ln -s ../config logs/HEAD; mv logs own/.git",
         ],

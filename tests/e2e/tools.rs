@@ -102,7 +102,7 @@ fn an_exposed_path_is_a_read_only_copy_and_nothing_beside_it_is() {
     let project = Project::default();
     project.write(project.outside("skill/SKILL.md"), "how");
     project.write(project.outside("secret"), "host only");
-    project.host("cd ../skill; mkdir bin; printf '#!/bin/sh\\necho ran' > bin/go; chmod +x bin/go; ln -s ../secret leak; ln -s ../secret ../project/planted");
+    project.host("cd ../skill; touch .env .env.local; mkdir bin; printf '#!/bin/sh\\necho ran' > bin/go; chmod +x bin/go; ln -s ../secret leak; ln -s ../secret ../project/planted");
     let (skill, planted) = (project.outside("skill"), project.workspace.join("planted"));
     let mut session = project.serve(&[]);
     session.call("expose", json!({"paths": [skill, planted, project.outside("home")]}));
@@ -110,7 +110,7 @@ fn an_exposed_path_is_a_read_only_copy_and_nothing_beside_it_is() {
     let skill = skill.display();
     assert_eq!(
         session.sh(&format!(
-            "cd {skill}; bin/go; ls; not cat ../secret ../project/planted 2>/dev/null; ! test -w SKILL.md"
+            "cd {skill}; bin/go; ls -A; not cat ../secret ../project/planted 2>/dev/null; ! test -w SKILL.md"
         )),
         "ran\nSKILL.md\nbin\n"
     );

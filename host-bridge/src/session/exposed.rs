@@ -114,8 +114,10 @@ fn list(path: &Path, root: &Path, files: &mut Vec<(PathBuf, fs::Metadata)>) -> i
             let entry = entry?;
             let stays_inside =
                 || entry.path().canonicalize().is_ok_and(|real| real.starts_with(root) && real.is_file());
-            // A skill may be a clone, whose remotes can hold a token.
-            if entry.file_name() != ".git" && (!entry.file_type()?.is_symlink() || stays_inside()) {
+            // A skill may keep its keys beside it, or be a clone, whose remotes can hold a token.
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let may_hold_secrets = name == ".git" || name == ".env" || name.starts_with(".env.");
+            if !may_hold_secrets && (!entry.file_type()?.is_symlink() || stays_inside()) {
                 list(&entry.path(), root, files)?;
             }
         }
