@@ -36,7 +36,10 @@ fn apply_deliberate_difference(id: &str, native: &mut Value) {
             let section = "<sandbox>\nYour tools run in a Linux VM (vmtool), not on the user's machine. \
                 The project is at /workspace, and changes there are written through to the user's files. \
                 The user's compilers and runtimes are available, but not their other files or credentials. \
-                Anything you write outside /workspace is lost when the VM ends. The VM has no network.\n</sandbox>";
+                Anything you write outside /workspace is lost when the VM ends. The VM has no network. \
+                Secrets such as .env files are unreadable, and files that the user's machine would run, such as git \
+                hooks, are read-only; a [vmtool ...] note says when you meet such a rule, which only the user can \
+                lift.\n</sandbox>";
             let prompt = native["systemPrompt"].as_str().unwrap();
             native["systemPrompt"] = prompt.replacen("</cwd>", &format!("</cwd>\n\n{section}"), 1).into();
         }
