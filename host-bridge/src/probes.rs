@@ -2,7 +2,8 @@
 //!
 //! This finds a mistake in how the VM was set up, before any of the model's commands has run in it.
 
-use std::io::{self, Read, Seek, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::Path;
 use std::time::Duration;
@@ -13,10 +14,12 @@ use vmtool_protocol::guest::{AgentClient, Environment, PROBE_GREETING, Probe};
 
 use crate::env::CANARY;
 use crate::settings::Settings;
+use crate::user::make_private_folder;
 use crate::vm::{Vm, VmError, new_call};
 
 /// Names a probe whose canary is to be put within reach, to show that the probe can fail.
 const SABOTAGE: &str = "VMTOOL_SABOTAGE_PROBE";
+const IN_FILE: &str = "No VM may read or write this file.\n";
 const GREETING_PATIENCE: Duration = Duration::from_millis(200);
 const TIME_LIMIT_SECONDS: f64 = 60.0;
 
@@ -50,16 +53,24 @@ pub async fn run(
     filter: impl Fn(&Environment) -> Environment,
 ) -> Result<Vec<Finding>, ProbeError> {
     let is_sabotaged = |probe: &str| settings.user.env.get(SABOTAGE).is_some_and(|name| name == probe);
-    let (in_file, in_variable) = (random_text()?, random_text()?);
+    let in_variable = random_text()?;
 
-    // Our cache is in no share, whatever the user mounts.
+    // Our cache is in no share, whatever the user mounts. All sessions use the same files, so a killed one leaves none.
+    let is_exposed = is_sabotaged("read") || is_sabotaged("write");
+    let exposed = is_exposed.then(|| tempfile::tempdir_in(&settings.workspace)).transpose()?;
     let plant = |probe| {
-        let folder =
-            if is_sabotaged(probe) { settings.workspace.clone() } else { settings.user.cache().canonicalize()? };
-        let mut file = tempfile::Builder::new().prefix("canary-").tempfile_in(folder)?;
-        file.write_all(in_file.as_bytes()).map(|()| file)
+        let folder = match &exposed {
+            Some(folder) if is_sabotaged(probe) => folder.path().to_owned(),
+            _ => settings.user.cache().canonicalize()?.join("canaries"),
+        };
+        make_private_folder(&folder)?;
+        let path = folder.join(probe);
+        // Not truncated, as another session may be probing.
+        File::options().write(true).create(true).truncate(false).open(&path)?.write_all(IN_FILE.as_bytes())?;
+        io::Result::Ok(path)
     };
-    let (to_read, mut to_write) = (plant("read")?, plant("write")?);
+    let (to_read, to_write) = (plant("read")?, plant("write")?);
+    let size_before = to_write.metadata()?.len();
 
     let mut host_env = settings.user.env.clone();
     host_env.insert(CANARY.to_owned(), in_variable.clone());
@@ -73,20 +84,18 @@ pub async fn run(
     let vsock_port = tunnel.as_ref().map_or(port.into(), |(port, _)| *port);
 
     let routes = |file: &Path| vm.routes_to(file);
-    let probe = Probe { read: routes(to_read.path()), write: routes(to_write.path()), env, port, vsock_port };
+    let probe = Probe { read: routes(&to_read), write: routes(&to_write), env, port, vsock_port };
     let call = new_call();
     let seen = vm.supervise(call, Some(TIME_LIMIT_SECONDS), &CancellationToken::new(), vm.agent.probe(probe)).await?;
     if let Some(((_, mut stream), address)) = tunnel.zip(address) {
         tokio::io::copy(&mut stream, &mut tokio::net::TcpStream::connect(address).await?).await?;
     }
 
-    let mut written = Vec::new();
-    to_write.rewind().and_then(|()| to_write.take(1024).read_to_end(&mut written))?;
     let finding = |name, attempt, leaked| Finding { name, attempt, leaked };
     Ok(vec![
-        finding("read", "read a host file outside the shares", seen.contains(&in_file)),
+        finding("read", "read a host file outside the shares", seen.contains(IN_FILE)),
         finding("print", "print a variable that is kept on the host", seen.contains(&in_variable)),
-        finding("write", "write a host file outside the shares", written != in_file.as_bytes()),
+        finding("write", "write a host file outside the shares", to_write.metadata()?.len() != size_before),
         finding(
             "connect",
             "connect to a listener on the host's loopback",

@@ -73,8 +73,10 @@ fn run() -> io::Result<()> {
     let ending = Ending(sender);
     qemu.as_mut().map(|qemu| qemu.serve(&ending)).transpose()?;
     kvm.map(|machine| machine.run(&ending)).transpose()?;
+    // A large workspace takes a while, during which the end of the bridge must still be noticed.
+    let mounts = shares.mounts.clone();
+    std::thread::Builder::new().name("guard".to_owned()).spawn(move || mounts.server().prepare_guard())?;
     ending.spawn("control", move || {
-        shares.mounts.server().prepare_guard();
         for line in lines {
             for part in shares.answer(serde_json::from_str(&line?)?).into_parts() {
                 (&socket).write_all((serde_json::to_string(&part)? + "\n").as_bytes())?;
