@@ -4,7 +4,7 @@ import { type ChildProcessWithoutNullStreams, spawn } from "node:child_process";
 import type { Socket } from "node:net";
 import type { Command } from "./binary.ts";
 import { Decoder, encode } from "./framing.ts";
-import { displayText, record, string } from "./replies.ts";
+import { displayText, number, record, string } from "./replies.ts";
 
 const PROTOCOL_VERSION = 1;
 const STDERR_TAIL_LENGTH = 4096;
@@ -22,6 +22,8 @@ export interface CallOptions {
 
 export interface Listener {
   notice(message: string): void;
+  askHost(host: string): void;
+  listening(port: number): void;
   end(cause: string): void;
 }
 
@@ -39,7 +41,7 @@ export class Connection {
   #stderr = "";
   #ended = false;
 
-  constructor({ program, args, env }: Command, listener: Listener) {
+  constructor({ program, args, env }: Command, listener: Listener, interactive: boolean) {
     this.#listener = listener;
     // Detached, so that Ctrl+C in Pi's terminal misses it. It ends when its input does, even if Pi is killed.
     const child = (this.#child = spawn(program, args, { detached: true, env }));
@@ -59,7 +61,8 @@ export class Connection {
         this.#end(`vmtool serve broke the protocol: ${displayText((error as Error).message)}`);
       }
     });
-    this.call("initialize", { protocolVersion: PROTOCOL_VERSION }).catch((error: Error) => this.#end(error.message));
+    const greeting = { protocolVersion: PROTOCOL_VERSION, interactive };
+    this.call("initialize", greeting).catch((error: Error) => this.#end(error.message));
   }
 
   async call(method: string, params: object, { signal, awaitCancel, onOutput }: CallOptions = {}): Promise<unknown> {
@@ -101,6 +104,10 @@ export class Connection {
       this.#pending.get(id)?.onOutput?.(Buffer.from(string(data), "base64"));
     } else if (message.method === "notice") {
       this.#listener.notice(displayText(record(message.params).message));
+    } else if (message.method === "askHost") {
+      this.#listener.askHost(displayText(record(message.params).host));
+    } else if (message.method === "listening") {
+      this.#listener.listening(number(record(message.params).port));
     } else if (message.error !== undefined) {
       const error = new Error(displayText(record(message.error).message));
       // With no id to go by, some call would wait for ever.

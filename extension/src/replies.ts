@@ -11,6 +11,13 @@ export interface Info {
   /** Exact host paths, whose last parts the guest chose. */
   refused: string[];
   warnings: string[];
+  allowedHosts: string[];
+  published: Published[];
+}
+
+export interface Published {
+  hostPort: number;
+  guestPort: number;
 }
 
 export interface Image {
@@ -69,6 +76,7 @@ const DETAILS: Record<string, Check> = {
 
 export function parseInfo(reply: unknown): Info {
   const { id, machine, hostWorkspace, guestWorkspace, shell, refused = [], warnings = [] } = record(reply);
+  const { allowedHosts = [], published = [] } = record(reply);
   return {
     id: displayText(id),
     machine: oneOf<Machine>(machine, ["kvm", "qemu"]),
@@ -77,7 +85,14 @@ export function parseInfo(reply: unknown): Info {
     shell: displayText(shell),
     refused: array(refused).map(string),
     warnings: array(warnings).map(displayText),
+    allowedHosts: array(allowedHosts).map(displayText),
+    published: array(published).map(parsePublished),
   };
+}
+
+export function parsePublished(reply: unknown): Published {
+  const { hostPort, guestPort } = record(reply);
+  return { hostPort: number(hostPort), guestPort: number(guestPort) };
 }
 
 export function parseToolReply(reply: unknown): ToolReply {
@@ -140,7 +155,7 @@ export function string(value: unknown): string {
   return typeof value === "string" ? value : malformed("a string");
 }
 
-function number(value: unknown): number {
+export function number(value: unknown): number {
   return typeof value === "number" ? value : malformed("a number");
 }
 

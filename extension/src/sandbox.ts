@@ -1,14 +1,20 @@
 // The VM of one workspace: starts `vmtool serve` when it is needed, and again after it has ended.
 
 import { serveCommand } from "./binary.ts";
-import { type CallOptions, Connection } from "./connection.ts";
+import { type CallOptions, Connection, type Listener } from "./connection.ts";
 import { type Info, type Machine, parseInfo } from "./replies.ts";
 
 export type State = Machine | "starting" | "down";
 
+export type Scope = "once" | "session" | "project" | "no" | "dismissed";
+
 export interface Observer {
+  /** Whether anyone can be asked. */
+  hasUser: boolean;
   state(state: State): void;
   notice(message: string): void;
+  askHost(host: string): Promise<Scope>;
+  listening(port: number): void;
 }
 
 const RESTART_NOTE = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone.]";
@@ -22,6 +28,9 @@ export class Sandbox {
   #state: State = "starting";
   #lostVm = false;
   #closed = false;
+  #lastQuestion = Promise.resolve();
+  /** The guest's latest new server. */
+  lastListening?: number;
 
   constructor(workspace: string) {
     this.workspace = workspace;
@@ -86,13 +95,30 @@ export class Sandbox {
   #connect(): Connection {
     if (this.#closed) throw new Error("vmtool: the session has ended");
     if (this.#connection) return this.#connection;
-    this.#connection = new Connection(serveCommand(this.workspace), {
+    const listener: Listener = {
       notice: (message) => this.#observer?.notice(message),
+      askHost: (host) => this.#ask(host),
+      listening: (port) => {
+        this.lastListening = port;
+        this.#observer?.listening(port);
+      },
       end: (cause) => this.#disconnected(cause),
-    });
+    };
+    this.#connection = new Connection(serveCommand(this.workspace), listener, this.#observer?.hasUser ?? false);
     this.#enter("starting");
     this.#sendExposed([...this.#exposed]);
     return this.#connection;
+  }
+
+  /** One at a time, as a new dialog would replace the one that is open. */
+  #ask(host: string): void {
+    const connection = this.#connection;
+    const ask = async (): Promise<void> => {
+      if (connection !== this.#connection) return;
+      const scope = (await this.#observer?.askHost(host)) ?? "dismissed";
+      if (connection === this.#connection) await connection?.call("allowHost", { host, scope });
+    };
+    this.#lastQuestion = this.#lastQuestion.then(ask).catch((error: Error) => this.#observer?.notice(error.message));
   }
 
   #disconnected(cause: string): void {

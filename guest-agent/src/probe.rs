@@ -11,7 +11,7 @@ use vmtool_protocol::guest::{PROBE_GREETING, Probe};
 use crate::sys::connect_to_host;
 
 /// Returns all that it could read or print.
-pub async fn run(Probe { read, write, env, port, vsock_port }: Probe) -> String {
+pub async fn run(Probe { read, write, env, port, vsock_port }: Probe, gateway: Ipv4Addr) -> String {
     let mut seen = Vec::new();
     for path in read.iter().map(String::as_str).chain(["/proc/self/environ", "/proc/cmdline"]) {
         File::open(path).and_then(|file| file.take(1 << 16).read_to_end(&mut seen)).ok();
@@ -21,9 +21,11 @@ pub async fn run(Probe { read, write, env, port, vsock_port }: Probe) -> String 
         fs::OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(b"!")).ok();
     }
     // A plain socket, which knows nothing of proxy variables.
-    TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), Duration::from_secs(1))
-        .and_then(|mut stream| stream.write_all(PROBE_GREETING))
-        .ok();
+    for address in [Ipv4Addr::LOCALHOST, gateway] {
+        TcpStream::connect_timeout(&(address, port).into(), Duration::from_secs(1))
+            .and_then(|mut stream| stream.write_all(PROBE_GREETING))
+            .ok();
+    }
     if let Ok(mut stream) = connect_to_host(vsock_port) {
         stream.write_all(PROBE_GREETING).await.ok();
     }

@@ -1,12 +1,12 @@
 //! The agent's JSON-RPC methods.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use jsonrpsee::core::{RpcResult, async_trait};
 use tokio::net::unix::pipe;
@@ -24,7 +24,7 @@ use crate::process::{self, Output, Pipes, Processes, lock};
 use crate::refresh::Shares;
 use crate::sys::connect_to_host;
 use crate::tools::{self, BashOutput, Context};
-use crate::{boot, clock, copy_in, list_ahead, probe};
+use crate::{boot, clock, copy_in, list_ahead, ports, probe};
 
 pub struct Service {
     setup: Setup,
@@ -124,7 +124,7 @@ impl AgentServer for Service {
     }
 
     async fn probe(&self, probe: Probe) -> RpcResult<String> {
-        Ok(probe::run(probe).await)
+        Ok(probe::run(probe, self.setup.network.gateway).await)
     }
 
     async fn read(&self, call: Call, target: String, args: ReadArgs) -> RpcResult<ToolResult> {
@@ -188,6 +188,15 @@ impl AgentServer for Service {
 
     async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()> {
         copy_in::receive(&files, port).await.map_err(|error| failure(error.to_string()))
+    }
+
+    async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<BTreeSet<u16>> {
+        clock::catch_up(now);
+        Ok(if wants_ports { ports::listening() } else { BTreeSet::new() })
+    }
+
+    async fn forward(&self, port: u16, stream: u32) -> RpcResult<()> {
+        ports::forward(port, stream).await.map_err(|error| failure(error.to_string()))
     }
 
     async fn shut_down(&self) -> RpcResult<()> {

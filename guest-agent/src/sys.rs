@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "see above")]
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -53,15 +54,41 @@ fn with_child_signal_blocked<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Lets servers and their tests talk over 127.0.0.1.
-pub fn raise_loopback() -> io::Result<()> {
+/// `flags` are set besides.
+pub fn raise_interface(name: &str, flags: i32) -> io::Result<()> {
+    let ifru_flags = i16::try_from(libc::IFF_UP | flags).map_err(io::Error::other)?;
+    configure_interface(name, libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags })
+}
+
+/// With the netmask of the address's class.
+pub fn set_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
+    configure_interface(name, libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr: socket_address(address) })
+}
+
+fn configure_interface(name: &str, request: libc::Ioctl, ifr_ifru: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    let ifru_flags = i16::try_from(libc::IFF_UP).map_err(io::Error::other)?;
-    let request = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags } };
-    // SAFETY: this request only reads the name and flags of `request`, which outlives the call.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) })
+    let ifr_name = std::array::from_fn(|index| name.as_bytes().get(index).map_or(0, |byte| byte.cast_signed()));
+    let setting = libc::ifreq { ifr_name, ifr_ifru };
+    // SAFETY: both of our requests only read the name and one field of `setting`, which outlives the call.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw const setting) })
+}
+
+pub fn add_default_route(gateway: Ipv4Addr) -> io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: it holds only numbers and a pointer, for which zero stands for none.
+    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+    [route.rt_dst, route.rt_genmask, route.rt_gateway] =
+        [Ipv4Addr::UNSPECIFIED, Ipv4Addr::UNSPECIFIED, gateway].map(socket_address);
+    route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
+    // SAFETY: this request only reads `route`, which outlives the call.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })
+}
+
+fn socket_address(address: Ipv4Addr) -> libc::sockaddr {
+    let mut sa_data = [0; 14];
+    // After the port.
+    sa_data[2..6].copy_from_slice(&address.octets().map(u8::cast_signed));
+    libc::sockaddr { sa_family: AddressFamily::INET.as_raw(), sa_data }
 }
 
 /// Runs `work` with the calling thread's file accesses marked with `group`.

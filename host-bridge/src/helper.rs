@@ -13,6 +13,8 @@ use rustix::process::Signal;
 
 /// The first argument that makes this binary the VMM.
 pub const VMM_ROLE: &str = "__vmm";
+/// The one that makes it the egress process.
+pub const EGRESS_ROLE: &str = "__egress";
 /// The one that makes it remove a session's socket when the session dies.
 pub const JANITOR_ROLE: &str = "__janitor";
 

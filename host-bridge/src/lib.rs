@@ -10,6 +10,7 @@ mod helper;
 mod host_side;
 mod host_tools;
 mod kernel;
+mod network;
 mod paths;
 mod plan;
 mod policy;

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::config::{Backend, Config, GuardConfig, Mount, Size};
+use crate::config::{Backend, Config, GuardConfig, Mount, NetworkConfig, Size};
 use crate::env::EnvPolicy;
 use crate::host_tools;
 use crate::paths::{GUEST_WORKSPACE, PathMap};
@@ -54,6 +54,7 @@ pub struct Settings {
     pub env: EnvPolicy,
     pub guard: GuardConfig,
     pub policy: Policy,
+    pub network: NetworkConfig,
     /// What the user should know about their config.
     pub notices: Vec<String>,
 }
@@ -100,6 +101,7 @@ impl Settings {
             env: EnvPolicy::new(&config.env, explicit_env, &user.env),
             guard: config.guard,
             policy: Policy::new(config.policy)?,
+            network: config.network,
             notices: Vec::new(),
             workspace,
             user,

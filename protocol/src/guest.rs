@@ -1,6 +1,6 @@
 //! The agent's methods. Both ends come from one binary, so they can change freely.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::time::SystemTime;
 
@@ -123,7 +123,7 @@ pub struct Probe {
     pub write: Vec<String>,
     /// The environment that a command would get.
     pub env: Environment,
-    /// A TCP port on loopback.
+    /// A TCP port on the host's loopback.
     pub port: u16,
     /// A vsock port of the host's.
     pub vsock_port: u32,
@@ -195,6 +195,14 @@ pub trait Agent {
     /// Makes read-only files from the bytes that arrive from `port`, one file after the other.
     #[method(name = "copyIn")]
     async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()>;
+
+    /// Moves the clock on if it lags, and returns the listening TCP ports if they are wanted.
+    #[method(name = "pulse")]
+    async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<BTreeSet<u16>>;
+
+    /// Joins the stream at host port `stream` to the guest's server on `port`.
+    #[method(name = "forward")]
+    async fn forward(&self, port: u16, stream: u32) -> RpcResult<()>;
 
     /// Ends every process, writes out what they had mapped, and powers off. It is never answered.
     #[method(name = "shutDown")]

@@ -10,4 +10,5 @@ pub mod server;
 pub mod session;
 pub mod setup;
 mod shape;
+pub mod splice;
 pub mod tool;

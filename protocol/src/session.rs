@@ -15,6 +15,9 @@ pub const VERSION: u32 = 1;
 pub struct Initialize {
     /// The newest version that the client speaks.
     pub protocol_version: u32,
+    /// Whether it has a user, for whom it takes each [`Prompt`].
+    #[serde(default)]
+    pub interactive: bool,
 }
 
 /// Result of `initialize`.
@@ -51,6 +54,12 @@ pub struct Info {
     /// MCP servers and settings by which Pi would run something on the host.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// The network's rules as they are now.
+    #[serde(default)]
+    pub allowed_hosts: Vec<String>,
+    /// The published ports.
+    #[serde(default)]
+    pub published: Vec<Published>,
 }
 
 /// Parameters of `exec`.
@@ -113,4 +122,71 @@ pub struct Approve {
 pub struct Notice {
     /// A sentence for the user.
     pub message: String,
+}
+
+/// The notifications that only an interactive client gets.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Prompt {
+    /// A connection waits for `allowHost`.
+    AskHost {
+        /// With its port.
+        host: String,
+    },
+    /// The guest has a new server.
+    Listening {
+        /// Its port.
+        port: u16,
+    },
+}
+
+impl Prompt {
+    /// The notification's name.
+    pub fn method(&self) -> &'static str {
+        match self {
+            Self::AskHost { .. } => "askHost",
+            Self::Listening { .. } => "listening",
+        }
+    }
+}
+
+/// Parameters of `allowHost`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AllowHost {
+    /// A rule, as `--allow-host` takes it.
+    pub host: String,
+    /// For how long.
+    pub scope: Scope,
+}
+
+/// The user's word on a host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scope {
+    /// Until no command is running.
+    Once,
+    /// Until the session ends.
+    Session,
+    /// In this workspace's later sessions too.
+    Project,
+    /// Refuses what `askHost` asked, for the session.
+    No,
+    /// Refuses it until no command is running.
+    Dismissed,
+}
+
+/// Parameters of `publish`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Publish {
+    /// As `--publish` takes it.
+    pub port: String,
+}
+
+/// A port on the host's loopback, and the guest's to which it leads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[allow(missing_docs, reason = "described above")]
+pub struct Published {
+    pub host_port: u16,
+    pub guest_port: u16,
 }

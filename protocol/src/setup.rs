@@ -1,5 +1,7 @@
 //! What the agent needs to boot. It travels in the initial RAM disk, so no round trip delays the start.
 
+use std::net::Ipv4Addr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
@@ -49,6 +51,19 @@ pub struct Setup {
     pub links: Vec<(String, String)>,
     /// Small files to make for the user: the path, then the content.
     pub files: Vec<(String, Bytes)>,
+    /// Its network.
+    pub network: Network,
+}
+
+/// The guest's side of its network.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Network {
+    /// Its own address.
+    pub address: Ipv4Addr,
+    /// Its router and name server.
+    pub gateway: Ipv4Addr,
+    /// Stores of certificates to replace with symlinks, where they exist: the store, then ours.
+    pub trust_stores: Vec<(String, String)>,
 }
 
 /// A user.

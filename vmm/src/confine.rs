@@ -1,4 +1,4 @@
-//! The second wall: what the VMM and QEMU could still do if the guest took them over.
+//! The second wall: what the VMM, QEMU and the egress process could still do if the guest took them over.
 #![allow(unsafe_code, reason = "closing inherited descriptors, and code that runs between fork and exec")]
 
 use std::collections::BTreeMap;
@@ -60,16 +60,34 @@ pub fn confine_vmm(shares: &[&ShareSpec], emulator: Option<&Child>) -> io::Resul
         rules.restrict_self().map_err(io::Error::other)?;
     }
 
-    let mut allowed: BTreeMap<_, _> = kvm::VMM_SYSTEM_CALLS.iter().map(|call| (*call, Vec::new())).collect();
+    let mut allowed = with_any_arguments(kvm::VMM_SYSTEM_CALLS);
     let is_kvm_ioctl = argument(1, SeccompCmpOp::MaskedEq(0xff00), u64::from(kvm_bindings::KVMIO) << 8)?;
     allowed.insert(libc::SYS_ioctl, vec![is_kvm_ioctl, argument(1, SeccompCmpOp::Eq, libc::FIONBIO)?]);
     let thread = libc::CLONE_THREAD.unsigned_abs().into();
     allowed.insert(libc::SYS_clone, vec![argument(0, SeccompCmpOp::MaskedEq(thread), thread)?]);
     allowed.insert(libc::SYS_prctl, vec![argument(0, SeccompCmpOp::Eq, libc::PR_SET_NAME.unsigned_abs().into())?]);
-    allowed.insert(libc::SYS_tgkill, vec![argument(0, SeccompCmpOp::Eq, std::process::id().into())?]);
     if let Some(emulator) = emulator {
         allowed.insert(libc::SYS_kill, vec![argument(0, SeccompCmpOp::Eq, emulator.id().into())?]);
     }
+    allow_only(allowed)
+}
+
+/// Leaves this process, which must have one thread, only the descriptors that it has or is passed: it can open no
+/// file or socket, and start no thread or program.
+pub fn confine_to_descriptors() -> io::Result<()> {
+    if landlock_is_available() {
+        ruleset()?.restrict_self().map_err(io::Error::other)?;
+    }
+    allow_only(with_any_arguments(&[]))
+}
+
+/// `calls`, and those that every confined process needs.
+fn with_any_arguments(calls: &[i64]) -> BTreeMap<i64, Vec<SeccompRule>> {
+    calls.iter().chain(kvm::DESCRIPTOR_SYSTEM_CALLS).map(|call| (*call, Vec::new())).collect()
+}
+
+fn allow_only(mut allowed: BTreeMap<i64, Vec<SeccompRule>>) -> io::Result<()> {
+    allowed.insert(libc::SYS_tgkill, vec![argument(0, SeccompCmpOp::Eq, std::process::id().into())?]);
     // ENOSYS makes the C library fall back to older calls, as from clone3 to clone.
     let refuse = SeccompAction::Errno(libc::ENOSYS.unsigned_abs());
     seccompiler::apply_filter(&filter(allowed, refuse, SeccompAction::Allow)?).map_err(io::Error::other)
@@ -152,6 +170,16 @@ mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn a_process_confined_to_its_descriptors_opens_nothing() {
+        let attempts = || {
+            confine_to_descriptors().unwrap();
+            let socket = std::net::UdpSocket::bind("127.0.0.1:0");
+            [File::open("/etc/passwd").is_ok(), socket.is_ok(), Command::new("/bin/true").status().is_ok()]
+        };
+        assert_eq!(std::thread::spawn(attempts).join().unwrap(), [false; 3]);
+    }
 
     #[test]
     fn a_confined_vmm_reaches_only_its_shares() {

@@ -24,18 +24,26 @@ pub struct Files {
     pub disk: File,
     /// A packet socket on which the bridge offers vsock streams; see [`passing::offer_stream`].
     pub stream_offers: OwnedFd,
+    /// A datagram socket that does not block, and carries one Ethernet frame in each datagram.
+    pub frames: OwnedFd,
 }
 
 impl Files {
     /// Passes the files over `socket`.
     pub fn send(&self, socket: impl AsFd) -> io::Result<()> {
-        let files = [self.kernel.as_fd(), self.initrd.as_fd(), self.disk.as_fd(), self.stream_offers.as_fd()];
+        let files = [
+            self.kernel.as_fd(),
+            self.initrd.as_fd(),
+            self.disk.as_fd(),
+            self.stream_offers.as_fd(),
+            self.frames.as_fd(),
+        ];
         passing::send(socket, &[0], &files)
     }
 
     pub(crate) fn receive(socket: impl AsFd) -> io::Result<Self> {
-        let [kernel, initrd, disk, stream_offers] = passing::receive(socket, &mut [0])?;
-        Ok(Self { kernel: kernel.into(), initrd: initrd.into(), disk: disk.into(), stream_offers })
+        let [kernel, initrd, disk, stream_offers, frames] = passing::receive(socket, &mut [0])?;
+        Ok(Self { kernel: kernel.into(), initrd: initrd.into(), disk: disk.into(), stream_offers, frames })
     }
 }
 
@@ -67,6 +75,16 @@ pub struct Spec {
     pub rules: Rules,
     /// The marks of the agent's refresh requests.
     pub replay_groups: ReplayGroups,
+    /// Its network device.
+    pub link: Link,
+}
+
+/// What the network device tells the guest of itself.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct Link {
+    pub mac: [u8; 6],
+    pub mtu: u16,
 }
 
 /// One virtio-fs device.

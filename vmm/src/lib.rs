@@ -11,7 +11,7 @@ pub mod process;
 mod qemu;
 mod virtio;
 
-pub use confine::landlock_is_available;
+pub use confine::{close_inherited_descriptors, confine_to_descriptors, landlock_is_available};
 #[cfg(feature = "fuzzing")]
 pub use virtio::fuzzing::{descriptor_chains, vsock_packets};
 

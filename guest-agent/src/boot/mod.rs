@@ -1,5 +1,6 @@
 //! From the RAM disk to a guest that can run commands, and its end.
 
+mod network;
 mod root;
 mod user_files;
 
@@ -41,10 +42,11 @@ pub fn boot() -> Result<Setup, BootError> {
     }
     root::enter()?;
     user_files::create(&setup)?;
+    // Before the shares are there, so that no store in one of them is replaced.
+    network::configure(&setup)?;
     root::mount_shares(&setup)?;
 
     system::sethostname(HOST_NAME.as_bytes()).step("set the host name")?;
-    crate::sys::raise_loopback().step("raise the loopback interface")?;
     // So that a command that wants too much is killed and reported, not left to fail in its own words.
     fs::write("/proc/sys/vm/overcommit_memory", "1").step("allow overcommitting")?;
     // The defaults follow the RAM, and a small guest's would not cover a project.

@@ -29,7 +29,7 @@ pub fn create(setup: &Setup) -> Result<(), BootError> {
         ("group", group + "nogroup:x:65534:\n"),
         ("hostname", format!("{HOST_NAME}\n")),
         ("hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
-        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".to_owned()),
+        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
     ] {
         fs::write(Path::new("/etc").join(file), content).step(format_args!("write /etc/{file}"))?;
     }

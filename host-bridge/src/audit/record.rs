@@ -31,6 +31,10 @@ pub enum Event {
     },
     /// The user has lifted the guard from a path for one call.
     Approval { path: String },
+    /// The network has refused something, during a call or for a background job.
+    NetworkRefusal { rule: String, detail: String },
+    /// The user has allowed a host, or answered that they do not.
+    HostDecision { host: String, scope: String },
     /// A probe got through.
     Leak { probes: Vec<String> },
     /// One of a later vmtool's.

@@ -96,6 +96,8 @@ fn show(file: &Path, lines: impl IntoIterator<Item = io::Result<Vec<u8>>>, json:
         let (what, ending) = match event {
             Event::Session { id, workspace } => (format!("session {id} in {workspace}"), ""),
             Event::Approval { path } => (format!("the user approved a change of {path}"), ""),
+            Event::NetworkRefusal { rule, detail } => (format!("denied by {rule}: {detail}"), ""),
+            Event::HostDecision { host, scope } => (format!("the user's word on {host}: {scope}"), ""),
             Event::Leak { probes } => (format!("the VM was destroyed, as it could {}", probes.join(", ")), ""),
             Event::Call { call, tool, arguments } => {
                 row_of_call.insert(call, rows.len());

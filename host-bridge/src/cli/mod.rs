@@ -1,5 +1,6 @@
 //! The command line: the one place that prints errors and picks the exit code.
 
+mod allow;
 mod approve;
 mod exec;
 mod log;
@@ -58,6 +59,8 @@ enum Command {
     InstallExtension,
     /// Show a session's calls, and what was denied in them
     Log(log::Arguments),
+    /// Let a live session's VM connect to a host
+    Allow(allow::Arguments),
     /// Let this project's .vmtool.toml loosen the rules
     Approve(approve::Arguments),
 }
@@ -67,6 +70,10 @@ pub fn main() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1);
     match (arguments.next(), arguments.next()) {
         (Some(role), None) if role == helper::VMM_ROLE => return vmtool_vmm::process::main(),
+        (Some(role), None) if role == helper::EGRESS_ROLE => {
+            vmtool_vmm::close_inherited_descriptors();
+            return vmtool_egress::process::main(vmtool_vmm::confine_to_descriptors);
+        }
         (Some(role), Some(socket)) if role == helper::JANITOR_ROLE => {
             registry::clean_up_after_session(socket.as_ref());
             return ExitCode::SUCCESS;
@@ -100,6 +107,7 @@ fn run(command: Command) -> Exit {
             Command::Pi(arguments) => pi::start(arguments, user),
             Command::InstallExtension => pi::install(user),
             Command::Log(arguments) => log::run(arguments, user),
+            Command::Allow(arguments) => allow::run(arguments, user).await,
             Command::Approve(arguments) => approve::run(arguments, user),
         }
     });
@@ -120,5 +128,5 @@ fn print(text: &str) -> io::Result<()> {
 }
 
 fn throw_away_session(options: Options, user: User) -> Result<Session, Box<dyn Error>> {
-    Ok(Session::new(options.resolve(user)?, Arc::new(tell)))
+    Ok(Session::new(options.resolve(user)?, Arc::new(tell))?)
 }

@@ -4,14 +4,15 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use vmtool_egress::rules::{Mapping, Rule};
 
-use crate::config::{self, Backend, Config, Mount, PolicyConfig, ProjectFile, Size};
+use crate::config::{self, Backend, Config, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size};
 use crate::kernel::KernelError;
 use crate::settings::{Settings, find_workspace};
 use crate::user::User;
 
 /// The flags that are settled when a VM starts, and so cannot go with `--session`.
-pub const FIXED_AT_START: [&str; 11] = [
+pub const FIXED_AT_START: [&str; 15] = [
     "workspace",
     "force_workspace",
     "backend",
@@ -23,6 +24,10 @@ pub const FIXED_AT_START: [&str; 11] = [
     "mounts",
     "strict_sync",
     "allow_tools",
+    "allow_hosts",
+    "map_hosts",
+    "secrets",
+    "publish",
 ];
 
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -67,6 +72,19 @@ pub struct Options {
     /// Block every tool but these; commands count as bash [default: all seven]
     #[arg(long, value_name = "TOOL,...", value_delimiter = ',', value_parser = config::parse_tool)]
     allow_tools: Option<Vec<String>>,
+    /// Let the VM connect there: NAME, *.NAME, an address, or * for any public one. 'GET NAME/PATH' narrows it
+    #[arg(long = "allow-host", value_name = "HOST[:PORT]")]
+    allow_hosts: Vec<Rule>,
+    /// Allow a name, and lead it to a service such as a local database
+    #[arg(long = "map-host", value_name = "NAME:PORT=ADDR:PORT")]
+    map_hosts: Vec<Mapping>,
+    /// Give the VM a placeholder for the variable NAME, which becomes its value in requests to these hosts
+    // Checked later, as clap's error would quote a value that was put there by mistake.
+    #[arg(long = "secret", value_name = "NAME=HOST[,HOST]")]
+    secrets: Vec<String>,
+    /// Reach a server in the VM from the host's loopback; the host's port 0 takes any free one
+    #[arg(long, value_name = "[HOST_PORT:]GUEST_PORT")]
+    publish: Vec<Publication>,
 }
 
 fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
@@ -104,6 +122,16 @@ impl Options {
             }
             file = project.lay_over(file, is_approved);
         }
+        let mut network = file.network.with(NetworkConfig {
+            allow_hosts: self.allow_hosts,
+            map_hosts: self.map_hosts,
+            publish: self.publish,
+            ..NetworkConfig::default()
+        });
+        for flag in &self.secrets {
+            let (name, hosts) = config::parse_secret_flag(flag)?;
+            network.secrets.entry(name).or_default().hosts.extend(hosts);
+        }
         let switch = |flag: bool, key: Option<bool>| flag.then_some(true).or(key);
         let config = Config {
             workspace: self.workspace.or(file.workspace),
@@ -118,6 +146,7 @@ impl Options {
             strict_sync: switch(self.strict_sync, file.strict_sync),
             mounts: [file.mounts, self.mounts].concat(),
             policy: PolicyConfig { allow_tools: self.allow_tools.or(file.policy.allow_tools), ..file.policy },
+            network,
             ..file
         };
         Ok(Settings { notices, ..Settings::resolve(user, config, &self.env)? })
@@ -142,6 +171,10 @@ impl Options {
         values.extend(self.env.iter().map(|(name, value)| {
             ("env", Some(value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))))
         }));
+        values.extend(self.allow_hosts.iter().map(|rule| ("allow-host", Some(rule.to_string()))));
+        values.extend(self.map_hosts.iter().map(|mapping| ("map-host", Some(mapping.to_string()))));
+        values.extend(self.secrets.iter().map(|secret| ("secret", Some(secret.clone()))));
+        values.extend(self.publish.iter().map(|port| ("publish", Some(port.to_string()))));
         for Mount { host, guest, writable } in &self.mounts {
             let guest = guest.as_ref().map(|guest| format!(":{}", guest.display())).unwrap_or_default();
             values.push((

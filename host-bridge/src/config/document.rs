@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::network::{parse_network, parse_secrets};
 use super::rules::{parse_guard, parse_policy};
 use super::{Backend, Config, EnvConfig, EnvMode, Mount, parse_cpus, parse_disk, parse_memory, parse_timeout};
 use crate::env::is_valid_name;
 
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, mounts, toolchains, env, guard, policy";
+    strict-sync, mounts, toolchains, env, guard, policy, network, secrets";
 const ENV_KEYS: &str = "mode, allow, deny, set";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const ENV_MODES: [(&str, EnvMode); 2] = [("denylist", EnvMode::Denylist), ("allowlist", EnvMode::Allowlist)];
@@ -54,6 +55,8 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, Mistake> {
             "env" => config.env = parse_env(&entry)?,
             "guard" => config.guard = parse_guard(&entry)?,
             "policy" => config.policy = parse_policy(&entry)?,
+            "network" => parse_network(&entry, &mut config.network)?,
+            "secrets" => config.network.secrets = parse_secrets(&entry, home)?,
             key => return Err(entry.mistake(format!("unknown key `{key}`; the valid keys are {KEYS}"))),
         }
     }
@@ -146,7 +149,7 @@ impl<'a> Entry<'a> {
     }
 
     /// Hands a number or a text to the parser that the flag uses.
-    fn like_flag<T>(&self, parse: fn(&str) -> Result<T, String>) -> Result<T, Mistake> {
+    pub fn like_flag<T>(&self, parse: fn(&str) -> Result<T, String>) -> Result<T, Mistake> {
         let parsed = match self.value {
             DeValue::String(text) => parse(text),
             DeValue::Integer(number) => parse(&number.to_string()),
@@ -156,7 +159,7 @@ impl<'a> Entry<'a> {
         parsed.map_err(|problem| self.mistake(format!("`{}`: {problem}", self.key)))
     }
 
-    fn path(&self, home: &Path) -> Result<PathBuf, Mistake> {
+    pub fn path(&self, home: &Path) -> Result<PathBuf, Mistake> {
         let text = self.value.as_str().filter(|text| !text.contains('\0'));
         self.expand(Path::new(text.unwrap_or_default()), home)
     }

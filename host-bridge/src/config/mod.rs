@@ -5,6 +5,7 @@
 mod approval;
 mod document;
 mod mount;
+mod network;
 mod project;
 mod rules;
 mod size;
@@ -15,7 +16,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+pub use approval::digest;
 pub use mount::Mount;
+pub use network::{NetworkConfig, Publication, SecretConfig, Source, parse_secret_flag};
 pub use project::ProjectFile;
 pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 use serde::{Deserialize, Serialize};
@@ -96,6 +99,8 @@ pub struct Config {
     pub guard: GuardConfig,
     /// Which calls are not made.
     pub policy: PolicyConfig,
+    /// Where the guest may connect, and with which secrets.
+    pub network: NetworkConfig,
 }
 
 /// The `[env]` table. Patterns ignore case, and `*` stands for any text.

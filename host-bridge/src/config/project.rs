@@ -50,6 +50,10 @@ impl ProjectFile {
             ("guard.allow-write", !all.guard.allow_write.is_empty()),
             ("guard.allow-read", !all.guard.allow_read.is_empty()),
             ("guard.allow-git-config", !all.guard.allow_git_config.is_empty()),
+            ("network.allow-hosts", !all.network.allow_hosts.is_empty()),
+            ("network.map-hosts", !all.network.map_hosts.is_empty()),
+            ("network.publish", !all.network.publish.is_empty()),
+            ("secrets", !all.network.secrets.is_empty()),
         ];
         differences.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
     }
@@ -107,6 +111,7 @@ impl ProjectFile {
                 deny_commands: [user.policy.deny_commands, own.policy.deny_commands].concat(),
                 deny_paths: [user.policy.deny_paths, own.policy.deny_paths].concat(),
             },
+            network: user.network.with(own.network),
         }
     }
 }
@@ -151,11 +156,13 @@ mod tests {
              strict-sync = false\nmounts = ['~/.ssh']\ntoolchains = ['~/.aws']\n\
              [env]\nmode = 'denylist'\nallow = ['*']\nset = { A = 'b' }\n\
              [guard]\nallow-write = ['*']\nallow-read = ['*']\nallow-git-config = ['core.*']\n\
+             [network]\nallow-hosts = ['GET *']\nmap-hosts = ['a.test:1=127.0.0.1:1']\npublish = [1]\n\
+             [secrets.A]\nhosts = ['a.test']\ncommand = ['id']\n\
              [policy]\nallow-tools = ['read', 'bash']",
         )
         .unwrap();
         assert_eq!(file.lay_over(strict.clone(), false), strict);
-        assert_eq!(file.loosening_keys().len(), 15);
+        assert_eq!(file.loosening_keys().len(), 19);
         let approved = file.lay_over(strict, true);
         assert_eq!(
             (approved.read_only, approved.mounts.len(), approved.guard.allow_read),
@@ -178,6 +185,12 @@ mod tests {
             ("[guard]\ndeny-write = ['a{']", "is not a pattern"),
             ("[guard]\nallow-git-config = ['alias']", "it has no dot"),
             ("[policy]\ndeny-commands = ['(']", "is not a regular expression: error: unclosed group"),
+            ("[network]\nallow-hosts = ['https://a.test']", "leave out the scheme"),
+            ("[network]\npublish = ['0.0.0.0:80:80']", "only the host's loopback"),
+            ("[secrets.A]\nhosts = ['*']", "name its hosts"),
+            ("[secrets.A]\nfile = '/a'", "has no hosts"),
+            ("[secrets.A]\nfile = '/a'\ncommand = ['b']", "one source"),
+            ("[secrets]\nA = 'made-up'", "write [secrets.A]"),
             ("[policy]\nallow-tools = ['cat']", "the tools are read, write"),
             ("\"a\\nvmtool: \\u001b[2J\" = 1", "unknown key `a\\nvmtool: \\u{1b}[2J`"),
         ] {

@@ -40,6 +40,7 @@ fn every_key_is_read_despite_bom_and_crlf() {
         RUST_LOG = "debug"
     "#;
     let expected = Config {
+        network: NetworkConfig::default(),
         read_only: Some(true),
         strict_sync: Some(false),
         mounts: vec![Mount { host: "/home/ada/data".into(), guest: Some("/data".into()), writable: true }],

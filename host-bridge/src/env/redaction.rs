@@ -12,6 +12,11 @@ pub struct Redactor {
 }
 
 impl Redactor {
+    pub fn also(mut self, values: impl Iterator<Item = String>) -> Self {
+        self.values.extend(values);
+        self
+    }
+
     pub fn redact(&self, text: &str) -> String {
         let known =
             self.values.iter().flat_map(|value| text.match_indices(value)).map(|(at, found)| at..at + found.len());

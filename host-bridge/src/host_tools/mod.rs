@@ -78,6 +78,11 @@ pub fn find_program(name: &str, env: &BTreeMap<String, String>, writable: &[Path
         .find(|candidate| Resolver { writable }.resolve(candidate).is_some_and(is_executable))
 }
 
+/// Whether `path` is absolute, exists, and does not lead through `writable`.
+pub fn is_beyond_reach(path: &Path, writable: &[PathBuf]) -> bool {
+    Resolver { writable }.resolve(path).is_some()
+}
+
 /// The system's trees and the named parts of `etc`, below `root`.
 fn system_paths(host: &Host, root: &Path) -> BTreeSet<PathBuf> {
     let expand = |folder: &Path, patterns| {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::settings::Settings;
 
 /// A cached kernel of another format is made again.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MANIFEST: &str = "kernel.json";
 const ELF: &str = "vmlinux";
 const PACKED: &str = "bzImage";

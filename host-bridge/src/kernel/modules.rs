@@ -7,7 +7,8 @@ use std::{fs, io};
 use super::image;
 
 /// The bus comes last, so that its devices find their drivers waiting.
-const REQUIRED: [&str; 6] = ["ext4", "overlay", "virtiofs", "virtio_blk", "vmw_vsock_virtio_transport", "virtio_mmio"];
+const REQUIRED: [&str; 7] =
+    ["ext4", "overlay", "virtiofs", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "virtio_mmio"];
 /// ext4 asks for its checksum at run time, and some kernels have none as a module.
 const OPTIONAL: [&str; 2] = ["crc32c_generic", "virtio_rng"];
 
@@ -72,8 +73,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let drivers = folder.path().join("kernel/drivers");
         fs::create_dir_all(&drivers).unwrap();
-        let built_in =
-            "kernel/ext4.ko\nkernel/overlay.ko\nkernel/virtio_blk.ko\nkernel/vmw_vsock_virtio_transport.ko\n";
+        let built_in = "kernel/ext4.ko\nkernel/overlay.ko\nkernel/virtio_blk.ko\nkernel/virtio_net.ko\nkernel/vmw_vsock_virtio_transport.ko\n";
         fs::write(folder.path().join("modules.builtin"), built_in).unwrap();
         fs::write(drivers.join("virtiofs.ko"), "x\0depends=fuse,virtio-ring\0").unwrap();
         fs::write(drivers.join("fuse.ko"), "x\0depends=\0").unwrap();

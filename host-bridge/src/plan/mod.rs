@@ -8,6 +8,7 @@ mod user_files;
 
 use std::path::{Path, PathBuf};
 
+use vmtool_egress::control::{GATEWAY, GUEST};
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::setup::{self, Setup};
 use vmtool_share_fs::Rules;
@@ -15,6 +16,7 @@ use vmtool_vmm::control::ShareSpec;
 
 pub use tracked::Tracked;
 
+use crate::config::Source;
 use crate::host_tools::{self, HostTools};
 use crate::paths::GUEST_WORKSPACE;
 use crate::settings::Settings;
@@ -48,7 +50,7 @@ impl Plan {
             shares: Vec::new(),
             mounts: Vec::new(),
             links: Vec::new(),
-            hidden: user.private_folders(),
+            hidden: user.private_folders().into_iter().chain(secret_files(settings)).collect(),
             tracked: None,
             git: GitSettings::read(settings),
             notices: settings.notices.clone(),
@@ -230,8 +232,17 @@ impl Plan {
             mounts: self.mounts.clone(),
             links: self.links.clone(),
             files: files.map(|(path, content)| (text(&path), Bytes(content))).collect(),
+            network: setup::Network { address: GUEST, gateway: GATEWAY, trust_stores: Vec::new() },
         }
     }
+}
+
+/// One may lie in a toolchain's folder.
+fn secret_files(settings: &Settings) -> impl Iterator<Item = PathBuf> {
+    settings.network.secrets.values().filter_map(|secret| match &secret.source {
+        Source::File(file) => file.canonicalize().ok(),
+        _ => None,
+    })
 }
 
 fn whole(folder: &Path, writable: bool) -> ShareSpec {

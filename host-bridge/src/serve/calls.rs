@@ -7,6 +7,7 @@ use jsonrpsee::core::RpcResult;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::server::{failure, request_id};
+use vmtool_protocol::session::AllowHost;
 
 use crate::session::{Session, SessionError};
 use crate::text;
@@ -34,6 +35,10 @@ impl Calls {
         let result = work(cancel).await;
         running().remove(&id);
         result.map_err(|error| failure(text::describe(&error)))
+    }
+
+    pub fn allow_host(&self, AllowHost { host, scope }: AllowHost) -> RpcResult<()> {
+        self.session.network.allow(&host, scope).map_err(|error| failure(text::describe(&error)))
     }
 
     pub fn cancel(&self, id: &Value) {

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use jsonrpsee::RpcModule;
 use jsonrpsee::core::client::ClientT;
@@ -16,13 +17,17 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::client::{self, Client};
 use vmtool_protocol::server::{self, Outbox, failure};
-use vmtool_protocol::session::Info;
+use vmtool_protocol::session::{AllowHost, Info};
 use vmtool_protocol::tool::{ToolCall, ToolResult};
 use vmtool_vmm::passing;
 
 use super::calls::Calls;
+use super::registry::Registry;
 use crate::session::{Command, Outcome, Session, Stdio};
 use crate::vm::into_tokio;
+
+/// A session that is stopped, as by Ctrl+Z, is left out and does not hold us up.
+const SESSION_PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn accept_all(listener: UnixListener, session: Arc<Session>) {
     while let Ok((socket, _)) = listener.accept().await {
@@ -65,6 +70,9 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
     };
     module
         .register_async_method("tool", move |params, calls, _| tool(params.one(), calls))
+        .map_err(io::Error::other)?;
+    module
+        .register_method("allowHost", |params, calls, _| calls.allow_host(params.one()?))
         .map_err(io::Error::other)?;
 
     let (reader, writer) = socket.into_split();
@@ -114,7 +122,19 @@ impl Attached {
         self.request("run", json!(command)).await
     }
 
+    pub async fn allow_host(&self, word: AllowHost) -> Result<(), ControlError> {
+        self.request("allowHost", json!(word)).await
+    }
+
     pub async fn call_tool(&self, tool: ToolCall) -> Result<ToolResult, ControlError> {
         self.request("tool", json!(tool)).await
     }
+}
+
+pub async fn describe_all(registry: &Registry) -> Vec<Info> {
+    let mut sessions = Vec::new();
+    for (session, _) in registry.live_sessions().into_iter().flat_map(Attached::new) {
+        sessions.extend(tokio::time::timeout(SESSION_PATIENCE, session.info()).await.ok().and_then(Result::ok));
+    }
+    sessions
 }

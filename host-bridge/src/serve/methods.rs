@@ -6,10 +6,13 @@ use jsonrpsee::RpcModule;
 use jsonrpsee::core::{RegisterMethodError, RpcResult};
 use jsonrpsee::types::{ErrorCode, ErrorObjectOwned};
 use serde_json::{Value, json};
+use tokio::sync::mpsc;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::guest::{Ending, Program};
 use vmtool_protocol::server::{Outbox, failure, request_id};
-use vmtool_protocol::session::{Approve, Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, VERSION};
+use vmtool_protocol::session::{
+    Approve, Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, Prompt, Publish, Published, VERSION,
+};
 use vmtool_protocol::tool::ToolCall;
 
 use super::calls::Calls;
@@ -28,9 +31,18 @@ impl Sink for Notifications {
 
 pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMethodError> {
     let mut module = RpcModule::new(calls);
-    module.register_method("initialize", |params, _, _| -> RpcResult<Value> {
-        if params.parse::<Initialize>()?.protocol_version == 0 {
+    let for_prompts = outbox.clone();
+    module.register_method("initialize", move |params, calls, _| -> RpcResult<Value> {
+        let Initialize { protocol_version, interactive } = params.parse()?;
+        if protocol_version == 0 {
             return Err(failure(format!("there is no protocol version 0; ask for {VERSION}")));
+        }
+        if interactive {
+            let (prompts, waiting) = mpsc::unbounded_channel();
+            calls.session.network.attach_user(prompts);
+            tokio::spawn(
+                calls.connection.clone().run_until_cancelled_owned(send_prompts(waiting, for_prompts.clone())),
+            );
         }
         Ok(json!(Initialized { protocol_version: VERSION, version: env!("CARGO_PKG_VERSION").to_owned() }))
     })?;
@@ -61,10 +73,22 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
         let Approve { paths } = params.parse()?;
         calls.serve(|_| calls.session.approve(paths)).await
     })?;
+    module.register_method("allowHost", |params, calls, _| calls.allow_host(params.parse()?))?;
+    module.register_method("publish", |params, calls, _| -> RpcResult<Published> {
+        let Publish { port } = params.parse()?;
+        let wanted = port.parse().map_err(|why| failure(format!("cannot publish {port:?}: {why}")))?;
+        calls.session.network.ports.publish(wanted).map_err(|error| failure(error.to_string()))
+    })?;
     module.register_async_method("unstable/requestCounts", |_, calls, _| async move {
         calls.serve(|_| calls.session.request_counts()).await
     })?;
     Ok(module)
+}
+
+async fn send_prompts(mut waiting: mpsc::UnboundedReceiver<Prompt>, outbox: Outbox) {
+    while let Some(prompt) = waiting.recv().await {
+        outbox.notify(prompt.method(), prompt).await.ok();
+    }
 }
 
 async fn exec(calls: &Calls, Exec { command, timeout, env }: Exec, outbox: Outbox) -> RpcResult<Value> {

@@ -31,7 +31,7 @@ pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
     let (outbox, writing) = Outbox::start(tokio::io::stdout());
     let (notices, mut waiting_notices) = mpsc::unbounded_channel();
     let registry = Registry::open(&settings.user)?;
-    let session = Arc::new(Session::new(settings, Arc::new(move |message| drop(notices.send(message.to_owned())))));
+    let session = Arc::new(Session::new(settings, Arc::new(move |message| drop(notices.send(message.to_owned()))))?);
     let (listener, _registration) = registry.register(&session.id)?;
     listener.set_nonblocking(true)?;
 

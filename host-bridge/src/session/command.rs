@@ -66,14 +66,15 @@ impl Session {
         };
         let envs: Vec<_> = command.env.iter().chain([&command.explicit_env]).collect();
         let arguments = serde_json::json!({"command": mentions, "timeout": timeout});
-        let mut entry = self.audit.begin("exec", arguments, self.settings.env.redactor(&self.settings.user.env, &envs));
+        let mut entry = self.audit.begin("exec", arguments, self.redactor(&envs));
         if let Err(blocked) = self.settings.policy.check_command(&mentions) {
             return Ok(Outcome { ending: Ending::Exited(BLOCKED), notes: vec![Self::block(&blocked, &mut entry)] });
         }
-        let Some(lease) = self.lease(&mentions, cancel).await? else {
+        let Some(mut lease) = self.lease(&mentions, cancel).await? else {
             entry.outcome = "aborted";
             return Ok(Outcome { ending: Ending::Aborted, notes: Vec::new() });
         };
+        lease.network = Some(self.network.begin_command());
         let vm = &lease.vm;
         let offer_if = async |wanted: bool| {
             if wanted { vm.offer_stream().await.map(Some).map_err(VmError::from) } else { Ok(None) }
@@ -82,8 +83,7 @@ impl Session {
         let (stdin_port, stdin) = offer_if(stdio.stdin.is_some()).await?.unzip();
         let (stderr_port, stderr) = offer_if(stdio.stderr.is_some()).await?.unzip();
         let streams = Streams { stdin: stdin_port, stdout: stdout_port, stderr: stderr_port };
-        let mut env = self.environment(command.env.as_ref());
-        env.extend(command.explicit_env);
+        let env = self.environment(command.env.as_ref(), command.explicit_env);
 
         let (call, ended) = (new_call(), CancellationToken::new());
         let run = async {

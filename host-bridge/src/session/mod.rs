@@ -5,28 +5,29 @@
 mod approval;
 mod command;
 mod exposed;
+mod info;
+mod pulse;
 mod refusals;
 mod tools;
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard, PoisonError};
 
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{Environment, Shortages};
-use vmtool_protocol::session::Info;
 use vmtool_vmm::control::Command as FileServer;
 
 pub use command::{Command, Outcome, Sink, Stdio};
 
 use crate::audit::record::Event;
 use crate::audit::{AuditLog, Entry};
-use crate::host_side::{self, Kind};
+use crate::env::Redactor;
+use crate::network::{self, Network, NetworkError};
 use crate::paths::GUEST_WORKSPACE;
 use crate::policy::Blocked;
 use crate::probes::{self, Finding, ProbeError};
 use crate::settings::Settings;
-use crate::vm::{BootError, Notify, Vm, VmError, machine};
+use crate::vm::{BootError, Notify, Vm, VmError};
 use exposed::Exposed;
 use refusals::{Audience, Refusals};
 
@@ -41,6 +42,8 @@ pub enum SessionError {
     Vm(#[from] VmError),
     #[error(transparent)]
     Probe(#[from] ProbeError),
+    #[error(transparent)]
+    Network(#[from] NetworkError),
     #[error(
         "the sandbox leaks: the VM could {0}. It was destroyed, and this session runs nothing more. See 'vmtool status --check', and report this as a bug"
     )]
@@ -59,7 +62,8 @@ pub struct Session {
     /// Held by write and edit. It is fair, so they take effect in the order in which they were called.
     mutation_turn: Mutex<()>,
     pub exposed: Exposed,
-    audit: AuditLog,
+    pub network: Arc<Network>,
+    audit: Arc<AuditLog>,
     refusals: std::sync::Mutex<Refusals>,
 }
 
@@ -85,35 +89,40 @@ impl State {
 }
 
 /// A VM that is up to date, for one call.
-struct Lease {
+struct Lease<'s> {
     vm: Arc<Vm>,
     notes: Vec<String>,
     refusals_before: u64,
+    /// Only a command uses the network.
+    network: Option<network::Use<'s>>,
 }
 
 impl Session {
-    pub fn new(settings: Settings, notify: Notify) -> Self {
+    pub fn new(settings: Settings, notify: Notify) -> Result<Self, NetworkError> {
         let mut random = [0; 4];
         // Only has to differ from the user's other live sessions, for which the process id would do.
         if rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()).is_err() {
             random = std::process::id().to_be_bytes();
         }
         let id = format!("{:08x}", u32::from_be_bytes(random));
-        Self {
-            audit: AuditLog::new(
-                &settings.user,
-                &id,
-                settings.workspace.to_string_lossy().into_owned(),
-                notify.clone(),
-            ),
+        let settings = Arc::new(settings);
+        let audit = Arc::new(AuditLog::new(
+            &settings.user,
+            &id,
+            settings.workspace.to_string_lossy().into_owned(),
+            notify.clone(),
+        ));
+        Ok(Self {
+            network: Arc::new(Network::new(settings.clone(), audit.clone(), notify.clone())?),
+            audit,
             refusals: Default::default(),
             id,
-            settings: Arc::new(settings),
+            settings,
             notify,
             state: Mutex::default(),
             mutation_turn: Mutex::default(),
             exposed: Exposed::default(),
-        }
+        })
     }
 
     /// Returns when a VM is up and sees all that the host has changed so far.
@@ -130,8 +139,9 @@ impl Session {
             // Calls in flight keep the old VM until they end.
             *state = State { notes: vec![format!("[vmtool: {message}]")], ..State::default() };
         }
-        let vm = Arc::new(Vm::boot(self.settings.clone(), self.notify.clone()).await?);
-        state.findings = probes::run(&self.settings, &vm, |env| self.environment(Some(env))).await?;
+        let vm = Arc::new(Vm::boot(self.settings.clone(), self.network.clone(), self.notify.clone()).await?);
+        state.findings =
+            probes::run(&self.settings, &vm, |env| self.environment(Some(env), Environment::new())).await?;
         if let Err(leak) = state.check_for_leaks() {
             vm.give_up().await;
             self.audit.write(Event::Leak { probes: state.leaks() });
@@ -139,6 +149,8 @@ impl Session {
         }
         // The guest has looked at the shares while it booted.
         vm.ask_file_server(FileServer::TakeChanges { poll: true }).await?;
+        self.network.ports.lead_to(&vm);
+        tokio::spawn(pulse::keep(Arc::downgrade(&vm), self.network.clone()));
         Ok(state.vm.insert(vm).clone())
     }
 
@@ -167,7 +179,7 @@ impl Session {
     }
 
     /// `None` if the call is cancelled while it waits. `mentions` is the call's text, in which exposed paths are sought.
-    async fn lease(&self, mentions: &str, cancel: &CancellationToken) -> Result<Option<Lease>, SessionError> {
+    async fn lease(&self, mentions: &str, cancel: &CancellationToken) -> Result<Option<Lease<'_>>, SessionError> {
         let lease = async {
             let mut state = self.state.lock().await;
             let vm = self.ready_in(&mut state).await?;
@@ -175,6 +187,7 @@ impl Session {
                 vm,
                 notes: std::mem::take(&mut state.notes),
                 refusals_before: self.refusals().mark(),
+                network: None,
             })
         };
         let Some(mut lease) = cancel.run_until_cancelled(lease).await.transpose()? else { return Ok(None) };
@@ -185,12 +198,12 @@ impl Session {
     /// Ends a call that may have written, and returns its notes.
     async fn conclude(
         &self,
-        lease: Lease,
+        lease: Lease<'_>,
         shortages: Shortages,
         audience: Audience,
         entry: &mut Entry<'_>,
     ) -> Vec<String> {
-        let Lease { vm, mut notes, refusals_before } = lease;
+        let Lease { vm, mut notes, refusals_before, network } = lease;
         if shortages.processes {
             notes.push("[vmtool: out of processes: the command that had started most was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.]".to_owned());
         }
@@ -209,6 +222,7 @@ impl Session {
         if audience != Audience::Search {
             notes.extend(refusals::notes(&denials, &self.settings.workspace));
         }
+        notes.extend(network::refusal::notes(&network.map(network::Use::end).unwrap_or_default()));
         notes
     }
 
@@ -223,8 +237,8 @@ impl Session {
         self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A command's environment: `given`, or else our own, filtered and made to fit the guest.
-    fn environment(&self, given: Option<&Environment>) -> Environment {
+    /// A command's environment: `given`, or else our own, filtered and made to fit the guest. `explicit` is not filtered.
+    fn environment(&self, given: Option<&Environment>, explicit: Environment) -> Environment {
         let Settings { user, env, as_root, .. } = &*self.settings;
         let mut kept = env.apply(given.unwrap_or(&user.env)).kept;
         let name = if *as_root { "root".to_owned() } else { user.name() };
@@ -235,7 +249,14 @@ impl Session {
         kept.entry("PATH".to_owned()).or_insert_with(|| DEFAULT_PATH.to_owned());
         // The agent knows which shell the guest has.
         kept.remove("SHELL");
+        kept.extend(explicit);
+        self.network.prepare(&mut kept);
         kept
+    }
+
+    /// Knows the secrets in `envs`, besides the session's.
+    fn redactor(&self, envs: &[&Environment]) -> Redactor {
+        self.settings.env.redactor(&self.settings.user.env, envs).also(self.network.secrets.values())
     }
 
     /// The limit for a command, with Pi's words for one that is not valid.
@@ -249,47 +270,6 @@ impl Session {
             }
             _ => Ok(given.or(self.settings.timeout)),
         }
-    }
-
-    /// Describes the session as it is, without waiting for a VM or starting one.
-    pub async fn info(&self) -> Info {
-        let vm = self.state.try_lock().ok().and_then(|state| state.vm.clone()).filter(|vm| vm.is_alive());
-        self.info_of(vm.as_deref()).await
-    }
-
-    pub async fn info_of(&self, vm: Option<&Vm>) -> Info {
-        let mut degraded = Vec::new();
-        if let Some(vm) = vm
-            && let Ok(report) = vm.ask_file_server(FileServer::TakeChanges { poll: false }).await
-        {
-            degraded.extend(
-                report
-                    .degraded
-                    .iter()
-                    .filter_map(|reason| Some(serde_json::to_value(reason).ok()?.as_str()?.to_owned())),
-            );
-        }
-        Info {
-            id: self.id.clone(),
-            pid: std::process::id(),
-            machine: machine::choose(&self.settings).as_ref().map_or("none", machine::name).to_owned(),
-            host_workspace: self.settings.workspace.to_string_lossy().into_owned(),
-            guest_workspace: GUEST_WORKSPACE.to_owned(),
-            shell: vm.map(|vm| vm.shell.clone()),
-            degraded,
-            refused: self.refusals().approvable.iter().cloned().collect(),
-            // A client in Pi knows better which extensions have tools.
-            warnings: host_side::warnings(&self.settings)
-                .into_iter()
-                .filter(|warning| warning.kind != Kind::Extensions)
-                .map(|warning| warning.message)
-                .collect(),
-        }
-    }
-
-    /// The FUSE requests that the workspace's server has had, by kind.
-    pub async fn request_counts(&self) -> Result<BTreeMap<String, u64>, SessionError> {
-        Ok(self.ready().await?.ask_file_server(FileServer::CountRequests).await?.request_counts)
     }
 
     /// Shuts the VM down. One that is still booting goes with this process.

@@ -17,7 +17,7 @@ impl Session {
         env: Option<&Environment>,
         cancel: &CancellationToken,
     ) -> Result<ToolResult, SessionError> {
-        let redactor = self.settings.env.redactor(&self.settings.user.env, env.as_slice());
+        let redactor = self.redactor(env.as_slice());
         let mut entry = self.audit.begin(tool.name(), serde_json::json!(tool)["args"].take(), redactor);
         let result = self.carry_out(tool, env, cancel, &mut entry).await?;
         (entry.exit_code, entry.result_bytes) = (result.exit_code, result.size() as u64);
@@ -60,14 +60,15 @@ impl Session {
         }
         let is_mutation = matches!(tool, ToolCall::Write(_) | ToolCall::Edit(_));
         let _turn = if is_mutation { cancel.run_until_cancelled(self.mutation_turn.lock()).await } else { None };
-        let Some(lease) = self.lease(&mentions, cancel).await? else {
+        let Some(mut lease) = self.lease(&mentions, cancel).await? else {
             return Ok(ToolResult::error("Operation aborted"));
         };
+        lease.network = matches!(tool, ToolCall::Bash(_)).then(|| self.network.begin_command());
 
         let (agent, call, name) = (&lease.vm.agent, new_call(), tool.name());
         let request = async {
             let result = match tool {
-                ToolCall::Bash(args) => return agent.bash(call, self.environment(env), args).await,
+                ToolCall::Bash(args) => return agent.bash(call, self.environment(env, Environment::new()), args).await,
                 ToolCall::Read(args) => agent.read(call, target, args).await,
                 ToolCall::Write(args) => agent.write(call, target, args).await,
                 ToolCall::Edit(args) => agent.edit(call, target, args).await,

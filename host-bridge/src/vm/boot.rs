@@ -5,17 +5,19 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use vmtool_egress::control::{GUEST_MAC, MTU};
 use vmtool_protocol::guest::AgentClient;
-use vmtool_protocol::setup::{CONTROL_PORT, MOUNTS_TAG, ROOT_TAG, replay_group};
+use vmtool_protocol::setup::{CONTROL_PORT, MOUNTS_TAG, ROOT_TAG, Setup, replay_group};
 use vmtool_protocol::{client, frame};
 use vmtool_share_fs::ReplayGroups;
-use vmtool_vmm::control::{FileSystem, Files, Machine, Spec};
+use vmtool_vmm::control::{FileSystem, Files, Link, Machine, Spec};
 use vmtool_vmm::passing;
 
 use super::coherence::Coherence;
 use super::process::VmmProcess;
 use super::{Vm, disk, initrd, into_tokio, machine, new_call};
 use crate::kernel::{Kernel, KernelError};
+use crate::network::{Egress, Network};
 use crate::plan::Plan;
 use crate::settings::Settings;
 
@@ -42,9 +44,15 @@ pub enum BootError {
 pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
 impl Vm {
-    pub async fn boot(settings: Arc<Settings>, notify: Notify) -> Result<Self, BootError> {
+    pub async fn boot(settings: Arc<Settings>, network: Arc<Network>, notify: Notify) -> Result<Self, BootError> {
         let (offers, far_offers) = passing::offer_channel()?;
-        let prepared = tokio::task::spawn_blocking(move || prepare(&settings, far_offers, &*notify));
+        let (egress, frames) = Egress::start(network.clone()).await?;
+        let authority = egress.authority.clone();
+        let prepared = tokio::task::spawn_blocking(move || {
+            let add_trust =
+                |plan: &Plan, setup: &mut Setup| network.trust.install(authority.as_ref(), &settings, plan, setup);
+            prepare(&settings, [far_offers, frames], add_trust, &*notify)
+        });
         let (spec, files, plan) = prepared.await.map_err(io::Error::other)??;
 
         let agent = Arc::new(client::connect(into_tokio(passing::offer_stream(&offers, CONTROL_PORT)?)?));
@@ -71,24 +79,29 @@ impl Vm {
             agent,
             offers,
             process,
+            egress,
         })
     }
 }
 
 fn prepare(
     settings: &Settings,
-    stream_offers: OwnedFd,
+    [stream_offers, frames]: [OwnedFd; 2],
+    add_trust: impl FnOnce(&Plan, &mut Setup),
     notify: &dyn Fn(&str),
 ) -> Result<(Spec, Files, Plan), BootError> {
     let machine = machine::choose(settings)?;
     let kernel = Kernel::obtain(settings, false, notify)?;
     let plan = Plan::new(settings);
     plan.notices.iter().for_each(|notice| notify(notice));
+    let mut setup = plan.guest_setup(settings, kernel.modules.clone());
+    add_trust(&plan, &mut setup);
     let files = Files {
         kernel: kernel.open(matches!(machine, Machine::Qemu(_)))?,
-        initrd: initrd::build(&kernel, &plan.guest_setup(settings, kernel.modules.clone()))?,
+        initrd: initrd::build(&kernel, &setup)?,
         disk: disk::create(settings)?,
         stream_offers,
+        frames,
     };
     let spec = Spec {
         cpus: settings.cpus.unwrap_or_else(|| machine::default_cpus(&machine)),
@@ -103,6 +116,7 @@ fn prepare(
             remove_folder: replay_group::REMOVE_FOLDER,
             drop_pages: replay_group::DROP_PAGES,
         },
+        link: Link { mac: GUEST_MAC, mtu: MTU },
         machine,
     };
     Ok((spec, files, plan))

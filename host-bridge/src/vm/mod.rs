@@ -26,6 +26,7 @@ use vmtool_vmm::control::{Command, Report};
 
 pub use boot::{BootError, Notify};
 
+use crate::network::Egress;
 use crate::plan::Tracked;
 use crate::text;
 use coherence::Coherence;
@@ -64,6 +65,7 @@ pub struct Vm {
     coherence: Coherence,
     offers: OwnedFd,
     process: VmmProcess,
+    egress: Egress,
 }
 
 pub fn new_call() -> Call {
@@ -78,7 +80,7 @@ pub fn into_tokio(socket: std::os::unix::net::UnixStream) -> io::Result<UnixStre
 
 impl Vm {
     pub fn is_alive(&self) -> bool {
-        !self.process.is_ending() && self.agent.is_connected()
+        !self.process.is_ending() && self.agent.is_connected() && self.egress.is_alive()
     }
 
     /// The guest paths at which a host file would be, if a share showed it or could be climbed out of.

@@ -16,12 +16,13 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 pub use access::{Unavailable, check};
-pub(crate) use x86_64::{VMM_SYSTEM_CALLS, emulated_command_line};
+pub(crate) use x86_64::{DESCRIPTOR_SYSTEM_CALLS, VMM_SYSTEM_CALLS, emulated_command_line};
 
 use crate::Memory;
 use crate::control::Spec;
 use crate::process::{Ending, Parts};
 use crate::virtio::block::Block;
+use crate::virtio::net::Net;
 use crate::virtio::rng::Rng;
 use crate::virtio::{Device, Lifecycle};
 use mmio::Transport;
@@ -66,8 +67,14 @@ impl KvmMachine {
         let ports = Mutex::new(x86_64::create_platform(&vm)?);
 
         let [root, mounts] = parts.file_systems;
-        let devices: [Box<dyn Device>; 5] =
-            [Box::new(Block::new(parts.disk)?), Box::new(Rng), Box::new(root), Box::new(mounts), Box::new(parts.vsock)];
+        let devices: [Box<dyn Device>; 6] = [
+            Box::new(Block::new(parts.disk)?),
+            Box::new(Rng),
+            Box::new(root),
+            Box::new(mounts),
+            Box::new(parts.vsock),
+            Box::new(Net::new(spec.link, parts.frames)?),
+        ];
         let slots: Vec<_> = DeviceSlot::all().take(devices.len()).collect();
         let attached =
             devices.into_iter().zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));

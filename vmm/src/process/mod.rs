@@ -5,7 +5,7 @@ mod shares;
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::mpsc;
@@ -25,6 +25,7 @@ pub(crate) struct Parts {
     pub disk: File,
     pub file_systems: [Fs; 2],
     pub vsock: Vsock,
+    pub frames: OwnedFd,
 }
 
 /// Starts the threads of which the first to return ends the VM.
@@ -55,13 +56,20 @@ fn run() -> io::Result<()> {
     // Signals for the terminal's foreground job are the bridge's to handle.
     rustix::process::setsid()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Files { kernel, initrd, disk, stream_offers } = Files::receive(&socket)?;
+    let Files { kernel, initrd, disk, stream_offers, frames } = Files::receive(&socket)?;
     let mut lines = BufReader::new(socket.try_clone()?).lines();
     let spec: Spec = serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
 
     let shares = Shares::open(&spec)?;
     let file_systems = [shares.root.clone(), shares.mounts.clone()];
-    let parts = Parts { kernel, initrd, disk, file_systems, vsock: Vsock::new(stream_offers)? };
+    let parts = Parts {
+        kernel,
+        initrd,
+        disk,
+        file_systems,
+        vsock: Vsock::new(stream_offers)?,
+        frames,
+    };
     let (mut qemu, kvm) = match &spec.machine {
         Machine::Qemu(program) => (Some(Qemu::start(program, &spec, parts)?), None),
         Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts).map_err(io::Error::other)?)),

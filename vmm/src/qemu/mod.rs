@@ -1,4 +1,4 @@
-//! The qemu machine: QEMU's `microvm` emulates the processor and brings its own block and rng devices, and reaches
+//! The qemu machine: QEMU's `microvm` emulates the processor and brings its own block, net and rng devices, and reaches
 //! our file-system and vsock devices over vhost-user.
 
 mod vhost_user;
@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use crate::control::Spec;
+use crate::control::{Link, Spec};
 use crate::process::{Ending, Parts};
 use crate::virtio::Device;
 use crate::{confine, kvm};
@@ -41,6 +41,10 @@ impl Qemu {
             &format!("id=scratch,file={disk},format=raw,if=none,cache=unsafe,file.locking=off,werror=report"),
         ]);
         command.args(["-device", "virtio-blk-device,drive=scratch", "-device", "virtio-rng-device"]);
+        let (Link { mac, mtu }, frames) = (spec.link, parts.frames.as_raw_fd());
+        let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+        command.args(["-netdev", &format!("socket,id=link,fd={frames}")]);
+        command.args(["-device", &format!("virtio-net-device,netdev=link,mac={mac},host_mtu={mtu}")]);
 
         let file_systems = parts.file_systems.into_iter().map(|fs| {
             (format!("vhost-user-fs-device,queue-size=1024,tag={}", fs.tag), Box::new(fs) as Box<dyn Device>)
@@ -57,7 +61,7 @@ impl Qemu {
             far_ends.push(theirs);
         }
 
-        let files = [parts.kernel.as_fd(), parts.initrd.as_fd(), parts.disk.as_fd()];
+        let files = [parts.kernel.as_fd(), parts.initrd.as_fd(), parts.disk.as_fd(), parts.frames.as_fd()];
         let inherited: Vec<_> = files.into_iter().chain(far_ends.iter().map(AsFd::as_fd)).collect();
         let child = confine::spawn_emulator(command, &inherited, &parts.kernel, &parts.disk)?;
         Ok(Self { child, devices })

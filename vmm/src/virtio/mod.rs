@@ -7,6 +7,7 @@ pub mod fs;
 pub mod fuzzing;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod mock;
+pub mod net;
 mod queue;
 pub mod rng;
 pub mod vsock;

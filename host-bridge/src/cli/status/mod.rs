@@ -1,9 +1,9 @@
 //! `vmtool status`.
 
+mod network;
 mod render;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use serde::Serialize;
 use vmtool_protocol::session::Info;
@@ -12,23 +12,23 @@ use vmtool_vmm::control::Machine;
 
 use super::options::Options;
 use super::{Exit, print};
+use crate::config::NetworkConfig;
 use crate::env::Dropped;
 use crate::host_side::{self, Warning};
 use crate::host_tools::Toolchain;
 use crate::kernel::Kernel;
+use crate::network::NetworkError;
 use crate::plan::Plan;
 use crate::probes::Finding;
-use crate::serve::control::Attached;
+use crate::serve::control;
 use crate::serve::registry::Registry;
 use crate::session::Session;
 use crate::settings::{Settings, SettingsError};
 use crate::text;
 use crate::user::User;
 use crate::vm::{disk, machine};
+use network::NetworkStatus;
 use render::render;
-
-/// A session that is stopped, as by Ctrl+Z, is left out and does not hold us up.
-const SESSION_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit code is 0 if this host can run a VM, and 1 if not or if a probe gets through.")]
@@ -65,6 +65,7 @@ struct Status {
     dropped_env: Vec<Dropped>,
     guarded: Guarded,
     policy: Vec<String>,
+    network: NetworkStatus,
     confinement: Vec<Confinement>,
     limits: Limits,
     /// What still runs on the host.
@@ -124,23 +125,19 @@ pub async fn run(Arguments { json, check, options }: Arguments, user: User) -> E
         }
         Err(error) => return Err(error),
     };
-    let mut status = gather(&settings, refusal);
+    let mut status = gather(&settings, refusal, NetworkStatus::of(&settings)?);
     if check && status.can_run {
-        probe(&settings, &mut status).await;
+        probe(&settings, &mut status).await?;
     }
-    for socket in Registry::open(&settings.user)?.live_sessions() {
-        if let Ok((session, _)) = Attached::new(socket) {
-            status
-                .sessions
-                .extend(tokio::time::timeout(SESSION_PATIENCE, session.info()).await.ok().and_then(Result::ok));
-        }
-    }
+    status.sessions = control::describe_all(&Registry::open(&settings.user)?).await;
     print(&if json { serde_json::to_string_pretty(&status)? } else { render(&status) })?;
     Ok((!status.can_run).into())
 }
 
-async fn probe(settings: &Settings, status: &mut Status) {
-    let session = Session::new(settings.clone(), std::sync::Arc::new(|_| {}));
+async fn probe(settings: &Settings, status: &mut Status) -> Result<(), NetworkError> {
+    // The probes need no secret, and a live session may hold the ports.
+    let network = NetworkConfig { publish: Vec::new(), secrets: Default::default(), ..settings.network.clone() };
+    let session = Session::new(Settings { network, ..settings.clone() }, std::sync::Arc::new(|_| {}))?;
     match session.findings().await {
         Ok(findings) => {
             let leaks = findings.iter().filter(|finding| finding.leaked);
@@ -154,6 +151,7 @@ async fn probe(settings: &Settings, status: &mut Status) {
     session.end().await;
     status.can_run = status.problems.is_empty();
     status.kernel = Kernel::cached(settings).map(|kernel| kernel.name);
+    Ok(())
 }
 
 /// No VM starts without each layer, but for Landlock, which old kernels lack.
@@ -165,7 +163,7 @@ fn confinement(machine: Option<&Machine>) -> Vec<Confinement> {
     always.into_iter().chain([landlock]).chain(emulator).map(|(layer, active)| Confinement { layer, active }).collect()
 }
 
-fn gather(settings: &Settings, workspace_refusal: Option<String>) -> Status {
+fn gather(settings: &Settings, workspace_refusal: Option<String>, network: NetworkStatus) -> Status {
     let machine = machine::choose(settings);
     let problems: Vec<_> = machine
         .as_ref()
@@ -209,6 +207,7 @@ fn gather(settings: &Settings, workspace_refusal: Option<String>) -> Status {
         },
         policy: settings.policy.describe(),
         warnings: host_side::warnings(settings),
+        network,
         probes: None,
         kvm_unavailable: match machine {
             Ok(Machine::Kvm) => None,

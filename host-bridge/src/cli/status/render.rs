@@ -88,7 +88,7 @@ pub(super) fn render(status: &Status) -> String {
     let finding = |one: &Finding| format!("{}: {}", if one.leaked { "LEAKED " } else { "stopped" }, one.attempt);
     section("Probes", status.probes.iter().flatten().map(finding).collect());
     section("On the host", status.warnings.iter().map(|warning| warning.message.clone()).collect());
-    section("Network", vec!["none".to_owned()]);
+    section("Network", status.network.rows());
     section(
         "Env dropped",
         status.dropped_env.iter().map(|dropped| format!("{} ({})", dropped.name, dropped.reason)).collect(),

@@ -13,4 +13,4 @@ pub(crate) use command_line::emulated_command_line;
 pub(super) use layout::{DeviceSlot, ram_ranges};
 pub(super) use ports::{Ports, create_platform};
 pub(super) use processor::create_processors;
-pub(crate) use system_calls::VMM_SYSTEM_CALLS;
+pub(crate) use system_calls::{DESCRIPTOR_SYSTEM_CALLS, VMM_SYSTEM_CALLS};

@@ -1,0 +1,100 @@
+//! The deciding functions. No test of an address connects to it.
+
+use super::*;
+
+fn policy(rules: &[&str], mappings: &[&str]) -> Policy {
+    Policy {
+        rules: rules.iter().map(|rule| rule.parse().unwrap()).collect(),
+        mappings: mappings.iter().map(|mapping| mapping.parse().unwrap()).collect(),
+    }
+}
+
+fn allows(policy: &Policy, target: &str, method: &str, path: &str) -> bool {
+    let covers = |leave: Leave| leave.requests.is_empty() || leave.requests.iter().any(|some| some.cover(method, path));
+    policy.leave_for(&target.parse().unwrap()).is_some_and(covers)
+}
+
+#[test]
+fn a_pattern_matches_whole_labels_and_its_port() {
+    let some = policy(&["One.Test.", "*.many.test", "port.test:8443"], &[]);
+    for target in ["one.test:22", "ONE.test.:443", "a.many.test:1", "a.b.many.test:1", "port.test:8443"] {
+        assert!(allows(&some, target, "GET", "/") && !allows(&Policy::default(), target, "GET", "/"), "{target}");
+    }
+    for target in ["a.one.test:443", "one.test.evil.test:443", "many.test:1", "toomany.test:1", "port.test:443"] {
+        assert!(!allows(&some, target, "GET", "/"), "{target}");
+    }
+    assert!(!some.has_rule_for(&"data.evil.test".parse().unwrap()));
+}
+
+#[test]
+fn only_a_rule_that_names_it_admits_an_address_that_is_not_public() {
+    let inner = "0.0.0.0 0.1.2.3 127.0.0.1 127.255.0.9 10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 169.254.169.254 \
+        169.254.170.2 100.100.100.200 168.63.129.16 192.0.0.192 198.18.0.1 224.0.0.1 255.255.255.255 :: ::1 fe80::1 \
+        fc00::1 fd00:ec2::254 fec0::1 ff02::1 ::ffff:127.0.0.1 ::ffff:169.254.169.254 ::ffff:0:10.0.0.1 ::10.0.0.1 \
+        64:ff9b::a9fe:a9fe 64:ff9b:1::1 2002:7f00:1:: 2002:c0a8:101::1 2001::1 2001:db8::1";
+    let admits = |rules: &[&str], address: &str, port| {
+        policy(rules, &[]).admits(SocketAddr::new(address.parse().unwrap(), port), |_| false)
+    };
+    for address in inner.split(' ') {
+        assert!(!admits(&["*", "*.test", "inner.test"], address, 80), "{address}");
+        assert!(admits(&[address], address, 80), "{address}");
+    }
+    for address in
+        "1.1.1.1 172.15.255.255 172.32.0.0 100.128.0.0 2606:4700::1 ::ffff:8.8.8.8 64:ff9b::808:808".split(' ')
+    {
+        assert!(admits(&["*"], address, 80), "{address}");
+    }
+    assert!(admits(&["10.0.0.1:80"], "::ffff:10.0.0.1", 80) && !admits(&["10.0.0.1:80"], "10.0.0.1", 81));
+    assert!(!policy(&["*"], &[]).admits("1.1.1.1:80".parse().unwrap(), |_| true));
+}
+
+#[test]
+fn the_closest_rules_decide_and_narrow_ones_come_first() {
+    let rules = ["GET *", "open.test", "reg.test", "GET reg.test", "POST reg.test/audit", "GET *.mapped.test"];
+    let some = policy(&rules, &["db.test:1=127.0.0.1:2", "a.mapped.test:1=[::1]:2"]);
+    for (target, method, path, expected) in [
+        ("any.test:443", "HEAD", "/", true),
+        ("any.test:443", "PUT", "/", false),
+        ("open.test:443", "PUT", "/", true),
+        ("reg.test:443", "GET", "/@scope%2fname", true),
+        ("reg.test:443", "PUT", "/name", false),
+        ("reg.test:443", "POST", "/audit/quick", true),
+        ("reg.test:443", "POST", "/auditor", false),
+        ("db.test:1", "PUT", "/", true),
+        ("a.mapped.test:1", "PUT", "/", false),
+    ] {
+        assert_eq!(allows(&some, target, method, path), expected, "{method} {target}{path}");
+    }
+}
+
+#[test]
+fn no_spelling_climbs_out_of_a_prefix() {
+    let some = policy(&["a.test/v1/"], &[]);
+    for path in "/v1/../x /v1/.. /v1/%2e%2E/x /v1/.%2e%2fx /v1/..%5cx /v1/..;/x /v1/%252e%252e/x /v1/..%00/x /v2 //v1/"
+        .split(' ')
+    {
+        assert!(!allows(&some, "a.test:443", "GET", path), "{path}");
+    }
+    assert!(allows(&some, "a.test:443", "GET", "/v1/compare/a..b/100%25"));
+}
+
+#[test]
+fn a_mistake_names_its_cure() {
+    for (text, cure) in [
+        ("https://a.test", "leave out the scheme"),
+        ("a.test b.test", "one host to a rule"),
+        ("get a.test", "in capitals"),
+        ("a.*.test", "alone or first"),
+        ("*a.test", "alone or first"),
+        ("a.test:0", "from 1 to 65535"),
+        ("a.test/v1/*", "short prefix"),
+        ("10.0.0.0/8", "name each one"),
+        ("0x7f000001", "not a host name"),
+        ("127.1", "not a host name"),
+        ("", "not a host name"),
+    ] {
+        assert!(text.parse::<Rule>().unwrap_err().contains(cure), "{text}");
+    }
+    assert!("localhost:1=127.0.0.1:1".parse::<Mapping>().unwrap_err().contains("the VM itself"));
+    assert!("a.test=127.0.0.1:1".parse::<Mapping>().unwrap_err().contains("no port"));
+}

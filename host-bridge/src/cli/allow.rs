@@ -1,0 +1,56 @@
+//! `vmtool allow`.
+
+use std::error::Error;
+use std::path::Path;
+
+use vmtool_egress::rules::Rule;
+use vmtool_protocol::session::{AllowHost, Scope};
+
+use super::{Exit, print};
+use crate::serve::control::{self, Attached};
+use crate::serve::registry::Registry;
+use crate::user::User;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// As for --allow-host
+    #[arg(value_name = "HOST[:PORT]")]
+    host: Rule,
+    /// The live session [default: the one whose workspace holds this folder]
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
+    /// Allow it in this project's later sessions too
+    #[arg(long)]
+    always: bool,
+}
+
+pub async fn run(Arguments { host, session, always }: Arguments, user: User) -> Exit {
+    let registry = Registry::open(&user)?;
+    let id = match session {
+        Some(id) => id,
+        None => session_here(&registry).await?,
+    };
+    let scope = if always { Scope::Project } else { Scope::Session };
+    Attached::new(registry.connect(&id)?)?.0.allow_host(AllowHost { host: host.to_string(), scope }).await?;
+    print(&format!(
+        "Allowed {host} in session {id}{}.",
+        if always { ", and in this project from now on" } else { "" }
+    ))?;
+    Ok(0)
+}
+
+async fn session_here(registry: &Registry) -> Result<String, Box<dyn Error>> {
+    let here = std::env::current_dir()?;
+    let mut sessions = control::describe_all(registry).await;
+    sessions.retain(|info| here.starts_with(Path::new(&info.host_workspace)));
+    let ids: Vec<_> = sessions.into_iter().map(|info| info.id).collect();
+    match &ids[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(format!(
+            "no session is live in {}; name one with --session, or start one with --allow-host",
+            here.display()
+        )
+        .into()),
+        _ => Err(format!("several sessions are live here ({}); name one with --session", ids.join(", ")).into()),
+    }
+}

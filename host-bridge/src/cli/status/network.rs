@@ -1,0 +1,53 @@
+//! The network's part of the status. It reads no secret.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Serialize;
+use vmtool_egress::rules::{Mapping, Pattern, Rule};
+
+use crate::network::{NetworkError, remembered};
+use crate::settings::Settings;
+
+/// Programs read this: fields may only be added.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct NetworkStatus {
+    allow_hosts: Vec<Rule>,
+    /// Those that the user has allowed for this project, and the file that holds them.
+    remembered_hosts: Vec<Rule>,
+    remembered_in: PathBuf,
+    map_hosts: Vec<Mapping>,
+    secrets: BTreeMap<String, Vec<Pattern>>,
+    publish: Vec<String>,
+}
+
+fn joined(items: &[impl ToString]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+}
+
+impl NetworkStatus {
+    pub fn of(Settings { network, user, workspace, .. }: &Settings) -> Result<Self, NetworkError> {
+        Ok(Self {
+            allow_hosts: network.allow_hosts.clone(),
+            remembered_hosts: remembered::load(user, workspace)?,
+            remembered_in: remembered::file(user, workspace),
+            map_hosts: network.map_hosts.clone(),
+            secrets: network.secrets.iter().map(|(name, secret)| (name.clone(), secret.hosts.clone())).collect(),
+            publish: network.publish.iter().map(ToString::to_string).collect(),
+        })
+    }
+
+    pub fn rows(&self) -> Vec<String> {
+        let reachable = [
+            ("allowed".to_owned(), joined(&self.allow_hosts)),
+            (format!("allowed in {}", self.remembered_in.display()), joined(&self.remembered_hosts)),
+            ("mapped".to_owned(), joined(&self.map_hosts)),
+        ];
+        let none = reachable.iter().all(|(_, list)| list.is_empty()).then(|| "no host is allowed".to_owned());
+        let secrets = self.secrets.iter().map(|(name, hosts)| (format!("secret {name}"), joined(hosts)));
+        let lists = reachable.into_iter().chain(secrets).chain([("published".to_owned(), joined(&self.publish))]);
+        let rows = lists.filter(|(_, list)| !list.is_empty()).map(|(title, list)| format!("{title}: {list}"));
+        none.into_iter().chain(rows).collect()
+    }
+}

@@ -1,0 +1,56 @@
+//! What a session says of itself.
+
+use std::collections::BTreeMap;
+
+use vmtool_protocol::session::Info;
+use vmtool_vmm::control::Command as FileServer;
+
+use super::{Session, SessionError};
+use crate::host_side::{self, Kind};
+use crate::paths::GUEST_WORKSPACE;
+use crate::vm::{Vm, machine};
+
+impl Session {
+    /// Describes the session as it is, without waiting for a VM or starting one.
+    pub async fn info(&self) -> Info {
+        let vm = self.state.try_lock().ok().and_then(|state| state.vm.clone()).filter(|vm| vm.is_alive());
+        self.info_of(vm.as_deref()).await
+    }
+
+    pub async fn info_of(&self, vm: Option<&Vm>) -> Info {
+        let mut degraded = Vec::new();
+        if let Some(vm) = vm
+            && let Ok(report) = vm.ask_file_server(FileServer::TakeChanges { poll: false }).await
+        {
+            degraded.extend(
+                report
+                    .degraded
+                    .iter()
+                    .filter_map(|reason| Some(serde_json::to_value(reason).ok()?.as_str()?.to_owned())),
+            );
+        }
+        Info {
+            id: self.id.clone(),
+            pid: std::process::id(),
+            machine: machine::choose(&self.settings).as_ref().map_or("none", machine::name).to_owned(),
+            host_workspace: self.settings.workspace.to_string_lossy().into_owned(),
+            guest_workspace: GUEST_WORKSPACE.to_owned(),
+            shell: vm.map(|vm| vm.shell.clone()),
+            degraded,
+            allowed_hosts: self.network.allowed_hosts(),
+            published: self.network.ports.published(),
+            refused: self.refusals().approvable.iter().cloned().collect(),
+            // A client in Pi knows better which extensions have tools.
+            warnings: host_side::warnings(&self.settings)
+                .into_iter()
+                .filter(|warning| warning.kind != Kind::Extensions)
+                .map(|warning| warning.message)
+                .collect(),
+        }
+    }
+
+    /// The FUSE requests that the workspace's server has had, by kind.
+    pub async fn request_counts(&self) -> Result<BTreeMap<String, u64>, SessionError> {
+        Ok(self.ready().await?.ask_file_server(FileServer::CountRequests).await?.request_counts)
+    }
+}

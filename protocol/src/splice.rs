@@ -1,0 +1,20 @@
+//! Joins two streams, as both ends of a published port do.
+
+use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+
+const CHUNK: usize = 64 << 10;
+
+/// Returns when both directions have ended. One that fails does not cut the other short, which may hold a reply.
+pub async fn both_ways(client: impl AsyncRead + AsyncWrite, server: impl AsyncRead + AsyncWrite) {
+    let ((from_client, to_client), (from_server, to_server)) = (io::split(client), io::split(server));
+    let request = async {
+        carry(from_client, to_server).await.ok();
+        Ok(())
+    };
+    tokio::try_join!(request, carry(from_server, to_client)).ok();
+}
+
+async fn carry(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    let copied = io::copy_buf(&mut BufReader::with_capacity(CHUNK, from), &mut to).await;
+    copied.and(to.shutdown().await)
+}
