@@ -5,13 +5,17 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use rustix::process::DumpableBehavior;
+use rustix::process::{DumpableBehavior, Resource, Rlimit};
 
 use crate::bridge::Bridge;
 use crate::channel::Channel;
 use crate::control::{FromEgress, ToEgress};
 use crate::link;
 use crate::proxy::{Proxy, Tls};
+
+/// Each connection's buffers are bounded, but a guest that fills all those of HTTP/2 on every connection gets this far.
+/// It then loses its network, and the host nothing.
+const MAX_MEMORY: u64 = 1 << 30;
 
 /// `confine` must leave the process nothing but its descriptors. It runs before any secret or frame has arrived.
 pub fn main(confine: impl FnOnce() -> io::Result<()>) -> ExitCode {
@@ -26,6 +30,8 @@ pub fn main(confine: impl FnOnce() -> io::Result<()>) -> ExitCode {
         rustix::process::setsid()?;
         // No core file or debugger gets the secrets or the authority's key.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        let limit = rustix::process::getrlimit(Resource::Data).maximum.map_or(MAX_MEMORY, |hard| hard.min(MAX_MEMORY));
+        rustix::process::setrlimit(Resource::Data, Rlimit { current: Some(limit), maximum: Some(limit) })?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         confine()?;
         runtime.block_on(serve())

@@ -1,4 +1,4 @@
-"""Times workloads on vmtool's share and on virtiofsd, each against the own disk of the same guest."""
+"""Times workloads on vmtool's share and on virtiofsd, each against the own disk of the same guest, and the network."""
 
 import argparse
 import contextlib
@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import freshness
+import network
 from guests import VIRTIOFSD_MODES, Peer, Vmtool
 
 WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
+OTHER_TABLES = ("freshness", "network")
 FILES_PER_FOLDER = 15
 OLD_TIME = 1_600_000_000
 
@@ -88,8 +90,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="the median of so many counts (default: 3)")
     parser.add_argument("--cpus", type=int, default=1, help="processors of each guest (default: 1)")
     parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
-    parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd out")
-    parser.add_argument("--only", action="append", choices=(*WORKLOADS, "freshness"), help="run only this workload")
+    parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd and QEMU's networking out")
+    parser.add_argument("--only", action="append", choices=(*WORKLOADS, *OTHER_TABLES), help="run only this workload")
     options = parser.parse_args()
 
     # It keeps a descriptor for each file that the guest has seen.
@@ -102,11 +104,16 @@ def main() -> None:
         # Not in /tmp, which may be in RAM.
         work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=Path.home())))
         make_inputs(work, options.files, ("ours",) if options.no_peer else ("ours", *VIRTIOFSD_MODES))
-        ours = Vmtool(work / "ours", status["machine"], options.cpus)
+        servers = network.Servers(work, work / "ours/inputs/ca.pem")
+        cleanup.callback(servers.stop)
+        os.environ |= servers.environment
+        ours = Vmtool(work / "ours", status["machine"], options.cpus, servers.options)
         cleanup.callback(ours.stop)
         ours.sh("cp inputs/* /tmp")
         places = {"disk": Place(ours, "/tmp"), "ours": Place(ours, "/workspace")}
+        peer = None
         if not options.no_peer:
+            shutil.copy(work / "ours/inputs/ca.pem", work / "always/inputs")
             peer = Peer(work, kernel, ours, status["machine"])
             cleanup.callback(peer.stop)
             peer.sh("cp /always/inputs/* /tmp")
@@ -117,13 +124,15 @@ def main() -> None:
         how = "hardware virtualisation" if status["machine"] == "kvm" else "under emulation"
         print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
         print("| Workload | Own disk: ours, peer's | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
-        wanted = set(options.only or (*WORKLOADS, "freshness"))
+        wanted = set(options.only or (*WORKLOADS, *OTHER_TABLES))
         for workload in WORKLOADS:
             # Reading needs the file that writing leaves.
             if workload in wanted or (workload == "write-64M" and "read-64M" in wanted):
                 print(measure(workload, places, options.rounds, ours), flush=True)
         if "freshness" in wanted:
             print("\n" + freshness.table(ours, work / "ours"))
+        if "network" in wanted:
+            print("\n" + network.table(servers, ours, peer, options.rounds))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The two VMs of the benchmark: vmtool's, and plain QEMU with virtiofsd on the same kernel and processors."""
+"""The two VMs of the benchmark: vmtool's, and plain QEMU with virtiofsd and its user networking, on the same kernel and processors."""
 
 import base64
 import json
@@ -19,10 +19,10 @@ def start(command: list[str], **options: Any) -> subprocess.Popen[str]:
 
 
 class Vmtool:
-    def __init__(self, workspace: Path, backend: str, cpus: int) -> None:
+    def __init__(self, workspace: Path, backend: str, cpus: int, more_options: list[str]) -> None:
         self.cpus = cpus
         options = [f"--workspace={workspace}", f"--backend={backend}", f"--cpus={cpus}", f"--memory={MEMORY_MIB}"]
-        self.process = start([os.environ["VMTOOL_BIN"], "serve", "--root", *options])
+        self.process = start([os.environ["VMTOOL_BIN"], "serve", "--root", *options, *more_options])
 
     def call(self, method: str, params: dict[str, str]) -> tuple[Any, str]:
         print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}), file=self.process.stdin)
@@ -73,6 +73,7 @@ class Peer:
             "-kernel", str(kernel / "vmlinux"), "-initrd", str(self.make_initrd(work / "initrd", kernel)),
             "-append", like.emulator_option("-append") or "console=ttyS0 quiet panic=-1 reboot=t mitigations=off init_on_alloc=0",
             "-drive", f"id=disk,file={disk},format=raw,if=none,cache=unsafe", "-device", "virtio-blk-device,drive=disk",
+            "-netdev", "user,id=link,ipv6=off", "-device", "virtio-net-device,netdev=link",
             "-chardev", "stdio,id=commands", "-device", "virtio-serial-device", "-device", "virtconsole,chardev=commands",
         ]
         for tag in shares:

@@ -17,7 +17,10 @@ fn exec_carries_three_streams_and_the_exit_code_on_several_processors() {
 fn a_served_session_uses_every_device() {
     let project = Project::default();
     project.write("given", "host\n");
-    let mut session = project.serve(&["--root", "--memory", "4G"]);
+    let echo = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mapping = format!("echo.test:7={}", echo.local_addr().unwrap());
+    std::thread::spawn(move || echo.accept().and_then(|(stream, _)| std::io::copy(&mut &stream, &mut &stream)));
+    let mut session = project.serve(&["--root", "--memory", "4G", "--map-host", &mapping]);
     assert_eq!(session.call("info", json!({}))["machine"], setting("VMTOOL_TEST_BACKEND"));
     let boot_id = "cat /proc/sys/kernel/random/boot_id";
     assert_ne!(session.sh(boot_id), project.host(boot_id));
@@ -35,6 +38,8 @@ fn a_served_session_uses_every_device() {
     );
     session.sh("seq 400000 > /tmp/disk; sync; echo 3 > /proc/sys/vm/drop_caches");
     assert_eq!(session.sh("cat /tmp/disk"), project.host("seq 400000"));
+
+    session.allowed("exec 3<>/dev/tcp/echo.test/7; cat /tmp/disk >&3 & head -n 400000 <&3 | cmp - /tmp/disk");
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod lifecycle;
 mod machine;
 mod model;
 mod mounts;
+mod network;
 mod policy;
 mod processes;
 mod serve;

@@ -6,6 +6,7 @@
 // and may have:
 //   abortAfter  abort it once it has printed this
 //   confirms    answer yes to its dialogs
+//   selects     choose the option that starts so; without one, dismiss the dialog
 //   files       paths whose state on the host to report afterwards
 //   unordered   true sorts the lines; "subset" keeps only their count and the notice
 //   stable      mask what differs from run to run
@@ -29,6 +30,7 @@ let pi, exited;
 let serial = 0;
 let latestLog = "";
 let confirms = false;
+let selects;
 
 const sha256 = (bytes) => createHash("sha256").update(bytes).digest("hex");
 const mapStrings = (value, change) =>
@@ -146,6 +148,11 @@ const methods = {
       if (event.method === "confirm") {
         pi.stdin.write(`${JSON.stringify({ type: "extension_ui_response", id: event.id, confirmed: confirms })}\n`);
       }
+      if (event.method === "select") {
+        const value = event.options.find((option) => option.startsWith(selects));
+        const answer = value ? { value } : { cancelled: true };
+        pi.stdin.write(`${JSON.stringify({ type: "extension_ui_response", id: event.id, ...answer })}\n`);
+      }
       events.emit("event", event);
     });
     await whilePiLives(rpc({ type: "get_state" }));
@@ -160,6 +167,7 @@ const methods = {
         .replaceAll("{{LONE_SURROGATE}}", "\ud800"),
     );
     confirms = step.confirms === true;
+    selects = step.selects;
     const result = await whilePiLives(run(step));
     latestLog = result.details?.fullOutputPath ?? result.text?.match(LOG_PATH)?.at(-1) ?? latestLog;
     if (step.files) result.files = Object.fromEntries(step.files.map((file) => [file, hostState(file)]));

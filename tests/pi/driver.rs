@@ -172,6 +172,10 @@ impl Pi {
         self.ui("message")
     }
 
+    pub fn questions(&mut self) -> Vec<String> {
+        self.ui("title")
+    }
+
     pub fn footers(&mut self) -> Vec<String> {
         self.ui("statusText")
     }

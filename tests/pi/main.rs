@@ -8,6 +8,7 @@ mod failures;
 mod guard;
 mod install;
 mod isolation;
+mod network;
 mod parity;
 mod sessions;
 mod terminal;

@@ -1,12 +1,14 @@
 //! What the end-to-end tests share. `scripts/test` provides the settings, and runs them as an ordinary user.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod hosts;
 mod processes;
 mod project;
 mod session;
 
 use std::time::{Duration, Instant};
 
+pub use hosts::{Hosts, TOKEN};
 pub use processes::{descendants, is_alive, kill};
 pub use project::{Outcome, Project, run};
 pub use session::Session;

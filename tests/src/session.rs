@@ -104,7 +104,7 @@ impl Session {
         self.call(tool, arguments)["content"][0]["text"].as_str().unwrap().to_owned()
     }
 
-    /// Runs each script, which the guard must make fail, with a note that names `rule`.
+    /// Runs each script, which must fail, with a note that names `rule`.
     #[track_caller]
     pub fn denied(&mut self, rule: &str, scripts: &[&str]) {
         for script in scripts {

@@ -10,7 +10,7 @@ use hyper::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 pub use placeholder::placeholder_for;
 
 use crate::control::Secret;
-use scrubber::{Pair, Scrubber, replace};
+use scrubber::{Pair, Scrubber};
 
 /// Not cookies, the path or the body, which hosts store and show to others.
 const USUAL_HEADERS: &str = "authorization x-api-key api-key apikey x-api-token x-auth-token x-auth-key x-access-token \
@@ -61,6 +61,13 @@ fn reveal(bytes: &mut [u8], header: &HeaderName, secrets: &[Secret]) -> bool {
     let is_usual = USUAL_HEADERS.split(' ').any(|usual| header == usual);
     let fitting = secrets.iter().filter(|secret| is_usual || secret.headers.iter().any(|own| header == own.as_str()));
     fitting.fold(false, |any, secret| replace(bytes, secret.placeholder.as_bytes(), secret.value.as_bytes()) | any)
+}
+
+/// Replaces each `from` with `to`, of the same length, and says whether there was one.
+fn replace(bytes: &mut [u8], from: &[u8], to: &[u8]) -> bool {
+    let places: Vec<_> = memchr::memmem::find_iter(bytes, from).collect();
+    places.iter().for_each(|at| bytes[*at..][..to.len()].copy_from_slice(to));
+    !places.is_empty()
 }
 
 /// As it is, and as it looks inside base64 after any number of other bytes.

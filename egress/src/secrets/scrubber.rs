@@ -12,24 +12,17 @@ pub struct Pair {
 #[derive(Clone, Default)]
 pub struct Scrubber {
     pairs: Vec<Pair>,
-    /// The end of the stream so far, which may be the start of a secret.
+    /// The end of the stream as it came, which may be the start of a secret.
     tail: Vec<u8>,
-    /// How much of that has been released.
-    released: usize,
-}
-
-/// Replaces each `from` with `to`, of the same length, and says whether there was one.
-pub fn replace(bytes: &mut [u8], from: &[u8], to: &[u8]) -> bool {
-    let places: Vec<_> = memmem::find_iter(bytes, from).collect();
-    places.iter().for_each(|at| bytes[*at..][..to.len()].copy_from_slice(to));
-    !places.is_empty()
+    /// As much of its end as has not been released, with any secret that is whole in it replaced.
+    held: Vec<u8>,
 }
 
 impl Scrubber {
     pub fn new(mut pairs: Vec<Pair>) -> Self {
         pairs.retain(|pair| !pair.real.is_empty() && pair.real.len() == pair.fake.len());
-        // One may hold another.
-        pairs.sort_by_key(|pair| std::cmp::Reverse(pair.real.len()));
+        // One may hold another, and then has the last word.
+        pairs.sort_by_key(|pair| pair.real.len());
         Self { pairs, ..Self::default() }
     }
 
@@ -39,34 +32,39 @@ impl Scrubber {
 
     /// For bytes that are no part of the stream.
     pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
-        let mut bytes = bytes.to_vec();
+        let mut shown = bytes.to_vec();
+        self.cover(bytes, &mut shown);
+        shown
+    }
+
+    /// `shown` stands for the end of `original`.
+    fn cover(&self, original: &[u8], shown: &mut [u8]) {
+        let gone = original.len() - shown.len();
         for Pair { real, fake } in &self.pairs {
-            replace(&mut bytes, real, fake);
+            for at in memmem::find_iter(original, real) {
+                let rest = fake.get(gone.saturating_sub(at)..).unwrap_or_default();
+                shown[at.saturating_sub(gone)..][..rest.len()].copy_from_slice(rest);
+            }
         }
-        bytes
     }
 
     /// Takes the next bytes, and returns those that are safe to pass on.
     pub fn push(&mut self, next: &[u8]) -> Vec<u8> {
-        self.tail.extend(next);
-        let mut bytes = self.scrub(&self.tail);
-        let overlap = |Pair { real, .. }: &Pair| {
-            let end = &bytes[bytes.len().saturating_sub(real.len() - 1)..];
-            memchr::memchr_iter(real[0], end)
-                .map(|at| &end[at..])
-                .find(|start| real.starts_with(start))
-                .map(<[u8]>::len)
+        let (original, mut shown) = ([&self.tail, next].concat(), [&self.held, next].concat());
+        self.cover(&original, &mut shown);
+        let possible_start = |Pair { real, .. }: &Pair| {
+            let end = &original[original.len().saturating_sub(real.len() - 1)..];
+            memchr::memchr_iter(real[0], end).map(|at| &end[at..]).find(|start| real.starts_with(start))
         };
-        self.tail = bytes.split_off(bytes.len() - self.pairs.iter().filter_map(overlap).max().unwrap_or(0));
-        let passed_before = self.released.min(bytes.len());
-        self.released -= passed_before;
-        bytes.drain(..passed_before);
-        bytes
+        self.tail =
+            self.pairs.iter().filter_map(possible_start).max_by_key(|start| start.len()).unwrap_or_default().to_vec();
+        self.held = shown.split_off(shown.len().saturating_sub(self.tail.len()));
+        shown
     }
 
     /// How many bytes are held back.
     pub fn held(&self) -> usize {
-        self.tail.len() - self.released
+        self.held.len()
     }
 
     /// How much of a secret the guest would have if they were released, and did start one.
@@ -76,13 +74,12 @@ impl Scrubber {
 
     /// Gives them up. If they do start a secret, the rest of it is still replaced.
     pub fn release(&mut self) -> Vec<u8> {
-        let start = std::mem::replace(&mut self.released, self.tail.len());
-        self.tail[start..].to_vec()
+        std::mem::take(&mut self.held)
     }
 
-    /// What comes next is no continuation of what was released.
+    /// What comes next is no continuation of what came before, all of which must have been released.
     pub fn start_afresh(&mut self) {
-        (self.tail, self.released) = (Vec::new(), 0);
+        (self.tail, self.held) = Default::default();
     }
 }
 
@@ -103,6 +100,15 @@ mod tests {
             passed.extend(scrubber.release());
             assert_eq!(passed, b"abUVWXYZ UVWXYZUVWXYZ aba");
         }
+    }
+
+    #[test]
+    fn a_secret_that_starts_with_another_is_replaced_whole() {
+        let pairs = [("secret", "public"), ("secret-two", "other-text")];
+        let mut scrubber =
+            Scrubber::new(pairs.map(|(real, fake)| Pair { real: real.into(), fake: fake.into() }).into());
+        let passed: Vec<_> = b"secret-two secret-t!".chunks(1).flat_map(|byte| scrubber.push(byte)).collect();
+        assert_eq!(passed, b"other-text public-t!");
     }
 
     #[test]

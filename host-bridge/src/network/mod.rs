@@ -133,7 +133,7 @@ impl Network {
 
     /// Gives a command the placeholders, and the certificates.
     pub fn prepare(&self, env: &mut Environment) {
-        self.trust.announce_in(env);
+        self.trust.announce_in(env, &self.settings.user.env);
         self.secrets.disguise(env);
     }
 

@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use tokio::io::AsyncReadExt;
+use tokio::process::Child;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 use vmtool_egress::channel::{Channel, channel_pair, link_pair};
@@ -15,6 +16,7 @@ use super::Network;
 use crate::{helper, text};
 
 const MAX_LAST_WORDS: u64 = 1024;
+const STOPPED: &str = "the network's process has stopped";
 
 /// Dropping it ends the process.
 pub struct Egress {
@@ -28,32 +30,17 @@ impl Egress {
     pub async fn start(network: Arc<Network>) -> io::Result<(Self, OwnedFd)> {
         let ((channel, far_channel), (frames, far_frames)) = (channel_pair()?, link_pair()?);
         let mut command = tokio::process::Command::from(helper::ourselves(helper::EGRESS_ROLE));
-        let mut child =
+        let child =
             command.stdin(far_channel).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
         drop(command);
-        let mut errors = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?.take(MAX_LAST_WORDS);
-        let mut last_words = async move || {
-            let mut said = Vec::new();
-            child.start_kill().ok();
-            errors.read_to_end(&mut said).await.ok();
-            let status = child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-            format!(
-                "the network's process has stopped ({status}) {}",
-                text::excerpt(String::from_utf8_lossy(&said).trim())
-            )
-        };
         let channel = Channel::new(channel)?;
         let Ok(authority) = brief(&channel, &network, far_frames).await else {
-            return Err(io::Error::other(last_words().await));
+            return Err(io::Error::other(last_words(child).await.unwrap_or_else(|| STOPPED.to_owned())));
         };
         let authority = network.terminates_tls.then_some(authority);
         let serving = tokio::spawn(async move {
             serve(Arc::new(channel), &network).await;
-            let words = last_words().await;
-            // It also ends, without a word, when the VM does.
-            if !words.ends_with(' ') {
-                (network.notify)(&words);
-            }
+            last_words(child).await.inspect(|words| (network.notify)(words));
         });
         Ok((Self { serving: AbortOnDropHandle::new(serving), authority }, frames))
     }
@@ -61,6 +48,14 @@ impl Egress {
     pub fn is_alive(&self) -> bool {
         !self.serving.is_finished()
     }
+}
+
+/// Ends the process. It has nothing to say if it ended with the VM.
+async fn last_words(mut child: Child) -> Option<String> {
+    let (errors, mut said) = (child.stderr.take(), Vec::new());
+    child.kill().await.ok();
+    errors?.take(MAX_LAST_WORDS).read_to_end(&mut said).await.ok().filter(|count| *count > 0)?;
+    Some(format!("{STOPPED}: {}", text::excerpt(String::from_utf8_lossy(&said).trim())))
 }
 
 async fn brief(channel: &Channel, network: &Network, frames: OwnedFd) -> io::Result<Vec<u8>> {

@@ -29,8 +29,8 @@ const STORES_IN_JDK: [&str; 2] = ["lib/security/cacerts", "jre/lib/security/cace
 pub struct Trust {
     /// The host's store, in DER, by which the egress process verifies hosts. Empty if it terminates no TLS.
     pub roots: Vec<Vec<u8>>,
-    /// What the guest gets in place of the system's stores. Empty if those will do.
-    for_guest: BTreeSet<Vec<u8>>,
+    /// What the guest gets in place of the system's stores, unless those will do.
+    for_guest: Option<BTreeSet<Vec<u8>>>,
 }
 
 impl Trust {
@@ -47,22 +47,21 @@ impl Trust {
         let files = own_files.into_iter().chain(system).filter(|file| file.is_file());
         let more = files.flat_map(|file| rustls_native_certs::load_certs_from_paths(Some(file), None).certs);
         let for_guest = roots.iter().cloned().chain(more.map(|root| root.to_vec())).collect();
-        Self { roots: if terminates_tls { roots } else { Vec::new() }, for_guest }
+        Self { roots: if terminates_tls { roots } else { Vec::new() }, for_guest: Some(for_guest) }
     }
 
-    fn is_needed(&self) -> bool {
-        !self.for_guest.is_empty() || !self.roots.is_empty()
-    }
-
-    pub fn announce_in(&self, env: &mut Environment) {
-        env.extend(VARIABLES.split(' ').filter(|_| self.is_needed()).map(|name| (name.to_owned(), BUNDLE.to_owned())));
+    /// A file that the user has chosen for the guest, and not for the `host`, stays.
+    pub fn announce_in(&self, env: &mut Environment, host: &Environment) {
+        for name in VARIABLES.split(' ').filter(|_| self.for_guest.is_some()) {
+            if env.get(name).is_none_or(|file| host.get(name) == Some(file)) {
+                env.insert(name.to_owned(), BUNDLE.to_owned());
+            }
+        }
     }
 
     pub fn install(&self, authority: Option<&Vec<u8>>, settings: &Settings, plan: &Plan, setup: &mut Setup) {
-        if !self.is_needed() && authority.is_none() {
-            return;
-        }
-        let certificates: Vec<_> = authority.into_iter().chain(&self.for_guest).map(Vec::as_slice).collect();
+        let Some(of_host) = &self.for_guest else { return };
+        let certificates: Vec<_> = authority.into_iter().chain(of_host).map(Vec::as_slice).collect();
         let bundle: String = certificates.iter().copied().map(pem).collect();
         setup.files.push((BUNDLE.to_owned(), Bytes(bundle.into_bytes())));
         setup.files.push((JAVA_STORE.to_owned(), Bytes(java_key_store(&certificates))));

@@ -62,14 +62,7 @@ fn run() -> io::Result<()> {
 
     let shares = Shares::open(&spec)?;
     let file_systems = [shares.root.clone(), shares.mounts.clone()];
-    let parts = Parts {
-        kernel,
-        initrd,
-        disk,
-        file_systems,
-        vsock: Vsock::new(stream_offers)?,
-        frames,
-    };
+    let parts = Parts { kernel, initrd, disk, file_systems, vsock: Vsock::new(stream_offers)?, frames };
     let (mut qemu, kvm) = match &spec.machine {
         Machine::Qemu(program) => (Some(Qemu::start(program, &spec, parts)?), None),
         Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts).map_err(io::Error::other)?)),
