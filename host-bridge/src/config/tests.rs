@@ -89,7 +89,7 @@ fn only_a_file_that_is_really_missing_gives_the_default() {
 fn a_mistake_names_the_file_the_line_and_the_cure() {
     for (text, line, cure) in [
         ("root = true\nmemroy = 1\ncpus = 0", 2, "memory, disk"),
-        ("\n[network]\nx = 1", 2, "valid keys"),
+        ("\n[netwerk]\nx = 1", 2, "valid keys"),
         ("\nnetwork.x = 1", 2, "valid keys"),
         ("[env]\r\n\r\ncpus = 2", 3, "mode, allow, deny, set"),
         ("\nmemory = 2G", 2, "in quotes"),
