@@ -24,6 +24,7 @@ export interface Listener {
   notice(message: string): void;
   askHost(host: string): void;
   listening(port: number): void;
+  receipt(message: string, isWarning: boolean): void;
   end(cause: string): void;
 }
 
@@ -108,6 +109,9 @@ export class Connection {
       this.#listener.askHost(displayText(record(message.params).host));
     } else if (message.method === "listening") {
       this.#listener.listening(number(record(message.params).port));
+    } else if (message.method === "receipt") {
+      const receipt = record(message.params);
+      this.#listener.receipt(displayText(receipt.message), receipt.warning === true);
     } else if (message.error !== undefined) {
       const error = new Error(displayText(record(message.error).message));
       // With no id to go by, some call would wait for ever.

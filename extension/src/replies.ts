@@ -20,6 +20,16 @@ export interface Published {
   guestPort: number;
 }
 
+export interface Undoing {
+  calls: string[];
+  summary: string;
+  obstacles: string[];
+  obstacleCount: number;
+  /** The undo's own name, if it has been carried out. */
+  done?: string;
+  note: string;
+}
+
 export interface Image {
   data: string;
   mimeType: string;
@@ -93,6 +103,24 @@ export function parseInfo(reply: unknown): Info {
 export function parsePublished(reply: unknown): Published {
   const { hostPort, guestPort } = record(reply);
   return { hostPort: number(hostPort), guestPort: number(guestPort) };
+}
+
+export function parseUndoing(reply: unknown): Undoing {
+  const { calls, summary, obstacles, obstacleCount, done, note } = record(reply);
+  return {
+    calls: array(calls).map(displayText),
+    summary: displayText(summary),
+    obstacles: array(obstacles).map(displayText),
+    obstacleCount: number(obstacleCount),
+    done: done === null ? undefined : displayText(done),
+    note: displayText(note),
+  };
+}
+
+/** `text` is not yet safe to print. */
+export function parseDiff(reply: unknown): { call: string; text: string; remarks: string[] } {
+  const { call, text, remarks } = record(reply);
+  return { call: displayText(call ?? ""), text: string(text), remarks: array(remarks).map(displayText) };
 }
 
 export function parseToolReply(reply: unknown): ToolReply {

@@ -15,6 +15,7 @@ export interface Observer {
   notice(message: string): void;
   askHost(host: string): Promise<Scope>;
   listening(port: number): void;
+  receipt(message: string, isWarning: boolean): void;
 }
 
 const RESTART_NOTE = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone.]";
@@ -31,6 +32,8 @@ export class Sandbox {
   #lastQuestion = Promise.resolve();
   /** The guest's latest new server. */
   lastListening?: number;
+  /** The time of the message that the next session is forked from. */
+  forkedAt?: number;
 
   constructor(workspace: string) {
     this.workspace = workspace;
@@ -102,6 +105,7 @@ export class Sandbox {
         this.lastListening = port;
         this.#observer?.listening(port);
       },
+      receipt: (message, isWarning) => this.#observer?.receipt(message, isWarning),
       end: (cause) => this.#disconnected(cause),
     };
     this.#connection = new Connection(serveCommand(this.workspace), listener, this.#observer?.hasUser ?? false);

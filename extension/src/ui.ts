@@ -2,6 +2,7 @@
 
 import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
 import { allow } from "./approval.ts";
+import { showDiff, undo } from "./history.ts";
 import { hostWarnings } from "./host-side.ts";
 import { allowHost, announcePort, askHost, describePublished, publish } from "./network.ts";
 import type { Machine } from "./replies.ts";
@@ -10,7 +11,7 @@ import type { Session } from "./session.ts";
 
 export const COMMAND = "vmtool";
 
-const VERBS = "allow [PATH], allow-host HOST, publish [PORT]";
+const VERBS = "undo [CALL], diff [CALL], allow [PATH], allow-host HOST, publish [PORT]";
 const MACHINES: Record<Machine, string> = { kvm: "kvm", qemu: "qemu (emulated)" };
 const STATES = { ...MACHINES, starting: "starting", down: "no VM" };
 
@@ -19,6 +20,7 @@ export function observerFor({ ui, hasUI }: ExtensionContext): Observer {
     hasUser: hasUI,
     askHost: (host) => askHost(ui, host),
     listening: (port) => announcePort(ui, port),
+    receipt: (message, isWarning) => ui.notify(`vmtool: ${message}`, isWarning ? "warning" : "info"),
     state: (state) => ui.setStatus("vmtool", `vmtool: ${STATES[state]}`),
     notice: (message) => (hasUI ? ui.notify(message, "warning") : console.error(message)),
   };
@@ -31,6 +33,8 @@ export function registerCommand(pi: ExtensionAPI, session: Session): void {
       const { ui } = ctx;
       try {
         const [, verb, rest = ""] = /^\s*(\S*)\s*(.*?)\s*$/s.exec(words) ?? [];
+        if (verb === "undo") return await undo(pi, session.sandbox(ctx), { to: rest || undefined }, ctx);
+        if (verb === "diff") return await showDiff(session.sandbox(ctx), rest, ctx);
         if (verb === "allow") return await allow(session.sandbox(ctx), rest, ctx);
         if (verb === "allow-host") return await allowHost(session.sandbox(ctx), rest, ui);
         if (verb === "publish") return await publish(session.sandbox(ctx), rest, ui);

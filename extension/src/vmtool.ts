@@ -6,6 +6,7 @@
 import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
 import { skillAndDocPaths } from "./cited-paths.ts";
 import { registerFileTools } from "./file-tools.ts";
+import { registerRewinding } from "./history.ts";
 import { hostWarnings } from "./host-side.ts";
 import { describeSandbox } from "./prompt.ts";
 import { Session } from "./session.ts";
@@ -46,6 +47,7 @@ function register(pi: ExtensionAPI, session: Session): void {
   registerFileTools(pi, session);
   registerShell(pi, session);
   registerCommand(pi, session);
+  registerRewinding(pi, session);
   pi.on("before_agent_start", (event, ctx) => {
     describeSandbox(event.systemPromptOptions);
     const prompt = event.messageType === "user" ? event.prompt : "";

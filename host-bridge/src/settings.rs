@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::config::{Backend, Config, GuardConfig, Mount, NetworkConfig, Size};
+use crate::config::{Backend, Config, GuardConfig, Mount, NetworkConfig, Size, UndoConfig};
 use crate::env::EnvPolicy;
 use crate::host_tools;
 use crate::paths::{GUEST_WORKSPACE, PathMap};
@@ -55,6 +55,7 @@ pub struct Settings {
     pub guard: GuardConfig,
     pub policy: Policy,
     pub network: NetworkConfig,
+    pub undo: UndoConfig,
     /// What the user should know about their config.
     pub notices: Vec<String>,
 }
@@ -102,6 +103,7 @@ impl Settings {
             guard: config.guard,
             policy: Policy::new(config.policy)?,
             network: config.network,
+            undo: config.undo,
             notices: Vec::new(),
             workspace,
             user,

@@ -43,6 +43,11 @@ pub fn excerpt(text: &str) -> String {
     format!("{}...{}", &line[..line.floor_char_boundary(half)], &line[line.ceil_char_boundary(line.len() - half)..])
 }
 
+/// Such as `1 file` or `2 files`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// The same JSON, on one line, with what serde leaves bare escaped too.
 pub fn escape_in_json(json: &str) -> String {
     escape_unsafe(json, |character| format!("\\u{:04x}", u32::from(character)))

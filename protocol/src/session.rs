@@ -138,6 +138,15 @@ pub enum Prompt {
         /// Its port.
         port: u16,
     },
+    /// A call has changed files.
+    Receipt {
+        /// As `vmtool undo` and `vmtool diff` take it.
+        call: String,
+        /// One line for the user.
+        message: String,
+        /// Whether it flags a file, or that the call cannot be undone.
+        warning: bool,
+    },
 }
 
 impl Prompt {
@@ -146,6 +155,7 @@ impl Prompt {
         match self {
             Self::AskHost { .. } => "askHost",
             Self::Listening { .. } => "listening",
+            Self::Receipt { .. } => "receipt",
         }
     }
 }

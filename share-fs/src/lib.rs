@@ -1,11 +1,13 @@
 //! A FUSE server over host folders, for a guest that is not trusted.
 //!
 //! [`Server`] decodes requests; `tree` carries them out beneath each share; [`Layer`]s decide what a share shows and
-//! what may change in it, and `guard` what the host must be kept safe from. The guest caches every answer for
+//! what may change in it, and `guard` what the host must be kept safe from. The [`journal`] saves what each change destroys.
+//! The guest caches every answer for
 //! ever, and [`Server::take_changes`] says what to refresh.
 
 mod guard;
 mod host;
+pub mod journal;
 mod layer;
 mod name;
 mod server;

@@ -79,7 +79,7 @@ fn rummage(guest: &mut Guest, folder: u64) -> bool {
             guest.send(opcode::RENAME, folder, &[folder.as_bytes(), names]).ok();
         }
     }
-    guest.server.close_writers();
+    guest.server.settle();
     guest.send(opcode::RMDIR, folder, &[b"new\0"]).ok();
     make_folder(guest, folder, "new").is_ok()
 }

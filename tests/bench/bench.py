@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import freshness
+import journal
 import network
 from guests import VIRTIOFSD_MODES, Peer, Vmtool
 
 WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
-OTHER_TABLES = ("freshness", "network")
+OTHER_TABLES = ("freshness", "journal", "network")
 FILES_PER_FOLDER = 15
 OLD_TIME = 1_600_000_000
 
@@ -106,7 +107,7 @@ def main() -> None:
         make_inputs(work, options.files, ("ours",) if options.no_peer else ("ours", *VIRTIOFSD_MODES))
         servers = network.Servers(work, work / "ours/inputs/ca.pem")
         cleanup.callback(servers.stop)
-        os.environ |= servers.environment
+        os.environ |= servers.environment | {"XDG_STATE_HOME": str(work / "state")}
         ours = Vmtool(work / "ours", status["machine"], options.cpus, servers.options)
         cleanup.callback(ours.stop)
         ours.sh("cp inputs/* /tmp")
@@ -123,14 +124,21 @@ def main() -> None:
 
         how = "hardware virtualisation" if status["machine"] == "kvm" else "under emulation"
         print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
-        print("| Workload | Own disk: ours, peer's | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
         wanted = set(options.only or (*WORKLOADS, *OTHER_TABLES))
+        if wanted.intersection(WORKLOADS):
+            print("| Workload | Own disk: ours, peer's | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
         for workload in WORKLOADS:
             # Reading needs the file that writing leaves.
             if workload in wanted or (workload == "write-64M" and "read-64M" in wanted):
                 print(measure(workload, places, options.rounds, ours), flush=True)
         if "freshness" in wanted:
             print("\n" + freshness.table(ours, work / "ours"))
+        if "journal" in wanted:
+            shutil.copytree(work / "ours/inputs", work / "unjournalled/inputs")
+            unjournalled = Vmtool(work / "unjournalled", status["machine"], options.cpus, ["--no-undo"])
+            cleanup.callback(unjournalled.stop)
+            unjournalled.sh("cp inputs/* /tmp")
+            print("\n" + journal.table(ours, unjournalled, options.rounds), flush=True)
         if "network" in wanted:
             print("\n" + network.table(servers, ours, peer, options.rounds))
 

@@ -23,4 +23,5 @@ mod serve;
 mod slow;
 mod toolchains;
 mod tools;
+mod undo;
 mod workspace;

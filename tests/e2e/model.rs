@@ -5,10 +5,10 @@ use vmtool_tests::Project;
 const VIEW: &str = "find . -printf '%p %y %m %s %n %T@ %l\\n' | LC_ALL=C sort; grep -ra '' . | LC_ALL=C sort; for p in {a,b,c}{,/a,/b,/c}; do if [ -e $p ]; then echo $p; fi; done";
 
 /// SplitMix64, so that a seed names the same run for ever.
-struct Random(u64);
+pub struct Random(pub u64);
 
 impl Random {
-    fn below(&mut self, bound: u64) -> u64 {
+    pub fn below(&mut self, bound: u64) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -16,14 +16,14 @@ impl Random {
     }
 
     /// From so few names that operations keep meeting each other's results.
-    fn path(&mut self) -> String {
+    pub fn path(&mut self) -> String {
         (0..=self.below(5) / 2)
             .map(|_| ["a", "b", "c"][usize::try_from(self.below(3)).unwrap()])
             .collect::<Vec<_>>()
             .join("/")
     }
 
-    fn operation(&mut self) -> String {
+    pub fn operation(&mut self) -> String {
         let (path, other, number) = (self.path(), self.path(), self.below(900) + 100);
         match self.below(14) {
             0 | 1 => format!("echo {number} > {path}"),

@@ -12,3 +12,4 @@ mod network;
 mod parity;
 mod sessions;
 mod terminal;
+mod undo;

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use vmtool_share_fs::journal::{Owner, Trouble};
 use vmtool_share_fs::{Change, Degraded, Denial, ListAhead, ReplayGroups, Rules};
 
 use crate::passing;
@@ -77,6 +78,16 @@ pub struct Spec {
     pub replay_groups: ReplayGroups,
     /// Its network device.
     pub link: Link,
+    /// Where the changes to `mounts` are journalled, if they are.
+    pub journal: Option<JournalSpec>,
+}
+
+/// See [`vmtool_share_fs::Server::keep_journal`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "described there")]
+pub struct JournalSpec {
+    pub folder: PathBuf,
+    pub budget: u64,
 }
 
 /// What the network device tells the guest of itself.
@@ -133,6 +144,8 @@ pub enum Command {
     },
     /// Close the files that the guest has written, and report what it was refused.
     EndCall,
+    /// Journal further changes as this call's, and report on those so far.
+    HandOver(Owner),
     /// Let the guest change this guarded host path in one call.
     Approve(PathBuf),
     /// Report the counts of requests.
@@ -150,6 +163,8 @@ pub struct Report {
     pub list_ahead: Option<ListAhead>,
     /// What the guard has refused.
     pub denials: Vec<Denial>,
+    /// What the journal has met.
+    pub journal: Trouble,
     /// Set if `root` no longer is as the guest saw it.
     pub outdated_root: Option<OutdatedRoot>,
     /// Why changes are found the slow way.

@@ -1,5 +1,6 @@
 //! A session's audit log: JSON Lines in our state folder, which only the user can read.
 
+mod reading;
 pub mod record;
 
 use std::fs::File;
@@ -15,6 +16,7 @@ use serde_json::Value;
 use crate::env::Redactor;
 use crate::user::{User, make_private_folder};
 use crate::vm::Notify;
+pub use reading::{logs_of, time_of_call};
 use record::{Event, Record, Refusal, VERSION};
 
 /// Of a text that is no command, such as a file's content, only so many bytes are kept.
@@ -43,7 +45,9 @@ struct State {
 /// A call under way. Its result is written when it is dropped.
 pub struct Entry<'a> {
     log: &'a AuditLog,
-    call: u64,
+    pub call: u64,
+    /// What the call is, in a few words.
+    pub label: String,
     start: Instant,
     redactor: Redactor,
     pub outcome: &'static str,
@@ -90,10 +94,13 @@ impl AuditLog {
     pub fn begin(&self, tool: &str, mut arguments: Value, redactor: Redactor) -> Entry<'_> {
         let call = self.calls.fetch_add(1, Ordering::Relaxed);
         clean(&mut arguments, &redactor, MAX_TEXT);
+        let subject = arguments["command"].as_str().or(arguments["path"].as_str()).unwrap_or_default();
+        let label = format!("{tool} {}", crate::text::excerpt(subject));
         self.write(Event::Call { call, tool: tool.to_owned(), arguments });
         Entry {
             log: self,
             call,
+            label,
             start: Instant::now(),
             redactor,
             outcome: "failed",

@@ -2,16 +2,20 @@
 
 mod allow;
 mod approve;
+mod diff;
 mod exec;
+mod gc;
 mod log;
 mod options;
 mod pi;
 mod setup;
 mod status;
 mod tool;
+mod undo;
+mod workspace;
 
 use std::error::Error;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -57,8 +61,14 @@ enum Command {
     Pi(pi::Arguments),
     /// Register the extension with Pi, so that plain `pi` uses a VM too
     InstallExtension,
-    /// Show a session's calls, and what was denied in them
+    /// Show the latest calls, with what each changed and was denied
     Log(log::Arguments),
+    /// Show what a call changed, line by line
+    Diff(diff::Arguments),
+    /// Put the files back as they were before a call
+    Undo(undo::Arguments),
+    /// Drop what undo journals hold beyond their limits
+    Gc(gc::Arguments),
     /// Let a live session's VM connect to a host
     Allow(allow::Arguments),
     /// Let this project's .vmtool.toml loosen the rules
@@ -107,6 +117,9 @@ fn run(command: Command) -> Exit {
             Command::Pi(arguments) => pi::start(arguments, user),
             Command::InstallExtension => pi::install(user),
             Command::Log(arguments) => log::run(arguments, user),
+            Command::Diff(arguments) => diff::run(arguments, user),
+            Command::Undo(arguments) => undo::run(arguments, user).await,
+            Command::Gc(arguments) => gc::run(arguments, user),
             Command::Allow(arguments) => allow::run(arguments, user).await,
             Command::Approve(arguments) => approve::run(arguments, user),
         }
@@ -125,6 +138,17 @@ fn tell(message: &str) {
 fn print(text: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
         .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}
+
+/// Asks on the terminal. `instead` is what to do before passing `--yes`, where there is none.
+fn agrees(question: &str, instead: &str) -> io::Result<bool> {
+    if !io::stdin().is_terminal() {
+        return Err(io::Error::other(format!("there is no terminal to ask on; {instead}, then pass --yes")));
+    }
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
 fn throw_away_session(options: Options, user: User) -> Result<Session, Box<dyn Error>> {

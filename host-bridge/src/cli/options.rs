@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use vmtool_egress::rules::{Mapping, Rule};
 
-use crate::config::{self, Backend, Config, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size};
+use crate::config::{
+    self, Backend, Config, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size, UndoConfig,
+};
 use crate::kernel::KernelError;
 use crate::settings::{Settings, find_workspace};
 use crate::user::User;
 
 /// The flags that are settled when a VM starts, and so cannot go with `--session`.
-pub const FIXED_AT_START: [&str; 15] = [
+pub const FIXED_AT_START: [&str; 16] = [
     "workspace",
     "force_workspace",
     "backend",
@@ -28,6 +30,7 @@ pub const FIXED_AT_START: [&str; 15] = [
     "map_hosts",
     "secrets",
     "publish",
+    "no_undo",
 ];
 
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -85,6 +88,9 @@ pub struct Options {
     /// Reach a server in the VM from the host's loopback; the host's port 0 takes any free one
     #[arg(long, value_name = "[HOST_PORT:]GUEST_PORT")]
     publish: Vec<Publication>,
+    /// Keep no journal, so that these calls cannot be undone
+    #[arg(long)]
+    no_undo: bool,
 }
 
 fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
@@ -107,8 +113,12 @@ impl Options {
         Ok(settings)
     }
 
-    /// Lays the flags over the project's file, and that over the user's.
-    fn lay_over_config(self, user: User) -> Result<Settings, Box<dyn Error>> {
+    pub fn for_workspace(workspace: PathBuf) -> Self {
+        Self { workspace: Some(workspace), ..Self::default() }
+    }
+
+    /// The project's file laid over the user's, and what the user should know about that.
+    pub fn layered_config(&self, user: &User) -> Result<(Config, Vec<String>), Box<dyn Error>> {
         let (mut file, mut notices) = (Config::load(&user.config_file(), &user.home)?, Vec::new());
         let workspace = find_workspace(self.workspace.as_deref().or(file.workspace.as_deref()))?;
         if let Some(project) = ProjectFile::load(&workspace, &user.home)? {
@@ -122,6 +132,12 @@ impl Options {
             }
             file = project.lay_over(file, is_approved);
         }
+        Ok((file, notices))
+    }
+
+    /// Lays the flags over the config files.
+    fn lay_over_config(self, user: User) -> Result<Settings, Box<dyn Error>> {
+        let (file, notices) = self.layered_config(&user)?;
         let mut network = file.network.with(NetworkConfig {
             allow_hosts: self.allow_hosts,
             map_hosts: self.map_hosts,
@@ -147,6 +163,7 @@ impl Options {
             mounts: [file.mounts, self.mounts].concat(),
             policy: PolicyConfig { allow_tools: self.allow_tools.or(file.policy.allow_tools), ..file.policy },
             network,
+            undo: UndoConfig { enabled: self.no_undo.then_some(false).or(file.undo.enabled), ..file.undo },
             ..file
         };
         Ok(Settings { notices, ..Settings::resolve(user, config, &self.env)? })
@@ -159,6 +176,7 @@ impl Options {
             ("root", self.root),
             ("read-only", self.read_only),
             ("strict-sync", self.strict_sync),
+            ("no-undo", self.no_undo),
         ];
         let mut values = vec![
             ("backend", self.backend.and_then(|backend| Some(backend.to_possible_value()?.get_name().to_owned()))),

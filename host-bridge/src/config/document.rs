@@ -10,12 +10,13 @@ use toml::de::{DeTable, DeValue};
 
 use super::network::{parse_network, parse_secrets};
 use super::rules::{parse_guard, parse_policy};
+use super::undo::parse_undo;
 use super::{Backend, Config, EnvConfig, EnvMode, Mount, parse_cpus, parse_disk, parse_memory, parse_timeout};
 use crate::env::is_valid_name;
 
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, mounts, toolchains, env, guard, policy, network, secrets";
+    strict-sync, mounts, toolchains, env, guard, policy, network, secrets, undo";
 const ENV_KEYS: &str = "mode, allow, deny, set";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const ENV_MODES: [(&str, EnvMode); 2] = [("denylist", EnvMode::Denylist), ("allowlist", EnvMode::Allowlist)];
@@ -56,6 +57,7 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, Mistake> {
             "guard" => config.guard = parse_guard(&entry)?,
             "policy" => config.policy = parse_policy(&entry)?,
             "network" => parse_network(&entry, &mut config.network)?,
+            "undo" => config.undo = parse_undo(&entry)?,
             "secrets" => config.network.secrets = parse_secrets(&entry, home)?,
             key => return Err(entry.mistake(format!("unknown key `{key}`; the valid keys are {KEYS}"))),
         }
@@ -136,7 +138,7 @@ impl<'a> Entry<'a> {
         self.value.as_str()
     }
 
-    fn boolean(&self) -> Result<bool, Mistake> {
+    pub fn boolean(&self) -> Result<bool, Mistake> {
         self.value.as_bool().ok_or_else(|| self.must_be("true or false, without quotes"))
     }
 

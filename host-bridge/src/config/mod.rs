@@ -11,6 +11,7 @@ mod rules;
 mod size;
 #[cfg(test)]
 mod tests;
+mod undo;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ pub use project::ProjectFile;
 pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 use serde::{Deserialize, Serialize};
 pub use size::Size;
+pub use undo::UndoConfig;
 
 const MAX_CPUS: u8 = 64;
 const MIN_MEMORY: Size = Size::from_mib(128);
@@ -101,6 +103,8 @@ pub struct Config {
     pub policy: PolicyConfig,
     /// Where the guest may connect, and with which secrets.
     pub network: NetworkConfig,
+    /// What is kept to undo calls with.
+    pub undo: UndoConfig,
 }
 
 /// The `[env]` table. Patterns ignore case, and `*` stands for any text.

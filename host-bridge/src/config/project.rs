@@ -54,6 +54,7 @@ impl ProjectFile {
             ("network.map-hosts", !all.network.map_hosts.is_empty()),
             ("network.publish", !all.network.publish.is_empty()),
             ("secrets", !all.network.secrets.is_empty()),
+            ("undo", all.undo != tight.undo),
         ];
         differences.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
     }
@@ -112,6 +113,7 @@ impl ProjectFile {
                 deny_paths: [user.policy.deny_paths, own.policy.deny_paths].concat(),
             },
             network: user.network.with(own.network),
+            undo: user.undo.with(own.undo),
         }
     }
 }
@@ -157,12 +159,12 @@ mod tests {
              [env]\nmode = 'denylist'\nallow = ['*']\nset = { A = 'b' }\n\
              [guard]\nallow-write = ['*']\nallow-read = ['*']\nallow-git-config = ['core.*']\n\
              [network]\nallow-hosts = ['GET *']\nmap-hosts = ['a.test:1=127.0.0.1:1']\npublish = [1]\n\
-             [secrets.A]\nhosts = ['a.test']\ncommand = ['id']\n\
+             [undo]\nenabled = false\n[secrets.A]\nhosts = ['a.test']\ncommand = ['id']\n\
              [policy]\nallow-tools = ['read', 'bash']",
         )
         .unwrap();
         assert_eq!(file.lay_over(strict.clone(), false), strict);
-        assert_eq!(file.loosening_keys().len(), 19);
+        assert_eq!(file.loosening_keys().len(), 20);
         let approved = file.lay_over(strict, true);
         assert_eq!(
             (approved.read_only, approved.mounts.len(), approved.guard.allow_read),
@@ -190,6 +192,7 @@ mod tests {
             ("[secrets.A]\nhosts = ['*']", "name its hosts"),
             ("[secrets.A]\nfile = '/a'", "has no hosts"),
             ("[secrets.A]\nfile = '/a'\ncommand = ['b']", "one source"),
+            ("[undo]\nmax-age = 3", "such as \"14d\""),
             ("[secrets]\nA = 'made-up'", "write [secrets.A]"),
             ("[policy]\nallow-tools = ['cat']", "the tools are read, write"),
             ("\"a\\nvmtool: \\u001b[2J\" = 1", "unknown key `a\\nvmtool: \\u{1b}[2J`"),

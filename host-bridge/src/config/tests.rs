@@ -40,6 +40,7 @@ fn every_key_is_read_despite_bom_and_crlf() {
         RUST_LOG = "debug"
     "#;
     let expected = Config {
+        undo: UndoConfig::default(),
         network: NetworkConfig::default(),
         read_only: Some(true),
         strict_sync: Some(false),
@@ -90,7 +91,7 @@ fn a_mistake_names_the_file_the_line_and_the_cure() {
     for (text, line, cure) in [
         ("root = true\nmemroy = 1\ncpus = 0", 2, "memory, disk"),
         ("\n[netwerk]\nx = 1", 2, "valid keys"),
-        ("\nnetwork.x = 1", 2, "valid keys"),
+        ("\nnetwerk.x = 1", 2, "valid keys"),
         ("[env]\r\n\r\ncpus = 2", 3, "mode, allow, deny, set"),
         ("\nmemory = 2G", 2, "in quotes"),
         ("root = true\nroot = false", 2, "duplicate"),

@@ -51,7 +51,10 @@ impl Network {
     async fn resolves(&self, host: Host) -> bool {
         let (objection, may_look_up) = {
             let gate = lock(&self.gate);
-            (gate.objection_to_name(&host), gate.policy.has_rule_for(&host) && !gate.policy.maps(&host))
+            (
+                gate.objection_to_name(&host, self.prompts.has_user()),
+                gate.policy.has_rule_for(&host) && !gate.policy.maps(&host),
+            )
         };
         if let Some(cause) = objection {
             self.record(Refusal { subject: host.to_string(), cause });
@@ -77,13 +80,13 @@ impl Network {
 
     async fn get_leave(&self, target: &Target) -> Result<Leave, Cause> {
         loop {
-            let verdict = lock(&self.gate).judge(target);
+            let verdict = lock(&self.gate).judge(target, self.prompts.has_user());
             match verdict {
                 Verdict::Allow(leave) => return Ok(leave),
                 Verdict::Refuse(cause) => return Err(cause),
                 Verdict::Wait { answered, is_new } => {
                     if is_new {
-                        self.prompt(Prompt::AskHost { host: target.to_string() });
+                        self.prompts.send(Prompt::AskHost { host: target.to_string() });
                     }
                     if tokio::time::timeout(ANSWER_PATIENCE, answered.cancelled()).await.is_err() {
                         lock(&self.gate).settle(&target.clone().into(), Scope::Dismissed);

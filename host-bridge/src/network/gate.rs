@@ -20,7 +20,6 @@ pub struct Gate {
     dismissed: BTreeSet<Target>,
     /// Each with the signal that it has been answered.
     questions: BTreeMap<Target, CancellationToken>,
-    pub has_user: bool,
 }
 
 pub enum Verdict {
@@ -41,22 +40,21 @@ impl Gate {
             declined: BTreeSet::new(),
             dismissed: BTreeSet::new(),
             questions: BTreeMap::new(),
-            has_user: false,
         }
     }
 
     /// Why no connection to this name could come about, if so.
-    pub fn objection_to_name(&self, name: &Host) -> Option<Cause> {
+    pub fn objection_to_name(&self, name: &Host, has_user: bool) -> Option<Cause> {
         if self.policy.has_rule_for(name) || self.policy.maps(name) {
             None
         } else if self.declined.iter().any(|target| target.host == *name) {
             Some(Cause::Declined)
         } else {
-            (!self.has_user).then_some(Cause::NotAllowed)
+            (!has_user).then_some(Cause::NotAllowed)
         }
     }
 
-    pub fn judge(&mut self, target: &Target) -> Verdict {
+    pub fn judge(&mut self, target: &Target, has_user: bool) -> Verdict {
         if let Some(leave) = self.policy.leave_for(target) {
             return Verdict::Allow(leave);
         }
@@ -65,9 +63,7 @@ impl Gate {
             Host::Address(address) if !is_public(address) => Cause::NotPublic(address),
             _ if self.declined.contains(target) => Cause::Declined,
             _ if self.dismissed.contains(target) => Cause::Unanswered,
-            _ if self.questions.contains_key(target)
-                || (self.has_user && self.questions.len() < MAX_OPEN_QUESTIONS) =>
-            {
+            _ if self.questions.contains_key(target) || (has_user && self.questions.len() < MAX_OPEN_QUESTIONS) => {
                 let is_new = !self.questions.contains_key(target);
                 return Verdict::Wait { answered: self.questions.entry(target.clone()).or_default().clone(), is_new };
             }
@@ -108,12 +104,8 @@ impl Gate {
 mod tests {
     use super::*;
 
-    fn gate_with_user() -> Gate {
-        Gate { has_user: true, ..Gate::new(Policy::default()) }
-    }
-
     fn verdict(gate: &mut Gate, target: &str) -> String {
-        match gate.judge(&target.parse().unwrap()) {
+        match gate.judge(&target.parse().unwrap(), true) {
             Verdict::Allow(_) => "allow".to_owned(),
             Verdict::Refuse(cause) => format!("{cause:?}"),
             Verdict::Wait { is_new, .. } => if is_new { "ask" } else { "wait" }.to_owned(),
@@ -122,7 +114,7 @@ mod tests {
 
     #[test]
     fn each_answer_lasts_as_long_as_it_says() {
-        let mut gate = gate_with_user();
+        let mut gate = Gate::new(Policy::default());
         let cases = [
             ("a.test:1", Scope::Once, "allow", "ask"),
             ("b.test:1", Scope::Session, "allow", "allow"),
@@ -140,10 +132,11 @@ mod tests {
 
     #[test]
     fn nobody_is_asked_about_an_inner_address_or_a_flood() {
-        let mut gate = gate_with_user();
+        let mut gate = Gate::new(Policy::default());
         assert_eq!(verdict(&mut gate, "169.254.169.254:80"), "NotPublic(169.254.169.254)");
         let asked = (1..99).filter(|port| verdict(&mut gate, &format!("a.test:{port}")) == "ask").count();
         assert_eq!(asked, MAX_OPEN_QUESTIONS);
-        assert_eq!(verdict(&mut Gate::new(Policy::default()), "a.test:1"), "NotAllowed");
+        let unattended = Gate::new(Policy::default()).judge(&"a.test:1".parse().unwrap(), false);
+        assert!(matches!(unattended, Verdict::Refuse(Cause::NotAllowed)));
     }
 }

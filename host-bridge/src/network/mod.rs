@@ -12,17 +12,17 @@ mod trust;
 mod upstream_proxy;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tokio::sync::mpsc;
 use vmtool_egress::rules::{Policy, Rule};
 use vmtool_protocol::guest::Environment;
-use vmtool_protocol::session::{Prompt, Scope};
+use vmtool_protocol::session::Scope;
 
 pub use process::Egress;
 
 use crate::audit::AuditLog;
 use crate::audit::record::Event;
+use crate::prompts::Prompts;
 use crate::settings::Settings;
 use crate::vm::Notify;
 use gate::Gate;
@@ -61,7 +61,7 @@ pub struct Network {
     terminates_tls: bool,
     resolver: dial::Resolver,
     proxies: UpstreamProxies,
-    user: OnceLock<mpsc::UnboundedSender<Prompt>>,
+    pub prompts: Arc<Prompts>,
     refused: Mutex<Refused>,
 }
 
@@ -87,7 +87,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Network {
-    pub fn new(settings: Arc<Settings>, audit: Arc<AuditLog>, notify: Notify) -> Result<Self, NetworkError> {
+    pub fn new(
+        settings: Arc<Settings>,
+        audit: Arc<AuditLog>,
+        prompts: Arc<Prompts>,
+        notify: Notify,
+    ) -> Result<Self, NetworkError> {
         let config = &settings.network;
         let rules = [config.allow_hosts.clone(), remembered::load(&settings.user, &settings.workspace)?].concat();
         let terminates_tls = !config.secrets.is_empty() || rules.iter().any(|rule| rule.requests.is_some());
@@ -107,7 +112,7 @@ impl Network {
             trust: Trust::load(&settings, terminates_tls),
             proxies: UpstreamProxies::new(&settings.user.env),
             resolver: Default::default(),
-            user: OnceLock::new(),
+            prompts,
             refused: Mutex::default(),
             terminates_tls,
             ports,
@@ -115,20 +120,6 @@ impl Network {
             audit,
             notify,
         })
-    }
-
-    /// From now on someone is there to be asked and told.
-    pub fn attach_user(&self, prompts: mpsc::UnboundedSender<Prompt>) {
-        self.user.set(prompts).ok();
-        lock(&self.gate).has_user = true;
-    }
-
-    pub fn has_user(&self) -> bool {
-        self.user.get().is_some()
-    }
-
-    pub fn prompt(&self, prompt: Prompt) {
-        self.user.get().map(|user| user.send(prompt));
     }
 
     /// Gives a command the placeholders, and the certificates.

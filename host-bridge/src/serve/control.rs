@@ -4,6 +4,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -74,6 +75,14 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
     module
         .register_method("allowHost", |params, calls, _| calls.allow_host(params.one()?))
         .map_err(io::Error::other)?;
+    let tell_model = |(workspace, note): (PathBuf, String), session: &Session| {
+        if workspace == session.settings.workspace {
+            session.journalling.tell_model(note);
+        }
+    };
+    module
+        .register_method("tellModel", move |params, calls, _| params.one().map(|told| tell_model(told, &calls.session)))
+        .map_err(io::Error::other)?;
 
     let (reader, writer) = socket.into_split();
     let running = server::serve(module, reader, Outbox::start(writer).0).await;
@@ -124,6 +133,11 @@ impl Attached {
 
     pub async fn allow_host(&self, word: AllowHost) -> Result<(), ControlError> {
         self.request("allowHost", json!(word)).await
+    }
+
+    /// With its next result, if the session is of `workspace` and can be reached.
+    pub async fn tell_model(&self, workspace: &Path, note: &str) {
+        tokio::time::timeout(SESSION_PATIENCE, self.request::<()>("tellModel", json!([workspace, note]))).await.ok();
     }
 
     pub async fn call_tool(&self, tool: ToolCall) -> Result<ToolResult, ControlError> {

@@ -38,8 +38,7 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
             return Err(failure(format!("there is no protocol version 0; ask for {VERSION}")));
         }
         if interactive {
-            let (prompts, waiting) = mpsc::unbounded_channel();
-            calls.session.network.attach_user(prompts);
+            let waiting = calls.session.prompts.attach();
             tokio::spawn(
                 calls.connection.clone().run_until_cancelled_owned(send_prompts(waiting, for_prompts.clone())),
             );
@@ -82,6 +81,7 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
     module.register_async_method("unstable/requestCounts", |_, calls, _| async move {
         calls.serve(|_| calls.session.request_counts()).await
     })?;
+    super::history::register(&mut module)?;
     Ok(module)
 }
 

@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod control;
+mod history;
 mod methods;
 pub mod registry;
 

@@ -8,6 +8,7 @@ use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, Ending, Environment, Program, Streams};
 
+use super::lease::Reach;
 use super::{Audience, Session, SessionError};
 use crate::vm::{GRACE, VmError, new_call};
 
@@ -70,11 +71,10 @@ impl Session {
         if let Err(blocked) = self.settings.policy.check_command(&mentions) {
             return Ok(Outcome { ending: Ending::Exited(BLOCKED), notes: vec![Self::block(&blocked, &mut entry)] });
         }
-        let Some(mut lease) = self.lease(&mentions, cancel).await? else {
+        let Some(lease) = self.lease(&entry, Reach::Runs, &mentions, cancel).await? else {
             entry.outcome = "aborted";
             return Ok(Outcome { ending: Ending::Aborted, notes: Vec::new() });
         };
-        lease.network = Some(self.network.begin_command());
         let vm = &lease.vm;
         let offer_if = async |wanted: bool| {
             if wanted { vm.offer_stream().await.map(Some).map_err(VmError::from) } else { Ok(None) }

@@ -6,6 +6,8 @@ mod approval;
 mod command;
 mod exposed;
 mod info;
+mod journalling;
+mod lease;
 mod pulse;
 mod refusals;
 mod tools;
@@ -13,8 +15,7 @@ mod tools;
 use std::sync::{Arc, MutexGuard, PoisonError};
 
 use tokio::sync::Mutex;
-use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{Environment, Shortages};
+use vmtool_protocol::guest::Environment;
 use vmtool_vmm::control::Command as FileServer;
 
 pub use command::{Command, Outcome, Sink, Stdio};
@@ -22,13 +23,15 @@ pub use command::{Command, Outcome, Sink, Stdio};
 use crate::audit::record::Event;
 use crate::audit::{AuditLog, Entry};
 use crate::env::Redactor;
-use crate::network::{self, Network, NetworkError};
+use crate::network::{Network, NetworkError};
 use crate::paths::GUEST_WORKSPACE;
 use crate::policy::Blocked;
 use crate::probes::{self, Finding, ProbeError};
+use crate::prompts::Prompts;
 use crate::settings::Settings;
 use crate::vm::{BootError, Notify, Vm, VmError};
 use exposed::Exposed;
+use journalling::Journalling;
 use refusals::{Audience, Refusals};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -63,6 +66,8 @@ pub struct Session {
     mutation_turn: Mutex<()>,
     pub exposed: Exposed,
     pub network: Arc<Network>,
+    pub prompts: Arc<Prompts>,
+    pub journalling: Journalling,
     audit: Arc<AuditLog>,
     refusals: std::sync::Mutex<Refusals>,
 }
@@ -88,15 +93,6 @@ impl State {
     }
 }
 
-/// A VM that is up to date, for one call.
-struct Lease<'s> {
-    vm: Arc<Vm>,
-    notes: Vec<String>,
-    refusals_before: u64,
-    /// Only a command uses the network.
-    network: Option<network::Use<'s>>,
-}
-
 impl Session {
     pub fn new(settings: Settings, notify: Notify) -> Result<Self, NetworkError> {
         let mut random = [0; 4];
@@ -112,8 +108,11 @@ impl Session {
             settings.workspace.to_string_lossy().into_owned(),
             notify.clone(),
         ));
+        let prompts = Arc::<Prompts>::default();
         Ok(Self {
-            network: Arc::new(Network::new(settings.clone(), audit.clone(), notify.clone())?),
+            network: Arc::new(Network::new(settings.clone(), audit.clone(), prompts.clone(), notify.clone())?),
+            prompts,
+            journalling: Journalling::default(),
             audit,
             refusals: Default::default(),
             id,
@@ -178,54 +177,6 @@ impl Session {
         (!shown.covers(&now)).then(|| "The repository around the workspace has new files".to_owned())
     }
 
-    /// `None` if the call is cancelled while it waits. `mentions` is the call's text, in which exposed paths are sought.
-    async fn lease(&self, mentions: &str, cancel: &CancellationToken) -> Result<Option<Lease<'_>>, SessionError> {
-        let lease = async {
-            let mut state = self.state.lock().await;
-            let vm = self.ready_in(&mut state).await?;
-            Ok::<_, SessionError>(Lease {
-                vm,
-                notes: std::mem::take(&mut state.notes),
-                refusals_before: self.refusals().mark(),
-                network: None,
-            })
-        };
-        let Some(mut lease) = cancel.run_until_cancelled(lease).await.transpose()? else { return Ok(None) };
-        lease.notes.extend(self.exposed.copy_mentioned(&self.settings, &lease.vm, mentions, cancel).await);
-        Ok(Some(lease))
-    }
-
-    /// Ends a call that may have written, and returns its notes.
-    async fn conclude(
-        &self,
-        lease: Lease<'_>,
-        shortages: Shortages,
-        audience: Audience,
-        entry: &mut Entry<'_>,
-    ) -> Vec<String> {
-        let Lease { vm, mut notes, refusals_before, network } = lease;
-        if shortages.processes {
-            notes.push("[vmtool: out of processes: the command that had started most was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.]".to_owned());
-        }
-        if shortages.memory {
-            notes.push(format!(
-                "[vmtool: out of memory: a process of this command was killed, as the VM has only {}. The user can raise that with --memory, or `memory` in vmtool's config.]",
-                self.settings.memory
-            ));
-        }
-        // If this fails the VM has gone, and its files are closed anyway.
-        let report = vm.ask_file_server(FileServer::EndCall).await.unwrap_or_default();
-        let denials = self.refusals().collect(report.denials, refusals_before, audience);
-        for denial in &denials {
-            entry.add_denial(&refusals::name_of(denial.rule), Some(&denial.path), denial.detail.as_deref());
-        }
-        if audience != Audience::Search {
-            notes.extend(refusals::notes(&denials, &self.settings.workspace));
-        }
-        notes.extend(network::refusal::notes(&network.map(network::Use::end).unwrap_or_default()));
-        notes
-    }
-
     /// Logs a call that the policy keeps from running, and returns its note.
     fn block(blocked: &Blocked, entry: &mut Entry<'_>) -> String {
         entry.outcome = "blocked";
@@ -277,5 +228,7 @@ impl Session {
         if let Some(vm) = self.state.try_lock().ok().and_then(|mut state| state.vm.take()) {
             vm.shut_down().await;
         }
+        self.journalling.chores.close();
+        self.journalling.chores.wait().await;
     }
 }

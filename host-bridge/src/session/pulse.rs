@@ -16,11 +16,11 @@ pub async fn keep(vm: Weak<Vm>, network: Arc<Network>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let Some(agent) = vm.upgrade().map(|vm| vm.agent.clone()) else { return };
-        let Ok(listening) = agent.pulse(SystemTime::now(), network.has_user()).await else { return };
+        let Ok(listening) = agent.pulse(SystemTime::now(), network.prompts.has_user()).await else { return };
         network
             .ports
             .newly_listening(listening)
             .into_iter()
-            .for_each(|port| network.prompt(Prompt::Listening { port }));
+            .for_each(|port| network.prompts.send(Prompt::Listening { port }));
     }
 }

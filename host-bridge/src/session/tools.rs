@@ -5,6 +5,7 @@ use vmtool_protocol::guest::{AgentClient, Environment, Finished};
 use vmtool_protocol::tool::{BashArgs, ToolCall, ToolResult};
 
 use super::command::BLOCKED;
+use super::lease::Reach;
 use super::{Audience, Session, SessionError};
 use crate::audit::Entry;
 use crate::vm::new_call;
@@ -60,10 +61,14 @@ impl Session {
         }
         let is_mutation = matches!(tool, ToolCall::Write(_) | ToolCall::Edit(_));
         let _turn = if is_mutation { cancel.run_until_cancelled(self.mutation_turn.lock()).await } else { None };
-        let Some(mut lease) = self.lease(&mentions, cancel).await? else {
+        let reach = match tool {
+            ToolCall::Bash(_) => Reach::Runs,
+            _ if is_mutation => Reach::Writes,
+            _ => Reach::Reads,
+        };
+        let Some(lease) = self.lease(entry, reach, &mentions, cancel).await? else {
             return Ok(ToolResult::error("Operation aborted"));
         };
-        lease.network = matches!(tool, ToolCall::Bash(_)).then(|| self.network.begin_command());
 
         let (agent, call, name) = (&lease.vm.agent, new_call(), tool.name());
         let request = async {

@@ -10,12 +10,13 @@ use vmtool_protocol::guest::AgentClient;
 use vmtool_protocol::setup::{CONTROL_PORT, MOUNTS_TAG, ROOT_TAG, Setup, replay_group};
 use vmtool_protocol::{client, frame};
 use vmtool_share_fs::ReplayGroups;
-use vmtool_vmm::control::{FileSystem, Files, Link, Machine, Spec};
+use vmtool_vmm::control::{FileSystem, Files, JournalSpec, Link, Machine, Spec};
 use vmtool_vmm::passing;
 
 use super::coherence::Coherence;
 use super::process::VmmProcess;
 use super::{Vm, disk, initrd, into_tokio, machine, new_call};
+use crate::journal::Store;
 use crate::kernel::{Kernel, KernelError};
 use crate::network::{Egress, Network};
 use crate::plan::Plan;
@@ -117,7 +118,20 @@ fn prepare(
             drop_pages: replay_group::DROP_PAGES,
         },
         link: Link { mac: GUEST_MAC, mtu: MTU },
+        journal: prepare_journal(settings, &plan, notify),
         machine,
     };
     Ok((spec, files, plan))
+}
+
+/// A state folder that cannot be used at all does not keep the user from working, but they are told.
+fn prepare_journal(settings: &Settings, plan: &Plan, notify: &dyn Fn(&str)) -> Option<JournalSpec> {
+    let mut roots = plan.shares.iter().filter(|share| share.writable).map(|share| share.path.clone()).peekable();
+    roots.peek().filter(|_| settings.undo.is_enabled())?;
+    let (store, limits) = (Store::of(&settings.user, &settings.workspace), settings.undo.limits());
+    if let Err(error) = store.prepare(roots, limits) {
+        notify(&format!("this session's calls cannot be undone: {}", crate::text::describe(&error)));
+        return None;
+    }
+    Some(JournalSpec { folder: store.steps(), budget: limits.max_bytes })
 }

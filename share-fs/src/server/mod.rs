@@ -19,6 +19,7 @@ use zerocopy::{FromBytes, IntoBytes};
 pub use replay::ReplayGroups;
 
 use crate::guard::Guard;
+use crate::journal::{Owner, Recorder, Trouble};
 use crate::name::Name;
 use crate::tree::{NewEntry, Tree};
 use crate::wire::{self, InHeader, OutHeader, init_flag, opcode};
@@ -104,9 +105,26 @@ impl Server {
         self.tree.guard().map(Guard::end_call).unwrap_or_default()
     }
 
-    /// Closes the files that are open for writing; they are opened again when needed.
-    pub fn close_writers(&mut self) {
+    /// From now on saves what each change destroys, in the folder `journal`, up to `budget` bytes for one call.
+    pub fn keep_journal(&mut self, journal: &Path, budget: u64, owner: Owner) -> std::io::Result<()> {
+        Recorder::new(journal, budget, owner, None).map(|recorder| *self.tree.journal() = Some(recorder))
+    }
+
+    /// Makes further changes `owner`'s, and says what the journal has met since the last time.
+    pub fn hand_over(&mut self, owner: Owner) -> Trouble {
+        self.tree.journal().as_mut().map(|journal| journal.hand_over(owner)).unwrap_or_default()
+    }
+
+    /// Completes the journal's step, as the guest has gone.
+    pub fn end_step(&mut self) {
+        self.tree.journal().iter_mut().for_each(|journal| journal.end_step(true));
+    }
+
+    /// To be called at short intervals. Closes the files that are open for writing, which are opened again when needed,
+    /// and brings the journal up to date.
+    pub fn settle(&mut self) {
         self.tree.close_writers();
+        self.tree.journal().iter_mut().for_each(Recorder::tick);
     }
 
     /// Why changes are, or were, found by comparison.

@@ -22,6 +22,7 @@ impl Tree {
     }
 
     pub(super) fn attr(&mut self, stat: &Stat) -> wire::Attr {
+        let is_adopted = self.journal.as_ref().is_some_and(|journal| journal.has_adopted(stat.identity));
         wire::Attr {
             ino: self.inode_number(stat.identity.device, stat.identity.inode),
             size: stat.stamp.size,
@@ -33,7 +34,7 @@ impl Tree {
             mtime_nanos: stat.stamp.modified.1,
             ctime_nanos: stat.stamp.changed.1,
             mode: stat.mode,
-            nlink: stat.links,
+            nlink: stat.links.saturating_sub(is_adopted.into()),
             uid: stat.uid,
             gid: stat.gid,
             block_size: stat.block_size,
@@ -65,6 +66,7 @@ impl Tree {
             }
         }
         self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
+            tree.save_before_changing(id, &file, has(set::SIZE).then_some(wanted.size))?;
             if has(set::UID | set::GID) {
                 let id_of = |bit, raw| (has(bit) && raw != u32::MAX).then_some(raw);
                 let (uid, gid) =

@@ -248,6 +248,7 @@ impl Tree {
                 if let Some(guard) = &mut self.guard {
                     guard.note_own_change(&now);
                 }
+                self.journal.iter_mut().for_each(|journal| journal.note_changed(&now));
             }
         }
     }

@@ -11,7 +11,7 @@ use super::descriptors::Pin;
 use super::watcher::Own;
 use super::{NodeId, Tree};
 use crate::guard::{Modification, Oversight};
-use crate::{Request, Result};
+use crate::{Request, Result, journal};
 
 impl Tree {
     pub fn read(&mut self, id: NodeId, read: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
@@ -22,41 +22,52 @@ impl Tree {
     /// Writes the next `size` bytes of `request`, at the end if there is no `offset`.
     pub fn write(&mut self, id: NodeId, offset: Option<u64>, size: usize, request: &mut impl Request) -> Result<usize> {
         if self.oversight(id)? != Oversight::EachByte {
-            return self.change_content(id, Modification::Unseen, |file| request.write_to_file(file, offset, size));
+            return self
+                .change_content(id, offset, Modification::Unseen, |file| request.write_to_file(file, offset, size));
         }
         // In its own memory, the guest could change them once they have been judged.
         let mut bytes = vec![0; size];
         request.read_exact(&mut bytes).map_err(errno_of)?;
         let how = Modification::Write { offset, bytes: &bytes };
-        self.change_content(id, how, |file| (&bytes[..]).write_to_file(file, offset, size))
+        self.change_content(id, offset, how, |file| (&bytes[..]).write_to_file(file, offset, size))
     }
 
     /// `EOPNOTSUPP` makes a program fall back to plain writes, which can be judged.
-    fn change_unseen(&mut self, id: NodeId, write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
+    fn change_unseen(
+        &mut self,
+        id: NodeId,
+        from: u64,
+        write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
+    ) -> Result<usize> {
         if self.oversight(id)? == Oversight::EachByte {
             return Err(Errno::OPNOTSUPP);
         }
-        self.change_content(id, Modification::Unseen, write)
+        self.change_content(id, Some(from), Modification::Unseen, write)
     }
 
+    /// `from` is the first byte that changes; without one, the file only grows.
     fn change_content(
         &mut self,
         id: NodeId,
+        from: Option<u64>,
         how: Modification<'_>,
         write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
     ) -> Result<usize> {
         let file = self.writer(id, how)?;
-        self.as_own(Own { nodes: &[id], ..Own::default() }, |_| write(file.as_fd()).map_err(errno_of))
+        self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
+            tree.save_before_changing(id, &file, Some(from.unwrap_or(journal::THE_END)))?;
+            write(file.as_fd()).map_err(errno_of)
+        })
     }
 
     pub fn allocate(&mut self, id: NodeId, mode: u32, offset: u64, length: u64) -> Result<()> {
         let mode = FallocateFlags::from_bits(mode).ok_or(Errno::OPNOTSUPP)?;
-        self.change_unseen(id, |file| Ok(fs::fallocate(file, mode, offset, length).map(|()| 0)?)).map(drop)
+        self.change_unseen(id, offset, |file| Ok(fs::fallocate(file, mode, offset, length).map(|()| 0)?)).map(drop)
     }
 
     pub fn copy(&mut self, mut from: (NodeId, u64), mut to: (NodeId, u64), length: usize) -> Result<usize> {
         let source = self.reader(from.0)?;
-        self.change_unseen(to.0, |target| {
+        self.change_unseen(to.0, to.1, |target| {
             Ok(fs::copy_file_range(source, Some(&mut from.1), target, Some(&mut to.1), length)?)
         })
     }

@@ -9,9 +9,12 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::descriptors::Pin;
+use super::journalling::Inspected;
 use super::watcher::Own;
 use super::{Located, NodeId, Tree};
 use crate::guard::{Edit, Oversight};
+use crate::host::ProcFds;
+use crate::journal::{Intent, Subject};
 use crate::name::Name;
 use crate::{Operation, Result, host, wire};
 
@@ -92,8 +95,12 @@ impl Tree {
         self.ask_guard(folder.share, Edit::Create { path: &path, kind, target })?;
         self.make_room_for_writer();
         let own = Own { entries: &[(parent, name)], ..Own::default() };
-        let writer = self.as_own(own, |_| make(&folder, name.as_os_str(), &new)).map_err(taken_means_stale)?;
+        let intent = Some(Intent::Create { path: &path, is_folder: kind == FileType::Directory });
+        let made =
+            self.as_own(own, |tree| tree.journalled(&[&folder], intent, |_| make(&folder, name.as_os_str(), &new)));
+        let writer = made.map_err(taken_means_stale)?;
         let entry = self.lookup_in(&folder, name)?;
+        self.note_created(entry.id, writer.as_ref())?;
         self.nodes.get_mut(entry.id)?.mode_set_by_guest = true;
         // Not by name: the host could have replaced the new file already.
         let stat = match &writer {
@@ -125,8 +132,10 @@ impl Tree {
             (self.shares[source.share].share.path.join(&source.path), self.host_path(&folder, name.as_os_str()));
         self.ask_guard(folder.share, Edit::Link { from: &from, to: &to })?;
         let own = Own { entries: &[(parent, name)], nodes: &[id], ..Own::default() };
-        self.as_own(own, |tree| tree.proc_fds.link(&source.file, &folder.file, name.as_os_str()))
-            .map_err(taken_means_stale)?;
+        let intent =
+            Intent::Link { source: Subject { path: &from, file: source.file.as_fd(), stat: &source.stat }, path: &to };
+        let link = |proc_fds: &ProcFds| proc_fds.link(&source.file, &folder.file, name.as_os_str());
+        self.as_own(own, |tree| tree.journalled(&[&folder], Some(intent), link)).map_err(taken_means_stale)?;
         self.lookup_in(&folder, name)
     }
 
@@ -136,7 +145,11 @@ impl Tree {
         self.ask_guard(folder.share, Edit::Remove(&self.host_path(&folder, name.as_os_str())))?;
         let victim = self.pin_before_unlink(parent, name);
         let own = Own { entries: &[(parent, name)], nodes: victim.as_slice(), ..Own::default() };
-        self.as_own(own, |_| fs::unlinkat(&folder.file, name.as_os_str(), flags))?;
+        let present = self.inspect(&folder, name.as_os_str())?;
+        let intent = present.as_ref().map(|present| Intent::Remove(present.subject()));
+        self.as_own(own, |tree| {
+            tree.journalled(&[&folder], intent, |_| fs::unlinkat(&folder.file, name.as_os_str(), flags))
+        })?;
         self.note_unlinked(parent, name);
         Ok(())
     }
@@ -157,7 +170,13 @@ impl Tree {
         let victim = self.pin_before_unlink(to.0, to.1);
         let moved: Vec<_> = self.nodes.child(from.0, from.1).into_iter().chain(victim).collect();
         let own = Own { entries: &[from, to], nodes: &moved, ..Own::default() };
-        self.as_own(own, |_| fs::renameat_with(&source.file, old_name, &target.file, new_name, flags))?;
+        let present = (self.inspect(&source, old_name)?, self.inspect(&target, new_name)?);
+        let [old, new] = [&present.0, &present.1].map(|present| present.as_ref().map(Inspected::subject));
+        // Between two names of one file, a rename does nothing.
+        let old = old.filter(|old| new.is_none_or(|new| new.stat.identity != old.stat.identity));
+        let intent = old.map(|old| Intent::Rename { source: old, to: &new_path, target: new, is_exchange });
+        let rename = |_: &ProcFds| fs::renameat_with(&source.file, old_name, &target.file, new_name, flags);
+        self.as_own(own, |tree| tree.journalled(&[&source, &target], intent, rename))?;
 
         let moved = self.nodes.detach(from.0, from.1);
         match victim {

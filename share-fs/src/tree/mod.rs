@@ -10,6 +10,7 @@ mod data;
 mod descriptors;
 mod entries;
 mod guarding;
+mod journalling;
 mod listing;
 mod nodes;
 mod stat_walk;
@@ -32,6 +33,7 @@ pub use watcher::Degraded;
 
 use crate::guard::{Guard, Root};
 use crate::host::{self, ProcFds, Stat};
+use crate::journal::Recorder;
 use crate::{Layer, Operation, Options, Result, Rules};
 use descriptors::{Descriptors, Pin};
 use nodes::Nodes;
@@ -98,6 +100,7 @@ pub(crate) struct Tree {
     descriptors: Descriptors,
     watcher: Watcher,
     guard: Option<Guard>,
+    journal: Option<Recorder>,
     stat_walk: StatWalk,
     proc_fds: ProcFds,
     /// Host devices in the order first seen; see `attributes`.
@@ -113,6 +116,7 @@ impl Tree {
             descriptors: Descriptors::new(options.descriptor_budget),
             watcher: Watcher::new(options.watch_budget, options.strict),
             guard: None,
+            journal: None,
             stat_walk: StatWalk::default(),
             proc_fds: ProcFds::open().map_err(|errno| failed(Path::new("/proc/self/fd"), errno))?,
             devices: Vec::new(),
@@ -168,7 +172,9 @@ impl Tree {
         if self.descriptors.writer(id).is_some() {
             self.close_writers_of(&[id]);
         }
+        let identity = self.nodes.get(id).map(|node| node.identity);
         if self.nodes.release(id, lookups) {
+            self.journal.iter_mut().zip(identity).for_each(|(journal, identity)| journal.forget(identity));
             self.descriptors.unpin(id);
             self.watcher.unwatch(id);
         }

@@ -54,7 +54,7 @@ pub fn fuse_requests(input: &[u8]) {
             28 | 29 => host.swap(input.pick(&["d", "d/e"])),
             _ => {
                 trace(format_args!("end of a call"));
-                guest.server.close_writers();
+                guest.server.settle();
                 guest.server.end_call();
                 guest.server.take_changes(input.below(2) == 1);
                 guest.server.suggest_listing();

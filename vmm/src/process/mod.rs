@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::sync::mpsc;
 
 use crate::confine;
-use crate::control::{Files, Machine, Spec};
+use crate::control::{Files, Machine, ShareSpec, Spec};
 use crate::kvm::KvmMachine;
 use crate::qemu::Qemu;
 use crate::virtio::fs::Fs;
@@ -67,7 +67,12 @@ fn run() -> io::Result<()> {
         Machine::Qemu(program) => (Some(Qemu::start(program, &spec, parts)?), None),
         Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts).map_err(io::Error::other)?)),
     };
-    let all_shares: Vec<_> = spec.root.shares.iter().chain(&spec.mounts.shares).collect();
+    let journal = spec.journal.as_ref().map(|journal| ShareSpec {
+        path: journal.folder.clone(),
+        writable: true,
+        ..ShareSpec::default()
+    });
+    let all_shares: Vec<_> = spec.root.shares.iter().chain(&spec.mounts.shares).chain(&journal).collect();
     confine::confine_vmm(&all_shares, qemu.as_ref().map(|qemu| &qemu.child))?;
 
     let (sender, ended) = mpsc::channel();
@@ -75,7 +80,7 @@ fn run() -> io::Result<()> {
     qemu.as_mut().map(|qemu| qemu.serve(&ending)).transpose()?;
     kvm.map(|machine| machine.run(&ending)).transpose()?;
     // A large workspace takes a while, during which the end of the bridge must still be noticed.
-    let mounts = shares.mounts.clone();
+    let (mounts, to_retire) = (shares.mounts.clone(), shares.mounts.clone());
     std::thread::Builder::new().name("guard".to_owned()).spawn(move || mounts.server().prepare_guard())?;
     ending.spawn("control", move || {
         for line in lines {
@@ -90,5 +95,6 @@ fn run() -> io::Result<()> {
     if let Some(mut qemu) = qemu {
         qemu.child.kill().and_then(|()| qemu.child.wait())?;
     }
+    to_retire.retire();
     outcome
 }

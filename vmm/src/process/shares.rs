@@ -5,9 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit};
+use vmtool_share_fs::journal::Owner;
 use vmtool_share_fs::{Change, ChangeKind, Layer, Options, ReadOnly, Server, Share, View};
 
-use crate::control::{Command, FileSystem, Machine, OutdatedRoot, Report, ShareSpec, Spec};
+use crate::control::{Command, FileSystem, JournalSpec, Machine, OutdatedRoot, Report, ShareSpec, Spec};
 use crate::virtio::fs::Fs;
 
 /// More would only pin more of the host's kernel memory.
@@ -45,10 +46,12 @@ impl Shares {
         } else {
             Duration::ZERO
         };
-        Ok(Self {
-            root: device(&spec.root, options(descriptors / 4, false), patience)?,
-            mounts: device(&spec.mounts, options(descriptors / 4 * 3, true), patience)?,
-        })
+        let mounts = device(&spec.mounts, options(descriptors / 4 * 3, true), patience)?;
+        if let Some(JournalSpec { folder, budget }) = &spec.journal {
+            let before_any_call = Owner { call: format!("boot:{}", std::process::id()), label: "boot".to_owned() };
+            mounts.server().keep_journal(folder, *budget, before_any_call)?;
+        }
+        Ok(Self { root: device(&spec.root, options(descriptors / 4, false), patience)?, mounts })
     }
 
     pub fn answer(&self, command: Command) -> Report {
@@ -63,7 +66,7 @@ impl Shares {
             report.degraded.extend(root.degraded());
         }
         let mut mounts = self.mounts.server();
-        mounts.close_writers();
+        mounts.settle();
         report.degraded.extend(mounts.degraded());
         match command {
             Command::TakeChanges { poll } => {
@@ -75,6 +78,7 @@ impl Shares {
                     mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
             }
             Command::EndCall => report.denials = mounts.end_call(),
+            Command::HandOver(owner) => report.journal = mounts.hand_over(owner),
             Command::Approve(path) => mounts.approve(&path),
         }
         report

@@ -33,6 +33,16 @@ impl Fs {
         // A panic ends the whole process, so nobody lives to see a poisoned lock.
         self.server.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// Ends the journal's step, and serves nothing more. A server that stays busy is left as a kill would leave it.
+    pub fn retire(&self) {
+        const ATTEMPTS: usize = 100;
+        let lock = |_| self.server.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(5))).ok();
+        if let Some(mut server) = (0..ATTEMPTS).find_map(lock) {
+            server.end_step();
+            std::mem::forget(server);
+        }
+    }
 }
 
 impl Device for Fs {

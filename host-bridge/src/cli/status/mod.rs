@@ -16,6 +16,7 @@ use crate::config::NetworkConfig;
 use crate::env::Dropped;
 use crate::host_side::{self, Warning};
 use crate::host_tools::Toolchain;
+use crate::journal::Store;
 use crate::kernel::Kernel;
 use crate::network::NetworkError;
 use crate::plan::Plan;
@@ -66,6 +67,8 @@ struct Status {
     guarded: Guarded,
     policy: Vec<String>,
     network: NetworkStatus,
+    /// Null if calls are not journalled.
+    undo: Option<Undo>,
     confinement: Vec<Confinement>,
     limits: Limits,
     /// What still runs on the host.
@@ -94,6 +97,14 @@ struct Guarded {
     deny_read: Vec<String>,
     allow_read: Vec<String>,
     allow_git_config: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Undo {
+    journal: PathBuf,
+    max_bytes: u64,
+    max_age_seconds: u64,
 }
 
 #[derive(Serialize)]
@@ -208,6 +219,11 @@ fn gather(settings: &Settings, workspace_refusal: Option<String>, network: Netwo
         policy: settings.policy.describe(),
         warnings: host_side::warnings(settings),
         network,
+        undo: settings.undo.is_enabled().then(|| settings.undo.limits()).map(|limits| Undo {
+            journal: Store::of(&settings.user, &settings.workspace).steps(),
+            max_bytes: limits.max_bytes,
+            max_age_seconds: limits.max_age.as_secs(),
+        }),
         probes: None,
         kvm_unavailable: match machine {
             Ok(Machine::Kvm) => None,

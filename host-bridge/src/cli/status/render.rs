@@ -1,10 +1,11 @@
 //! The status as text for people.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use vmtool_protocol::session::Info;
 
-use super::{Confinement, Guarded, Limits, Status};
+use super::{Confinement, Guarded, Limits, Status, Undo};
 use crate::config::Size;
 use crate::probes::Finding;
 use crate::text;
@@ -88,6 +89,11 @@ pub(super) fn render(status: &Status) -> String {
     let finding = |one: &Finding| format!("{}: {}", if one.leaked { "LEAKED " } else { "stopped" }, one.attempt);
     section("Probes", status.probes.iter().flatten().map(finding).collect());
     section("On the host", status.warnings.iter().map(|warning| warning.message.clone()).collect());
+    let undo = |Undo { journal, max_bytes, max_age_seconds }: &Undo| {
+        let age = humantime::format_duration(Duration::from_secs(*max_age_seconds));
+        format!("up to {} and {age}, in {}", size(*max_bytes), journal.display())
+    };
+    section("Undo", vec![status.undo.as_ref().map_or("off".to_owned(), undo)]);
     section("Network", status.network.rows());
     section(
         "Env dropped",

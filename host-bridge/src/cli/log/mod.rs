@@ -1,49 +1,51 @@
 //! `vmtool log`.
 
+mod changes;
+
 use std::collections::HashMap;
 use std::error::Error;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::Value;
 
+use super::workspace::Workspace;
 use super::{Exit, print, tell};
 use crate::audit::record::{Event, Record, Refusal, VERSION};
-use crate::config::Config;
-use crate::settings::find_workspace;
+use crate::journal::Store;
 use crate::user::User;
 use crate::{audit, text};
+use changes::Changed;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The session, live or ended [default: the one that last made a call in this workspace]
+    /// Only this session, live or ended [default: the last in this workspace, and the latest changes of others]
     #[arg(long, value_name = "ID", conflicts_with = "workspace")]
     session: Option<String>,
-    /// The project's folder [default: here]
-    #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
+    #[command(flatten)]
+    workspace: Workspace,
     /// List the workspace's sessions instead, the newest last
     #[arg(long, conflicts_with = "session")]
     list: bool,
-    /// Print the stored JSON Lines
+    /// Print JSON Lines; with --session, exactly those that are stored
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(Arguments { session, workspace, list, json }: Arguments, user: User) -> Exit {
     let folder = audit::folder(&user);
+    let is_one_session = session.is_some();
     let log = if let Some(id) = session {
         let file = Some(folder.join(format!("{id}.jsonl"))).filter(|file| !id.contains('/') && file.is_file());
         file.ok_or_else(|| {
             format!("there is no log of session {id:?}; 'vmtool log --list' shows those of this workspace")
         })?
     } else {
-        let configured = Config::load(&user.config_file(), &user.home)?.workspace;
-        let workspace = find_workspace(workspace.or(configured).as_deref())?;
-        let mut logs = logs_of(&folder, &workspace)?;
+        let workspace = workspace.find(&user)?;
+        let mut logs = audit::logs_of(&folder, &workspace)?;
         if list {
-            logs.iter().try_for_each(|(file, heading)| show(file, [Ok(heading.clone())], json))?;
+            logs.iter().try_for_each(|(file, heading)| show(file, [Ok(heading.clone())], json, |_, _| Vec::new()))?;
             return Ok(0);
         }
         logs.pop()
@@ -53,27 +55,23 @@ pub fn run(Arguments { session, workspace, list, json }: Arguments, user: User) 
             .0
     };
     let file = File::open(&log).map_err(|error| format!("cannot read {}: {error}", log.display()))?;
-    show(&log, BufReader::new(file).split(b'\n'), json)?;
+    let changes_in = |session: &str, workspace: &Path| {
+        let found =
+            (!is_one_session || !json).then(|| changes::of(&Store::of(&user, workspace), session, !is_one_session));
+        // The log is worth having without them.
+        found.and_then(|found| found.inspect_err(|error| tell(&text::describe(error))).ok()).unwrap_or_default()
+    };
+    show(&log, BufReader::new(file).split(b'\n'), json, changes_in)?;
     Ok(0)
 }
 
-/// Each with its first line, in the order in which they were last written.
-fn logs_of(folder: &Path, wanted: &Path) -> io::Result<Vec<(PathBuf, Vec<u8>)>> {
-    let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
-    let with_heading = |file: PathBuf| {
-        let line = BufReader::new(File::open(&file).ok()?).split(b'\n').next()?.ok()?;
-        let heading: Value = serde_json::from_slice(&line).ok()?;
-        (Path::new(heading["workspace"].as_str()?) == wanted).then_some((file, line))
-    };
-    let mut logs: Vec<_> = entries.flatten().filter_map(|entry| with_heading(entry.path())).collect();
-    logs.sort_by_cached_key(|(file, _)| file.metadata().and_then(|stat| stat.modified()).ok());
-    Ok(logs)
-}
-
-fn show(file: &Path, lines: impl IntoIterator<Item = io::Result<Vec<u8>>>, json: bool) -> Result<(), Box<dyn Error>> {
+fn show(
+    file: &Path,
+    lines: impl IntoIterator<Item = io::Result<Vec<u8>>>,
+    json: bool,
+    changes_in: impl Fn(&str, &Path) -> Vec<Changed>,
+) -> Result<(), Box<dyn Error>> {
+    let (mut session, mut changes) = (String::new(), Vec::new());
     let (mut rows, mut row_of_call) = (Vec::<(String, String)>::new(), HashMap::new());
     for (number, line) in (1..).zip(lines) {
         let line = line?;
@@ -89,8 +87,13 @@ fn show(file: &Path, lines: impl IntoIterator<Item = io::Result<Vec<u8>>>, json:
             tell(&format!("line {number} of {} is damaged, and is left out", file.display()));
             continue;
         };
+        if let Event::Session { id, workspace } = &event {
+            (session, changes) = (id.clone(), changes_in(id, workspace.as_ref()));
+        }
         if json {
             print(&text::escape_in_json(&String::from_utf8_lossy(&line)))?;
+            // Here, so that the first line and the last are still the session's own.
+            changes.drain(..).try_for_each(|changed| print(&changed.json))?;
             continue;
         }
         let (what, ending) = match event {
@@ -100,13 +103,13 @@ fn show(file: &Path, lines: impl IntoIterator<Item = io::Result<Vec<u8>>>, json:
             Event::HostDecision { host, scope } => (format!("the user's word on {host}: {scope}"), ""),
             Event::Leak { probes } => (format!("the VM was destroyed, as it could {}", probes.join(", ")), ""),
             Event::Call { call, tool, arguments } => {
-                row_of_call.insert(call, rows.len());
+                row_of_call.insert(format!("{session}:{call}"), rows.len());
                 (format!("#{call} {tool} {arguments}"), "\n    not finished")
             }
             Event::Result { call, outcome, exit_code, duration_ms, result_bytes, denials } => {
                 let code = exit_code.map(|code| format!(", exit code {code}")).unwrap_or_default();
                 let summary = format!("{outcome}{code}, {duration_ms} ms, {result_bytes} bytes");
-                if let Some(row) = row_of_call.get(&call) {
+                if let Some(row) = row_of_call.get(&format!("{session}:{call}")) {
                     rows[*row].1 = [summary]
                         .into_iter()
                         .chain(denials.iter().map(denial))
@@ -119,6 +122,13 @@ fn show(file: &Path, lines: impl IntoIterator<Item = io::Result<Vec<u8>>>, json:
         };
         rows.push((text::one_line(&format!("{time} {what}")), ending.to_owned()));
     }
+    for Changed { call, time, label, line, .. } in changes {
+        match row_of_call.get(&call) {
+            Some(row) => rows[*row].1 += &format!("\n    {line}"),
+            None => rows.push((text::one_line(&format!("{time} {call} {label}")), format!("\n    {line}"))),
+        }
+    }
+    rows.sort_by_cached_key(|(row, _)| row.split(' ').next().map(str::to_owned));
     Ok(rows.into_iter().try_for_each(|(row, ending)| print(&(row + &ending)))?)
 }
 

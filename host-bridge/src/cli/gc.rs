@@ -1,0 +1,37 @@
+//! `vmtool gc`.
+
+use vmtool_share_fs::journal::Limits;
+
+use super::options::Options;
+use super::workspace::Workspace;
+use super::{Exit, print};
+use crate::user::User;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Drop all of this workspace's journal, so that none of its calls so far can be undone
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    workspace: Workspace,
+}
+
+pub fn run(Arguments { all, workspace }: Arguments, user: User) -> Exit {
+    let store = workspace.store(&user)?;
+    let limits = Options::for_workspace(store.workspace.clone()).layered_config(&user)?.0.undo.limits();
+    let (freed, kept) = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
+    let (freed_elsewhere, kept_elsewhere) = store.trim_others();
+    let [freed, here, elsewhere] = [freed + freed_elsewhere, kept, kept_elsewhere].map(mebibytes);
+    let hint = match (kept, all) {
+        (0, _) => "",
+        (_, true) => " A live session is still writing what is left here.",
+        (_, false) => " 'vmtool gc --all' drops this workspace's.",
+    };
+    print(&format!("Freed {freed}. Undo journals keep {here} for this workspace, and {elsewhere} for others.{hint}"))?;
+    Ok(0)
+}
+
+fn mebibytes(bytes: u64) -> String {
+    let tenths = bytes.saturating_mul(10).div_ceil(1 << 20);
+    format!("{}.{} MiB", tenths / 10, tenths % 10)
+}

@@ -1,0 +1,69 @@
+//! The methods behind `/vmtool undo` and `/vmtool diff`.
+
+use jsonrpsee::RpcModule;
+use jsonrpsee::core::{RegisterMethodError, RpcResult};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use vmtool_protocol::server::failure;
+
+use super::calls::Calls;
+use crate::journal::diff::Diff;
+use crate::journal::undo::{Consent, Undoing, undo};
+use crate::journal::{HistoryError, Moment};
+use crate::text;
+
+/// More than Pi shows of either.
+const MAX_OBSTACLES: usize = 100;
+const MAX_DIFF: usize = 256 << 10;
+
+#[derive(Deserialize)]
+struct Undo {
+    /// A call, or else a time in milliseconds since 1970, or else the latest call.
+    to: Option<String>,
+    since: Option<u64>,
+    /// The `calls` of an earlier answer, once the user has agreed to them.
+    agreed: Option<Vec<String>>,
+    #[serde(default)]
+    force: bool,
+}
+
+#[derive(Deserialize)]
+struct Show {
+    call: Option<String>,
+}
+
+pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError> {
+    module.register_async_method("unstable/undo", |params, calls, _| async move {
+        let (Undo { to, since, agreed, force }, store) = (params.parse()?, calls.session.store());
+        let moment = to.map(Moment::Call).or(since.map(Moment::Time)).unwrap_or(Moment::Latest);
+        off_thread(move || {
+            let mut undoing =
+                match undo(&store, &moment, agreed.as_deref().map(|calls| Consent { calls, is_forced: force })) {
+                    Err(HistoryError::Empty(_)) => Undoing::default(),
+                    undoing => undoing?,
+                };
+            let count = undoing.obstacles.len();
+            undoing.obstacles.truncate(MAX_OBSTACLES);
+            let mut answer = json!(undoing);
+            answer["obstacleCount"] = count.into();
+            Ok(answer)
+        })
+        .await
+    })?;
+    module.register_async_method("unstable/diff", |params, calls, _| async move {
+        let (Show { call }, store) = (params.parse()?, calls.session.store());
+        off_thread(move || {
+            let diff = Diff::of(&store, call.as_deref())?;
+            let (files, remarks) = diff.for_people();
+            let whole: String = files.iter().map(|file| &*file.diff).collect();
+            Ok(json!({"call": diff.call, "text": whole[..whole.floor_char_boundary(MAX_DIFF)], "remarks": remarks}))
+        })
+        .await
+    })?;
+    Ok(())
+}
+
+async fn off_thread(work: impl FnOnce() -> Result<Value, HistoryError> + Send + 'static) -> RpcResult<Value> {
+    let outcome = tokio::task::spawn_blocking(work).await.map_err(|error| failure(error.to_string()))?;
+    outcome.map_err(|error| failure(text::describe(&error)))
+}

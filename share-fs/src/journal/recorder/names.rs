@@ -1,0 +1,126 @@
+//! Records the making, moving and removing of names.
+
+use std::io;
+use std::path::Path;
+
+use rustix::fs::{self, AtFlags, FileType};
+
+use super::{Known, Recorder, Subject};
+use crate::host::Stat;
+use crate::journal::files::read_link;
+use crate::journal::record::{Content, Record, Saved};
+
+/// A change of names.
+#[derive(Clone, Copy)]
+pub(crate) enum Intent<'a> {
+    Create { path: &'a Path, is_folder: bool },
+    Link { source: Subject<'a>, path: &'a Path },
+    Remove(Subject<'a>),
+    Rename { source: Subject<'a>, to: &'a Path, target: Option<Subject<'a>>, is_exchange: bool },
+}
+
+impl<'a> Intent<'a> {
+    /// The file that loses a name.
+    fn victim(self) -> Option<Subject<'a>> {
+        match self {
+            Self::Remove(victim) => Some(victim),
+            Self::Rename { target, is_exchange: false, .. } => target,
+            _ => None,
+        }
+    }
+}
+
+impl Recorder {
+    /// Makes a change of names in `folders`, which are given with their states.
+    pub fn around<T>(
+        &mut self,
+        folders: &[(&Path, &Stat)],
+        intent: Intent<'_>,
+        change: impl FnOnce() -> crate::Result<T>,
+    ) -> crate::Result<T> {
+        let written = self.ahead(|this| {
+            folders.iter().try_for_each(|(path, stat)| this.enter(path, stat))?;
+            let (length, number) = (this.step()?.length, this.next_number());
+            let written = this.describe(intent, number).and_then(|record| this.step()?.append([record]));
+            written.inspect_err(|_| this.discard_content(intent, number)).map(|()| (length, number))
+        })?;
+        let outcome = change();
+        match (written, &outcome, intent.victim()) {
+            (Some((length, number)), Err(_), _) => {
+                // A record that cannot be taken out must at least be the last, which a reader checks.
+                if self.step().and_then(|step| step.cut_back_to(length)).is_err() {
+                    (self.step, self.known, self.afters) = Default::default();
+                }
+                self.discard_content(intent, number);
+            }
+            (_, Ok(_), Some(victim)) => drop(self.known.remove(&victim.stat.identity)),
+            _ => {}
+        }
+        outcome
+    }
+
+    fn enter(&mut self, path: &Path, stat: &Stat) -> io::Result<()> {
+        if self.known.get(&stat.identity).is_some_and(|known| known.is_new) || self.current(stat).is_some() {
+            return Ok(());
+        }
+        let (run, state) = (self.next_number(), stat.into());
+        self.step()?.append([Record::Entered { path: path.into(), run, before: state }])?;
+        self.known.insert(stat.identity, Known { run, state, intact: 0, is_new: false, covers_attributes: false });
+        Ok(())
+    }
+
+    fn describe(&mut self, intent: Intent<'_>, number: u64) -> io::Result<Record> {
+        Ok(match intent {
+            Intent::Create { path, is_folder } => Record::Created { path: path.into(), run: number, folder: is_folder },
+            Intent::Link { source, path } => {
+                self.current(source.stat);
+                Record::Linked { from: source.path.into(), path: path.into() }
+            }
+            Intent::Remove(victim) => {
+                Record::Removed { path: victim.path.into(), saved: self.save_removed(victim, number)? }
+            }
+            Intent::Rename { source, to, target, is_exchange } => {
+                for subject in target.iter().chain([&source]) {
+                    self.current(subject.stat);
+                }
+                let replaced = intent.victim().map(|victim| self.save_removed(victim, number)).transpose()?;
+                Record::Renamed {
+                    from: source.path.into(),
+                    to: to.into(),
+                    moved: source.stat.into(),
+                    replaced,
+                    exchange: is_exchange,
+                }
+            }
+        })
+    }
+
+    fn save_removed(&mut self, victim: Subject<'_>, number: u64) -> io::Result<Saved> {
+        let is_last_name = victim.stat.links == 1;
+        let is_settled =
+            self.current(victim.stat).is_some_and(|known| known.is_new || (is_last_name && known.intact == 0));
+        let content = match victim.stat.identity.kind() {
+            FileType::Symlink => Content::Target(read_link(victim.file)?),
+            FileType::RegularFile if !is_settled => self.keep(victim, number, is_last_name)?,
+            _ => Content::None,
+        };
+        Ok(Saved { state: victim.stat.into(), content })
+    }
+
+    fn discard_content(&mut self, intent: Intent<'_>, number: u64) {
+        if let Some((victim, step)) = intent.victim().zip(self.step.as_ref()) {
+            fs::unlinkat(&step.folder, number.to_string(), AtFlags::empty()).ok();
+            self.adopted.remove(&victim.stat.identity);
+        }
+    }
+
+    /// Follows the [`Intent::Create`] that made the file.
+    pub fn note_created(&mut self, stat: &Stat) {
+        if self.step.is_some() && !self.account().is_abandoned {
+            let known =
+                Known { run: self.last_number, state: stat.into(), intact: 0, is_new: true, covers_attributes: true };
+            self.known.insert(stat.identity, known);
+            self.note_changed(stat);
+        }
+    }
+}

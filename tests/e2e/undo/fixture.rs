@@ -1,0 +1,37 @@
+//! Journals that earlier releases wrote. `tests/journals/README.md` says how each was made.
+
+use vmtool_tests::{Project, setting};
+
+use super::{undo, vmtool};
+
+#[test]
+fn a_journal_of_version_1_opens_and_undoes() {
+    let project = Project::default();
+    project.host(&format!(
+        r#"journal=~/.local/state/vmtool/journal/$(printf %s "$PWD" | sha256sum | cut -d' ' -f1)
+           mkdir -p "${{journal%/*}}"; cp -r {0}/tests/journals/1/journal "$journal"; cp -r {0}/tests/journals/1/workspace/. .
+           touch -d @1000 renamed; chmod -R u+w,go-w . "$journal"; sed -i "s|/project\b|$PWD|g" "$journal"/journal.json "$journal"/steps/*/records"#,
+        setting("VMTOOL_TEST_SOURCE")
+    ));
+    let first = project
+        .host("head -qn1 ~/.local/state/vmtool/journal/*/steps/*1/records")
+        .split('"')
+        .nth(5)
+        .unwrap()
+        .to_owned();
+    let diff = vmtool(&project, &format!("diff {first}")).ok();
+    assert!(diff.contains("--- a/edited\n+++ b/edited\n@@ -1 +1,2 @@\n one\n+two\n"), "{diff}");
+
+    // A checkout has other times and inodes, which count as the user's changes.
+    undo(&project, &format!("--force --to {first}"));
+    let found = project
+        .host("find . -mindepth 1 -printf '%P %y %m %Ts %l\\n' | LC_ALL=C sort; cat edited folder/removed moved");
+    let expected = "edited f 644 1000 \nfolder d 750 1000 \nfolder/link l 777 1000 removed\nfolder/removed f 600 1000 \n\
+                    moved f 644 1000 \none\nremoved\nmoved\n";
+    assert_eq!(found, expected);
+
+    project.host(r#"sed -i '1s/"version":1/"version":2/' ~/.local/state/vmtool/journal/*/steps/*1/records"#);
+    for command in ["undo --yes", "gc --all"] {
+        vmtool(&project, command).refused("upgrade vmtool");
+    }
+}
