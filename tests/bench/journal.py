@@ -4,7 +4,7 @@ import statistics
 
 from guests import Vmtool
 
-WORKLOADS = ("untar", "build")
+WORKLOADS = ("untar", "build", "write-64M")
 
 
 def table(with_journal: Vmtool, without: Vmtool, rounds: int) -> str:

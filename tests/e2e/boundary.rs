@@ -1,7 +1,7 @@
 //! The probes, the confinement of the VMM, and the limits of a guest.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Project, Session, descendants, run, setting, wait_until};
+use vmtool_tests::{Project, Session, descendants, readable_environment, run, setting, wait_until};
 
 fn check(project: &Project) -> (Option<i32>, Vec<(String, bool)>) {
     let outcome = run(&mut project.vmtool(&["status", "--check", "--json"]));
@@ -44,7 +44,7 @@ fn a_leak_destroys_the_vm_and_blocks_the_session() {
 }
 
 #[test]
-fn the_vmm_and_qemu_are_confined_as_status_says() {
+fn the_helpers_are_confined_as_status_says() {
     let project = Project::default();
     project.write(project.outside("inherited"), "");
     let mut session =
@@ -53,15 +53,15 @@ fn the_vmm_and_qemu_are_confined_as_status_says() {
     let is_qemu = setting("VMTOOL_TEST_BACKEND") == "qemu";
     let confined: Vec<_> =
         descendants(session.child.id()).into_iter().filter(|(_, line)| !line.contains("__janitor")).collect();
-    assert_eq!(confined.len(), 1 + usize::from(is_qemu), "{confined:?}");
+    assert_eq!(confined.len(), 2 + usize::from(is_qemu), "{confined:?}");
     for (pid, line) in confined {
-        assert_eq!(project.read(format!("/proc/{pid}/environ")), "");
+        assert_eq!(readable_environment(pid), (!line.contains("__egress")).then(String::new));
         assert!(!project.host(&format!("ls -l /proc/{pid}/fd 2>&1 || true")).contains("inherited"));
         assert_eq!(
             project.host(&format!("grep -hE '^(NoNewPrivs|Seccomp):' /proc/{pid}/task/*/status | sort -u")),
             "NoNewPrivs:\t1\nSeccomp:\t2\n"
         );
-        assert!(line.contains("__vmm") || line.contains("-sandbox on"), "{line}");
+        assert!(line.contains("__vmm") || line.contains("__egress") || line.contains("-sandbox on"), "{line}");
     }
     let status: Value = serde_json::from_str(&run(&mut project.vmtool(&["status", "--json"])).ok()).unwrap();
     let layers = status["confinement"].as_array().unwrap();

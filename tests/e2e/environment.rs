@@ -43,7 +43,11 @@ fn secrets_reach_no_command_and_no_helper_process() {
     let helpers = vmtool_tests::descendants(session.child.id());
     assert!(helpers.iter().any(|(_, command)| command.contains("__vmm")));
     for (pid, command) in helpers {
-        assert_eq!(std::fs::read(format!("/proc/{pid}/environ")).unwrap(), b"", "{command}");
+        assert_eq!(
+            vmtool_tests::readable_environment(pid),
+            (!command.contains("__egress")).then(String::new),
+            "{command}"
+        );
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         assert!(command.contains("__janitor") || status.contains("Seccomp:\t2"), "{command} is not confined");
     }

@@ -9,7 +9,7 @@ mod session;
 use std::time::{Duration, Instant};
 
 pub use hosts::{Hosts, TOKEN};
-pub use processes::{descendants, is_alive, kill};
+pub use processes::{descendants, is_alive, kill, readable_environment};
 pub use project::{Outcome, Project, run};
 pub use session::Session;
 

@@ -22,6 +22,11 @@ pub fn descendants(ancestor: u32) -> Vec<(u32, String)> {
     children.flat_map(|pid| [(pid, command(pid))].into_iter().chain(descendants(pid))).collect()
 }
 
+/// `None` for a process that has closed itself even to its own user.
+pub fn readable_environment(pid: u32) -> Option<String> {
+    std::fs::read_to_string(format!("/proc/{pid}/environ")).ok()
+}
+
 /// Sends SIGKILL.
 pub fn kill(pid: u32) {
     rustix::process::kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL).unwrap();

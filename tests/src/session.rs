@@ -1,6 +1,6 @@
 //! A client of `vmtool serve`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -18,6 +18,7 @@ pub struct Session {
     pub child: Child,
     /// The messages of the `notice` notifications so far.
     pub notices: Vec<String>,
+    receipts: VecDeque<String>,
     messages: Receiver<Value>,
     last_id: u64,
     responses: HashMap<u64, Value>,
@@ -33,7 +34,15 @@ impl Session {
         std::thread::spawn(move || {
             lines.map(|line| serde_json::from_str(&line).unwrap()).try_for_each(|message| sender.send(message))
         });
-        Self { child, notices: Vec::new(), messages, last_id: 0, responses: HashMap::new(), outputs: HashMap::new() }
+        Self {
+            child,
+            notices: Vec::new(),
+            receipts: VecDeque::new(),
+            messages,
+            last_id: 0,
+            responses: HashMap::new(),
+            outputs: HashMap::new(),
+        }
     }
 
     /// Sends one line as it is.
@@ -58,12 +67,21 @@ impl Session {
         let params = &message["params"];
         match message["method"].as_str() {
             Some("notice") => self.notices.push(params["message"].as_str().unwrap().to_owned()),
+            Some("receipt") => self.receipts.push_back(params["message"].as_str().unwrap().to_owned()),
             Some("output") => {
                 let bytes = base64::prelude::BASE64_STANDARD.decode(params["data"].as_str().unwrap()).unwrap();
                 self.outputs.entry(params["id"].as_u64().unwrap()).or_default().extend(bytes);
             }
             _ => drop(self.responses.insert(message["id"].as_u64().unwrap(), message)),
         }
+    }
+
+    /// Waits for the message of a `receipt` notification.
+    pub fn next_receipt(&mut self) -> String {
+        while self.receipts.is_empty() {
+            self.pump();
+        }
+        self.receipts.pop_front().unwrap()
     }
 
     /// Waits for the whole response to a request.

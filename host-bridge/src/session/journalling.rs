@@ -3,6 +3,7 @@
 //! Nothing tells which process a change comes from. So it goes to the latest call that is running and can write, and
 //! with none running, to the one that ended last.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio_util::task::TaskTracker;
@@ -25,8 +26,9 @@ pub struct Journalling {
 #[derive(Default)]
 struct State {
     running: Vec<Owner>,
-    /// Of changes that no result has yet told of.
-    trouble: Trouble,
+    /// The calls whose changes nobody has been told of yet, each with whether some are not kept.
+    untold: BTreeMap<String, bool>,
+    refusal: Option<String>,
     /// For the model, with the next result.
     notes: Vec<String>,
     has_trimmed_others: bool,
@@ -59,13 +61,13 @@ impl Journalling {
     }
 
     async fn hand_over(&self, vm: &Vm, owner: Owner) -> Result<(), VmError> {
-        let new = vm.ask_file_server(FileServer::HandOver(owner)).await?.journal;
-        let known = &mut self.state().trouble;
-        *known = Trouble {
-            has_recorded: known.has_recorded || new.has_recorded,
-            is_incomplete: known.is_incomplete || new.is_incomplete,
-            refusal: new.refusal.or(known.refusal.take()),
-        };
+        let Trouble { recorded_for, is_incomplete, refusal } =
+            vm.ask_file_server(FileServer::HandOver(owner)).await?.journal;
+        let mut state = self.state();
+        if let Some(call) = recorded_for {
+            *state.untold.entry(call).or_default() |= is_incomplete;
+        }
+        state.refusal = refusal.or(state.refusal.take());
         Ok(())
     }
 }
@@ -88,25 +90,31 @@ impl Session {
         let next = self.journalling.state().running.last().unwrap_or(&owner).clone();
         // If this fails the VM has gone, and its step has ended with it.
         self.journalling.hand_over(vm, next).await.ok();
-        let Trouble { has_recorded, is_incomplete, refusal } = std::mem::take(&mut self.journalling.state().trouble);
-        if has_recorded {
-            self.do_chores(owner.call, is_command);
+        let (ended, refusal) = {
+            let State { untold, running, refusal, .. } = &mut *self.journalling.state();
+            let ended = untold.extract_if(.., |call, _| running.iter().all(|other| other.call != *call));
+            (ended.collect::<BTreeMap<_, _>>(), refusal.take())
+        };
+        if !ended.is_empty() {
+            self.do_chores(ended.contains_key(&owner.call).then(|| owner.call.clone()), is_command);
         }
-        let incomplete = is_incomplete.then(|| {
-            "[vmtool: this call cannot be undone in full: it replaced more than the journal can keep, or files that cannot be read. The user can raise `max-size` under [undo] in vmtool's config.]".to_owned()
+        let incomplete = ended.into_iter().filter(|(_, is_incomplete)| *is_incomplete).map(|(call, _)| {
+            let which = if call == owner.call { "this call".to_owned() } else { format!("call {}, with its background jobs,", text::excerpt(&call)) };
+            format!("[vmtool: {which} cannot be undone in full: it replaced more than the journal can keep, or files that cannot be read. The user can raise `max-size` under [undo] in vmtool's config.]")
         });
         let refused = refusal.map(|why| {
-            format!("[vmtool: a change was refused, as the undo journal could not save what it replaces: {}. The user can make room with `vmtool gc --all`, or start with --no-undo.]", text::excerpt(&why))
+            format!("[vmtool: a change was refused, as the undo journal could not save what it replaces: {}. The user can make room with `vmtool gc --all`, or start a new session, if need be with --no-undo.]", text::excerpt(&why))
         });
-        incomplete.into_iter().chain(refused).collect()
+        incomplete.chain(refused).collect()
     }
 
-    fn do_chores(&self, call: String, is_command: bool) {
+    /// `call` is the one to give a receipt for.
+    fn do_chores(&self, call: Option<String>, is_command: bool) {
         let (store, limits, prompts, notify) =
             (self.store(), self.settings.undo.limits(), Arc::clone(&self.prompts), self.notify.clone());
         let is_first = !std::mem::replace(&mut self.journalling.state().has_trimmed_others, true);
         let chores = move || {
-            if prompts.has_user() {
+            if let Some(call) = call.filter(|_| prompts.has_user()) {
                 let (changes, is_incomplete) = store.open(false)?.changes_of(&call)?;
                 // Pi shows what write and edit do.
                 if let Some((message, is_warning)) =

@@ -59,6 +59,9 @@ pub enum Record {
         path: Text,
         run: u64,
         folder: bool,
+        /// In an undo, the inode of the file that it brings back, by which earlier records know that.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        was: Option<u64>,
     },
     Linked {
         from: Text,

@@ -95,7 +95,7 @@ impl Tree {
         self.ask_guard(folder.share, Edit::Create { path: &path, kind, target })?;
         self.make_room_for_writer();
         let own = Own { entries: &[(parent, name)], ..Own::default() };
-        let intent = Some(Intent::Create { path: &path, is_folder: kind == FileType::Directory });
+        let intent = Some(Intent::Create { path: &path, is_folder: kind == FileType::Directory, was: None });
         let made =
             self.as_own(own, |tree| tree.journalled(&[&folder], intent, |_| make(&folder, name.as_os_str(), &new)));
         let writer = made.map_err(taken_means_stale)?;

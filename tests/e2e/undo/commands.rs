@@ -29,7 +29,13 @@ fn a_wiped_project_comes_back_with_git_and_ignored_files() {
     assert_eq!(project.host("git fsck; git status -s; du -k target/sparse | cut -f1"), " M src/a\n?? .env\n0\n");
     assert_eq!(vmtool(&project, "undo --yes").ok(), "There is nothing to undo.\n");
 
-    // The host's git has rewritten its index meanwhile.
+    // Git's refreshing of its index is nobody's work, but staging is. Nor is a file that the user has put back.
+    project.exec(&[], "touch .gitignore; git status -s; rm link").ok();
+    project.host("git checkout -q link; touch -d @1000 .gitignore; git status -s; git add src/a");
+    assert_conflict(&project, "", "1 conflict; --force goes ahead anyway:\n  .git/index has been changed since");
+    project.host("git reset -q");
+    undo(&project, "");
+
     undo(&project, &format!("--force --to {first}"));
     assert_eq!(project.host("ls -A"), ".env\n");
     assert!(vmtool(&project, "gc").ok().starts_with("Freed 0.0 MiB."));
@@ -99,6 +105,16 @@ fn each_call_is_shown_and_what_the_user_changed_since_is_kept() {
     assert_conflict(&project, "", "d has been created since");
     undo(&project, "--force");
     assert_eq!(project.host("ls -m ../outside; cat ../outside/x d/x d/mine; [ ! -L d ]"), "made, x\nkept\nx\nmine\n");
+
+    // Each of two calls that overlap gets its receipt, whichever ends first.
+    session.call("initialize", json!({"protocolVersion": 1, "interactive": true}));
+    let waiting = session.begin_until_ready("echo ready; until [ -e Makefile ]; do sleep .1; done");
+    let writing = session.begin_until_ready("touch Makefile; echo ready; until [ -e go-on ]; do sleep .1; done");
+    session.finish(waiting);
+    project.write("go-on", "");
+    session.finish(writing);
+    assert_eq!(session.next_receipt(), "created Makefile. Your machine may run: Makefile");
+    project.host("rm Makefile go-on");
 
     // A background job's writes are its call's. Those of another session come in their order.
     session.sh("(until [ -e later ]; do sleep .1; done; echo job > by-job) &>/dev/null &");

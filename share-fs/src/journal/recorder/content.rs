@@ -20,7 +20,9 @@ impl Recorder {
     /// A file that is losing its last name needs no copy: it `may_adopt` a name in the journal.
     pub(super) fn keep(&mut self, subject: Subject<'_>, number: u64, may_adopt: bool) -> io::Result<Content> {
         let (size, name) = (subject.stat.blocks.saturating_mul(512).max(BLOCK), number.to_string());
-        let room = self.budget.saturating_sub(self.account().bytes + self.step()?.bytes());
+        // Build products must not crowd out the sources, nor those the records, nor one call all that follow it.
+        let tenths = if size < MIN_SIZE_TO_SPARE { 9 } else { 8 };
+        let room = (self.budget / 10 * tenths).saturating_sub(self.account().bytes + self.step()?.bytes());
         let step = self.step.as_mut().ok_or(io::ErrorKind::NotFound)?;
         if size <= room && may_adopt && self.proc_fds.link(subject.file, &step.folder, name.as_ref()).is_ok() {
             self.adopted.insert(subject.stat.identity, (step.number, number));
@@ -50,7 +52,7 @@ impl Recorder {
     /// Comes before a change of content or attributes. The path is empty if none is known.
     pub fn before_changing(&mut self, subject: Subject<'_>, from: Option<u64>) -> crate::Result<()> {
         if let Some(place) = self.adopted.get(&subject.stat.identity).copied() {
-            return self.release(subject, place).map_err(|_| rustix::io::Errno::NOSPC);
+            return self.release(subject, place).map_err(|error| self.refuse(&error));
         }
         let record = |this: &mut Self| {
             let (run, state) = (this.next_number(), State::from(subject.stat));

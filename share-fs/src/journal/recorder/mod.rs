@@ -10,6 +10,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use names::Intent;
@@ -36,8 +37,8 @@ pub(crate) struct Subject<'a> {
 /// What the journal has met since it was last handed over.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Trouble {
-    /// A step has been begun.
-    pub has_recorded: bool,
+    /// The call that has made changes, if it has.
+    pub recorded_for: Option<String>,
     /// Something was changed whose earlier state is not kept.
     pub is_incomplete: bool,
     /// Why a change was refused, if one was.
@@ -155,7 +156,7 @@ impl Recorder {
                 Heading { version: VERSION, owner: self.owner.clone(), part, time: now(), undoes: self.undoes };
             self.step = Some(StepWriter::start(self.journal.as_fd(), &heading)?);
             self.account().steps += 1;
-            self.trouble.has_recorded = true;
+            self.trouble.recorded_for = Some(self.owner.call.clone());
         }
         self.step.as_mut().ok_or(io::ErrorKind::NotFound.into())
     }
@@ -168,20 +169,23 @@ impl Recorder {
     /// Does the journal's part of a change, which must not be made if this fails. `None` if the call has no journal left.
     fn ahead<T>(&mut self, work: impl FnOnce(&mut Self) -> io::Result<T>) -> crate::Result<Option<T>> {
         let attempt = || {
-            // Records get a share beyond the budget, so that a call with too much content still lists its changes.
-            let limit = self.budget.saturating_add(self.budget / 4);
-            if !self.account().is_abandoned && self.account().bytes + self.step()?.bytes() > limit {
+            if !self.account().is_abandoned && self.account().bytes + self.step()?.bytes() > self.budget {
                 self.step()?.append([Record::Abandoned])?;
                 self.account().is_abandoned = true;
                 self.known.clear();
             }
-            self.trouble.is_incomplete |= self.account().is_abandoned;
+            if self.account().is_abandoned {
+                (self.trouble.is_incomplete, self.trouble.recorded_for) = (true, Some(self.owner.call.clone()));
+            }
             (!self.account().is_abandoned).then(|| work(self)).transpose()
         };
-        attempt().map_err(|error| {
-            self.trouble.refusal = Some(error.to_string());
-            rustix::io::Errno::from_io_error(&error).unwrap_or(rustix::io::Errno::IO)
-        })
+        attempt().map_err(|error| self.refuse(&error))
+    }
+
+    /// What the guest is told. Any other error of the journal's would seem to be about the guest's own file.
+    fn refuse(&mut self, error: &io::Error) -> Errno {
+        self.trouble.refusal = Some(error.to_string());
+        Errno::from_io_error(error).filter(|errno| matches!(*errno, Errno::NOSPC | Errno::DQUOT)).unwrap_or(Errno::IO)
     }
 
     /// What is known of a file, unless someone else has changed it since.
@@ -207,6 +211,7 @@ impl Recorder {
                 }
             }
             None if stat.links == 0 || stat.identity.is_folder() || self.adopted.contains_key(&stat.identity) => {}
+            None if self.restamps.last() == Some(&stat.into()) => {}
             None => self.restamps.extend((self.restamps.len() < MAX_RESTAMPS).then(|| State::from(stat))),
         }
         if self.flushed.elapsed() > FLUSH_INTERVAL || self.restamps.len() >= MAX_RESTAMPS {

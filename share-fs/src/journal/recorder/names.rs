@@ -6,20 +6,29 @@ use std::path::Path;
 use rustix::fs::{self, AtFlags, FileType};
 
 use super::{Known, Recorder, Subject};
-use crate::host::Stat;
+use crate::host::{self, Stat};
 use crate::journal::files::read_link;
 use crate::journal::record::{Content, Record, Saved};
 
 /// A change of names.
 #[derive(Clone, Copy)]
 pub(crate) enum Intent<'a> {
-    Create { path: &'a Path, is_folder: bool },
+    Create { path: &'a Path, is_folder: bool, was: Option<u64> },
     Link { source: Subject<'a>, path: &'a Path },
     Remove(Subject<'a>),
     Rename { source: Subject<'a>, to: &'a Path, target: Option<Subject<'a>>, is_exchange: bool },
 }
 
 impl<'a> Intent<'a> {
+    fn subjects(self) -> impl Iterator<Item = Subject<'a>> {
+        let subjects = match self {
+            Self::Create { .. } => [None, None],
+            Self::Link { source: subject, .. } | Self::Remove(subject) => [Some(subject), None],
+            Self::Rename { source, target, .. } => [Some(source), target],
+        };
+        subjects.into_iter().flatten()
+    }
+
     /// The file that loses a name.
     fn victim(self) -> Option<Subject<'a>> {
         match self {
@@ -56,6 +65,12 @@ impl Recorder {
             (_, Ok(_), Some(victim)) => drop(self.known.remove(&victim.stat.identity)),
             _ => {}
         }
+        // Not left to the caller, which may know other files by these names, or none.
+        for subject in intent.subjects() {
+            if let Ok(now) = host::stat_at(subject.file, "".as_ref(), false) {
+                self.note_changed(&Stat { identity: subject.stat.identity, ..now });
+            }
+        }
         outcome
     }
 
@@ -70,19 +85,19 @@ impl Recorder {
     }
 
     fn describe(&mut self, intent: Intent<'_>, number: u64) -> io::Result<Record> {
+        // What someone else has changed since our last change must not pass for ours.
+        for subject in intent.subjects() {
+            self.current(subject.stat);
+        }
         Ok(match intent {
-            Intent::Create { path, is_folder } => Record::Created { path: path.into(), run: number, folder: is_folder },
-            Intent::Link { source, path } => {
-                self.current(source.stat);
-                Record::Linked { from: source.path.into(), path: path.into() }
+            Intent::Create { path, is_folder, was } => {
+                Record::Created { path: path.into(), run: number, folder: is_folder, was }
             }
+            Intent::Link { source, path } => Record::Linked { from: source.path.into(), path: path.into() },
             Intent::Remove(victim) => {
                 Record::Removed { path: victim.path.into(), saved: self.save_removed(victim, number)? }
             }
-            Intent::Rename { source, to, target, is_exchange } => {
-                for subject in target.iter().chain([&source]) {
-                    self.current(subject.stat);
-                }
+            Intent::Rename { source, to, is_exchange, .. } => {
                 let replaced = intent.victim().map(|victim| self.save_removed(victim, number)).transpose()?;
                 Record::Renamed {
                     from: source.path.into(),

@@ -3,25 +3,29 @@
 
 mod changes;
 mod disk;
+mod harmless;
 mod picture;
 mod restore;
 mod rewind;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use rustix::fs::OFlags;
+use rustix::fs::{FileType, OFlags};
 
 pub use changes::{Fate, FileChange, Side};
 
 use super::{Journal, JournalError, Owner, Recorder, Step, files, step};
 use disk::Disk;
-use picture::{Picture, Source};
+use picture::{Picture, Slot, Source, Version};
 use restore::Restorer;
 use rewind::Rewind;
+
+/// A larger file is not read to see whether a conflict is harmless.
+const MAX_COMPARED: u64 = 64 << 20;
 
 /// What stands in the way at a path. The first three are someone else's doing, since the call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -88,7 +92,7 @@ impl Journal {
         for step in self.steps.iter().rev().take_while(|step| step.number >= first) {
             let records = self.read(step)?;
             if !numbers.contains(&step.number) {
-                rewind.own_stamps.extend(records.stamps);
+                rewind.pass_over(&records);
                 continue;
             }
             rewind.reverse(step, &records)?;
@@ -114,6 +118,7 @@ impl Journal {
             }
             problems.extend((*source == Source::Lost).then_some((listed.path, Problem::NotKept)));
         }
+        self.drop_harmless(&mut problems, &picture)?;
         let mut seen = HashSet::new();
         let mut calls: Vec<_> = self.in_effect_since(first.number).into_iter().rev().collect();
         calls.retain(|step| seen.insert(&step.owner().call));
@@ -126,6 +131,43 @@ impl Journal {
             obstacles: incomplete.into_iter().map(Obstacle::Call).chain(of_files).collect(),
             picture,
         })
+    }
+
+    /// Such as a file that the user has already put back themselves.
+    fn drop_harmless(&self, problems: &mut BTreeMap<PathBuf, Problem>, picture: &Picture<'_>) -> io::Result<()> {
+        let disk = Disk::new(&self.proc_fds)?;
+        let at_problems = |side: fn(Slot) -> Option<usize>| {
+            let listed = picture.list(side).into_iter().filter(|listed| problems.contains_key(&listed.path));
+            listed.map(|listed| (listed.path, &picture.objects[listed.id])).collect::<HashMap<_, _>>()
+        };
+        let (present, wanted) = (at_problems(|slot| slot.base), at_problems(|slot| slot.now));
+        let read = |version: &Version| {
+            let is_comparable = matches!(version.state.kind(), FileType::RegularFile | FileType::Symlink)
+                && version.state.size <= MAX_COMPARED;
+            is_comparable.then(|| self.content(&disk, version).ok())??
+        };
+        problems.retain(|path, problem| {
+            let both = present.get(path).zip(wanted.get(path)).map(|(present, wanted)| (&present.base, &wanted.now));
+            let alike = both.filter(|(one, other)| *problem != Problem::NotKept && one.state.mode == other.state.mode);
+            !alike
+                .and_then(|(one, other)| read(one).zip(read(other)))
+                .is_some_and(|(one, other)| harmless::says_the_same(path, &one, &other))
+        });
+        Ok(())
+    }
+
+    fn content(&self, disk: &Disk<'_>, version: &Version) -> io::Result<Option<Vec<u8>>> {
+        let file = match &version.source {
+            Source::None => return Ok(Some(Vec::new())),
+            Source::Lost => return Ok(None),
+            Source::Target(target) => return Ok(Some(target.0.as_os_str().as_bytes().to_vec())),
+            Source::Disk(path) => files::reopen(&self.proc_fds, disk.find(path)?.file, OFlags::RDONLY)?,
+            Source::Saved(step, number) => {
+                step::open_in(self.folder.as_fd(), &self.proc_fds, *step, &number.to_string())?
+            }
+        };
+        let mut bytes = Vec::new();
+        file.take(version.state.size).read_to_end(&mut bytes).map(|_| Some(bytes))
     }
 
     /// Only earlier states are saved, so the later ones come from the later calls and from the disk.
@@ -160,16 +202,6 @@ impl Plan<'_> {
 impl Comparison<'_> {
     /// A file's bytes, or a symlink's target. `None` if they were not kept.
     pub fn content(&self, Side(version): &Side) -> io::Result<Option<Vec<u8>>> {
-        let file = match &version.source {
-            Source::None => return Ok(Some(Vec::new())),
-            Source::Lost => return Ok(None),
-            Source::Target(target) => return Ok(Some(target.0.as_os_str().as_bytes().to_vec())),
-            Source::Disk(path) => files::reopen(self.disk.proc_fds, self.disk.find(path)?.file, OFlags::RDONLY)?,
-            Source::Saved(step, number) => {
-                step::open_in(self.journal.folder.as_fd(), self.disk.proc_fds, *step, &number.to_string())?
-            }
-        };
-        let mut bytes = Vec::new();
-        file.take(version.state.size).read_to_end(&mut bytes).map(|_| Some(bytes))
+        self.journal.content(&self.disk, version)
     }
 }

@@ -147,7 +147,7 @@ impl<'r> Restorer<'r> {
             (&self.picture.objects[id].now, &place.1, self.disk.unlock(&folder));
         let intent = match &twin {
             Some(twin) => Intent::Link { source: twin.subject(), path: &path },
-            None => Intent::Create { path: &path, is_folder: state.is_folder() },
+            None => Intent::Create { path: &path, is_folder: state.is_folder(), was: Some(state.inode) },
         };
         let make = || match (&twin, state.kind(), source) {
             (Some(twin), ..) => self.disk.proc_fds.link(&twin.file, &folder.file, name),

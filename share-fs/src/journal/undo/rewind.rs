@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use rustix::fs::FileType;
+
 use super::Problem;
 use super::disk::names_by_inode;
 use super::picture::{Id, Picture, Place, Source, Version, folder_state};
@@ -21,9 +23,11 @@ pub struct Rewind<'j> {
     /// Some change has no record, or no saved content.
     pub is_incomplete: bool,
     /// Those of [`Records::stamps`] for all steps that bear on the files.
-    pub own_stamps: HashSet<(u64, Time)>,
+    own_stamps: HashSet<(u64, Time)>,
     /// Whether to search the disk for a file's other names, so that hard links are made again.
     pub joins_links: bool,
+    /// The inodes of files that have been removed and brought back since, each with its new one.
+    reborn: HashMap<u64, u64>,
     names_by_inode: Option<HashMap<u64, Vec<PathBuf>>>,
 }
 
@@ -35,8 +39,28 @@ struct Context<'s> {
 
 impl<'j> Rewind<'j> {
     pub fn new(journal: &'j Journal, picture: Picture<'j>) -> Self {
-        let (problems, own_stamps) = Default::default();
-        Self { journal, picture, problems, is_incomplete: false, own_stamps, joins_links: false, names_by_inode: None }
+        let (problems, own_stamps, reborn) = Default::default();
+        Self {
+            journal,
+            picture,
+            problems,
+            is_incomplete: false,
+            own_stamps,
+            reborn,
+            joins_links: false,
+            names_by_inode: None,
+        }
+    }
+
+    /// For a step that another has cancelled out. The files look as before, but their inodes and change times do not.
+    pub fn pass_over(&mut self, records: &Records) {
+        self.own_stamps.extend(&records.stamps);
+        let reborn = records.changes.iter().filter_map(|record| {
+            let Record::Created { run, was: Some(old), .. } = record else { return None };
+            let new = records.afters.get(run)?.inode;
+            Some((*old, self.reborn.get(&new).copied().unwrap_or(new)))
+        });
+        self.reborn.extend(reborn.collect::<Vec<_>>());
     }
 
     pub fn reverse(&mut self, step: &Step, records: &Records) -> Result<(), JournalError> {
@@ -92,7 +116,7 @@ impl<'j> Rewind<'j> {
     fn reverse_one(&mut self, record: &Record, context: &Context<'_>) -> io::Result<()> {
         let file_state = State { mode: libc::S_IFREG, ..State::default() };
         match record {
-            Record::Created { path: Text(path), run, folder } => {
+            Record::Created { path: Text(path), run, folder, .. } => {
                 let Some((place, id)) = self.find(path, Some(if *folder { folder_state() } else { file_state }))?
                 else {
                     return Ok(());
@@ -224,24 +248,32 @@ impl<'j> Rewind<'j> {
             return Ok(());
         }
         let source = self.source_of(content, step);
-        let twin = if state.links > 1 && !state.is_folder() {
-            self.with_inode(state.inode, source != Source::None)?
-        } else {
-            None
-        };
-        let id = twin.filter(|twin| self.picture.state(*twin).looks_like(state));
-        let id = id.unwrap_or_else(|| self.picture.add(Version { state: *state, source }, None));
+        // All names of a file that its step has made are about to go anyway.
+        let is_new = source == Source::None && state.kind() == FileType::RegularFile;
+        let has_other_names = state.links > 1 && !state.is_folder();
+        let twin = if has_other_names { self.identify(state, !is_new)? } else { None };
+        let id = twin.unwrap_or_else(|| self.picture.add(Version { state: *state, source }, None));
         self.picture.objects[id].restores_time = true;
         self.put(path, id)
     }
 
-    fn with_inode(&mut self, inode: u64, may_search: bool) -> io::Result<Option<Id>> {
-        if let Some(known) = self.picture.by_inode.get(&inode) {
-            return Ok(Some(*known));
+    /// The file that had this state, under whatever name. Inode numbers are used again, so it must also look the same.
+    fn identify(&mut self, state: &State, may_search: bool) -> io::Result<Option<Id>> {
+        for inode in self.reborn.get(&state.inode).copied().into_iter().chain([state.inode]) {
+            let known = self.picture.by_inode.get(&inode).copied();
+            let fitting = |id: Option<Id>, picture: &Picture<'_>| id.filter(|id| picture.state(*id).looks_like(state));
+            let found = match fitting(known, &self.picture) {
+                None if may_search && self.joins_links => fitting(self.search_disk(inode)?, &self.picture),
+                other => other,
+            };
+            if found.is_some() {
+                return Ok(found);
+            }
         }
-        if !may_search || !self.joins_links {
-            return Ok(None);
-        }
+        Ok(None)
+    }
+
+    fn search_disk(&mut self, inode: u64) -> io::Result<Option<Id>> {
         let names = self.names_by_inode.get_or_insert_with(|| names_by_inode(&self.journal.roots));
         let Some(path) = names.get(&inode).and_then(|paths| paths.first()) else { return Ok(None) };
         let Some(place) = self.picture.place_of(path, |slot| slot.base)? else { return Ok(None) };
@@ -252,7 +284,7 @@ impl<'j> Rewind<'j> {
         let (before, left) = (saved.state, context.afters.get(&run).copied());
         let found = match path {
             Some(path) => self.find(path, Some(left.unwrap_or(State { size: u64::MAX, ..before })))?.map(|(_, id)| id),
-            None => self.with_inode(before.inode, true)?,
+            None => self.identify(&left.unwrap_or(before), true)?,
         };
         let (Some(id), path) = (found.filter(|id| self.picture.state(*id).kind() == before.kind()), path) else {
             let Some(path) = path else { return Ok(()) };
