@@ -28,6 +28,7 @@ pub struct Rewind<'j> {
     pub joins_links: bool,
     /// The inodes of files that have been removed and brought back since, each with its new one.
     reborn: HashMap<u64, u64>,
+    removed_from: HashMap<Id, PathBuf>,
     names_by_inode: Option<HashMap<u64, Vec<PathBuf>>>,
 }
 
@@ -39,7 +40,7 @@ struct Context<'s> {
 
 impl<'j> Rewind<'j> {
     pub fn new(journal: &'j Journal, picture: Picture<'j>) -> Self {
-        let (problems, own_stamps, reborn) = Default::default();
+        let (problems, own_stamps, reborn, removed_from) = Default::default();
         Self {
             journal,
             picture,
@@ -47,6 +48,7 @@ impl<'j> Rewind<'j> {
             is_incomplete: false,
             own_stamps,
             reborn,
+            removed_from,
             joins_links: false,
             names_by_inode: None,
         }
@@ -107,6 +109,11 @@ impl<'j> Rewind<'j> {
         Ok(self.picture.slot(&place, suggested)?.now.map(|id| (place, id)))
     }
 
+    /// The name by which the user knows a file that a record has at `path`, which may be a temporary one.
+    fn last_name(&self, id: Id, path: &Path) -> PathBuf {
+        self.picture.objects[id].on_disk.as_ref().or(self.removed_from.get(&id)).map_or(path, |last| last).to_owned()
+    }
+
     fn note(&mut self, path: &Path, problem: Problem) {
         if self.picture.disk.is_some() {
             self.problems.entry(path.to_owned()).or_insert(problem);
@@ -123,7 +130,7 @@ impl<'j> Rewind<'j> {
                 };
                 let state = self.picture.state(id);
                 if state.is_folder() != *folder || (!folder && !self.is_as_left(state, *run, context)) {
-                    self.note(path, Problem::Changed);
+                    self.note(&self.last_name(id, path), Problem::Changed);
                 }
                 self.take_away(path, &place, id)?;
             }
@@ -133,7 +140,7 @@ impl<'j> Rewind<'j> {
                 if !source.is_some_and(|(_, source)| {
                     source == id || self.picture.state(source).looks_like(&self.picture.state(id))
                 }) {
-                    self.note(path, Problem::Changed);
+                    self.note(&self.last_name(id, path), Problem::Changed);
                 }
                 self.take_away(path, &place, id)?;
             }
@@ -198,7 +205,7 @@ impl<'j> Rewind<'j> {
     fn take_away(&mut self, path: &Path, place: &Place, id: Id) -> io::Result<()> {
         if self.picture.state(id).is_folder() {
             for foreign in self.picture.load_all_below(id)? {
-                self.note(&path.join(foreign), Problem::Created);
+                self.note(&self.last_name(id, path).join(foreign), Problem::Created);
             }
         }
         self.picture.set(place, None);
@@ -254,6 +261,7 @@ impl<'j> Rewind<'j> {
         let twin = if has_other_names { self.identify(state, !is_new)? } else { None };
         let id = twin.unwrap_or_else(|| self.picture.add(Version { state: *state, source }, None));
         self.picture.objects[id].restores_time = true;
+        self.removed_from.entry(id).or_insert_with(|| path.to_owned());
         self.put(path, id)
     }
 
@@ -293,8 +301,7 @@ impl<'j> Rewind<'j> {
         };
         let now = self.picture.state(id);
         if !self.is_as_left(now, run, context) {
-            let path = path.map(Path::to_owned).or(self.picture.objects[id].on_disk.clone()).unwrap_or_default();
-            self.note(&path, Problem::Changed);
+            self.note(&self.last_name(id, path.unwrap_or(Path::new(""))), Problem::Changed);
         }
         let holds_our_start = left.is_some_and(|left| now.has_content_of(&left))
             || (context.step.may_explain(now.changed) && now.size >= before.size);
