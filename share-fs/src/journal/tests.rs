@@ -1,7 +1,9 @@
 //! Journals that a kill or a VMM in the guest's hands could leave. The end-to-end tests cover honest ones.
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -74,4 +76,56 @@ fn a_forged_journal_reaches_nothing_outside_its_roots() {
     ];
     assert_eq!(scene.undo(&records).unwrap(), [Obstacle::File(scene.path("share/stolen"), Problem::NotKept)]);
     assert!(scene.path("outside/f").exists() && !scene.path("share/stolen").exists());
+}
+
+impl Scene {
+    fn recorder(&self, budget: u64) -> Recorder {
+        Recorder::new(&self.path("steps"), budget, Owner { call: "a:1".into(), label: String::new() }, None).unwrap()
+    }
+
+    /// As the file server would.
+    fn append(&self, recorder: &mut Recorder, text: &str) {
+        let (path, stat) =
+            (self.path("share/f"), |file: &File| crate::host::stat_at(file, "".as_ref(), false).unwrap());
+        let mut file = File::options().append(true).open(&path).unwrap();
+        recorder
+            .before_changing(Subject { path: &path, file: file.as_fd(), stat: &stat(&file) }, Some(THE_END))
+            .unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+        recorder.note_changed(&stat(&file));
+    }
+
+    fn obstacles(&self) -> Vec<Obstacle> {
+        let journal = Journal::open(&self.path("steps"), vec![self.path("share")]).unwrap();
+        journal.plan(&journal.steps()[0]).unwrap().obstacles
+    }
+}
+
+#[test]
+fn after_a_kill_a_write_that_followed_a_pause_is_the_calls_and_a_later_one_is_not() {
+    let (scene, pause) = (Scene::new(), || std::thread::sleep(Duration::from_millis(500)));
+    let mut recorder = scene.recorder(u64::MAX);
+    scene.append(&mut recorder, "one");
+    recorder.tick();
+    pause();
+    recorder.tick();
+    scene.append(&mut recorder, "two");
+    drop(recorder);
+    assert_eq!(scene.obstacles(), []);
+    pause();
+    fs::write(scene.path("share/f"), "the user's").unwrap();
+    assert_eq!(scene.obstacles(), [Obstacle::File(scene.path("share/f"), Problem::Changed)]);
+}
+
+#[test]
+fn a_call_that_makes_records_without_end_is_cut_off_and_marked() {
+    let scene = Scene::new();
+    let (mut recorder, path) = (scene.recorder(10_000), scene.path("share/again"));
+    for _ in 0..1000 {
+        recorder.around(&[], Intent::Create { path: &path, is_folder: false, was: None }, || Ok(())).unwrap();
+    }
+    let owner = Owner { call: "a:1".into(), label: String::new() };
+    assert!(recorder.hand_over(owner.clone()).is_incomplete);
+    assert!(scene.path("steps/0000000002/records").metadata().unwrap().len() < 11_000);
+    assert_eq!(scene.obstacles(), [Obstacle::Call(owner)]);
 }

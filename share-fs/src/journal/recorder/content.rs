@@ -45,6 +45,7 @@ impl Recorder {
 
     /// Whether [`Self::before_changing`] would have nothing to do. `from` is the first byte to change, if any does.
     pub fn covers(&mut self, stat: &Stat, from: Option<u64>) -> bool {
+        self.stay_current();
         let is_covered = |known: &Known| known.covers_attributes && from.is_none_or(|from| from >= known.intact);
         !self.adopted.contains_key(&stat.identity) && (stat.links == 0 || self.current(stat).is_some_and(is_covered))
     }

@@ -22,6 +22,8 @@ use crate::host::{Identity, ProcFds, Stat};
 
 /// What a kill can lose of the `After` records.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
+/// In bytes, for a step of the guest's: over a million files. Readers hold them in memory.
+const MAX_RECORDS: u64 = 512 << 20;
 const MAX_RESTAMPS: usize = 4096;
 /// About 200 MB. Then a new step begins, and starts afresh.
 const MAX_KNOWN: usize = 1 << 20;
@@ -77,7 +79,7 @@ pub(crate) struct Recorder {
     known: HashMap<Identity, Known>,
     afters: HashMap<u64, State>,
     restamps: Vec<State>,
-    flushed: Instant,
+    shown_life: Instant,
     /// Deleted files that live on as the saved content of this step and number, and that the guest may have open.
     adopted: HashMap<Identity, (u64, u64)>,
     trouble: Trouble,
@@ -97,7 +99,7 @@ impl Recorder {
             known: HashMap::new(),
             afters: HashMap::new(),
             restamps: Vec::new(),
-            flushed: Instant::now(),
+            shown_life: Instant::now(),
             adopted: HashMap::new(),
             trouble: Trouble::default(),
         })
@@ -134,8 +136,16 @@ impl Recorder {
         self.step.iter().for_each(StepWriter::show_life);
     }
 
+    /// Comes before a change that needs no record, as a kill may follow it.
+    fn stay_current(&mut self) {
+        if self.shown_life.elapsed() > FLUSH_INTERVAL {
+            self.flush().ok();
+            self.show_life();
+            self.shown_life = Instant::now();
+        }
+    }
+
     fn flush(&mut self) -> io::Result<()> {
-        self.flushed = Instant::now();
         if let Some(step) = self.step.as_mut().filter(|_| !self.afters.is_empty() || !self.restamps.is_empty()) {
             let afters = self.afters.iter().map(|(run, state)| Record::After { run: *run, state: *state });
             step.append(afters.chain(self.restamps.iter().map(|state| Record::Restamped { state: *state })))?;
@@ -169,7 +179,11 @@ impl Recorder {
     /// Does the journal's part of a change, which must not be made if this fails. `None` if the call has no journal left.
     fn ahead<T>(&mut self, work: impl FnOnce(&mut Self) -> io::Result<T>) -> crate::Result<Option<T>> {
         let attempt = || {
-            if !self.account().is_abandoned && self.account().bytes + self.step()?.bytes() > self.budget {
+            let is_spent = |this: &mut Self| {
+                let (earlier, budget) = (this.account().bytes, this.budget);
+                this.step().map(|step| earlier + step.bytes() > budget || step.length > MAX_RECORDS)
+            };
+            if !self.account().is_abandoned && self.undoes.is_none() && is_spent(self)? {
                 self.step()?.append([Record::Abandoned])?;
                 self.account().is_abandoned = true;
                 self.known.clear();
@@ -214,7 +228,7 @@ impl Recorder {
             None if self.restamps.last() == Some(&stat.into()) => {}
             None => self.restamps.extend((self.restamps.len() < MAX_RESTAMPS).then(|| State::from(stat))),
         }
-        if self.flushed.elapsed() > FLUSH_INTERVAL || self.restamps.len() >= MAX_RESTAMPS {
+        if self.restamps.len() >= MAX_RESTAMPS {
             self.flush().ok();
         }
     }

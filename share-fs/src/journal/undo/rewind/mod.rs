@@ -1,6 +1,8 @@
 //! Reverses records on a [`Picture`], newest first, and notes where someone else has been at the same files. It goes on
 //! as a forced undo would.
 
+mod recognition;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::{Component, Path, PathBuf};
@@ -8,7 +10,6 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::FileType;
 
 use super::Problem;
-use super::disk::names_by_inode;
 use super::picture::{Id, Picture, Place, Source, Version, folder_state};
 use crate::host::Time;
 use crate::journal::record::{Content, Record, Saved, State, Text};
@@ -54,17 +55,6 @@ impl<'j> Rewind<'j> {
         }
     }
 
-    /// For a step that another has cancelled out. The files look as before, but their inodes and change times do not.
-    pub fn pass_over(&mut self, records: &Records) {
-        self.own_stamps.extend(&records.stamps);
-        let reborn = records.changes.iter().filter_map(|record| {
-            let Record::Created { run, was: Some(old), .. } = record else { return None };
-            let new = records.afters.get(run)?.inode;
-            Some((*old, self.reborn.get(&new).copied().unwrap_or(new)))
-        });
-        self.reborn.extend(reborn.collect::<Vec<_>>());
-    }
-
     pub fn reverse(&mut self, step: &Step, records: &Records) -> Result<(), JournalError> {
         self.own_stamps.extend(&records.stamps);
         let context = Context { step, afters: &records.afters };
@@ -93,25 +83,9 @@ impl<'j> Rewind<'j> {
             && self.journal.roots.iter().any(|root| path.starts_with(root) && path != root)
     }
 
-    fn is_still_to_come(&mut self, record: &Record) -> io::Result<bool> {
-        let (Record::Removed { path, saved: Saved { state, .. } } | Record::Renamed { from: path, moved: state, .. }) =
-            record
-        else {
-            return Ok(false);
-        };
-        let is_it = |now: State| now.inode == state.inode || (now.has_content_of(state) && now.mode == state.mode);
-        Ok(self.picture.disk.is_some()
-            && self.find(&path.0, None)?.is_some_and(|(_, id)| is_it(self.picture.state(id))))
-    }
-
     fn find(&mut self, path: &Path, suggested: Option<State>) -> io::Result<Option<(Place, Id)>> {
         let Some(place) = self.picture.place_of(path, |slot| slot.now)? else { return Ok(None) };
         Ok(self.picture.slot(&place, suggested)?.now.map(|id| (place, id)))
-    }
-
-    /// The name by which the user knows a file that a record has at `path`, which may be a temporary one.
-    fn last_name(&self, id: Id, path: &Path) -> PathBuf {
-        self.picture.objects[id].on_disk.as_ref().or(self.removed_from.get(&id)).map_or(path, |last| last).to_owned()
     }
 
     fn note(&mut self, path: &Path, problem: Problem) {
@@ -173,22 +147,6 @@ impl<'j> Rewind<'j> {
             Record::After { .. } | Record::Restamped { .. } => {}
         }
         Ok(())
-    }
-
-    /// Whether a file is as its run left it.
-    fn is_as_left(&self, now: State, run: u64, context: &Context<'_>) -> bool {
-        // The change time gives away an edit that hides its traces. But it also moves when a link comes or goes,
-        // and when we read a file that is closed to us.
-        let is_tampered_with = |left: &State| {
-            !now.is_folder()
-                && now.links == 1
-                && left.links == 1
-                && now.mode & libc::S_IRUSR != 0
-                && !self.own_stamps.contains(&(now.inode, now.changed))
-                && !self.journal.steps.iter().any(|step| step.may_explain(now.changed))
-        };
-        context.afters.get(&run).is_some_and(|left| now.looks_like(left) && !is_tampered_with(left))
-            || context.step.may_explain(now.changed)
     }
 
     fn set_time_back(&mut self, folder: Id, before: &State, run: u64, context: &Context<'_>) {
@@ -263,29 +221,6 @@ impl<'j> Rewind<'j> {
         self.picture.objects[id].restores_time = true;
         self.removed_from.entry(id).or_insert_with(|| path.to_owned());
         self.put(path, id)
-    }
-
-    /// The file that had this state, under whatever name. Inode numbers are used again, so it must also look the same.
-    fn identify(&mut self, state: &State, may_search: bool) -> io::Result<Option<Id>> {
-        for inode in self.reborn.get(&state.inode).copied().into_iter().chain([state.inode]) {
-            let known = self.picture.by_inode.get(&inode).copied();
-            let fitting = |id: Option<Id>, picture: &Picture<'_>| id.filter(|id| picture.state(*id).looks_like(state));
-            let found = match fitting(known, &self.picture) {
-                None if may_search && self.joins_links => fitting(self.search_disk(inode)?, &self.picture),
-                other => other,
-            };
-            if found.is_some() {
-                return Ok(found);
-            }
-        }
-        Ok(None)
-    }
-
-    fn search_disk(&mut self, inode: u64) -> io::Result<Option<Id>> {
-        let names = self.names_by_inode.get_or_insert_with(|| names_by_inode(&self.journal.roots));
-        let Some(path) = names.get(&inode).and_then(|paths| paths.first()) else { return Ok(None) };
-        let Some(place) = self.picture.place_of(path, |slot| slot.base)? else { return Ok(None) };
-        Ok(self.picture.slot(&place, None)?.base)
     }
 
     fn change_back(&mut self, path: Option<&Path>, run: u64, saved: &Saved, context: &Context<'_>) -> io::Result<()> {
