@@ -22,7 +22,8 @@ fn the_vm_boots_unasked_and_is_described() {
     assert!(id.strip_prefix("VM: ").is_some_and(|id| !id.is_empty()), "{shown}");
     let folders = format!("Host folder: {}\nGuest folder: /workspace", project.workspace.display());
     assert!(
-        rest.starts_with(&format!("Machine: {}\n{folders}\nShell: /", machine())) && rest.ends_with("/bash"),
+        rest.starts_with(&format!("Machine: {}\n{folders}\nShell: /", machine()))
+            && rest.ends_with("/bash\nAllowed hosts: none"),
         "{shown}"
     );
 
