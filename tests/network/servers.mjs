@@ -14,6 +14,8 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { gzipSync } from "node:zlib";
 
 const folder = process.argv[2];
+/** An emulated client on a busy host can take minutes between connecting and speaking. */
+const PATIENCE_MS = 900_000;
 const signals = new EventEmitter().setMaxListeners(0);
 const log = (line) => appendFileSync(`${folder}/requests`, `${line}\n`);
 /** Its length is a prime, so that a lost or repeated block shows. */
@@ -129,8 +131,8 @@ function tunnel({ url, headers }, socket) {
 
 const [key, cert] = ["key", "cert"].map((name) => readFileSync(`${folder}/${name}.pem`));
 const servers = {
-  https: http2.createSecureServer({ key, cert, allowHTTP1: true }, serve).on("upgrade", webSocket),
-  http: http.createServer(serve).on("upgrade", webSocket),
+  https: http2.createSecureServer({ key, cert, allowHTTP1: true, handshakeTimeout: PATIENCE_MS }, serve).on("upgrade", webSocket),
+  http: http.createServer({ headersTimeout: PATIENCE_MS, requestTimeout: PATIENCE_MS }, serve).on("upgrade", webSocket),
   h2c: http2.createServer(serve),
   echo: net.createServer({ allowHalfOpen: true }, (socket) => socket.pipe(socket)),
   banner: net.createServer((socket) => socket.write("220 ready\n", () => socket.pipe(socket))),

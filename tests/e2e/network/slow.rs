@@ -118,17 +118,18 @@ fn no_reply_loses_its_end_and_memory_stays_flat_under_load() {
     let (project, hosts) = project_with(&["api.test", "other.test"], "[secrets.TOKEN]\nhosts = ['api.test']");
     let sum = |size: u32| project.host(&format!("curl -sS http://{}/bytes/{size} | md5sum", hosts.address("http")));
     let mut session = project.serve(&[]);
-    // One host is read by the proxy, and the other passes untouched.
+    // One host is read by the proxy, and the other passes untouched. Without -k, an emulated curl takes a second
+    // for each connection to load its certificates.
     for host in ["api.test", "other.test"] {
         let get =
-            format!("curl -fsS --no-progress-meter --http1.1 -H 'Connection: close' https://{host}/bytes/8388608");
+            format!("curl -kfsS --no-progress-meter --http1.1 -H 'Connection: close' https://{host}/bytes/8388608");
         let script = format!(
             "cd $(mktemp -d); {get}?[1-50] -o 'one#1'; {get}?[1-20] -o 'many#1' -Z --parallel-immediate
              [ $(ls | wc -l) = 70 ]; for file in *; do md5sum < $file; done | sort -u; rm *"
         );
         assert_eq!(session.allowed(&script), sum(8 << 20));
     }
-    let together = "curl -sS --no-progress-meter --http1.1 -Z --parallel-immediate --parallel-max 200 \
+    let together = "curl -ksS --no-progress-meter --http1.1 -Z --parallel-immediate --parallel-max 200 \
         'https://api.test/together/200?[1-70]' 'https://other.test/together/200?[1-70]' 'http://api.test/together/200?[1-60]' | wc -l";
     assert_eq!(session.allowed(together), "200\n");
     let hoard = "for i in $(seq 600); do exec {fd}<>/dev/tcp/other.test/7; done";
