@@ -22,6 +22,7 @@ from guests import VIRTIOFSD_MODES, Peer, Vmtool
 WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
 OTHER_TABLES = ("freshness", "journal", "network")
 FILES_PER_FOLDER = 15
+UNTARRED_FILES = 1000
 OLD_TIME = 1_600_000_000
 
 
@@ -48,7 +49,7 @@ def make_tree(root: Path, files: int) -> None:
 
 def make_inputs(work: Path, files: int, shares: tuple[str, ...]) -> None:
     make_tree(work / "repository", files)
-    make_tree(work / "small", 1000)
+    make_tree(work / "small", UNTARRED_FILES)
     # Judged by size and time alone, the index holds in every copy, and no guest has to hash the files first.
     commit = "git init -q; git config core.checkStat minimal; git config core.trustctime false; git add .;"
     commit += " git -c user.name=bench -c user.email=bench@example.test -c gc.auto=0 commit -qm all; git gc -q"
@@ -96,7 +97,9 @@ def main() -> None:
     options = parser.parse_args()
 
     # It keeps a descriptor for each file that the guest has seen.
-    if not options.no_peer and options.files * 1.2 > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
+    wanted = set(options.only or (*WORKLOADS, *OTHER_TABLES))
+    files_seen = options.files + (UNTARRED_FILES * options.rounds if "untar" in wanted else 0)
+    if not options.no_peer and files_seen * 1.2 > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
         print("virtiofsd is left out: it would need more descriptors than the hard limit allows")
         options.no_peer = True
     status = json.loads(subprocess.check_output([os.environ["VMTOOL_BIN"], "status", "--json", "--backend", options.backend]))
@@ -124,7 +127,6 @@ def main() -> None:
 
         how = "hardware virtualisation" if status["machine"] == "kvm" else "under emulation"
         print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
-        wanted = set(options.only or (*WORKLOADS, *OTHER_TABLES))
         if wanted.intersection(WORKLOADS):
             print("| Workload | Own disk: ours, peer's | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
         for workload in WORKLOADS:

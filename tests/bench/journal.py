@@ -4,7 +4,7 @@ import statistics
 
 from guests import Vmtool
 
-WORKLOADS = ("untar", "build", "write-64M")
+WORKLOADS = ("untar", "build", "write-64M", "rewrite-64M")
 
 
 def table(with_journal: Vmtool, without: Vmtool, rounds: int) -> str:
