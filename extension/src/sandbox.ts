@@ -18,7 +18,7 @@ export interface Observer {
   receipt(message: string, isWarning: boolean): void;
 }
 
-const RESTART_NOTE = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone.]";
+const RESTART_NOTE = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk.]";
 
 export class Sandbox {
   readonly workspace: string;

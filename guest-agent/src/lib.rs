@@ -7,6 +7,7 @@ mod boot;
 mod clock;
 mod copy_in;
 mod list_ahead;
+mod own_folders;
 mod ports;
 mod probe;
 mod process;
@@ -32,7 +33,7 @@ pub fn run() -> ! {
 }
 
 fn boot_and_serve() -> Result<(), Box<dyn Error>> {
-    let setup = boot::boot()?;
+    let (setup, disks) = boot::boot()?;
     let account = Account::of(&setup);
     sys::set_home(&setup.user.home);
     // The runtime's own thread stays root. Its blocking threads run the tools, so they become the user.
@@ -40,7 +41,7 @@ fn boot_and_serve() -> Result<(), Box<dyn Error>> {
     let become_user = move || for_tools.assume().expect("root can take any id");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().on_thread_start(become_user).build()?;
     let served = runtime.block_on(async {
-        let service = service::Service::new(setup, account)?;
+        let service = service::Service::new(setup, disks, account)?;
         let (reader, writer) = sys::connect_to_host(CONTROL_PORT)?.into_split();
         server::serve(service.into_rpc(), reader, Outbox::start(writer).0).await;
         Ok(())

@@ -5,24 +5,24 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use jsonrpsee::core::{RpcResult, async_trait};
-use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::guest::{
-    AgentServer, Call, CopiedFile, Ending, Environment, Finished, Probe, Program, Refresh, Streams,
+    AgentServer, Call, CopiedFile, Ending, Environment, Finished, Probe, Program, Refresh, Streams, TerminalEvent,
 };
 use vmtool_protocol::server::failure;
 use vmtool_protocol::setup::{SHARES, Setup, WORKSPACE};
 use vmtool_protocol::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
 
 use crate::account::Account;
-use crate::process::{self, Output, Pipes, Processes, lock};
+use crate::boot::Disks;
+use crate::own_folders::OwnFolders;
+use crate::process::{self, Output, Pipes, Processes, Terminal, lock};
 use crate::refresh::Shares;
-use crate::sys::connect_to_host;
 use crate::tools::{self, BashOutput, Context};
 use crate::{boot, clock, copy_in, list_ahead, ports, probe};
 
@@ -31,11 +31,22 @@ pub struct Service {
     processes: Processes,
     shares: Shares,
     running: Mutex<HashMap<u64, CancellationToken>>,
+    terminals: Mutex<HashMap<u64, Arc<Terminal>>>,
+    own_folders: OwnFolders,
+    disks: Disks,
 }
 
 impl Service {
-    pub fn new(setup: Setup, account: Account) -> io::Result<Self> {
-        Ok(Self { setup, processes: Processes::new(account)?, shares: Shares::open()?, running: Mutex::default() })
+    pub fn new(setup: Setup, disks: Disks, account: Account) -> io::Result<Self> {
+        Ok(Self {
+            own_folders: OwnFolders::mount(&setup, disks.for_state())?,
+            processes: Processes::new(account)?,
+            shares: Shares::open()?,
+            running: Mutex::default(),
+            terminals: Mutex::default(),
+            setup,
+            disks,
+        })
     }
 
     /// Does the work of a call, which `cancel` can reach meanwhile.
@@ -74,7 +85,7 @@ impl Service {
         let (mut output, mut collected) = (Output::new(reader, ended.clone())?, BashOutput::new("/tmp".into()));
         let run = async {
             let _ended = ended.drop_guard();
-            let pipes = Pipes { stdin: None, stdout, stderr: None };
+            let pipes = Pipes { stdin: None, stdout, stderr: None, terminal: None };
             self.processes.run(Program::Shell(args.command), env, pipes, args.timeout, &cancel).await
         };
         let collect = async {
@@ -93,26 +104,8 @@ impl Service {
         Ok(Finished { result, shortages })
     }
 
-    /// Starts the tasks that carry a command's bytes, which end on their own after `ended`.
-    fn connect(&self, streams: Streams, ended: &CancellationToken) -> io::Result<Pipes> {
-        let output = |port| {
-            let (reader, writer) = self.processes.pipe()?;
-            tokio::spawn(Output::new(reader, ended.clone())?.send_to(connect_to_host(port)?));
-            io::Result::Ok(writer)
-        };
-        let input = |port| {
-            let (reader, writer) = self.processes.pipe()?;
-            let (mut host, mut writer) = (connect_to_host(port)?, pipe::Sender::from_owned_fd(writer)?);
-            tokio::spawn(
-                ended.clone().run_until_cancelled_owned(async move { tokio::io::copy(&mut host, &mut writer).await }),
-            );
-            io::Result::Ok(reader)
-        };
-        Ok(Pipes {
-            stdin: streams.stdin.map(input).transpose()?,
-            stdout: output(streams.stdout)?,
-            stderr: streams.stderr.map(output).transpose()?,
-        })
+    fn terminal(&self, id: u64) -> Option<Arc<Terminal>> {
+        lock(&self.terminals).get(&id).cloned()
     }
 }
 
@@ -166,9 +159,23 @@ impl AgentServer for Service {
         self.serve(call, async move |cancel| {
             let ended = CancellationToken::new();
             let _ended = ended.clone().drop_guard();
-            self.processes.run(program, env, self.connect(streams, &ended)?, timeout, &cancel).await
+            let pipes = self.processes.connect(streams, &ended)?;
+            lock(&self.terminals).extend(pipes.terminal.clone().map(|terminal| (call.id, terminal)));
+            let finished = self.processes.run(program, env, pipes, timeout, &cancel).await;
+            lock(&self.terminals).remove(&call.id);
+            finished
         })
         .await
+    }
+
+    async fn tell_terminal(&self, id: u64, event: TerminalEvent) -> RpcResult<()> {
+        self.terminal(id).inspect(|terminal| terminal.take(event));
+        Ok(())
+    }
+
+    async fn await_stop(&self, id: u64) -> RpcResult<bool> {
+        let Some(terminal) = self.terminal(id) else { return Ok(false) };
+        Ok(terminal.next_stop().await)
     }
 
     async fn cancel(&self, id: u64) -> RpcResult<()> {
@@ -178,6 +185,10 @@ impl AgentServer for Service {
 
     async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()> {
         self.shares.refresh(&changes);
+        // Going on would put the guest's files into the host's folder.
+        if let Err(error) = self.own_folders.cover() {
+            return Err(failure(error.to_string()));
+        }
         Ok(())
     }
 
@@ -204,6 +215,7 @@ impl AgentServer for Service {
         while !process::kill_all() {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
+        self.disks.close();
         boot::power_off()
     }
 }

@@ -3,11 +3,12 @@
 
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::Pid;
 use tokio::net::UnixStream;
 
 /// Connects to a vsock port that the host has offered. Such a socket reads and writes like a Unix one.
@@ -34,7 +35,7 @@ pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
         svm_zero: [0; 4],
     };
     // A child's exit would interrupt the wait, and an interrupted connection cannot be resumed.
-    with_child_signal_blocked(|| {
+    with_signal_blocked(libc::SIGCHLD, || {
         // SAFETY: the pointer and length describe `address`, which outlives the call.
         check(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length_of(&address)) })
     })?;
@@ -43,8 +44,8 @@ pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
     UnixStream::from_std(socket)
 }
 
-fn with_child_signal_blocked<T>(work: impl FnOnce() -> T) -> T {
-    let set: u64 = 1 << (libc::SIGCHLD - 1);
+fn with_signal_blocked<T>(signal: i32, work: impl FnOnce() -> T) -> T {
+    let set: u64 = 1 << (signal - 1);
     // SAFETY: the kernel reads the 8 bytes of `set`, and is given nowhere to write the old mask.
     let change =
         |how: i32| unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &raw const set, 0usize, size_of::<u64>()) };
@@ -111,6 +112,35 @@ pub fn set_home(home: &str) {
 pub fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
     // SAFETY: our one caller keeps to the rule above.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Returns the child's id in the parent, and `None` in the child. Only for a process that has one thread.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: our one caller is itself a forked child, so no other thread can hold a lock.
+    let pid = unsafe { libc::fork() };
+    check(pid).map(|()| Pid::from_raw(pid))
+}
+
+/// Puts this process's group in the foreground of `terminal`, which would else stop it for trying.
+pub fn take_foreground(terminal: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(with_signal_blocked(libc::SIGTTOU, || rustix::termios::tcsetpgrp(terminal, rustix::process::getpgrp()))?)
+}
+
+/// Runs `work` as the whole life of a forked child, with no descriptor, and exits with its code.
+pub fn live_apart(work: impl FnOnce() -> i32) -> ! {
+    // SAFETY: we never return to any code that owns a descriptor.
+    unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) };
+    // The agent's handler would write to one of them.
+    let code = with_signal_blocked(libc::SIGCHLD, work);
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::_exit(code) }
+}
+
+/// Writes out a file system and its journal, and holds all later writes up for ever.
+pub fn freeze(folder: BorrowedFd<'_>) -> io::Result<()> {
+    const FIFREEZE: libc::Ioctl = 0xc004_5877;
+    // SAFETY: the request ignores its argument.
+    check(unsafe { libc::ioctl(folder.as_raw_fd(), FIFREEZE, 0) })
 }
 
 fn length_of<T>(value: &T) -> libc::socklen_t {

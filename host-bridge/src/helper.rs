@@ -17,6 +17,8 @@ pub const VMM_ROLE: &str = "__vmm";
 pub const EGRESS_ROLE: &str = "__egress";
 /// The one that makes it remove a session's socket when the session dies.
 pub const JANITOR_ROLE: &str = "__janitor";
+/// The one that makes it restore the terminal when its parent dies.
+pub const TERMINAL_JANITOR_ROLE: &str = "__terminal";
 
 /// This very binary, even if its file has been replaced since, with an empty environment.
 pub fn ourselves(role: &str) -> Command {

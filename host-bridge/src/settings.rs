@@ -2,13 +2,15 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use crate::config::{Backend, Config, GuardConfig, Mount, NetworkConfig, Size, UndoConfig};
+use crate::config::{Backend, Config, DiskName, GuardConfig, Mount, NetworkConfig, Size, UndoConfig};
 use crate::env::EnvPolicy;
-use crate::host_tools;
+use crate::image::ImageName;
 use crate::paths::{GUEST_WORKSPACE, PathMap};
 use crate::policy::Policy;
 use crate::user::{User, canonical_so_far};
+use crate::{helper, host_tools};
 
 const MAX_DEFAULT_MEMORY_MIB: u64 = 4096;
 const DEFAULT_DISK: Size = Size::from_mib(32 << 10);
@@ -51,6 +53,10 @@ pub struct Settings {
     /// With canonical host paths, and each with its guest path.
     pub mounts: Vec<Mount>,
     pub toolchains: Vec<PathBuf>,
+    pub image: Option<ImageName>,
+    pub keep: Option<DiskName>,
+    /// Relative to the workspace, and none inside another.
+    pub guest_dirs: Vec<PathBuf>,
     pub env: EnvPolicy,
     pub guard: GuardConfig,
     pub policy: Policy,
@@ -99,6 +105,9 @@ impl Settings {
             strict_sync: config.strict_sync == Some(true),
             mounts: config.mounts.iter().map(locate_mount).collect::<Result<_, _>>()?,
             toolchains: config.toolchains,
+            image: config.image,
+            keep: config.keep,
+            guest_dirs: host_tools::outermost(config.guest_dirs.into_iter().collect()),
             env: EnvPolicy::new(&config.env, explicit_env, &user.env),
             guard: config.guard,
             policy: Policy::new(config.policy)?,
@@ -134,6 +143,17 @@ impl Settings {
     /// A program of the host's that the guest cannot have planted.
     pub fn find_program(&self, name: &str) -> Option<PathBuf> {
         host_tools::find_program(name, &self.user.env, &self.guest_controlled())
+    }
+
+    /// A program of the user's choosing, run so that nothing that the guest can write decides what it does.
+    pub fn host_command(&self, program: &Path) -> Command {
+        let (controlled, folders) =
+            (self.guest_controlled(), self.user.env.get("PATH").into_iter().flat_map(|path| path.split(':')));
+        let safe_path: Vec<_> =
+            folders.filter(|folder| host_tools::is_beyond_reach(folder.as_ref(), &controlled)).collect();
+        let mut command = helper::tool(program);
+        command.env("PATH", safe_path.join(":")).current_dir("/");
+        command
     }
 
     /// Whether a symlink that the guest could have made lies on the way to `path`.

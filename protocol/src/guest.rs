@@ -30,6 +30,27 @@ pub enum Program {
     Shell(String),
     /// A program and its arguments.
     Direct(Vec<OsString>),
+    /// The shell, reading its commands from the input.
+    Interactive,
+}
+
+/// A terminal's size.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+    pub width_in_pixels: u16,
+    pub height_in_pixels: u16,
+}
+
+/// What the user does to a command in a terminal, besides typing.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum TerminalEvent {
+    /// The window has this size now.
+    Resized(WindowSize),
+    /// It is to go on after it has stopped.
+    Continued,
 }
 
 /// The host ports of a command's streams.
@@ -41,6 +62,8 @@ pub struct Streams {
     pub stdout: u32,
     /// Without one, errors are merged into the output.
     pub stderr: Option<u32>,
+    /// If given, the input and output are a terminal of this size.
+    pub terminal: Option<WindowSize>,
 }
 
 /// How a command ended.
@@ -180,6 +203,14 @@ pub trait Agent {
         streams: Streams,
     ) -> RpcResult<Finished<Ending>>;
 
+    /// Passes an event on to the terminal of the `exec` call `id`.
+    #[method(name = "tellTerminal")]
+    async fn tell_terminal(&self, id: u64, event: TerminalEvent) -> RpcResult<()>;
+
+    /// Waits until the command in that terminal stops, as by Ctrl+Z. False if it has ended instead.
+    #[method(name = "awaitStop")]
+    async fn await_stop(&self, id: u64) -> RpcResult<bool>;
+
     /// Aborts a call, which then answers as usual.
     #[method(name = "cancel")]
     async fn cancel(&self, id: u64) -> RpcResult<()>;
@@ -204,7 +235,7 @@ pub trait Agent {
     #[method(name = "forward")]
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()>;
 
-    /// Ends every process, writes out what they had mapped, and powers off. It is never answered.
+    /// Ends every process, writes out what they had mapped and the kept disk, and powers off. It is never answered.
     #[method(name = "shutDown")]
     async fn shut_down(&self) -> RpcResult<()>;
 }

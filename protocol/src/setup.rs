@@ -14,6 +14,12 @@ pub const ROOT_TAG: &str = "tools";
 pub const MOUNTS_TAG: &str = "mounts";
 /// Where the guest has all shares of that tag, by number.
 pub const SHARES: &str = "/run/vmtool/shares";
+/// The serial number of the disk that goes with the VM.
+pub const SCRATCH_DISK: &str = "scratch";
+/// That of the disk that outlives it.
+pub const KEPT_DISK: &str = "kept";
+/// That of the disk that holds an image.
+pub const IMAGE_DISK: &str = "image";
 /// Where commands start.
 pub const WORKSPACE: &str = "/workspace";
 /// The guest allows one process for so much memory: twice what a small one takes, so that a fork bomb meets this
@@ -53,6 +59,21 @@ pub struct Setup {
     pub files: Vec<(String, Bytes)>,
     /// Its network.
     pub network: Network,
+    /// Whether the root's lower layer is the [`IMAGE_DISK`], and not the host's tools.
+    pub has_image: bool,
+    /// Whether its upper layer is on the [`KEPT_DISK`].
+    pub is_kept: bool,
+    /// Subfolders of the workspace that the guest has its own of.
+    pub own_folders: Vec<OwnFolder>,
+}
+
+/// See [`Setup::own_folders`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OwnFolder {
+    /// Its name on the disk, which differs for each workspace.
+    pub name: String,
+    /// The guest paths that it covers.
+    pub places: Vec<String>,
 }
 
 /// The guest's side of its network.

@@ -35,8 +35,9 @@ fn apply_deliberate_difference(id: &str, native: &mut Value) {
         "model" => {
             let section = "<sandbox>\nYour tools run in a Linux VM (vmtool), not on the user's machine. \
                 The project is at /workspace, and changes there are written through to the user's files. \
-                The user's compilers and runtimes are available, but not their other files or credentials. \
-                Anything you write outside /workspace is lost when the VM ends. \
+                The VM has the user's compilers and runtimes, or an image of their choosing, but not their other files \
+                or credentials. \
+                Anything you write outside /workspace is lost when the VM ends, unless the user keeps its disk. \
                 The VM reaches only the hosts that the user allows, and tokens in its environment may be placeholders \
                 that work in request headers. \
                 Secrets such as .env files are unreadable, and files that the user's machine would run, such as git \

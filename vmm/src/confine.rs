@@ -19,7 +19,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
-use crate::control::ShareSpec;
+use crate::control::{DiskSpec, ShareSpec, Writes};
 use crate::kvm;
 
 const LANDLOCK: ABI = ABI::V5;
@@ -94,12 +94,12 @@ fn allow_only(mut allowed: BTreeMap<i64, Vec<SeccompRule>>) -> io::Result<()> {
 }
 
 /// Starts QEMU so that it dies with us, has no network, and can open only its own installation, the kernel and
-/// the disk. This process must have one thread.
+/// the disks. This process must have one thread.
 pub fn spawn_emulator(
     mut command: Command,
     inherited: &[BorrowedFd<'_>],
     kernel: &File,
-    disk: &File,
+    disks: &[(DiskSpec, File)],
 ) -> io::Result<Child> {
     let program = Path::new(command.get_program()).canonicalize()?;
     let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
@@ -109,10 +109,14 @@ pub fn spawn_emulator(
         system.map(PathBuf::from).into_iter().chain(["lib", "lib64", "share/qemu"].map(|part| prefix.join(part)));
     let mut rules = None;
     if landlock_is_available() {
+        let disk_rules = disks.iter().map(|(disk, file)| match disk.writes {
+            Writes::Refused => Ok(PathBeneath::new(file, AccessFs::ReadFile)),
+            _ => Ok(PathBeneath::new(file, AccessFs::ReadFile | AccessFs::WriteFile)),
+        });
         let built = ruleset()?
             .add_rules(path_beneath_rules(readable.chain([program.clone()]), AccessFs::from_read(LANDLOCK)))
             .and_then(|rules| rules.add_rule(PathBeneath::new(kernel, AccessFs::ReadFile)))
-            .and_then(|rules| rules.add_rule(PathBeneath::new(disk, AccessFs::ReadFile | AccessFs::WriteFile)));
+            .and_then(|rules| rules.add_rules(disk_rules));
         rules = Some(built.map_err(io::Error::other)?);
     }
     let denied = [

@@ -15,14 +15,14 @@ use vmtool_share_fs::{Change, Degraded, Denial, ListAhead, ReplayGroups, Rules};
 
 use crate::passing;
 
-/// The open files that a VM is made of. None has a name that could be left behind.
+/// The open files that a VM is made of. None leaves a name behind.
 pub struct Files {
     /// An ELF kernel; for the qemu machine, one with a PVH entry point, or else a bzImage.
     pub kernel: File,
     /// The initial RAM disk.
     pub initrd: File,
-    /// The scratch disk.
-    pub disk: File,
+    /// One for each of [`Spec::disks`].
+    pub disks: Vec<File>,
     /// A packet socket on which the bridge offers vsock streams; see [`passing::offer_stream`].
     pub stream_offers: OwnedFd,
     /// A datagram socket that does not block, and carries one Ethernet frame in each datagram.
@@ -32,20 +32,38 @@ pub struct Files {
 impl Files {
     /// Passes the files over `socket`.
     pub fn send(&self, socket: impl AsFd) -> io::Result<()> {
-        let files = [
-            self.kernel.as_fd(),
-            self.initrd.as_fd(),
-            self.disk.as_fd(),
-            self.stream_offers.as_fd(),
-            self.frames.as_fd(),
-        ];
-        passing::send(socket, &[0], &files)
+        let files = [self.kernel.as_fd(), self.initrd.as_fd(), self.stream_offers.as_fd(), self.frames.as_fd()];
+        passing::send(&socket, &[self.disks.len().try_into().map_err(io::Error::other)?], &files)?;
+        self.disks.iter().try_for_each(|disk| passing::send(&socket, &[0], &[disk.as_fd()]))
     }
 
     pub(crate) fn receive(socket: impl AsFd) -> io::Result<Self> {
-        let [kernel, initrd, disk, stream_offers, frames] = passing::receive(socket, &mut [0])?;
-        Ok(Self { kernel: kernel.into(), initrd: initrd.into(), disk: disk.into(), stream_offers, frames })
+        let mut disk_count = [0];
+        let [kernel, initrd, stream_offers, frames] = passing::receive(&socket, &mut disk_count)?;
+        let disks = (0..disk_count[0]).map(|_| passing::receive(&socket, &mut [0]).map(|[disk]| disk.into()));
+        let disks = disks.collect::<Result<_, _>>()?;
+        Ok(Self { kernel: kernel.into(), initrd: initrd.into(), disks, stream_offers, frames })
     }
+}
+
+/// A block device.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DiskSpec {
+    /// By which the guest tells it from the others.
+    pub serial: String,
+    /// What becomes of writes.
+    pub writes: Writes,
+}
+
+/// See [`DiskSpec`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Writes {
+    /// They fail.
+    Refused,
+    /// They need not outlive the VM, so a flush does nothing.
+    Fleeting,
+    /// A flush puts them on the host's disk.
+    Durable,
 }
 
 /// What runs the guest's instructions.
@@ -66,6 +84,8 @@ pub struct Spec {
     pub cpus: u8,
     /// Its RAM in MiB.
     pub memory_mib: u32,
+    /// Its disks.
+    pub disks: Vec<DiskSpec>,
     /// The file system that becomes the guest's root.
     pub root: FileSystem,
     /// The file system of the workspace and the other mounts.

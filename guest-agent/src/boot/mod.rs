@@ -1,7 +1,10 @@
 //! From the RAM disk to a guest that can run commands, and its end.
 
+mod disks;
+mod mounts;
 mod network;
 mod root;
+mod shares;
 mod user_files;
 
 use std::fs::{self, File};
@@ -10,6 +13,8 @@ use std::io;
 use rustix::process::{Resource, Rlimit};
 use rustix::system::{self, RebootCommand};
 use vmtool_protocol::setup::{SETUP_FILE, Setup};
+
+pub use disks::Disks;
 
 const HOST_NAME: &str = "vmtool";
 const MAX_OPEN_FILES: u64 = 65_536;
@@ -32,7 +37,7 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
     }
 }
 
-pub fn boot() -> Result<Setup, BootError> {
+pub fn boot() -> Result<(Setup, Disks), BootError> {
     let setup: Setup =
         serde_json::from_slice(&fs::read(SETUP_FILE).step("read the set-up")?).step("parse the set-up")?;
     for module in &setup.modules {
@@ -40,11 +45,14 @@ pub fn boot() -> Result<Setup, BootError> {
             .and_then(|file| Ok(system::finit_module(file, c"", 0)?))
             .step(format_args!("load {module}"))?;
     }
-    root::enter()?;
-    user_files::create(&setup)?;
-    // Before the shares are there, so that no store in one of them is replaced.
-    network::configure(&setup)?;
-    root::mount_shares(&setup)?;
+    let disks = Disks::mount(&setup)?;
+    root::enter(&setup, || {
+        user_files::create(&setup)?;
+        network::configure(&setup)?;
+        shares::make_places(&setup)
+    })?;
+    shares::mount(&setup)?;
+    disks.hasten_writing()?;
 
     system::sethostname(HOST_NAME.as_bytes()).step("set the host name")?;
     // So that a command that wants too much is killed and reported, not left to fail in its own words.
@@ -54,7 +62,7 @@ pub fn boot() -> Result<Setup, BootError> {
     let open_files = Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, open_files).step("allow more open files")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(setup.user.umask));
-    Ok(setup)
+    Ok((setup, disks))
 }
 
 pub fn power_off() -> ! {

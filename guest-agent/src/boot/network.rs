@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 
 use vmtool_protocol::setup::Setup;
 
+use super::user_files::replace;
 use super::{BootError, Step};
 use crate::sys;
 
@@ -17,7 +18,7 @@ pub fn configure(setup: &Setup) -> Result<(), BootError> {
     // The other end takes every frame, and needs no ARP.
     sys::raise_interface(DEVICE, libc::IFF_NOARP).step("raise the network device")?;
     sys::add_default_route(network.gateway).step("add the default route")?;
-    fs::write("/etc/resolv.conf", format!("nameserver {}\n", network.gateway)).step("write /etc/resolv.conf")?;
+    replace("/etc/resolv.conf", format!("nameserver {}\n", network.gateway))?;
     for (store, ours) in &network.trust_stores {
         // One that the guest does not have needs no replacing.
         if fs::remove_file(store).is_ok() {

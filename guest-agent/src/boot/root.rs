@@ -1,104 +1,96 @@
-//! The guest's file systems: the host's tools under a writable overlay on the scratch disk, and the shares on top.
+//! The guest's root: the host's tools or an image, under a writable overlay.
+//!
+//! What each boot writes goes to the scratch disk. With a kept disk that becomes a middle layer, so that nothing of one
+//! session's set-up is left for the next, and what commands have changed stays on top of it.
 
-use std::ffi::CStr;
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use rustix::mount::{self, MountFlags};
-use vmtool_protocol::setup::{MOUNTS_TAG, ROOT_TAG, SHARES, Setup};
+use rustix::mount::{self, UnmountFlags};
+use rustix::process::{chroot, fchdir};
+use vmtool_protocol::setup::{Setup, WORKSPACE};
 
-use super::user_files::make_folder;
+use super::disks::{BASE, KEPT, SCRATCH};
+use super::mounts::mount_new;
 use super::{BootError, Step};
 
-/// As large as the largest request, so that a sequential read takes few of them.
-const READ_AHEAD_KIB: &str = "1024";
+const NEW: &str = "/new";
+const NEW_TMP: &str = "/new/tmp";
+/// Only without these may the layers below differ from one mount to the next.
+const FOR_KEEPING: &str = "redirect_dir=off,index=off,metacopy=off,xino=off";
 
-fn mount_new(kind: &str, source: &str, at: &str, options: &CStr) -> Result<(), BootError> {
-    let mounted =
-        fs::create_dir_all(at).and_then(|()| Ok(mount::mount(source, at, kind, MountFlags::NOATIME, options)?));
-    mounted.step(format_args!("mount {source} at {at}"))
-}
+/// Builds the root and makes it ours. `furnish` runs inside it, and writes this boot's files.
+pub fn enter(setup: &Setup, furnish: impl FnOnce() -> Result<(), BootError>) -> Result<(), BootError> {
+    let holds_home = setup.is_kept && Path::new(&setup.user.home).starts_with("/tmp");
+    let holds_tools = Path::new(BASE).join("tmp").read_dir().is_ok_and(|mut entries| entries.next().is_some());
+    // The overlay costs time, and /tmp needs it only for those.
+    let has_plain_tmp = !holds_home && !holds_tools && !Path::new(BASE).join("tmp").is_symlink();
 
-fn make_public(folder: &str) -> Result<(), BootError> {
-    fs::create_dir_all(folder)
-        .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o1777)))
-        .step(format_args!("make {folder}"))
-}
-
-/// Builds the root and makes it ours.
-pub fn enter() -> Result<(), BootError> {
-    mount_new("devtmpfs", "dev", "/dev", c"")?;
-    // The disk is new and sparse, so its inode tables are zero already, and it never has to survive a crash.
-    mount_new("ext4", "/dev/vda", "/scratch", c"noinit_itable,nobarrier,no_prefetch_block_bitmaps")?;
-    mount_new("virtiofs", ROOT_TAG, "/tools", c"")?;
-    for folder in ["/scratch/upper", "/scratch/work"] {
-        fs::create_dir(folder).step(format_args!("make {folder}"))?;
+    let options = if setup.is_kept { FOR_KEEPING } else { "redirect_dir=on" };
+    mount_overlay(BASE, SCRATCH, &format!("{options},volatile"), has_plain_tmp)?;
+    inside(NEW, || ["/tmp", "/var/tmp"].into_iter().try_for_each(make_public).and_then(|()| furnish()))?;
+    if setup.is_kept {
+        mount::unmount(NEW, UnmountFlags::DETACH).step("close this boot's layer")?;
+        for fleeting in ["/run", WORKSPACE].into_iter().chain((!holds_home).then_some("/tmp")) {
+            let path = format!("{KEPT}/upper{fleeting}");
+            fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).ok();
+        }
+        mount_overlay(&format!("{SCRATCH}/upper:{BASE}"), KEPT, options, has_plain_tmp)?;
     }
-    let layers = c"lowerdir=/tools/0,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,volatile";
-    mount_new("overlay", "root", "/new", layers)?;
-
-    make_public("/new/var/tmp")?;
-    make_public("/new/tmp")?;
-    // The overlay costs time, and /tmp needs it only if a toolchain lies there.
-    if !Path::new("/tools/0/tmp").exists() {
-        make_public("/scratch/tmp")?;
-        mount::mount_bind("/scratch/tmp", "/new/tmp").step("mount /tmp")?;
-    }
-    mount_new("sysfs", "sys", "/new/sys", c"")?;
-    raise_read_ahead("/new/sys", "/tools")?;
 
     // Moved over the old root and not merely entered, since a chrooted process cannot make user namespaces.
-    std::env::set_current_dir("/new").step("enter the new root")?;
+    std::env::set_current_dir(NEW).step("enter the new root")?;
     mount::mount_move(".", "/").step("move the new root")?;
-    rustix::process::chroot(".").step("enter the new root")?;
+    chroot(".").step("enter the new root")?;
+    mount_kernel_folders()
+}
 
-    mount_new("proc", "proc", "/proc", c"")?;
-    mount_new("devtmpfs", "dev", "/dev", c"")?;
-    mount_new("devpts", "pts", "/dev/pts", c"mode=620,ptmxmode=666")?;
-    mount_new("tmpfs", "shm", "/dev/shm", c"mode=1777")?;
-    // Without this option, which is new in Linux 6.0, each command's start waits out a grace period.
-    mount_new("cgroup2", "cgroup", "/sys/fs/cgroup", c"favordynmods")
-        .or_else(|_| mount_new("cgroup2", "cgroup", "/sys/fs/cgroup", c""))?;
-    for (name, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
-        symlink(format!("/proc/self/{target}"), format!("/dev/{name}")).step(format_args!("make /dev/{name}"))?;
+fn mount_overlay(lower: &str, disk: &str, options: &str, has_plain_tmp: bool) -> Result<(), BootError> {
+    let [upper, work] = ["upper", "work"].map(|name| format!("{disk}/{name}"));
+    [&upper, &work].into_iter().try_for_each(fs::create_dir_all).step(format_args!("write to {disk}"))?;
+    mount_new("overlay", "root", NEW, &format!("lowerdir={lower},upperdir={upper},workdir={work},{options}"))?;
+    if has_plain_tmp {
+        let plain = format!("{SCRATCH}/tmp");
+        [&*plain, NEW_TMP].into_iter().try_for_each(fs::create_dir_all).step("make /tmp")?;
+        mount::mount_bind(plain, NEW_TMP).step("mount /tmp")?;
     }
     Ok(())
 }
 
-fn raise_read_ahead(sysfs: &str, mounted: &str) -> Result<(), BootError> {
-    let minor = rustix::fs::minor(fs::metadata(mounted).step(format_args!("reach {mounted}"))?.dev());
-    fs::write(format!("{sysfs}/class/bdi/0:{minor}/read_ahead_kb"), READ_AHEAD_KIB).step("set the read-ahead")
+/// An image's symlinks lead where they should only from there.
+fn inside(root: &str, work: impl FnOnce() -> Result<(), BootError>) -> Result<(), BootError> {
+    let outside = File::open("/").step("open the RAM disk")?;
+    chroot(root).step("enter the new root")?;
+    work()?;
+    fchdir(outside.as_fd()).and_then(|()| chroot(".")).step("return to the RAM disk")
 }
 
-pub fn mount_shares(setup: &Setup) -> Result<(), BootError> {
-    mount_new("virtiofs", MOUNTS_TAG, SHARES, c"")?;
-    raise_read_ahead("/sys", SHARES)?;
-    let make_link = |link: &str, target: &str| {
-        let parent = Path::new(link).parent().unwrap_or(Path::new("/"));
-        make_folder(parent, &setup.user)
-            .and_then(|()| symlink(target, link))
-            .step(format_args!("link {link} to {target}"))
+fn make_public(folder: &str) -> Result<(), BootError> {
+    let make = || {
+        if Path::new(folder).is_symlink() && !Path::new(folder).exists() {
+            fs::remove_file(folder)?;
+        }
+        fs::create_dir_all(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o1777))?;
+        io::Result::Ok(())
     };
-    for wanted in &setup.mounts {
-        let (share, at) = (format!("{SHARES}/{}", wanted.share), wanted.at.as_str());
-        if let Some(file) = &wanted.file {
-            // A mount of the file itself would come loose when an editor replaces it on the host.
-            fs::remove_file(at).ok();
-            make_link(at, &format!("{share}/{file}"))?;
-            continue;
-        }
-        make_folder(Path::new(at), &setup.user).step(format_args!("make the mount point {at}"))?;
-        mount::mount_bind(&share, at).step(format_args!("mount {at}"))?;
-        if !wanted.writable {
-            mount::mount_remount(at, MountFlags::BIND | MountFlags::RDONLY, c"")
-                .step(format_args!("make {at} read-only"))?;
-        }
+    make().step(format_args!("make {folder}"))
+}
+
+fn mount_kernel_folders() -> Result<(), BootError> {
+    mount_new("sysfs", "sys", "/sys", "")?;
+    mount_new("proc", "proc", "/proc", "")?;
+    mount_new("devtmpfs", "dev", "/dev", "")?;
+    mount_new("devpts", "pts", "/dev/pts", "mode=620,ptmxmode=666")?;
+    mount_new("tmpfs", "shm", "/dev/shm", "mode=1777")?;
+    // Without this option, which is new in Linux 6.0, each command's start waits out a grace period.
+    mount_new("cgroup2", "cgroup", "/sys/fs/cgroup", "favordynmods")
+        .or_else(|_| mount_new("cgroup2", "cgroup", "/sys/fs/cgroup", ""))?;
+    for (name, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
+        symlink(format!("/proc/self/{target}"), format!("/dev/{name}")).step(format_args!("make /dev/{name}"))?;
     }
-    // A link that exists already came with a share, and leads to the same place.
-    setup
-        .links
-        .iter()
-        .filter(|(link, _)| fs::symlink_metadata(link).is_err())
-        .try_for_each(|(link, target)| make_link(link, target))
+    Ok(())
 }

@@ -25,25 +25,43 @@ pub fn create(setup: &Setup) -> Result<(), BootError> {
     }
     fs::create_dir_all("/etc").step("make /etc")?;
     for (file, content) in [
-        ("passwd", passwd + "nobody:x:65534:65534::/nonexistent:/bin/false\n"),
-        ("group", group + "nogroup:x:65534:\n"),
-        ("hostname", format!("{HOST_NAME}\n")),
-        ("hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
-        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
+        ("/etc/passwd", with_accounts_of("/etc/passwd", passwd + "nobody:x:65534:65534::/nonexistent:/bin/false\n")),
+        ("/etc/group", with_accounts_of("/etc/group", group + "nogroup:x:65534:\n")),
+        ("/etc/hostname", format!("{HOST_NAME}\n")),
+        ("/etc/hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
+        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
     ] {
-        fs::write(Path::new("/etc").join(file), content).step(format_args!("write /etc/{file}"))?;
+        replace(file, content)?;
     }
+    fs::remove_file("/etc/mtab").ok();
     symlink("/proc/self/mounts", "/etc/mtab").step("make /etc/mtab")?;
 
     make_folder(Path::new(home), &setup.user).step("make the home folder")?;
+    if setup.has_image {
+        // It may be that of one of the image's accounts.
+        chown(home, Some(*uid), Some(*gid)).step("take over the home folder")?;
+    }
     fs::DirBuilder::new().recursive(true).mode(0o700).create("/root").step("make /root")?;
     for (path, content) in &setup.files {
         make_folder(Path::new(path).parent().unwrap_or(Path::new("/")), &setup.user)
-            .and_then(|()| fs::write(path, &content.0))
-            .and_then(|()| chown(path, Some(*uid), Some(*gid)))
-            .step(format_args!("write {path}"))?;
+            .step(format_args!("make the folder of {path}"))?;
+        replace(path, &content.0)?;
+        chown(path, Some(*uid), Some(*gid)).step(format_args!("give {path} to the user"))?;
     }
     Ok(())
+}
+
+/// An image may have a symlink there, to something that only its own init would make.
+pub fn replace(path: &str, content: impl AsRef<[u8]>) -> Result<(), BootError> {
+    fs::remove_file(path).ok();
+    fs::write(path, content).step(format_args!("write {path}"))
+}
+
+/// Adds those of an image's accounts whose names are still free. Ours come first, and so name an id that both have.
+fn with_accounts_of(file: &str, ours: String) -> String {
+    let theirs = fs::read_to_string(file).unwrap_or_default();
+    let is_free = |line: &&str| ours.lines().all(|own| own.split(':').next() != line.split(':').next());
+    ours.lines().chain(theirs.lines().filter(is_free)).flat_map(|line| [line, "\n"]).collect()
 }
 
 /// Makes a folder and its missing parents, all owned by the user.

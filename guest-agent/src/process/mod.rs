@@ -3,13 +3,15 @@
 mod cgroups;
 mod output;
 mod reaper;
+mod streams;
+mod terminal;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -20,6 +22,7 @@ use vmtool_protocol::setup::WORKSPACE;
 
 pub use cgroups::{all_commands, kill_all};
 pub use output::Output;
+pub use terminal::Terminal;
 
 use crate::account::Account;
 use crate::sys;
@@ -32,7 +35,10 @@ const NOT_FOUND: u8 = 127;
 const CULL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn shell() -> &'static str {
-    ["/bin/bash", "/usr/bin/bash"].into_iter().find(|shell| Path::new(shell).exists()).unwrap_or("/bin/sh")
+    ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh", "/busybox/sh"]
+        .into_iter()
+        .find(|shell| Path::new(shell).exists())
+        .unwrap_or("/bin/sh")
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -51,6 +57,8 @@ pub struct Pipes {
     pub stdin: Option<OwnedFd>,
     pub stdout: OwnedFd,
     pub stderr: Option<OwnedFd>,
+    /// If `stdin` is its inner end.
+    pub terminal: Option<Arc<Terminal>>,
 }
 
 impl Processes {
@@ -104,13 +112,18 @@ impl Processes {
     fn start(
         &self,
         program: Program,
-        env: Environment,
+        mut env: Environment,
         pipes: Pipes,
         cgroup: &Cgroup,
     ) -> io::Result<oneshot::Receiver<u8>> {
         let words = match program {
             Program::Shell(script) => [self.shell, "-c", &script].map(OsString::from).into(),
             Program::Direct(words) => words,
+            Program::Interactive => {
+                let prompt = if self.shell.ends_with("bash") { r"\u@\h:\w\$ " } else { "vmtool:$PWD$ " };
+                env.insert("PS1".to_owned(), prompt.to_owned());
+                vec![self.shell.into()]
+            }
         };
         let (name, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut errors = io::PipeWriter::from(pipes.stderr.map_or_else(|| pipes.stdout.try_clone(), Ok)?);
@@ -121,13 +134,15 @@ impl Processes {
             .stdout(pipes.stdout)
             .stderr(errors.try_clone()?);
         let (entrance, account) = (cgroup.entrance()?, self.account.clone());
+        let has_terminal = pipes.terminal.is_some();
         sys::before_exec(&mut command, move || {
             rustix::io::write(&entrance, b"0")?;
             rustix::process::setsid()?;
-            account.assume()
+            account.assume()?;
+            if has_terminal { terminal::become_job() } else { Ok(()) }
         });
         match command.spawn() {
-            Ok(child) => Ok(self.reaper.exit_of(child.id())),
+            Ok(child) => Ok(self.reaper.exit_of(child.id(), pipes.terminal)),
             Err(error) => {
                 // Cut short so that it fits in the pipe, which nobody reads yet.
                 writeln!(errors, "vmtool: cannot run {:.1000} in the VM: {error}", name.to_string_lossy())?;

@@ -4,14 +4,25 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use rustix::process::{WaitOptions, wait};
+use rustix::process::{WaitOptions, WaitStatus, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use super::lock;
+use super::{Terminal, lock};
 
 #[derive(Clone, Default)]
-pub struct Reaper(Arc<Mutex<HashMap<u32, oneshot::Sender<u8>>>>);
+pub struct Reaper(Arc<Mutex<HashMap<u32, Waiter>>>);
+
+struct Waiter {
+    exit: oneshot::Sender<u8>,
+    terminal: Option<Arc<Terminal>>,
+}
+
+/// As a shell reports it.
+pub fn exit_code(status: WaitStatus) -> u8 {
+    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+    code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX)
+}
 
 impl Reaper {
     pub fn start() -> io::Result<Self> {
@@ -20,10 +31,15 @@ impl Reaper {
         let waiters = reaper.0.clone();
         tokio::spawn(async move {
             while children.recv().await.is_some() {
-                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                    if let Some(waiter) = lock(&waiters).remove(&pid.as_raw_pid().unsigned_abs()) {
-                        waiter.send(code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX)).ok();
+                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+                    let (number, mut waiters) = (pid.as_raw_pid().unsigned_abs(), lock(&waiters));
+                    if status.stopped() {
+                        waiters
+                            .get(&number)
+                            .and_then(|waiter| waiter.terminal.as_ref())
+                            .inspect(|its| its.note_stop(pid));
+                    } else if let Some(waiter) = waiters.remove(&number) {
+                        waiter.exit.send(exit_code(status)).ok();
                     }
                 }
             }
@@ -32,9 +48,9 @@ impl Reaper {
     }
 
     /// The exit code of a child. It must be called before the next `await`, which is when reaping can happen.
-    pub fn exit_of(&self, pid: u32) -> oneshot::Receiver<u8> {
-        let (sender, receiver) = oneshot::channel();
-        lock(&self.0).insert(pid, sender);
+    pub fn exit_of(&self, pid: u32, terminal: Option<Arc<Terminal>>) -> oneshot::Receiver<u8> {
+        let (exit, receiver) = oneshot::channel();
+        lock(&self.0).insert(pid, Waiter { exit, terminal });
         receiver
     }
 }

@@ -1,16 +1,16 @@
 //! `vmtool exec`.
 
-use std::error::Error;
 use std::ffi::OsString;
 use std::io::Write;
 
 use tokio::io::{self, AsyncWrite};
+use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{Ending, Program};
 
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, OWN_FAILURE, TIMED_OUT, tell, throw_away_session};
-use crate::serve::control::Attached;
+use crate::serve::control::{Attached, ControlError};
 use crate::serve::registry::Registry;
 use crate::session::{Command, Outcome, Stdio};
 use crate::user::User;
@@ -29,22 +29,62 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { session, words, options }: Arguments, user: User) -> Exit {
+    let command = command_for(Program::Direct(words), &options, &user);
+    let outcome = match session {
+        Some(id) => {
+            let (session, streams) = Attached::new(Registry::open(&user)?.connect(&id)?)?;
+            in_live_session(&session, streams, command).await?
+        }
+        None => {
+            let session = throw_away_session(options, user)?;
+            let outcome = session.run(command, own_stdio(), &CancellationToken::new()).await;
+            session.end().await;
+            outcome?
+        }
+    };
+    Ok(conclude(outcome))
+}
+
+pub fn command_for(program: Program, options: &Options, user: &User) -> Command {
     let value_of =
         |(name, value): &(String, Option<String>)| Some((name.clone(), value.as_ref().or(user.env.get(name))?.clone()));
-    let command = Command {
-        program: Program::Direct(words),
+    Command {
+        program,
         env: Some(user.env.clone()),
         explicit_env: options.env.iter().filter_map(value_of).collect(),
         timeout: options.timeout,
-    };
-    let outcome = match session {
-        Some(id) => in_live_session(&id, command, &user).await?,
-        None => in_new_vm(options, command, user).await?,
-    };
+        is_open_ended: false,
+        merges_errors: false,
+    }
+}
+
+pub fn own_stdio() -> Stdio<Box<dyn AsyncWrite + Send + Unpin>> {
+    Stdio {
+        stdin: Some(Box::new(io::stdin())),
+        stdout: Box::new(io::stdout()),
+        stderr: Some(Box::new(io::stderr())),
+        terminal: None,
+    }
+}
+
+pub async fn in_live_session(
+    session: &Attached,
+    [mut stdin, mut stdout, mut stderr]: [UnixStream; 3],
+    command: Command,
+) -> Result<Outcome, ControlError> {
+    // Each stream is closed as its copy ends, which the command then sees.
+    tokio::spawn(async move { io::copy(&mut io::stdin(), &mut stdin).await });
+    let output = async move { io::copy(&mut stdout, &mut io::stdout()).await };
+    let errors = async move { io::copy(&mut stderr, &mut io::stderr()).await };
+    tokio::join!(session.run(command), output, errors).0
+}
+
+/// Tells the user what there is to tell, and returns our exit code.
+pub fn conclude(outcome: Outcome) -> u8 {
     for note in outcome.notes {
         writeln!(std::io::stderr(), "{note}").ok();
     }
-    Ok(match outcome.ending {
+    match outcome.ending {
         Ending::Exited(code) => code,
         Ending::TimedOut => {
             tell("the command timed out, and was killed with all that it started");
@@ -54,23 +94,5 @@ pub async fn run(Arguments { session, words, options }: Arguments, user: User) -
             tell("the command was aborted");
             OWN_FAILURE
         }
-    })
-}
-
-async fn in_new_vm(options: Options, command: Command, user: User) -> Result<Outcome, Box<dyn Error>> {
-    let session = throw_away_session(options, user)?;
-    let stdout: Box<dyn AsyncWrite + Send + Unpin> = Box::new(io::stdout());
-    let stdio = Stdio { stdin: Some(Box::new(io::stdin())), stdout, stderr: Some(Box::new(io::stderr())) };
-    let outcome = session.run(command, stdio, &CancellationToken::new()).await;
-    session.end().await;
-    Ok(outcome?)
-}
-
-async fn in_live_session(id: &str, command: Command, user: &User) -> Result<Outcome, Box<dyn Error>> {
-    let (session, [mut stdin, mut stdout, mut stderr]) = Attached::new(Registry::open(user)?.connect(id)?)?;
-    // Each stream is closed as its copy ends, which the command then sees.
-    tokio::spawn(async move { io::copy(&mut io::stdin(), &mut stdin).await });
-    let output = async move { io::copy(&mut stdout, &mut io::stdout()).await };
-    let errors = async move { io::copy(&mut stderr, &mut io::stderr()).await };
-    Ok(tokio::join!(session.run(command), output, errors).0?)
+    }
 }

@@ -5,6 +5,7 @@ use vmtool_share_fs::journal::Limits;
 use super::options::Options;
 use super::workspace::Workspace;
 use super::{Exit, print};
+use crate::text::mebibytes;
 use crate::user::User;
 
 #[derive(clap::Args)]
@@ -21,7 +22,8 @@ pub fn run(Arguments { all, workspace }: Arguments, user: User) -> Exit {
     let limits = Options::for_workspace(store.workspace.clone()).layered_config(&user)?.0.undo.limits();
     let (freed, kept) = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
     let (freed_elsewhere, kept_elsewhere) = store.trim_others();
-    let [freed, here, elsewhere] = [freed + freed_elsewhere, kept, kept_elsewhere].map(mebibytes);
+    let of_pulls = crate::image::Store::of(&user).sweep()?;
+    let [freed, here, elsewhere] = [freed + freed_elsewhere + of_pulls, kept, kept_elsewhere].map(mebibytes);
     let hint = match (kept, all) {
         (0, _) => "",
         (_, true) => " A live session is still writing what is left here.",
@@ -29,9 +31,4 @@ pub fn run(Arguments { all, workspace }: Arguments, user: User) -> Exit {
     };
     print(&format!("Freed {freed}. Undo journals keep {here} for this workspace, and {elsewhere} for others.{hint}"))?;
     Ok(0)
-}
-
-fn mebibytes(bytes: u64) -> String {
-    let tenths = bytes.saturating_mul(10).div_ceil(1 << 20);
-    format!("{}.{} MiB", tenths / 10, tenths % 10)
 }

@@ -3,11 +3,14 @@
 mod allow;
 mod approve;
 mod diff;
+mod disk;
 mod exec;
 mod gc;
+mod image;
 mod log;
 mod options;
 mod pi;
+mod run;
 mod setup;
 mod status;
 mod tool;
@@ -24,7 +27,7 @@ use clap::{Parser, Subcommand};
 use crate::serve::registry;
 use crate::session::Session;
 use crate::user::User;
-use crate::{helper, text};
+use crate::{helper, terminal, text};
 use options::Options;
 
 const TIMED_OUT: u8 = 124;
@@ -53,6 +56,10 @@ enum Command {
     Status(status::Arguments),
     /// Run one command in a throw-away VM, or in a live session's
     Exec(exec::Arguments),
+    /// Run a program in a VM with your terminal, such as a whole agent
+    Run(run::Arguments),
+    /// Open a shell in a new VM, or in a live session's
+    Shell(run::ShellArguments),
     /// Call one of the seven tools in a throw-away VM, or in a live session's
     Tool(tool::Arguments),
     /// Serve one session as JSON-RPC on standard input and output
@@ -67,8 +74,14 @@ enum Command {
     Diff(diff::Arguments),
     /// Put the files back as they were before a call
     Undo(undo::Arguments),
-    /// Drop what undo journals hold beyond their limits
+    /// Drop what undo journals hold beyond their limits, and what interrupted pulls have left
     Gc(gc::Arguments),
+    /// Pull, list and remove the images for --image
+    #[command(subcommand)]
+    Image(image::Command),
+    /// List and reset the disks of --keep
+    #[command(subcommand)]
+    Disk(disk::Command),
     /// Let a live session's VM connect to a host
     Allow(allow::Arguments),
     /// Let this project's .vmtool.toml loosen the rules
@@ -83,6 +96,9 @@ pub fn main() -> ExitCode {
         (Some(role), None) if role == helper::EGRESS_ROLE => {
             vmtool_vmm::close_inherited_descriptors();
             return vmtool_egress::process::main(vmtool_vmm::confine_to_descriptors);
+        }
+        (Some(role), None) if role == helper::TERMINAL_JANITOR_ROLE => {
+            return terminal::restore_after_parent().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }
         (Some(role), Some(socket)) if role == helper::JANITOR_ROLE => {
             registry::clean_up_after_session(socket.as_ref());
@@ -112,6 +128,10 @@ fn run(command: Command) -> Exit {
             Command::Setup(arguments) => setup::run(arguments, user),
             Command::Status(arguments) => status::run(arguments, user).await,
             Command::Exec(arguments) => exec::run(arguments, user).await,
+            Command::Run(arguments) => run::program(arguments, user).await,
+            Command::Shell(arguments) => run::shell(arguments, user).await,
+            Command::Image(command) => image::run(command, user).await,
+            Command::Disk(command) => disk::run(command, &user),
             Command::Tool(arguments) => tool::run(arguments, user).await,
             Command::Serve(options) => crate::serve::serve(options.resolve(user)?).await.map(|()| 0),
             Command::Pi(arguments) => pi::start(arguments, user),
@@ -131,7 +151,8 @@ fn run(command: Command) -> Exit {
 
 /// Says something to the user, beside any command's output.
 fn tell(message: &str) {
-    writeln!(io::stderr(), "vmtool: {}", text::printable(message)).ok();
+    let lines = format!("vmtool: {}\n", text::printable(message));
+    write!(io::stderr(), "{}", if terminal::is_raw(io::stderr()) { lines.replace('\n', "\r\n") } else { lines }).ok();
 }
 
 /// Prints a result. A reader that has seen enough is no failure.

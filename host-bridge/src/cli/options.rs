@@ -7,14 +7,15 @@ use clap::ValueEnum;
 use vmtool_egress::rules::{Mapping, Rule};
 
 use crate::config::{
-    self, Backend, Config, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size, UndoConfig,
+    self, Backend, Config, DiskName, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size, UndoConfig,
 };
+use crate::image::ImageName;
 use crate::kernel::KernelError;
 use crate::settings::{Settings, find_workspace};
 use crate::user::User;
 
 /// The flags that are settled when a VM starts, and so cannot go with `--session`.
-pub const FIXED_AT_START: [&str; 16] = [
+pub const FIXED_AT_START: [&str; 19] = [
     "workspace",
     "force_workspace",
     "backend",
@@ -31,6 +32,9 @@ pub const FIXED_AT_START: [&str; 16] = [
     "secrets",
     "publish",
     "no_undo",
+    "image",
+    "keep",
+    "guest_dirs",
 ];
 
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -51,7 +55,7 @@ pub struct Options {
     /// The VM's memory, such as 2G [default: half of the host's, up to 4G]
     #[arg(long, value_name = "SIZE", value_parser = config::parse_memory)]
     memory: Option<Size>,
-    /// The size of the scratch disk, which is sparse [default: 32G]
+    /// The size of the scratch disk and of a new kept one, which are sparse [default: 32G]
     #[arg(long, value_name = "SIZE", value_parser = config::parse_disk)]
     disk: Option<Size>,
     /// Kill a command, with all that it started, after this long
@@ -91,6 +95,15 @@ pub struct Options {
     /// Keep no journal, so that these calls cannot be undone
     #[arg(long)]
     no_undo: bool,
+    /// Use this OCI image in place of the host's tools: a registry's, or the path of a layout or a `docker save` archive
+    #[arg(long, value_name = "REF", value_parser = ImageName::parse_argument)]
+    image: Option<ImageName>,
+    /// Keep the VM's home and root on the disk of this name, with whatever a command plants there
+    #[arg(long, value_name = "NAME")]
+    keep: Option<DiskName>,
+    /// Give the VM its own copy of this subfolder of the workspace, empty at first, on its disk
+    #[arg(long = "guest-dir", value_name = "DIR", value_parser = config::parse_guest_dir)]
+    guest_dirs: Vec<PathBuf>,
 }
 
 fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
@@ -113,6 +126,17 @@ impl Options {
         Ok(settings)
     }
 
+    /// For a VM that nobody can be asked about: a host that a `--secret` flag names is allowed, unless a rule or a
+    /// mapping has its say on it already.
+    pub fn resolve_allowing_secrets_hosts(self, user: User) -> Result<Settings, Box<dyn Error>> {
+        let flags = self.secrets.clone();
+        let mut settings = self.resolve(user)?;
+        for flag in &flags {
+            settings.network.allow_unless_ruled(config::parse_secret_flag(flag)?.1);
+        }
+        Ok(settings)
+    }
+
     pub fn for_workspace(workspace: PathBuf) -> Self {
         Self { workspace: Some(workspace), ..Self::default() }
     }
@@ -132,7 +156,7 @@ impl Options {
             }
             file = project.lay_over(file, is_approved);
         }
-        Ok((file, notices))
+        Ok((file.for_project(&workspace), notices))
     }
 
     /// Lays the flags over the config files.
@@ -161,6 +185,9 @@ impl Options {
             read_only: switch(self.read_only, file.read_only),
             strict_sync: switch(self.strict_sync, file.strict_sync),
             mounts: [file.mounts, self.mounts].concat(),
+            image: self.image.or(file.image),
+            keep: self.keep.or(file.keep),
+            guest_dirs: [file.guest_dirs, self.guest_dirs].concat(),
             policy: PolicyConfig { allow_tools: self.allow_tools.or(file.policy.allow_tools), ..file.policy },
             network,
             undo: UndoConfig { enabled: self.no_undo.then_some(false).or(file.undo.enabled), ..file.undo },
@@ -185,7 +212,10 @@ impl Options {
             ("disk", self.disk.map(|size| size.to_string())),
             ("timeout", self.timeout.map(|seconds| seconds.to_string())),
             ("allow-tools", self.allow_tools.as_ref().map(|tools| tools.join(","))),
+            ("image", self.image.as_ref().map(ImageName::to_argument)),
+            ("keep", self.keep.as_ref().map(ToString::to_string)),
         ];
+        values.extend(self.guest_dirs.iter().map(|folder| ("guest-dir", Some(folder.display().to_string()))));
         values.extend(self.env.iter().map(|(name, value)| {
             ("env", Some(value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))))
         }));

@@ -10,13 +10,14 @@ use toml::de::{DeTable, DeValue};
 
 use super::network::{parse_network, parse_secrets};
 use super::rules::{parse_guard, parse_policy};
+use super::state::{parse_guest_dirs, parse_image, parse_projects};
 use super::undo::parse_undo;
 use super::{Backend, Config, EnvConfig, EnvMode, Mount, parse_cpus, parse_disk, parse_memory, parse_timeout};
 use crate::env::is_valid_name;
 
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, mounts, toolchains, env, guard, policy, network, secrets, undo";
+    strict-sync, mounts, toolchains, image, guest-dirs, projects, env, guard, policy, network, secrets, undo";
 const ENV_KEYS: &str = "mode, allow, deny, set";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const ENV_MODES: [(&str, EnvMode); 2] = [("denylist", EnvMode::Denylist), ("allowlist", EnvMode::Allowlist)];
@@ -53,6 +54,14 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, Mistake> {
             "strict-sync" => config.strict_sync = Some(entry.boolean()?),
             "mounts" => config.mounts = entry.list(|item| item.mount(home))?,
             "toolchains" => config.toolchains = entry.list(|item| item.path(home))?,
+            "image" => config.image = Some(parse_image(&entry, home)?),
+            "guest-dirs" => config.guest_dirs = parse_guest_dirs(&entry)?,
+            "projects" => config.projects = parse_projects(&entry, home)?,
+            "keep" => {
+                return Err(entry.mistake(
+                    "`keep` is set for each project; put it under [projects.\"PATH\"] in your own config".into(),
+                ));
+            }
             "env" => config.env = parse_env(&entry)?,
             "guard" => config.guard = parse_guard(&entry)?,
             "policy" => config.policy = parse_policy(&entry)?,
@@ -171,7 +180,7 @@ impl<'a> Entry<'a> {
         Ok(Mount { host: self.expand(&mount.host, home)?, ..mount })
     }
 
-    fn expand(&self, path: &Path, home: &Path) -> Result<PathBuf, Mistake> {
+    pub fn expand(&self, path: &Path, home: &Path) -> Result<PathBuf, Mistake> {
         match path.strip_prefix("~") {
             Ok(rest) => Ok(home.components().chain(rest.components()).collect()),
             Err(_) if path.is_absolute() => Ok(path.to_owned()),

@@ -9,6 +9,7 @@ mod network;
 mod project;
 mod rules;
 mod size;
+mod state;
 #[cfg(test)]
 mod tests;
 mod undo;
@@ -24,7 +25,10 @@ pub use project::ProjectFile;
 pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 use serde::{Deserialize, Serialize};
 pub use size::Size;
+pub use state::{DiskName, ForProject, parse_guest_dir};
 pub use undo::UndoConfig;
+
+use crate::image::ImageName;
 
 const MAX_CPUS: u8 = 64;
 const MIN_MEMORY: Size = Size::from_mib(128);
@@ -51,7 +55,7 @@ pub enum ConfigError {
         link: PathBuf,
     },
     /// A project's file has a key that only the user's may have.
-    #[error("{} cannot choose the workspace; remove `workspace` and `force-workspace` from it", file.display())]
+    #[error("{} cannot choose the workspace or a kept disk; remove `workspace`, `force-workspace` and [projects] from it", file.display())]
     ChoosesWorkspace {
         /// The project's file.
         file: PathBuf,
@@ -95,6 +99,14 @@ pub struct Config {
     pub mounts: Vec<Mount>,
     /// More host folders to add to the guest's root.
     pub toolchains: Vec<PathBuf>,
+    /// The guest's root, in place of the host's tools.
+    pub image: Option<ImageName>,
+    /// The disk that keeps the guest's changes. No file has this key at its top.
+    pub keep: Option<DiskName>,
+    /// Subfolders of the workspace that the guest has its own of.
+    pub guest_dirs: Vec<PathBuf>,
+    /// What holds for single workspaces.
+    pub projects: Vec<ForProject>,
     /// Which variables reach the guest.
     pub env: EnvConfig,
     /// Which files the guest cannot read or change.

@@ -32,6 +32,18 @@ impl NetworkConfig {
             secrets: self.secrets.into_iter().chain(over.secrets).collect(),
         }
     }
+
+    /// A closer rule would override a narrow one, so a host that any rule or mapping bears on is left as it is.
+    pub fn allow_unless_ruled(&mut self, mut patterns: Vec<Pattern>) {
+        patterns.retain(|pattern| match &pattern.hosts {
+            Hosts::One(host) => {
+                !self.allow_hosts.iter().any(|rule| rule.pattern.matches_host(host))
+                    && self.map_hosts.iter().all(|mapping| mapping.from.host != *host)
+            }
+            _ => self.allow_hosts.iter().all(|rule| rule.requests.is_none()),
+        });
+        self.allow_hosts.extend(patterns.into_iter().map(|pattern| Rule { pattern, requests: None }));
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

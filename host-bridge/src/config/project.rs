@@ -25,7 +25,7 @@ impl ProjectFile {
             other => other.map_err(|source| ConfigError::Unreadable { file: path.clone(), source })?,
         };
         let config = Config::parse(&path, &text, home)?;
-        if config.workspace.is_some() || config.force_workspace.is_some() {
+        if config.workspace.is_some() || config.force_workspace.is_some() || !config.projects.is_empty() {
             return Err(ConfigError::ChoosesWorkspace { file: path });
         }
         Ok(Some(Self { path, text, config }))
@@ -45,6 +45,8 @@ impl ProjectFile {
             ("strict-sync", all.strict_sync != tight.strict_sync),
             ("mounts", !all.mounts.is_empty()),
             ("toolchains", !all.toolchains.is_empty()),
+            ("image", all.image.is_some()),
+            ("guest-dirs", !all.guest_dirs.is_empty()),
             ("env.allow", !all.env.allow.is_empty()),
             ("env.set", !all.env.set.is_empty()),
             ("guard.allow-write", !all.guard.allow_write.is_empty()),
@@ -94,6 +96,10 @@ impl ProjectFile {
             strict_sync: own.strict_sync.or(user.strict_sync),
             mounts: [user.mounts, own.mounts].concat(),
             toolchains: [user.toolchains, own.toolchains].concat(),
+            image: own.image.or(user.image),
+            keep: user.keep,
+            guest_dirs: [user.guest_dirs, own.guest_dirs].concat(),
+            projects: user.projects,
             env: EnvConfig {
                 mode: if own.env.mode == EnvMode::Allowlist { own.env.mode } else { user.env.mode },
                 allow: [user.env.allow, own.env.allow].concat(),
@@ -155,7 +161,7 @@ mod tests {
         );
         let file = project(
             "backend = 'qemu'\ncpus = 64\nmemory = '99G'\ndisk = '999G'\ntimeout = 99\nroot = true\nread-only = false\n\
-             strict-sync = false\nmounts = ['~/.ssh']\ntoolchains = ['~/.aws']\n\
+             strict-sync = false\nmounts = ['~/.ssh']\ntoolchains = ['~/.aws']\nimage = 'a'\nguest-dirs = ['b']\n\
              [env]\nmode = 'denylist'\nallow = ['*']\nset = { A = 'b' }\n\
              [guard]\nallow-write = ['*']\nallow-read = ['*']\nallow-git-config = ['core.*']\n\
              [network]\nallow-hosts = ['GET *']\nmap-hosts = ['a.test:1=127.0.0.1:1']\npublish = [1]\n\
@@ -164,7 +170,7 @@ mod tests {
         )
         .unwrap();
         assert_eq!(file.lay_over(strict.clone(), false), strict);
-        assert_eq!(file.loosening_keys().len(), 20);
+        assert_eq!(file.loosening_keys().len(), 22);
         let approved = file.lay_over(strict, true);
         assert_eq!(
             (approved.read_only, approved.mounts.len(), approved.guard.allow_read),
@@ -183,6 +189,12 @@ mod tests {
     fn mistakes_are_named() {
         for (text, cause) in [
             ("workspace = '/'", "cannot choose the workspace"),
+            ("[projects.'/a']\nkeep = 'b'", "or a kept disk"),
+            ("keep = 'b'", "in your own config"),
+            ("[projects.a]", "start with / or ~/"),
+            ("[projects.'/a']\nkeep = '../b'", "a disk's name"),
+            ("image = './a'", "start with / or ~/"),
+            ("guest-dirs = ['a/../..']", "inside the workspace"),
             ("[guard]\ndeny-read = ['!.env']", "line 2: \"!.env\" in `deny-read` is not a pattern"),
             ("[guard]\ndeny-write = ['a{']", "is not a pattern"),
             ("[guard]\nallow-git-config = ['alias']", "it has no dot"),

@@ -26,6 +26,8 @@ fn every_key_is_read_despite_bom_and_crlf() {
         mounts = ["~/data:/data:rw"]
         root = false
         toolchains = ["/data/sdk", "~"]
+        image = "~/image.tar"
+        guest-dirs = ["./web/.next/"]
         [guard]
         deny-write = ["/deploy"]
         allow-read = [".env.test"]
@@ -40,6 +42,10 @@ fn every_key_is_read_despite_bom_and_crlf() {
         RUST_LOG = "debug"
     "#;
     let expected = Config {
+        image: Some(ImageName::Local("/home/ada/image.tar".into())),
+        guest_dirs: vec!["web/.next".into()],
+        keep: None,
+        projects: Vec::new(),
         undo: UndoConfig::default(),
         network: NetworkConfig::default(),
         read_only: Some(true),

@@ -108,7 +108,7 @@ fn system_paths(host: &Host, root: &Path) -> BTreeSet<PathBuf> {
 }
 
 /// Leaves out the paths that lie inside another.
-fn outermost(paths: BTreeSet<PathBuf>) -> Vec<PathBuf> {
+pub fn outermost(paths: BTreeSet<PathBuf>) -> Vec<PathBuf> {
     let mut sorted: Vec<_> = paths.into_iter().collect();
     sorted.dedup_by(|path, earlier| path.starts_with(earlier));
     sorted

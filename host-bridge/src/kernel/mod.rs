@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::settings::Settings;
+use modules::{Module, Modules};
 
 /// A cached kernel of another format is made again.
 const FORMAT: u32 = 2;
@@ -43,7 +44,10 @@ pub struct Kernel {
     unpacked_from: Option<(u64, i64, i64)>,
     has_pvh_entry: bool,
     /// File names in `folder`, in the order of loading.
-    pub modules: Vec<String>,
+    modules: Vec<String>,
+    /// Those that an image takes besides. `None` if it cannot mount one, or was cached without a thought of that.
+    #[serde(default)]
+    image_modules: Option<Vec<String>>,
     #[serde(skip)]
     pub folder: PathBuf,
 }
@@ -55,8 +59,15 @@ impl Kernel {
         let tuned = signature(&cache.join(TUNED_IMAGE));
         let folder = cache.join(if tuned.is_some() { "tuned" } else { "stock" });
         let kernel: Self = serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()?;
-        let is_whole = kernel.modules.iter().map(String::as_str).chain([ELF]).all(|file| folder.join(file).is_file());
+        let is_whole =
+            kernel.modules(settings)?.iter().map(String::as_str).chain([ELF]).all(|file| folder.join(file).is_file());
         (kernel.format == FORMAT && kernel.unpacked_from == tuned && is_whole).then_some(Self { folder, ..kernel })
+    }
+
+    /// The file names of the modules that a VM needs, in the order of loading. `None` if it lacks some.
+    pub fn modules(&self, settings: &Settings) -> Option<Vec<String>> {
+        let more = if settings.image.is_some() { self.image_modules.as_deref()? } else { &[] };
+        Some([&self.modules, more].concat())
     }
 
     /// The cached kernel; made first if there is none, or if `afresh`.
@@ -91,11 +102,15 @@ impl Kernel {
         let folder = work.join("kernel");
         let tuned = cache.join(TUNED_IMAGE);
         if let Some(signature) = signature(&tuned) {
-            let unpacked = Self::unpack(&folder, "tuned", &tuned, Vec::new(), Some(signature));
+            let unpacked = Self::unpack(&folder, "tuned", &tuned, Modules::NONE, Some(signature));
             return unpacked.map_err(|error| KernelError::Tuned(tuned, error));
         }
         let unpack = |source: stock::Source| {
-            Self::unpack(&folder, &source.release, &source.image, modules::needed(&source.modules)?, None)
+            let modules = modules::needed(&source.modules)?;
+            if settings.image.is_some() && modules.for_images.is_none() {
+                return Err(io::Error::other("it has no erofs driver, which --image needs"));
+            }
+            Self::unpack(&folder, &source.release, &source.image, modules, None)
         };
         stock::of_host().and_then(unpack).or_else(|host| {
             let fetched = stock::of_distribution(settings, work, progress).and_then(unpack);
@@ -107,22 +122,25 @@ impl Kernel {
         folder: &Path,
         name: &str,
         image: &Path,
-        modules: Vec<(String, Vec<u8>)>,
+        Modules { always, for_images }: Modules,
         unpacked_from: Option<(u64, i64, i64)>,
     ) -> io::Result<Self> {
         let packed = fs::read(image)?;
         let elf = image::elf_of(&packed)?;
+        let names = |modules: &Vec<Module>| modules.iter().map(|(name, _)| name.clone()).collect();
         let kernel = Self {
             format: FORMAT,
             name: name.to_owned(),
             unpacked_from,
             has_pvh_entry: image::has_pvh_entry(&elf),
-            modules: modules.iter().map(|(name, _)| name.clone()).collect(),
+            modules: names(&always),
+            image_modules: for_images.as_ref().map(names),
             folder: folder.to_owned(),
         };
         let own_files = [(ELF, elf), (PACKED, packed), (MANIFEST, serde_json::to_vec(&kernel)?)];
         fs::create_dir_all(folder)?;
-        for (name, content) in modules.into_iter().chain(own_files.map(|(name, content)| (name.to_owned(), content))) {
+        let modules = always.into_iter().chain(for_images.into_iter().flatten());
+        for (name, content) in modules.chain(own_files.map(|(name, content)| (name.to_owned(), content))) {
             fs::write(folder.join(name), content)?;
         }
         Ok(kernel)

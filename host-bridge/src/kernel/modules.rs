@@ -12,8 +12,23 @@ const REQUIRED: [&str; 7] =
 /// ext4 asks for its checksum at run time, and some kernels have none as a module.
 const OPTIONAL: [&str; 2] = ["crc32c_generic", "virtio_rng"];
 
-/// The name and uncompressed content of each module to load from `folder`, a `/lib/modules/<release>`.
-pub fn needed(folder: &Path) -> io::Result<Vec<(String, Vec<u8>)>> {
+/// Its file's name and uncompressed content.
+pub type Module = (String, Vec<u8>);
+
+#[derive(Debug)]
+pub struct Modules {
+    pub always: Vec<Module>,
+    /// To be loaded after those. `None` if the kernel has no such driver.
+    pub for_images: Option<Vec<Module>>,
+}
+
+impl Modules {
+    /// For a kernel that has all built in.
+    pub const NONE: Self = Self { always: Vec::new(), for_images: Some(Vec::new()) };
+}
+
+/// `folder` is a `/lib/modules/<release>`.
+pub fn needed(folder: &Path) -> io::Result<Modules> {
     let built_in = fs::read_to_string(folder.join("modules.builtin"))?;
     let mut picker = Picker {
         present: built_in.lines().filter_map(|line| module_name(Path::new(line))).collect(),
@@ -23,13 +38,14 @@ pub fn needed(folder: &Path) -> io::Result<Vec<(String, Vec<u8>)>> {
     picker.index(&folder.join("kernel"))?;
     let optional: Vec<_> = OPTIONAL.into_iter().filter(|name| picker.files.contains_key(*name)).collect();
     optional.into_iter().chain(REQUIRED).try_for_each(|name| picker.pick(name))?;
-    Ok(picker.picked)
+    let always = std::mem::take(&mut picker.picked);
+    Ok(Modules { always, for_images: picker.pick("erofs").ok().map(|()| picker.picked) })
 }
 
 struct Picker {
     present: HashSet<String>,
     files: HashMap<String, PathBuf>,
-    picked: Vec<(String, Vec<u8>)>,
+    picked: Vec<Module>,
 }
 
 impl Picker {
@@ -81,7 +97,7 @@ mod tests {
         assert_eq!(needed(folder.path()).unwrap_err().to_string(), "it has no virtio_mmio driver");
 
         fs::write(drivers.join("virtio_mmio.ko"), "x\0depends=virtio_ring\0").unwrap();
-        let names: Vec<_> = needed(folder.path()).unwrap().into_iter().map(|(name, _)| name).collect();
+        let names: Vec<_> = needed(folder.path()).unwrap().always.into_iter().map(|(name, _)| name).collect();
         assert_eq!(names, ["fuse.ko", "virtio_ring.ko", "virtiofs.ko", "virtio_mmio.ko"]);
     }
 }

@@ -9,8 +9,8 @@ use vmtool_egress::control::Secret;
 use vmtool_protocol::guest::Environment;
 
 use crate::config::{SecretConfig, Source};
+use crate::host_tools;
 use crate::settings::Settings;
-use crate::{helper, host_tools};
 
 /// A shorter one would turn up in replies by chance, and be replaced there.
 const SHORTEST: usize = 8;
@@ -96,12 +96,9 @@ fn from_command(words: &[String], settings: &Settings) -> Result<String, String>
     };
     let program = program
         .ok_or_else(|| format!("there is no program {name:?} outside the workspace; check `command` in the config"))?;
-    let folders = settings.user.env.get("PATH").into_iter().flat_map(|path| path.split(':'));
-    let safe_path: Vec<_> =
-        folders.filter(|folder| host_tools::is_beyond_reach(folder.as_ref(), &controlled)).collect();
-    let mut command = helper::tool(&program);
+    let mut command = settings.host_command(&program);
     // Its errors go where ours do, and so into no message that we store or show to the model.
-    command.args(arguments).env("PATH", safe_path.join(":")).current_dir("/").stderr(Stdio::inherit());
+    command.args(arguments).stderr(Stdio::inherit());
     let output = command.output().map_err(|error| format!("cannot run {name}: {error}"))?;
     if !output.status.success() {
         return Err(format!("{name} failed ({}); run it yourself to see why", output.status));

@@ -8,6 +8,7 @@ use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::guest::Environment;
 use vmtool_protocol::setup::Setup;
 
+use crate::image::Image;
 use crate::plan::Plan;
 use crate::settings::Settings;
 
@@ -59,14 +60,22 @@ impl Trust {
         }
     }
 
-    pub fn install(&self, authority: Option<&Vec<u8>>, settings: &Settings, plan: &Plan, setup: &mut Setup) {
+    pub fn install(
+        &self,
+        authority: Option<&Vec<u8>>,
+        settings: &Settings,
+        plan: &Plan,
+        image: Option<&Image>,
+        setup: &mut Setup,
+    ) {
         let Some(of_host) = &self.for_guest else { return };
         let certificates: Vec<_> = authority.into_iter().chain(of_host).map(Vec::as_slice).collect();
         let bundle: String = certificates.iter().copied().map(pem).collect();
         setup.files.push((BUNDLE.to_owned(), Bytes(bundle.into_bytes())));
         setup.files.push((JAVA_STORE.to_owned(), Bytes(java_key_store(&certificates))));
         let bundles = SYSTEM_BUNDLES.map(|store| (store.to_owned(), BUNDLE.to_owned()));
-        let java = java_stores(settings, plan)
+        let java = image
+            .map_or_else(|| java_stores(settings, plan), java_stores_in)
             .into_iter()
             .map(|store| (store.to_string_lossy().into_owned(), JAVA_STORE.to_owned()));
         setup.network.trust_stores = bundles.into_iter().chain(java).collect();
@@ -91,6 +100,16 @@ fn java_stores(settings: &Settings, plan: &Plan) -> BTreeSet<PathBuf> {
     let real = stores.chain(SYSTEM_JAVA_STORES.map(PathBuf::from)).filter_map(|store| store.canonicalize().ok());
     real.filter(|store| !plan.shares.iter().any(|share| share.shown.iter().any(|shown| store.starts_with(shown))))
         .collect()
+}
+
+fn java_stores_in(image: &Image) -> BTreeSet<PathBuf> {
+    let in_jdk = image
+        .record
+        .env
+        .get("JAVA_HOME")
+        .into_iter()
+        .flat_map(|home| STORES_IN_JDK.map(|store| Path::new(home).join(store)));
+    in_jdk.chain(SYSTEM_JAVA_STORES.map(PathBuf::from)).collect()
 }
 
 fn pem(certificate: &[u8]) -> String {

@@ -3,6 +3,7 @@
 mod git_layout;
 mod git_settings;
 mod guard_rules;
+pub mod guest_dirs;
 mod tracked;
 mod user_files;
 
@@ -46,7 +47,10 @@ impl Plan {
     pub fn new(settings: &Settings) -> Self {
         let Settings { user, workspace, .. } = settings;
         let mut plan = Self {
-            tools: host_tools::discover(&user.env, &user.home, &settings.guest_controlled(), &settings.toolchains),
+            tools: match settings.image {
+                Some(_) => HostTools::default(),
+                None => host_tools::discover(&user.env, &user.home, &settings.guest_controlled(), &settings.toolchains),
+            },
             shares: Vec::new(),
             mounts: Vec::new(),
             links: Vec::new(),
@@ -70,7 +74,9 @@ impl Plan {
             plan.share(ShareSpec { shown: vec![mount.host.clone()], ..whole(folder, mount.writable) }, Some(at));
         }
         plan.mounts.sort_by(|a, b| Path::new(&a.at).cmp(Path::new(&b.at)));
-        plan.notice_unshared_toolchains(settings);
+        if settings.image.is_none() {
+            plan.notice_unshared_toolchains(settings);
+        }
         plan
     }
 
@@ -219,7 +225,7 @@ impl Plan {
         root.shown.into_iter().chain(root.shown_if_world_readable).chain(in_place.cloned()).collect()
     }
 
-    pub fn guest_setup(&self, settings: &Settings, modules: Vec<String>) -> Setup {
+    pub fn guest_setup(&self, settings: &Settings, modules: Vec<String>, is_kept: bool) -> Setup {
         let is_at_host_path =
             self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace);
         let files =
@@ -233,6 +239,9 @@ impl Plan {
             links: self.links.clone(),
             files: files.map(|(path, content)| (text(&path), Bytes(content))).collect(),
             network: setup::Network { address: GUEST, gateway: GATEWAY, trust_stores: Vec::new() },
+            has_image: settings.image.is_some(),
+            is_kept,
+            own_folders: guest_dirs::for_guest(settings, &self.mounts),
         }
     }
 }

@@ -2,40 +2,53 @@
 //!
 //! A client first passes three sockets for a command's standard streams, then speaks JSON-RPC. Both ends are vmtool.
 
+use std::error::Error;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use jsonrpsee::RpcModule;
 use jsonrpsee::core::client::ClientT;
-use jsonrpsee::core::{ClientError, RpcResult};
+use jsonrpsee::core::{ClientError, RegisterMethodError, RpcResult};
 use jsonrpsee::rpc_params;
 use serde_json::{Value, json};
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::client::{self, Client};
+use vmtool_protocol::guest::TerminalEvent;
 use vmtool_protocol::server::{self, Outbox, failure};
 use vmtool_protocol::session::{AllowHost, Info};
 use vmtool_protocol::tool::{ToolCall, ToolResult};
 use vmtool_vmm::passing;
 
 use super::calls::Calls;
-use super::registry::Registry;
-use crate::session::{Command, Outcome, Session, Stdio};
+use super::registry::{Registration, Registry};
+use crate::session::{Command, Outcome, Session, Stdio, TerminalLink};
 use crate::vm::into_tokio;
 
 /// A session that is stopped, as by Ctrl+Z, is left out and does not hold us up.
 const SESSION_PATIENCE: Duration = Duration::from_secs(5);
 
-pub async fn accept_all(listener: UnixListener, session: Arc<Session>) {
-    while let Ok((socket, _)) = listener.accept().await {
-        if socket.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) {
-            tokio::spawn(serve_client(socket, session.clone()));
+/// Makes the session a live one until the registration is dropped. Its clients are served while the future is polled.
+pub fn listen(session: Arc<Session>) -> Result<(impl Future<Output = ()>, Registration), Box<dyn Error>> {
+    let (listener, registration) = Registry::open(&session.settings.user)?.register(&session.id)?;
+    listener.set_nonblocking(true)?;
+    let listener = UnixListener::from_std(listener)?;
+    let accepting = async move {
+        let mut clients = JoinSet::new();
+        while let Ok((socket, _)) = listener.accept().await {
+            while clients.try_join_next().is_some() {}
+            if socket.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) {
+                clients.spawn(serve_client(socket, session.clone()));
+            }
         }
-    }
+        clients.detach_all();
+    };
+    Ok((accepting, registration))
 }
 
 async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<()> {
@@ -45,13 +58,16 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
         stdin: Some(Box::new(stdin?)),
         stdout: Box::new(stdout?),
         stderr: Some(Box::new(stderr?)),
+        terminal: None,
     }));
 
     let connection = CancellationToken::new();
     let mut module = RpcModule::new(Calls::new(session, connection.clone()));
     let stdio = Arc::new(stdio);
+    let terminal = register_terminal(&mut module).map_err(io::Error::other)?;
     let run = move |command: RpcResult<Command>, calls: Arc<Calls>| {
         let stdio = stdio.lock().ok().and_then(|mut stdio| stdio.take());
+        let stdio = stdio.map(|stdio| Stdio { terminal: terminal.get().cloned(), ..stdio });
         async move {
             let (command, stdio) = (command?, stdio.ok_or_else(|| failure("a connection runs one command"))?);
             let session = &calls.session;
@@ -89,6 +105,25 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
     connection.cancel();
     running.join_all().await;
     Ok(())
+}
+
+/// A client that tells a window's size before it runs its command gets a terminal.
+fn register_terminal(module: &mut RpcModule<Calls>) -> Result<Arc<OnceLock<Arc<TerminalLink>>>, RegisterMethodError> {
+    let terminal = Arc::<OnceLock<Arc<TerminalLink>>>::default();
+    let (to_tell, to_await) = (terminal.clone(), terminal.clone());
+    module.register_method("tellTerminal", move |params, _, _| -> RpcResult<()> {
+        let event = params.one()?;
+        if let TerminalEvent::Resized(size) = event {
+            to_tell.get_or_init(|| TerminalLink::new(size).into());
+        }
+        to_tell.get().inspect(|terminal| terminal.tell(event));
+        Ok(())
+    })?;
+    module.register_async_method("awaitStop", move |_, calls, _| {
+        let terminal = to_await.get().cloned();
+        async move { calls.connection.run_until_cancelled(terminal?.next_stop()).await.map(|()| true) }
+    })?;
+    Ok(terminal)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -129,6 +164,17 @@ impl Attached {
 
     pub async fn run(&self, command: Command) -> Result<Outcome, ControlError> {
         self.request("run", json!(command)).await
+    }
+
+    pub async fn tell_terminal(&self, event: TerminalEvent) -> Result<(), ControlError> {
+        self.request("tellTerminal", json!(event)).await
+    }
+
+    /// Returns when the command in the terminal stops, and else never.
+    pub async fn next_stop(&self) {
+        if !matches!(self.request("awaitStop", Value::Null).await, Ok(true)) {
+            std::future::pending().await
+        }
     }
 
     pub async fn allow_host(&self, word: AllowHost) -> Result<(), ControlError> {

@@ -92,8 +92,15 @@ async fn send_prompts(mut waiting: mpsc::UnboundedReceiver<Prompt>, outbox: Outb
 }
 
 async fn exec(calls: &Calls, Exec { command, timeout, env }: Exec, outbox: Outbox) -> RpcResult<Value> {
-    let command = Command { program: Program::Shell(command), env, explicit_env: Default::default(), timeout };
-    let stdio = Stdio { stdin: None, stdout: Notifications { outbox, id: request_id() }, stderr: None };
+    let command = Command {
+        program: Program::Shell(command),
+        env,
+        explicit_env: Default::default(),
+        timeout,
+        is_open_ended: false,
+        merges_errors: true,
+    };
+    let stdio = Stdio { stdin: None, stdout: Notifications { outbox, id: request_id() }, stderr: None, terminal: None };
     let Outcome { ending, notes } =
         calls.serve(|cancel| async move { calls.session.run(command, stdio, &cancel).await }).await?;
     Ok(json!(Executed {

@@ -21,7 +21,6 @@ use vmtool_protocol::session::Notice;
 use crate::session::Session;
 use crate::settings::Settings;
 use calls::Calls;
-use registry::Registry;
 
 /// How long calls in flight may go on once the input has ended and the VM is up.
 const LAST_CALLS: Duration = Duration::from_secs(3);
@@ -31,13 +30,11 @@ const WIND_DOWN: Duration = Duration::from_secs(1);
 pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
     let (outbox, writing) = Outbox::start(tokio::io::stdout());
     let (notices, mut waiting_notices) = mpsc::unbounded_channel();
-    let registry = Registry::open(&settings.user)?;
     let session = Arc::new(Session::new(settings, Arc::new(move |message| drop(notices.send(message.to_owned()))))?);
-    let (listener, _registration) = registry.register(&session.id)?;
-    listener.set_nonblocking(true)?;
+    let (accepting, _registration) = control::listen(session.clone())?;
 
     let mut background = tokio::task::JoinSet::new();
-    background.spawn(control::accept_all(tokio::net::UnixListener::from_std(listener)?, session.clone()));
+    background.spawn(accepting);
     let (booting, for_notices) = (session.clone(), outbox.clone());
     // If this fails, so will the first call, which tries again and can say why.
     let boot = tokio::spawn(async move { drop(booting.ready().await) });

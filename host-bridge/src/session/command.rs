@@ -1,6 +1,7 @@
 //! Commands whose bytes flow on streams of their own. Each stream is read only as fast as its sink takes it.
 
 use std::io;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -9,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, Ending, Environment, Program, Streams};
 
 use super::lease::Reach;
-use super::{Audience, Session, SessionError};
+use super::{Audience, Session, SessionError, TerminalLink};
 use crate::vm::{GRACE, VmError, new_call};
 
 /// The exit code of a command that the policy blocks: a shell's for one that cannot be executed.
@@ -26,6 +27,12 @@ pub struct Command {
     /// Variables that the user has named, which are not filtered.
     pub explicit_env: Environment,
     pub timeout: Option<f64>,
+    /// The session's time limit is meant for single commands, and not for a shell or an agent.
+    #[serde(default)]
+    pub is_open_ended: bool,
+    /// Its errors go where its output does.
+    #[serde(default)]
+    pub merges_errors: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,19 +58,23 @@ pub struct Stdio<S> {
     pub stdout: S,
     /// Without one, errors are merged into the output.
     pub stderr: Option<S>,
+    /// If given, the command has a terminal for its input and output.
+    pub terminal: Option<Arc<TerminalLink>>,
 }
 
 impl Session {
     pub async fn run(
         &self,
         command: Command,
-        stdio: Stdio<impl Sink>,
+        mut stdio: Stdio<impl Sink>,
         cancel: &CancellationToken,
     ) -> Result<Outcome, SessionError> {
-        let timeout = self.timeout(command.timeout)?;
+        let timeout = self.timeout(command.timeout)?.filter(|_| command.timeout.is_some() || !command.is_open_ended);
+        stdio.stderr.take_if(|_| command.merges_errors);
         let mentions = match &command.program {
             Program::Shell(script) => script.clone(),
             Program::Direct(words) => words.join(" ".as_ref()).to_string_lossy().into_owned(),
+            Program::Interactive => "shell".to_owned(),
         };
         let envs: Vec<_> = command.env.iter().chain([&command.explicit_env]).collect();
         let arguments = serde_json::json!({"command": mentions, "timeout": timeout});
@@ -82,8 +93,9 @@ impl Session {
         let (stdout_port, stdout) = vm.offer_stream().await.map_err(VmError::from)?;
         let (stdin_port, stdin) = offer_if(stdio.stdin.is_some()).await?.unzip();
         let (stderr_port, stderr) = offer_if(stdio.stderr.is_some()).await?.unzip();
-        let streams = Streams { stdin: stdin_port, stdout: stdout_port, stderr: stderr_port };
-        let env = self.environment(command.env.as_ref(), command.explicit_env);
+        let terminal = stdio.terminal.as_ref().map(|terminal| terminal.size());
+        let streams = Streams { stdin: stdin_port, stdout: stdout_port, stderr: stderr_port, terminal };
+        let env = self.environment(vm, command.env.as_ref(), command.explicit_env);
 
         let (call, ended) = (new_call(), CancellationToken::new());
         let run = async {
@@ -104,8 +116,14 @@ impl Session {
                 None => Some(0),
             }
         };
-        let carry = async { Ok(tokio::join!(feed, relay(stdout, stdio.stdout, &ended), relay_errors)) };
-        let (finished, ((), output, errors)) = tokio::try_join!(run, carry)?;
+        let attend = async {
+            if let Some(terminal) = &stdio.terminal {
+                ended.run_until_cancelled(terminal.attend(&vm.agent, call.id)).await;
+            }
+        };
+        let carry = async { Ok(tokio::join!(feed, attend, relay(stdout, stdio.stdout, &ended), relay_errors)) };
+        // The call must be on its way before any word about its terminal is.
+        let (finished, ((), (), output, errors)) = tokio::try_join!(biased; run, carry)?;
         let Some((output, errors)) = output.zip(errors) else { return Err(vm.give_up().await.into()) };
         (entry.exit_code, entry.result_bytes) = (finished.result.exit_code(), output + errors);
         entry.outcome = match finished.result {

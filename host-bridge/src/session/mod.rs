@@ -10,6 +10,7 @@ mod journalling;
 mod lease;
 mod pulse;
 mod refusals;
+mod terminal_link;
 mod tools;
 
 use std::sync::{Arc, MutexGuard, PoisonError};
@@ -19,12 +20,14 @@ use vmtool_protocol::guest::Environment;
 use vmtool_vmm::control::Command as FileServer;
 
 pub use command::{Command, Outcome, Sink, Stdio};
+pub use terminal_link::TerminalLink;
 
 use crate::audit::record::Event;
 use crate::audit::{AuditLog, Entry};
 use crate::env::Redactor;
 use crate::network::{Network, NetworkError};
 use crate::paths::GUEST_WORKSPACE;
+use crate::plan::guest_dirs::{self, GuestDirError};
 use crate::policy::Blocked;
 use crate::probes::{self, Finding, ProbeError};
 use crate::prompts::Prompts;
@@ -36,6 +39,8 @@ use refusals::{Audience, Refusals};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const WHAT_A_RESTART_LOSES: &str = "Background jobs and files outside the workspace are gone; the workspace is intact.";
+const WHAT_A_KEPT_RESTART_LOSES: &str =
+    "Background jobs and /tmp are gone; the workspace and the kept disk are intact.";
 
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
@@ -47,6 +52,8 @@ pub enum SessionError {
     Probe(#[from] ProbeError),
     #[error(transparent)]
     Network(#[from] NetworkError),
+    #[error(transparent)]
+    GuestDir(#[from] GuestDirError),
     #[error(
         "the sandbox leaks: the VM could {0}. It was destroyed, and this session runs nothing more. See 'vmtool status --check', and report this as a bug"
     )]
@@ -79,6 +86,8 @@ struct State {
     notes: Vec<String>,
     /// What the probes found in the last VM.
     findings: Vec<Finding>,
+    /// Why the VM is to be replaced once its calls have ended.
+    outdated: Option<String>,
 }
 
 impl State {
@@ -131,16 +140,27 @@ impl Session {
 
     async fn ready_in(&self, state: &mut State) -> Result<Arc<Vm>, SessionError> {
         state.check_for_leaks()?;
+        guest_dirs::make_mount_points(&self.settings)?;
         if let Some(vm) = state.vm.clone() {
-            let Some(reason) = self.reason_to_replace(&vm).await else { return Ok(vm) };
-            let message = format!("{reason}, so a new VM was started. {WHAT_A_RESTART_LOSES}");
+            let Some(reason) = self.reason_to_replace(&vm).await.or(state.outdated.take()) else { return Ok(vm) };
+            // Only one VM can have the disk.
+            if vm.is_kept {
+                let has_calls = Arc::strong_count(&vm) > 2;
+                if has_calls && vm.is_alive() && vm.ask_file_server(FileServer::CountRequests).await.is_ok() {
+                    state.outdated = Some(reason);
+                    return Ok(vm);
+                }
+                vm.shut_down().await;
+            }
+            let loss = if vm.is_kept { WHAT_A_KEPT_RESTART_LOSES } else { WHAT_A_RESTART_LOSES };
+            let message = format!("{reason}, so a new VM was started. {loss}");
             (self.notify)(&message);
             // Calls in flight keep the old VM until they end.
             *state = State { notes: vec![format!("[vmtool: {message}]")], ..State::default() };
         }
         let vm = Arc::new(Vm::boot(self.settings.clone(), self.network.clone(), self.notify.clone()).await?);
         state.findings =
-            probes::run(&self.settings, &vm, |env| self.environment(Some(env), Environment::new())).await?;
+            probes::run(&self.settings, &vm, |env| self.environment(&vm, Some(env), Environment::new())).await?;
         if let Err(leak) = state.check_for_leaks() {
             vm.give_up().await;
             self.audit.write(Event::Leak { probes: state.leaks() });
@@ -189,9 +209,12 @@ impl Session {
     }
 
     /// A command's environment: `given`, or else our own, filtered and made to fit the guest. `explicit` is not filtered.
-    fn environment(&self, given: Option<&Environment>, explicit: Environment) -> Environment {
+    fn environment(&self, vm: &Vm, given: Option<&Environment>, explicit: Environment) -> Environment {
         let Settings { user, env, as_root, .. } = &*self.settings;
         let mut kept = env.apply(given.unwrap_or(&user.env)).kept;
+        if let Some(of_image) = &vm.image_env {
+            env.fit_to_image(&mut kept, of_image);
+        }
         let name = if *as_root { "root".to_owned() } else { user.name() };
         kept.extend(
             [("HOME", &*user.home.to_string_lossy()), ("USER", &name), ("LOGNAME", &name), ("PWD", GUEST_WORKSPACE)]

@@ -73,7 +73,9 @@ impl Session {
         let (agent, call, name) = (&lease.vm.agent, new_call(), tool.name());
         let request = async {
             let result = match tool {
-                ToolCall::Bash(args) => return agent.bash(call, self.environment(env, Environment::new()), args).await,
+                ToolCall::Bash(args) => {
+                    return agent.bash(call, self.environment(&lease.vm, env, Environment::new()), args).await;
+                }
                 ToolCall::Read(args) => agent.read(call, target, args).await,
                 ToolCall::Write(args) => agent.write(call, target, args).await,
                 ToolCall::Edit(args) => agent.edit(call, target, args).await,

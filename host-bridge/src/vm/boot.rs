@@ -6,17 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vmtool_egress::control::{GUEST_MAC, MTU};
-use vmtool_protocol::guest::AgentClient;
-use vmtool_protocol::setup::{CONTROL_PORT, MOUNTS_TAG, ROOT_TAG, Setup, replay_group};
+use vmtool_protocol::guest::{AgentClient, Environment};
+use vmtool_protocol::setup::{
+    CONTROL_PORT, IMAGE_DISK, KEPT_DISK, MOUNTS_TAG, ROOT_TAG, SCRATCH_DISK, Setup, replay_group,
+};
 use vmtool_protocol::{client, frame};
 use vmtool_share_fs::ReplayGroups;
-use vmtool_vmm::control::{FileSystem, Files, JournalSpec, Link, Machine, Spec};
+use vmtool_vmm::control::{DiskSpec, FileSystem, Files, JournalSpec, Link, Machine, Spec, Writes};
 use vmtool_vmm::passing;
 
 use super::coherence::Coherence;
 use super::process::VmmProcess;
 use super::{Vm, disk, initrd, into_tokio, machine, new_call};
+use crate::image::{Image, ImageError, Progress};
 use crate::journal::Store;
+use crate::kept::{self, KeptError, Root};
 use crate::kernel::{Kernel, KernelError};
 use crate::network::{Egress, Network};
 use crate::plan::Plan;
@@ -33,6 +37,10 @@ pub enum BootError {
     Kernel(#[from] KernelError),
     #[error(transparent)]
     Disk(#[from] disk::DiskError),
+    #[error(transparent)]
+    Image(#[from] ImageError),
+    #[error(transparent)]
+    Kept(#[from] KeptError),
     #[error("cannot start the VM")]
     Start(#[from] io::Error),
     #[error("the VM stopped while booting {0}")]
@@ -49,12 +57,17 @@ impl Vm {
         let (offers, far_offers) = passing::offer_channel()?;
         let (egress, frames) = Egress::start(network.clone()).await?;
         let authority = egress.authority.clone();
+        let disk_name = settings.keep.clone();
         let prepared = tokio::task::spawn_blocking(move || {
-            let add_trust =
-                |plan: &Plan, setup: &mut Setup| network.trust.install(authority.as_ref(), &settings, plan, setup);
+            let add_trust = |plan: &Plan, image: Option<&Image>, setup: &mut Setup| {
+                network.trust.install(authority.as_ref(), &settings, plan, image, setup)
+            };
             prepare(&settings, [far_offers, frames], add_trust, &*notify)
         });
-        let (spec, files, plan) = prepared.await.map_err(io::Error::other)??;
+        let Prepared { spec, files, plan, image_env, is_kept } = prepared.await.map_err(io::Error::other)??;
+        let cure = disk_name
+            .filter(|_| is_kept)
+            .map(|name| format!("\nIf what the kept disk holds is to blame, 'vmtool disk reset {name}' empties it."));
 
         let agent = Arc::new(client::connect(into_tokio(passing::offer_stream(&offers, CONTROL_PORT)?)?));
         let (process, control) = VmmProcess::start()?;
@@ -67,8 +80,8 @@ impl Vm {
         };
         let shell = match tokio::time::timeout(BOOT_DEADLINE, greet).await {
             Ok(Some(shell)) => crate::text::excerpt(&shell),
-            Ok(None) => return Err(BootError::Stopped(process.end().await)),
-            Err(_) => return Err(BootError::Hung(process.end().await)),
+            Ok(None) => return Err(BootError::Stopped(process.end().await + cure.as_deref().unwrap_or_default())),
+            Err(_) => return Err(BootError::Hung(process.end().await + cure.as_deref().unwrap_or_default())),
         };
         Ok(Self {
             coherence: Coherence::start(control, agent.clone()),
@@ -77,6 +90,8 @@ impl Vm {
             tracked: plan.tracked.into(),
             copied: Default::default(),
             shell,
+            image_env,
+            is_kept,
             agent,
             offers,
             process,
@@ -85,28 +100,52 @@ impl Vm {
     }
 }
 
+struct Prepared {
+    spec: Spec,
+    files: Files,
+    plan: Plan,
+    image_env: Option<Environment>,
+    is_kept: bool,
+}
+
 fn prepare(
     settings: &Settings,
     [stream_offers, frames]: [OwnedFd; 2],
-    add_trust: impl FnOnce(&Plan, &mut Setup),
+    add_trust: impl FnOnce(&Plan, Option<&Image>, &mut Setup),
     notify: &dyn Fn(&str),
-) -> Result<(Spec, Files, Plan), BootError> {
+) -> Result<Prepared, BootError> {
     let machine = machine::choose(settings)?;
+    let pull = |name| Image::obtain(name, settings, false, &Progress::in_lines(notify));
+    let image = settings.image.as_ref().map(pull).transpose()?;
     let kernel = Kernel::obtain(settings, false, notify)?;
+    let take = |name| kept::Store::of(&settings.user).take(name, Root::of(image.as_ref()), settings, notify);
+    let kept_disk = settings.keep.as_ref().map(take).transpose()?.flatten();
+    let is_kept = kept_disk.is_some();
     let plan = Plan::new(settings);
     plan.notices.iter().for_each(|notice| notify(notice));
-    let mut setup = plan.guest_setup(settings, kernel.modules.clone());
-    add_trust(&plan, &mut setup);
+    let mut setup = plan.guest_setup(settings, kernel.modules(settings).unwrap_or_default(), is_kept);
+    add_trust(&plan, image.as_ref(), &mut setup);
+    let (image_env, image_disk) = image.map(|image| (image.record.env, image.disk)).unzip();
+    let disks = [
+        (SCRATCH_DISK, Writes::Fleeting, Some(disk::create_scratch(settings)?)),
+        (KEPT_DISK, Writes::Durable, kept_disk),
+        (IMAGE_DISK, Writes::Refused, image_disk),
+    ];
+    let (disk_specs, disks) = disks
+        .into_iter()
+        .filter_map(|(serial, writes, file)| Some((DiskSpec { serial: serial.to_owned(), writes }, file?)))
+        .unzip();
     let files = Files {
         kernel: kernel.open(matches!(machine, Machine::Qemu(_)))?,
         initrd: initrd::build(&kernel, &setup)?,
-        disk: disk::create(settings)?,
+        disks,
         stream_offers,
         frames,
     };
     let spec = Spec {
         cpus: settings.cpus.unwrap_or_else(|| machine::default_cpus(&machine)),
         memory_mib: u32::try_from(settings.memory.bytes() >> 20).map_err(io::Error::other)?,
+        disks: disk_specs,
         root: FileSystem { tag: ROOT_TAG.to_owned(), shares: vec![plan.root()] },
         mounts: FileSystem { tag: MOUNTS_TAG.to_owned(), shares: plan.shares.clone() },
         strict: settings.strict_sync,
@@ -121,7 +160,7 @@ fn prepare(
         journal: prepare_journal(settings, &plan, notify),
         machine,
     };
-    Ok((spec, files, plan))
+    Ok(Prepared { spec, files, plan, image_env, is_kept })
 }
 
 /// A state folder that cannot be used at all does not keep the user from working, but they are told.

@@ -20,7 +20,7 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::client::Client;
-use vmtool_protocol::guest::{AgentClient, Call};
+use vmtool_protocol::guest::{AgentClient, Call, Environment};
 use vmtool_protocol::setup::CONTROL_PORT;
 use vmtool_vmm::control::{Command, Report};
 
@@ -35,6 +35,8 @@ use process::VmmProcess;
 /// How long the agent gets to end a call that is cancelled or out of time, before the whole VM is ended instead.
 pub const GRACE: Duration = Duration::from_secs(20);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+/// With a kept disk to write out.
+const KEPT_SHUTDOWN_GRACE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum VmError {
@@ -56,6 +58,9 @@ pub enum VmError {
 pub struct Vm {
     pub agent: Arc<Client>,
     pub shell: String,
+    pub image_env: Option<Environment>,
+    /// Whether it has the kept disk, which is not so if another VM had that.
+    pub is_kept: bool,
     pub visible_in_place: Vec<PathBuf>,
     pub tracked: Mutex<Option<Tracked>>,
     /// The host files of which the guest has a copy, with their size and time then.
@@ -163,10 +168,10 @@ impl Vm {
         VmError::Unresponsive
     }
 
-    /// Lets the guest write out its mapped files and power off, and ends it if it does not.
+    /// Lets the guest write out its mapped files and its kept disk and power off, and ends it if it does not.
     pub async fn shut_down(&self) {
         let powered_off = async { tokio::join!(self.agent.shut_down(), self.process.ended()) };
-        tokio::time::timeout(SHUTDOWN_GRACE, powered_off).await.ok();
+        tokio::time::timeout(if self.is_kept { KEPT_SHUTDOWN_GRACE } else { SHUTDOWN_GRACE }, powered_off).await.ok();
         self.process.end().await;
     }
 }

@@ -67,14 +67,16 @@ impl KvmMachine {
         let ports = Mutex::new(x86_64::create_platform(&vm)?);
 
         let [root, mounts] = parts.file_systems;
-        let devices: [Box<dyn Device>; 6] = [
-            Box::new(Block::new(parts.disk)?),
+        let mut devices: Vec<Box<dyn Device>> = vec![
             Box::new(Rng),
             Box::new(root),
             Box::new(mounts),
             Box::new(parts.vsock),
             Box::new(Net::new(spec.link, parts.frames)?),
         ];
+        for (disk, file) in parts.disks {
+            devices.push(Box::new(Block::new(disk, file)?));
+        }
         let slots: Vec<_> = DeviceSlot::all().take(devices.len()).collect();
         let attached =
             devices.into_iter().zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));

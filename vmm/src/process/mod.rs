@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::sync::mpsc;
 
 use crate::confine;
-use crate::control::{Files, Machine, ShareSpec, Spec};
+use crate::control::{DiskSpec, Files, Machine, ShareSpec, Spec};
 use crate::kvm::KvmMachine;
 use crate::qemu::Qemu;
 use crate::virtio::fs::Fs;
@@ -22,7 +22,7 @@ use shares::Shares;
 pub(crate) struct Parts {
     pub kernel: File,
     pub initrd: File,
-    pub disk: File,
+    pub disks: Vec<(DiskSpec, File)>,
     pub file_systems: [Fs; 2],
     pub vsock: Vsock,
     pub frames: OwnedFd,
@@ -56,13 +56,14 @@ fn run() -> io::Result<()> {
     // Signals for the terminal's foreground job are the bridge's to handle.
     rustix::process::setsid()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Files { kernel, initrd, disk, stream_offers, frames } = Files::receive(&socket)?;
+    let Files { kernel, initrd, disks, stream_offers, frames } = Files::receive(&socket)?;
     let mut lines = BufReader::new(socket.try_clone()?).lines();
     let spec: Spec = serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
 
     let shares = Shares::open(&spec)?;
     let file_systems = [shares.root.clone(), shares.mounts.clone()];
-    let parts = Parts { kernel, initrd, disk, file_systems, vsock: Vsock::new(stream_offers)?, frames };
+    let disks = spec.disks.iter().cloned().zip(disks).collect();
+    let parts = Parts { kernel, initrd, disks, file_systems, vsock: Vsock::new(stream_offers)?, frames };
     let (mut qemu, kvm) = match &spec.machine {
         Machine::Qemu(program) => (Some(Qemu::start(program, &spec, parts)?), None),
         Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts).map_err(io::Error::other)?)),

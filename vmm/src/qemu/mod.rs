@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use crate::control::{Link, Spec};
+use crate::control::{DiskSpec, Link, Spec, Writes};
 use crate::process::{Ending, Parts};
 use crate::virtio::Device;
 use crate::{confine, kvm};
@@ -35,12 +35,17 @@ impl Qemu {
         command.args(["-global", "virtio-mmio.force-legacy=false"]);
         command.args(["-kernel", &path_of(&parts.kernel), "-initrd", &path_of(&parts.initrd)]);
         command.args(["-append", &kvm::emulated_command_line()]);
-        let disk = path_of(&parts.disk);
-        command.args([
-            "-drive",
-            &format!("id=scratch,file={disk},format=raw,if=none,cache=unsafe,file.locking=off,werror=report"),
-        ]);
-        command.args(["-device", "virtio-blk-device,drive=scratch", "-device", "virtio-rng-device"]);
+        for (DiskSpec { serial, writes }, file) in &parts.disks {
+            let mode = match writes {
+                Writes::Refused => "readonly=on",
+                Writes::Fleeting => "cache=unsafe,werror=report",
+                Writes::Durable => "cache=writeback,werror=report",
+            };
+            let file = path_of(file);
+            command.args(["-drive", &format!("id={serial},file={file},format=raw,if=none,file.locking=off,{mode}")]);
+            command.args(["-device", &format!("virtio-blk-device,drive={serial},serial={serial}")]);
+        }
+        command.args(["-device", "virtio-rng-device"]);
         let (Link { mac, mtu }, frames) = (spec.link, parts.frames.as_raw_fd());
         let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
         command.args(["-netdev", &format!("socket,id=link,fd={frames}")]);
@@ -61,9 +66,10 @@ impl Qemu {
             far_ends.push(theirs);
         }
 
-        let files = [parts.kernel.as_fd(), parts.initrd.as_fd(), parts.disk.as_fd(), parts.frames.as_fd()];
-        let inherited: Vec<_> = files.into_iter().chain(far_ends.iter().map(AsFd::as_fd)).collect();
-        let child = confine::spawn_emulator(command, &inherited, &parts.kernel, &parts.disk)?;
+        let files = [parts.kernel.as_fd(), parts.initrd.as_fd(), parts.frames.as_fd()];
+        let disks = parts.disks.iter().map(|(_, file)| file.as_fd());
+        let inherited: Vec<_> = files.into_iter().chain(disks).chain(far_ends.iter().map(AsFd::as_fd)).collect();
+        let child = confine::spawn_emulator(command, &inherited, &parts.kernel, &parts.disks)?;
         Ok(Self { child, devices })
     }
 

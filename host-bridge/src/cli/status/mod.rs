@@ -60,8 +60,12 @@ struct Status {
     /// Null if the folder would be refused; `notices` says why.
     workspace: Option<PathBuf>,
     shared: Vec<Shared>,
+    /// If there is one, the next two are empty.
+    image: Option<String>,
     system: Vec<PathBuf>,
     toolchains: Vec<Toolchain>,
+    keep: Option<String>,
+    guest_dirs: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
     dropped_env: Vec<Dropped>,
     guarded: Guarded,
@@ -146,9 +150,9 @@ pub async fn run(Arguments { json, check, options }: Arguments, user: User) -> E
 }
 
 async fn probe(settings: &Settings, status: &mut Status) -> Result<(), NetworkError> {
-    // The probes need no secret, and a live session may hold the ports.
+    // The probes need no secret, and a live session may hold the ports and want the disk.
     let network = NetworkConfig { publish: Vec::new(), secrets: Default::default(), ..settings.network.clone() };
-    let session = Session::new(Settings { network, ..settings.clone() }, std::sync::Arc::new(|_| {}))?;
+    let session = Session::new(Settings { network, keep: None, ..settings.clone() }, std::sync::Arc::new(|_| {}))?;
     match session.findings().await {
         Ok(findings) => {
             let leaks = findings.iter().filter(|finding| finding.leaked);
@@ -233,6 +237,9 @@ fn gather(settings: &Settings, workspace_refusal: Option<String>, network: Netwo
         config_file: settings.user.config_file(),
         workspace: workspace_refusal.is_none().then(|| settings.workspace.clone()),
         shared: shared.collect(),
+        image: settings.image.as_ref().map(ToString::to_string),
+        keep: settings.keep.as_ref().map(ToString::to_string),
+        guest_dirs: settings.guest_dirs.clone(),
         system: plan.tools.system,
         toolchains: plan.tools.toolchains,
         hidden: plan.hidden,

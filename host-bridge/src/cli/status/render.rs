@@ -54,14 +54,24 @@ pub(super) fn render(status: &Status) -> String {
             .collect(),
     );
     let (of_etc, trees): (Vec<_>, Vec<_>) = status.system.iter().cloned().partition(|path| path.starts_with("/etc"));
-    section(
-        "System",
-        vec![format!(
+    let system = match &status.image {
+        Some(image) => format!("the image {image}, and none of the host's tools"),
+        None => format!(
             "{}, and {} parts of /etc (read-only; only what is world-readable)",
             paths(&trees).join(" "),
             of_etc.len()
-        )],
+        ),
+    };
+    section("System", vec![system]);
+    section(
+        "Kept",
+        status
+            .keep
+            .iter()
+            .map(|name| format!("the home folder and changes to the system, on the disk {name}"))
+            .collect(),
     );
+    section("Guest's own", paths(&status.guest_dirs));
     section(
         "Toolchains",
         status

@@ -21,6 +21,7 @@ use super::super::{Device, Virtqueue};
 use super::input::Input;
 use super::rings::{Rings, descriptor};
 use crate::Memory;
+use crate::control::{DiskSpec, Writes};
 
 const REGION_SIZE: usize = 0x1000;
 /// Two regions that touch, and one behind a hole.
@@ -40,7 +41,8 @@ pub fn descriptor_chains(input: &[u8]) {
         1 => {
             let disk = File::from(rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
             disk.write_all_at((0..2048u16).collect::<Vec<_>>().as_bytes(), 0).unwrap();
-            drive(input, Block::new(disk.try_clone().unwrap()).unwrap(), block_request);
+            let spec = DiskSpec { serial: "disk".into(), writes: Writes::Fleeting };
+            drive(input, Block::new(spec, disk.try_clone().unwrap()).unwrap(), block_request);
             assert_eq!(disk.metadata().unwrap().len(), DISK_SIZE);
         }
         _ => {

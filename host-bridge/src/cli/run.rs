@@ -1,0 +1,152 @@
+//! `vmtool run` and `vmtool shell`.
+
+use std::error::Error;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::sync::Arc;
+
+use rustix::process::Signal;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::guest::{Ending, Program, TerminalEvent};
+
+use super::options::{FIXED_AT_START, Options};
+use super::{Exit, exec, tell};
+use crate::serve::control::{self, Attached};
+use crate::serve::registry::Registry;
+use crate::session::{Command, Outcome, Session, Stdio, TerminalLink};
+use crate::terminal::{self, RawMode};
+use crate::user::User;
+
+const EXIT_CODES: &str = "The exit code is the program's, or 124 for a timeout, or 125 for vmtool's own failure.";
+/// Plus its number, the exit code for a signal.
+const SIGNALLED: u8 = 128;
+
+#[derive(clap::Args)]
+#[command(after_help = EXIT_CODES)]
+pub struct Arguments {
+    /// The program and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    words: Vec<OsString>,
+    #[command(flatten)]
+    place: ShellArguments,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = EXIT_CODES)]
+pub struct ShellArguments {
+    /// Use the VM of this live session
+    #[arg(long, value_name = "ID", conflicts_with_all = FIXED_AT_START)]
+    session: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub async fn program(Arguments { words, place }: Arguments, user: User) -> Exit {
+    start(Program::Direct(words), place, user).await
+}
+
+pub async fn shell(place: ShellArguments, user: User) -> Exit {
+    start(Program::Interactive, place, user).await
+}
+
+async fn start(program: Program, ShellArguments { session, options }: ShellArguments, user: User) -> Exit {
+    let merges_errors = terminal::size().is_some() && io::stderr().is_terminal();
+    let command = Command { is_open_ended: true, merges_errors, ..exec::command_for(program, &options, &user) };
+    let outcome = match session {
+        Some(id) => in_live_session(&id, command, &user).await,
+        None => in_new_vm(options, command, user).await,
+    };
+    outcome.map(exec::conclude)
+}
+
+async fn in_new_vm(options: Options, command: Command, user: User) -> Result<Outcome, Box<dyn Error>> {
+    let session = Arc::new(Session::new(options.resolve_allowing_secrets_hosts(user)?, Arc::new(tell))?);
+    let (accepting, _registration) = control::listen(session.clone())?;
+    tokio::spawn(accepting);
+    let run = async {
+        // Until then the terminal is the user's, for notices and Ctrl+C.
+        session.ready().await?;
+        let (link, never) = (terminal::size().map(|size| Arc::new(TerminalLink::new(size))), CancellationToken::new());
+        let run = session.run(command, Stdio { terminal: link.clone(), ..exec::own_stdio() }, &never);
+        match &link {
+            Some(link) => in_terminal(run, async |event| link.tell(event), async || link.next_stop().await).await,
+            None => until_signal(run).await,
+        }
+    };
+    let outcome = run.await;
+    session.end().await;
+    outcome
+}
+
+async fn in_live_session(id: &str, command: Command, user: &User) -> Result<Outcome, Box<dyn Error>> {
+    let (session, streams) = Attached::new(Registry::open(user)?.connect(id)?)?;
+    let run = exec::in_live_session(&session, streams, command);
+    let Some(size) = terminal::size() else { return until_signal(run).await };
+    session
+        .tell_terminal(TerminalEvent::Resized(size))
+        .await
+        .map_err(|error| format!("session {id} gave no terminal ({error}); start it again with this vmtool"))?;
+    in_terminal(
+        run,
+        async |event| session.tell_terminal(event).await.unwrap_or_default(),
+        async || session.next_stop().await,
+    )
+    .await
+}
+
+/// A signal that would end us ends `run` instead, so that the terminal and a kept disk are left in order.
+async fn until_signal<E: Into<Box<dyn Error>>>(
+    run: impl Future<Output = Result<Outcome, E>>,
+) -> Result<Outcome, Box<dyn Error>> {
+    let on = async |number: Signal| {
+        signal(SignalKind::from_raw(number.as_raw()))?.recv().await;
+        Ok(Outcome { ending: Ending::Exited(SIGNALLED + u8::try_from(number.as_raw())?), notes: Vec::new() })
+    };
+    tokio::select! {
+        biased;
+        outcome = on(Signal::HUP) => outcome,
+        outcome = on(Signal::INT) => outcome,
+        outcome = on(Signal::QUIT) => outcome,
+        outcome = on(Signal::TERM) => outcome,
+        outcome = run => outcome.map_err(Into::into),
+    }
+}
+
+/// Gives our terminal to `run`. When its program stops, so do we, which hands the terminal back to the user's shell.
+async fn in_terminal<E: Into<Box<dyn Error>>>(
+    run: impl Future<Output = Result<Outcome, E>>,
+    tell: impl AsyncFn(TerminalEvent),
+    next_stop: impl AsyncFn(),
+) -> Result<Outcome, Box<dyn Error>> {
+    let (mut resizes, mut continues) =
+        (signal(SignalKind::window_change())?, signal(SignalKind::from_raw(Signal::CONT.as_raw()))?);
+    let mut mode = Some(RawMode::enter()?);
+    let attend = async {
+        let mut stop = Box::pin(next_stop());
+        loop {
+            if let Some(size) = terminal::size() {
+                tell(TerminalEvent::Resized(size)).await;
+            }
+            tokio::select! {
+                _ = resizes.recv() => {}
+                _ = continues.recv() => mode.iter().try_for_each(RawMode::renew)?,
+                () = &mut stop => {
+                    mode.take().iter_mut().for_each(|mode| mode.needs_reset = false);
+                    // With no shell to return to, the kernel ignores it, and the program goes on at once.
+                    rustix::process::kill_current_process_group(Signal::TSTP)?;
+                    mode = Some(RawMode::enter()?);
+                    tell(TerminalEvent::Continued).await;
+                    stop.set(next_stop());
+                }
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = until_signal(run) => outcome,
+        failure = attend => failure,
+    };
+    let is_orderly = matches!(outcome, Ok(Outcome { ending: Ending::Exited(..SIGNALLED), .. }));
+    mode.iter_mut().for_each(|mode| mode.needs_reset = !is_orderly);
+    outcome
+}
