@@ -40,6 +40,31 @@ get_extension_packages() {
   (cd extension && npm ci --silent --no-audit --no-fund)
 }
 
+# The registry is only unpacked, since its package would start a service.
+get_images() {
+  install_packages umoci skopeo busybox-static mksh musl-tools
+  local work
+  work=$(mktemp -d)
+  if ! command -v docker-registry >/dev/null; then
+    (cd "$work" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download docker-registry && dpkg-deb --extract ./*.deb registry)
+    install -D -t "$tools/bin" "$work/registry/usr/bin/docker-registry"
+  fi
+  (cd "$work" && "$repository/tests/images/make")
+  rm -rf "$tools/images/layout"
+  mkdir -p "$tools/images"
+  chmod -R a+rX "$work/layout"
+  mv "$work/layout" "$tools/images"
+  rm -rf "$work"
+}
+
+get_debian_root() {
+  [[ -e $tools/images/debian.tar ]] && return
+  install_packages mmdebstrap debian-archive-keyring
+  say "Making a Debian root"
+  mmdebstrap --quiet --variant=essential --include=attr,libcap2-bin,passwd --format=tar bookworm "$tools/images/partial"
+  mv "$tools/images/partial" "$tools/images/debian.tar"
+}
+
 # Gives root's test user an account and a copy of root's Rust.
 prepare_test_user() {
   mkdir -p "$bed"/{home,cache,cache-tuned}
@@ -81,7 +106,7 @@ as_user() {
   (cd "$stage" && "${switch[@]}" env -i "${rust[@]}" HOME="$bed/home" LANG=C.UTF-8 XDG_CACHE_HOME="$bed/cache" \
     PATH="$tools/node/bin:$tools/bin:$tools/pi/node_modules/.bin:${cargo%/*}:/usr/local/bin:/usr/bin:/bin" \
     VMTOOL_BIN="$stage/bin/vmtool" VMTOOL_TEST_SOURCE="$stage" VMTOOL_TEST_CACHE="$bed/cache" \
-    VMTOOL_TEST_BACKEND=qemu PI_BIN="$tools/pi/node_modules/.bin/pi" "$@")
+    VMTOOL_TEST_BACKEND=qemu VMTOOL_TEST_IMAGES="$tools/images" PI_BIN="$tools/pi/node_modules/.bin/pi" "$@")
 }
 
 # Builds the tuned kernel, unless its inputs are unchanged, into the cache that is kept for it.

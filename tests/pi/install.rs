@@ -58,3 +58,16 @@ fn a_second_copy_takes_over_when_the_project_drops_the_first() {
     assert_fails(pi.bang("true"), "malformed reply");
     pi.quit();
 }
+
+#[test]
+fn a_session_in_an_image_leaves_its_kept_disk_to_the_next() {
+    let project = newcomer();
+    let image = setting("VMTOOL_TEST_IMAGES") + "/layout:layered";
+    project.configure(&format!("[projects.{:?}]\nkeep = 'pi'", project.workspace));
+    for expected in ["greetings\n", "greetings\ngreetings\n"] {
+        let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &["pi", "--image", &image, "--guest-dir", "own"]);
+        assert_eq!(ok(pi.bash("greet >> ~/log; greet >> own/log; cmp ~/log own/log && cat ~/log")), expected);
+        pi.quit();
+    }
+    assert_eq!(project.host("ls own"), "");
+}

@@ -11,5 +11,6 @@ mod isolation;
 mod network;
 mod parity;
 mod sessions;
+mod slow;
 mod terminal;
 mod undo;

@@ -5,6 +5,7 @@ mod hosts;
 mod processes;
 mod project;
 mod session;
+mod terminal;
 
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ pub use hosts::{Hosts, TOKEN};
 pub use processes::{descendants, is_alive, kill, readable_environment};
 pub use project::{Outcome, Project, run};
 pub use session::Session;
+pub use terminal::Terminal;
 
 /// One of the variables that `scripts/test` sets.
 pub fn setting(name: &str) -> String {

@@ -1,0 +1,66 @@
+//! What an image is like from inside.
+
+use serde_json::json;
+use vmtool_tests::{Hosts, Session, TOKEN, run};
+
+use super::{image, in_home, project};
+
+pub fn assert_tools_work(session: &mut Session) {
+    session.call("write", json!({"path": "sub/note", "content": "one\n"}));
+    session.call("edit", json!({"path": "sub/note", "edits": [{"oldText": "one", "newText": "two"}]}));
+    for (tool, arguments, expected) in [
+        ("read", json!({"path": "sub/note"}), "two\n"),
+        ("grep", json!({"pattern": "tw."}), "sub/note:1: two"),
+        ("find", json!({"pattern": "not*"}), "sub/note"),
+        ("ls", json!({"path": "sub"}), "note"),
+        ("bash", json!({"command": "read word < sub/note; echo $word $PWD"}), "two /workspace\n"),
+    ] {
+        assert_eq!(session.text(tool, arguments), expected);
+    }
+}
+
+#[test]
+fn layers_become_the_root_with_the_images_environment_and_the_same_guards() {
+    let mut project = project();
+    let hosts = Hosts::start(&mut project);
+    project.configure(&hosts.mapping(&["api.test"]));
+    project
+        .env
+        .extend([("FROM_IMAGE", "host"), ("PLAIN", "host"), ("JAVA_HOME", "/host")].map(|(n, v)| (n.into(), v.into())));
+    project.write(".env", "A=b");
+    let name = in_home(&project, "layout:layered");
+    let mut session = project.serve(&["--image", &name, "--root", "--env", "BOTH=flag", "--secret", "TOKEN=api.test"]);
+    assert_tools_work(&mut session);
+
+    let tree = "cd /data; find . | sort | xargs; cat replaced; stat -c '%U %g %a %h %Y' owned; test -p fifo; test owned -ef linked";
+    assert_eq!(
+        session.sh(tree),
+        ". ./big ./fifo ./linked ./opaque ./opaque/new ./owned ./replaced\nupper\nservice 70000 2755 2 1000\n"
+    );
+    session.sh("seq 200000 | cmp - /data/big; test ! -e /usr/bin/python3; echo more >> /data/owned; rm /data/big");
+    assert_eq!(session.sh("greet; echo $FROM_IMAGE/$BOTH/$PLAIN/$JAVA_HOME"), "greetings\na b=c/flag/host/\n");
+
+    session.sh(r#"wget -qO- --header "Authorization: Bearer $TOKEN" http://api.test/echo"#);
+    assert!(hosts.take_requests().contains(TOKEN) && !session.sh("env").contains(TOKEN));
+    session.denied("agent-file", &["echo x > .envrc"]);
+    session.sh("not cat .env; rm -r sub");
+    run(&mut project.vmtool(&["undo", "--yes"])).ok();
+    assert_eq!(project.read("sub/note"), "two\n");
+
+    image(&project, &["rm", &name]).ok();
+    session.sh("echo 3 > /proc/sys/vm/drop_caches; greet");
+}
+
+#[test]
+fn a_root_of_musl_and_a_shell_has_all_seven_tools_and_takes_a_kept_disk() {
+    let project = project();
+    let options = ["--image", &in_home(&project, "layout:musl"), "--keep", "small"];
+    let mut session = project.serve(&options);
+    assert_tools_work(&mut session);
+    assert_eq!(session.sh("hello > ~/kept; echo /bin/*"), "/bin/hello /bin/sh\n");
+    drop(session);
+    let mut session = project.serve(&options);
+    assert_eq!(session.text("read", json!({"path": "~/kept"})), "linked with musl\n");
+    drop(session);
+    project.exec(&["--keep", "small"], "true").refused("layout:musl, and would not fit host tools");
+}

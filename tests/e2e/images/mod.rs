@@ -1,0 +1,47 @@
+//! `--image` and `vmtool image`.
+
+mod files;
+mod guest;
+mod registry;
+mod slow;
+
+use serde_json::Value;
+use vmtool_tests::{Outcome, Project, run, setting};
+
+const CACHE: &str = "$XDG_CACHE_HOME/vmtool/images/1";
+
+/// A user with no image cached, and with the layout of `tests/images/make` at `~/layout`.
+fn project() -> Project {
+    let mut project = Project::default();
+    project.env.insert("XDG_CACHE_HOME".into(), project.outside("cache").display().to_string());
+    project.host(&format!(
+        "mkdir -p $XDG_CACHE_HOME/vmtool; ln -s {}/vmtool/kernel $XDG_CACHE_HOME/vmtool; cp -r {}/layout ~; chmod -R u+w ~",
+        setting("VMTOOL_TEST_CACHE"),
+        setting("VMTOOL_TEST_IMAGES")
+    ));
+    project
+}
+
+fn in_home(project: &Project, name: &str) -> String {
+    project.outside("home").join(name).display().to_string()
+}
+
+fn image(project: &Project, arguments: &[&str]) -> Outcome {
+    run(project.vmtool(&["image"]).args(arguments))
+}
+
+fn listed(project: &Project) -> Vec<Value> {
+    serde_json::from_str(&image(project, &["list", "--json"]).ok()).unwrap()
+}
+
+/// The kinds of file in the cache, sorted.
+fn cached(project: &Project) -> String {
+    project.host(&format!("ls {CACHE} | cut -d. -f2 | sort | xargs"))
+}
+
+/// The digest of a config in the layout, by skopeo.
+fn id_of(project: &Project, tag: &str) -> String {
+    let manifest: Value =
+        serde_json::from_str(&project.host(&format!("skopeo inspect --raw oci:$HOME/layout:{tag}"))).unwrap();
+    manifest["config"]["digest"].as_str().unwrap().to_owned()
+}

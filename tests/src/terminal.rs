@@ -1,0 +1,104 @@
+//! A user's terminal, played by tmux.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crate::{Project, run, setting, wait_until};
+
+/// Generous, as the rig emulates a machine inside an emulated machine.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// A host shell in the workspace, 100 by 30, with `vmtool` on its `PATH`. It is dash, which unlike bash would not mend
+/// the terminal after us.
+pub struct Terminal<'p>(&'p Project);
+
+impl<'p> Terminal<'p> {
+    /// Returns once the shell takes commands.
+    pub fn open(project: &'p Project) -> Self {
+        let terminal = Self(project);
+        terminal.tmux(&["-f", "/dev/null", "new-session", "-d", "-x", "100", "-y", "30", "dash", "-i"]);
+        terminal.enter(&format!("PS1='host> '; alias vmtool='{}'", setting("VMTOOL_BIN")));
+        terminal.wait_for_prompt("host>");
+        terminal
+    }
+
+    fn command(&self) -> Command {
+        let mut command = self.0.command("tmux");
+        command.arg("-S").arg(self.0.outside("tmux"));
+        command
+    }
+
+    #[track_caller]
+    fn tmux(&self, arguments: &[&str]) -> String {
+        run(self.command().args(arguments)).ok()
+    }
+
+    /// Types a line.
+    pub fn enter(&self, line: &str) {
+        self.tmux(&["send-keys", "-l", "--", line]);
+        self.press("Enter");
+    }
+
+    /// Presses a key, as tmux names it.
+    pub fn press(&self, key: &str) {
+        self.tmux(&["send-keys", key]);
+    }
+
+    /// Drags the window's corner.
+    pub fn resize(&self, columns: u16, rows: u16) {
+        self.tmux(&["resize-window", "-x", &columns.to_string(), "-y", &rows.to_string()]);
+    }
+
+    /// Expands one of tmux's formats.
+    pub fn state(&self, format: &str) -> String {
+        self.tmux(&["display-message", "-p", format]).trim_end().to_owned()
+    }
+
+    /// As `stty -g` prints them.
+    pub fn modes(&self) -> String {
+        self.0.host(&format!("stty -g -F {}", self.state("#{pane_tty}")))
+    }
+
+    /// All that has been shown, with wrapped lines joined.
+    pub fn screen(&self) -> String {
+        self.tmux(&["capture-pane", "-p", "-J", "-S", "-"])
+    }
+
+    #[track_caller]
+    fn wait(&self, what: &str, holds: impl Fn(&str) -> bool) {
+        let start = Instant::now();
+        while !holds(&self.screen()) {
+            assert!(start.elapsed() < PATIENCE, "never saw {what:?} in:\n{}", self.screen());
+            std::thread::sleep(Duration::from_millis(50) + start.elapsed() / 20);
+        }
+    }
+
+    /// `text` should be nothing that was typed.
+    #[track_caller]
+    pub fn wait_for(&self, text: &str) {
+        self.wait(text, |screen| screen.contains(text));
+    }
+
+    /// Waits until the screen ends with `prompt`.
+    #[track_caller]
+    pub fn wait_for_prompt(&self, prompt: &str) {
+        self.wait(prompt, |screen| screen.trim_end().ends_with(prompt));
+    }
+
+    /// Waits until the host's shell is back, and checks what it was told.
+    #[track_caller]
+    pub fn assert_exit_code(&self, code: u8) {
+        let file = self.0.outside("exit-code");
+        self.wait_for_prompt("host>");
+        self.enter(&format!("echo $? > {0}.new; mv {0}.new {0}", file.display()));
+        wait_until("the shell answers", 60, || file.exists());
+        assert_eq!(self.0.read(&file), format!("{code}\n"), "{}", self.screen());
+        std::fs::remove_file(file).unwrap();
+    }
+}
+
+impl Drop for Terminal<'_> {
+    fn drop(&mut self) {
+        self.command().arg("kill-server").output().ok();
+    }
+}
