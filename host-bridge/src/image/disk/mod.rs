@@ -39,8 +39,8 @@ pub fn build(layers: &[Layer], file: &File, limits: Limits, progress: &Progress<
         progress.begin(&format!("layer {number} of {}", layers.len()), blob.size);
         tree.begin_layer();
         let mut add = || {
-            let mut packed =
-                Checked::new(progress.watch((blob.open)()?.take(blob.size.min(limits.bytes))), blob.digest.as_ref());
+            let download = Capped::new((blob.open)()?.take(blob.size), limits.bytes);
+            let mut packed = Checked::new(progress.watch(download), blob.digest.as_ref());
             let mut plain = Capped { reader: tarball::decompressed(&mut packed)?, room, limit: limits.bytes };
             let mut checked = Checked::new(&mut plain, Some(unpacked_digest));
             while let Some(entry) = tarball::next_entry(&mut checked)? {
