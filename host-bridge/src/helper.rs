@@ -19,6 +19,8 @@ pub const EGRESS_ROLE: &str = "__egress";
 pub const JANITOR_ROLE: &str = "__janitor";
 /// The one that makes it restore the terminal when its parent dies.
 pub const TERMINAL_JANITOR_ROLE: &str = "__terminal";
+/// The one that makes it the far end of `--remote`. Other releases run it, so it never changes.
+pub const FAR_ROLE: &str = "__far";
 
 /// This very binary, even if its file has been replaced since, with an empty environment.
 pub fn ourselves(role: &str) -> Command {

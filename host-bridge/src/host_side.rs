@@ -77,6 +77,12 @@ pub fn warnings(settings: &Settings) -> Vec<Warning> {
     warnings
 }
 
+/// A client in Pi knows better which extensions have tools.
+pub fn warnings_for_client(settings: &Settings) -> Vec<String> {
+    let others = warnings(settings).into_iter().filter(|warning| warning.kind != Kind::Extensions);
+    others.map(|warning| warning.message).collect()
+}
+
 fn is_ours(source: &str, base: &Path, settings: &Settings) -> bool {
     let path: PathBuf =
         source.strip_prefix("~/").map_or_else(|| base.join(source), |rest| settings.user.home.join(rest));

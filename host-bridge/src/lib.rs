@@ -1,9 +1,21 @@
-//! The host side of vmtool: sessions, paths, the environment and the command line.
+//! Runs a coding agent's tools in a micro-VM.
 //!
-//! It has no public Rust interface.
+//! A [`Session`] drives the `vmtool` program, which must be installed, since a VM's processes are copies of that.
+//!
+//! ```no_run
+//! use serde_json::json;
+//!
+//! let session = vmtool::Session::start("my-project", &["--allow-host", "example.com"])?;
+//! let result = session.call("bash", json!({"command": "make check", "timeout": 600}))?;
+//! println!("{} (exit code {:?})", result.text, result.exit_code);
+//! session.stop()?;
+//! # Ok::<(), vmtool::Error>(())
+//! ```
 
+mod api;
 mod audit;
 mod cli;
+mod client;
 mod config;
 mod env;
 mod helper;
@@ -13,19 +25,23 @@ mod image;
 mod journal;
 mod kept;
 mod kernel;
+mod mcp;
 mod network;
 mod paths;
 mod plan;
 mod policy;
 mod probes;
 mod prompts;
+mod remote;
 mod serve;
 mod session;
 mod settings;
 mod terminal;
 mod text;
+mod transfer;
 mod user;
 mod vm;
 
+pub use api::{Error, Session, ToolResult};
 #[doc(hidden)]
 pub use cli::main;

@@ -37,14 +37,15 @@ impl PathMap {
     /// example the one behind a symlink.
     pub fn new(host_workspace: Vec<PathBuf>, guest_home: PathBuf) -> Self {
         // The guest's name counts as a spelling, so that it keeps its meaning when the host workspace is `/`.
-        let spellings = host_workspace
-            .iter()
-            .map(PathBuf::as_path)
-            .chain([Path::new(GUEST_WORKSPACE)])
-            .filter(|spelling| spelling.is_absolute())
-            .map(|spelling| fold(&spelling.to_string_lossy()).into_iter().map(with_plain_spaces).collect())
-            .collect();
-        Self { spellings, guest_home: guest_home.to_string_lossy().into_owned() }
+        let spellings = host_workspace.iter().map(PathBuf::as_path).chain([Path::new(GUEST_WORKSPACE)]);
+        let mut map = Self { spellings: Vec::new(), guest_home: guest_home.to_string_lossy().into_owned() };
+        spellings.filter(|spelling| spelling.is_absolute()).for_each(|spelling| map.add_spelling(spelling));
+        map
+    }
+
+    /// Makes one more absolute path stand for the workspace.
+    pub fn add_spelling(&mut self, spelling: &Path) {
+        self.spellings.push(fold(&spelling.to_string_lossy()).into_iter().map(with_plain_spaces).collect());
     }
 
     /// The absolute, normalised guest path for `given`, read as Pi reads it.

@@ -46,7 +46,7 @@ impl Policy {
         first_match("deny-paths", &self.deny_paths, &[path, relative.unwrap_or(path)])
     }
 
-    fn check_tool(&self, tool: &str) -> Result<(), Blocked> {
+    pub fn check_tool(&self, tool: &str) -> Result<(), Blocked> {
         let is_allowed = self.allow_tools.as_ref().is_none_or(|tools| tools.iter().any(|allowed| allowed == tool));
         is_allowed.then_some(()).ok_or_else(|| Blocked { rule: "allow-tools", detail: tool.to_owned() })
     }

@@ -9,6 +9,7 @@ use crate::env::EnvPolicy;
 use crate::image::ImageName;
 use crate::paths::{GUEST_WORKSPACE, PathMap};
 use crate::policy::Policy;
+use crate::remote::Near;
 use crate::user::{User, canonical_so_far};
 use crate::{helper, host_tools};
 
@@ -58,6 +59,8 @@ pub struct Settings {
     /// Relative to the workspace, and none inside another.
     pub guest_dirs: Vec<PathBuf>,
     pub env: EnvPolicy,
+    /// Only at the far end of a link.
+    pub near: Option<Near>,
     pub guard: GuardConfig,
     pub policy: Policy,
     pub network: NetworkConfig,
@@ -109,6 +112,7 @@ impl Settings {
             keep: config.keep,
             guest_dirs: host_tools::outermost(config.guest_dirs.into_iter().collect()),
             env: EnvPolicy::new(&config.env, explicit_env, &user.env),
+            near: None,
             guard: config.guard,
             policy: Policy::new(config.policy)?,
             network: config.network,

@@ -9,6 +9,6 @@ pub mod guest;
 pub mod server;
 pub mod session;
 pub mod setup;
-mod shape;
+pub mod shape;
 pub mod splice;
 pub mod tool;

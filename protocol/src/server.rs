@@ -26,6 +26,7 @@ const OUTBOX_SIZE: usize = 8;
 const MAX_RUNNING: usize = 4096;
 /// Two bytes of a batch can earn a response forty times as long.
 const MAX_BATCH: usize = 1024;
+const NAMELESS: &str = r#"{"jsonrpc":"2.0","id":null,"#;
 
 tokio::task_local! {
     static REQUEST_ID: Value;
@@ -163,22 +164,23 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, 
 /// A result that does not fit in `room` bytes becomes an error.
 async fn answer(methods: &Methods, request: &RawValue, room: usize) -> Option<String> {
     let invalid = |id: &Value| error_response(id, ErrorCode::InvalidRequest.into());
-    let envelope = serde_json::from_str::<Envelope<'_>>(request.get());
-    let Some(Envelope { method, id, params, .. }) = envelope.ok().filter(|envelope| envelope.jsonrpc == "2.0") else {
-        return Some(invalid(&Value::Null));
+    let envelope = serde_json::from_str::<Envelope<'_>>(request.get()).ok().filter(|envelope| {
+        let has_plain_id = !matches!(envelope.id, Some(Value::Bool(_) | Value::Array(_) | Value::Object(_)));
+        // serde would take an array for the fields in order.
+        envelope.jsonrpc == "2.0" && has_plain_id && request.get().starts_with('{')
+    });
+    let Some(Envelope { method, id, params, .. }) = envelope else { return Some(invalid(&Value::Null)) };
+    // jsonrpsee takes no notification, and no id that is negative or has a fraction. So it never sees the id.
+    // The parameters stay text: not all JSON fits in a `Value`.
+    let (method, params) = (Value::from(method), params.map_or("null", RawValue::get));
+    let nameless = format!(r#"{NAMELESS}"method":{method},"params":{params}}}"#);
+    let response = REQUEST_ID.scope(id.clone().unwrap_or_default(), methods.raw_json_request(&nameless, 1)).await;
+    let id = id?;
+    let Some(rest) = response.as_ref().ok().and_then(|(response, _)| response.get().strip_prefix(NAMELESS)) else {
+        return Some(invalid(&id));
     };
-    let Some(id) = id else {
-        // The parameters stay text: not all JSON fits in a `Value`.
-        let (method, params) = (Value::from(method), params.map_or("null", RawValue::get));
-        let as_request = format!(r#"{{"jsonrpc":"2.0","id":null,"method":{method},"params":{params}}}"#);
-        methods.raw_json_request(&as_request, 1).await.ok();
-        return None;
-    };
-    Some(match REQUEST_ID.scope(id.clone(), methods.raw_json_request(request.get(), 1)).await {
-        Ok((response, _)) if response.get().len() < room => Box::<str>::from(response).into(),
-        Ok(_) => too_long(&id),
-        Err(_) => invalid(&id),
-    })
+    let response = format!(r#"{{"jsonrpc":"2.0","id":{id},{rest}"#);
+    Some(if response.len() < room { response } else { too_long(&id) })
 }
 
 fn too_long(id: &Value) -> String {

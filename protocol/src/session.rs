@@ -110,6 +110,20 @@ pub struct Expose {
     pub paths: Vec<String>,
 }
 
+/// The notification by which the near side of a link sends an exposed file.
+pub const PROVIDE: &str = "unstable/provide";
+
+/// Parameters of [`PROVIDE`]: one piece of a file.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct Provide {
+    pub path: String,
+    pub executable: bool,
+    pub is_first: bool,
+    pub data: Bytes,
+}
+
 /// Parameters of `approve`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Approve {

@@ -22,7 +22,9 @@ pub const REQUEST: Limits = Limits { depth: 64, values: 3_000_000, containers: 5
 /// Tighter, as responses come from the guest.
 pub const RESPONSE: Limits = Limits { depth: 64, values: 300_000, containers: 50_000 };
 
+/// The limit that a message has passed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it all")]
 pub enum ShapeError {
     #[error("a message is nested deeper than {0} levels")]
     TooDeep(usize),

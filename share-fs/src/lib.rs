@@ -5,6 +5,8 @@
 //! The guest caches every answer for
 //! ever, and [`Server::take_changes`] says what to refresh.
 
+mod folder;
+pub mod git_index;
 mod guard;
 mod host;
 pub mod journal;
@@ -15,6 +17,7 @@ mod transport;
 mod tree;
 pub mod wire;
 
+pub use folder::Folder;
 pub use guard::{AGENT_FILES, Denial, Rule, Rules, check_pattern};
 pub use layer::{Layer, Operation, ReadOnly, View};
 pub use server::{Options, ReplayGroups, Server};

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vmtool_share_fs::journal::{Owner, Trouble};
-use vmtool_share_fs::{Change, Degraded, Denial, ListAhead, ReplayGroups, Rules};
+use vmtool_share_fs::{Change, Degraded, Denial, Layer, ListAhead, ReadOnly, ReplayGroups, Rules, Share, View};
 
 use crate::passing;
 
@@ -145,6 +145,28 @@ pub struct ShareSpec {
 }
 
 impl ShareSpec {
+    /// With the layers that enforce it.
+    pub fn to_share(&self) -> Share {
+        let mut layers: Vec<Box<dyn Layer>> = Vec::new();
+        if !self.writable {
+            layers.push(Box::new(ReadOnly));
+        }
+        let inside = |paths: &'_ [PathBuf]| -> Vec<_> {
+            paths.iter().filter_map(|path| path.strip_prefix(&self.path).ok().map(Path::to_owned)).collect()
+        };
+        let hidden = inside(&self.hidden);
+        if !hidden.is_empty() || !self.shown.contains(&self.path) {
+            let mut view = View::default();
+            inside(&self.shown).iter().for_each(|path| view.show(path));
+            inside(&self.shown_if_world_readable).iter().for_each(|path| view.show_world_readable(path));
+            inside(&self.bare_folders).iter().for_each(|path| view.show_bare_folder(path));
+            hidden.iter().for_each(|path| view.hide(path));
+            layers.push(Box::new(view));
+        }
+        // Who names one file means that file, even if it is a secret.
+        Share { path: self.path.clone(), layers, is_guarded: self.single_file().is_none() }
+    }
+
     /// The file that it shows, if that is all.
     pub fn single_file(&self) -> Option<&Path> {
         match &self.shown[..] {

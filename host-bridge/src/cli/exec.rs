@@ -10,6 +10,7 @@ use vmtool_protocol::guest::{Ending, Program};
 
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, OWN_FAILURE, TIMED_OUT, tell, throw_away_session};
+use crate::remote::{Link, Task};
 use crate::serve::control::{Attached, ControlError};
 use crate::serve::registry::Registry;
 use crate::session::{Command, Outcome, Stdio};
@@ -29,20 +30,23 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { session, words, options }: Arguments, user: User) -> Exit {
-    let command = command_for(Program::Direct(words), &options, &user);
-    let outcome = match session {
-        Some(id) => {
-            let (session, streams) = Attached::new(Registry::open(&user)?.connect(&id)?)?;
-            in_live_session(&session, streams, command).await?
-        }
-        None => {
-            let session = throw_away_session(options, user)?;
-            let outcome = session.run(command, own_stdio(), &CancellationToken::new()).await;
-            session.end().await;
-            outcome?
-        }
-    };
-    Ok(conclude(outcome))
+    if let Some(id) = session {
+        let (session, streams) = Attached::new(Registry::open(&user)?.connect(&id)?)?;
+        let command = command_for(Program::Direct(words), &options, &user);
+        return Ok(conclude(in_live_session(&session, streams, command).await?));
+    }
+    match options.to_remote(&user)? {
+        Some(remote) => Ok(Link::open(&remote, Task::Exec(words)).await?.relay(io::stdin(), io::stdout()).await?),
+        None => in_new_vm(words, options, user).await,
+    }
+}
+
+pub async fn in_new_vm(words: Vec<OsString>, options: Options, user: User) -> Exit {
+    let command = Command { env: None, ..command_for(Program::Direct(words), &options, &user) };
+    let session = throw_away_session(options, user)?;
+    let outcome = session.run(command, own_stdio(), &CancellationToken::new()).await;
+    session.end().await;
+    Ok(conclude(outcome?))
 }
 
 pub fn command_for(program: Program, options: &Options, user: &User) -> Command {

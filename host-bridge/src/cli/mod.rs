@@ -5,15 +5,18 @@ mod approve;
 mod diff;
 mod disk;
 mod exec;
+mod far;
 mod gc;
 mod image;
 mod log;
+mod mcp;
 mod options;
 mod pi;
 mod run;
 mod setup;
 mod status;
 mod tool;
+mod transfer;
 mod undo;
 mod workspace;
 
@@ -64,10 +67,16 @@ enum Command {
     Tool(tool::Arguments),
     /// Serve one session as JSON-RPC on standard input and output
     Serve(Options),
+    /// Serve the seven tools to an MCP client on standard input and output
+    Mcp(Options),
     /// Start Pi with its tools in a VM
     Pi(pi::Arguments),
     /// Register the extension with Pi, so that plain `pi` uses a VM too
     InstallExtension,
+    /// Copy what has changed in the workspace to the machine of --remote
+    Upload(transfer::UploadArguments),
+    /// Copy what has changed there back, but never over an edit of yours
+    Download(transfer::Arguments),
     /// Show the latest calls, with what each changed and was denied
     Log(log::Arguments),
     /// Show what a call changed, line by line
@@ -100,6 +109,7 @@ pub fn main() -> ExitCode {
         (Some(role), None) if role == helper::TERMINAL_JANITOR_ROLE => {
             return terminal::restore_after_parent().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }
+        (Some(role), None) if role == helper::FAR_ROLE => return conclude(far::run()).into(),
         (Some(role), Some(socket)) if role == helper::JANITOR_ROLE => {
             registry::clean_up_after_session(socket.as_ref());
             return ExitCode::SUCCESS;
@@ -107,10 +117,7 @@ pub fn main() -> ExitCode {
         _ => {}
     }
     let code = match Cli::try_parse() {
-        Ok(cli) => run(cli.command).unwrap_or_else(|error| {
-            tell(&text::describe(&*error));
-            OWN_FAILURE
-        }),
+        Ok(cli) => conclude(run(cli.command)),
         Err(usage) => {
             usage.print().ok();
             // Not the usual 2, which a caller could not tell from the command's own.
@@ -122,8 +129,7 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Exit {
     let user = User::current()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let exit = runtime.block_on(async {
+    block_on(async {
         match command {
             Command::Setup(arguments) => setup::run(arguments, user),
             Command::Status(arguments) => status::run(arguments, user).await,
@@ -133,7 +139,13 @@ fn run(command: Command) -> Exit {
             Command::Image(command) => image::run(command, user).await,
             Command::Disk(command) => disk::run(command, &user),
             Command::Tool(arguments) => tool::run(arguments, user).await,
-            Command::Serve(options) => crate::serve::serve(options.resolve(user)?).await.map(|()| 0),
+            Command::Serve(options) => match options.to_remote(&user)? {
+                Some(remote) => crate::remote::serve(remote, Arc::new(tell)).await,
+                None => crate::serve::serve(options.resolve(user)?).await.map(|()| 0),
+            },
+            Command::Mcp(options) => mcp::run(options, user).await,
+            Command::Upload(arguments) => transfer::upload(arguments, user).await,
+            Command::Download(arguments) => transfer::download(arguments, user).await,
             Command::Pi(arguments) => pi::start(arguments, user),
             Command::InstallExtension => pi::install(user),
             Command::Log(arguments) => log::run(arguments, user),
@@ -143,10 +155,22 @@ fn run(command: Command) -> Exit {
             Command::Allow(arguments) => allow::run(arguments, user).await,
             Command::Approve(arguments) => approve::run(arguments, user),
         }
-    });
+    })
+}
+
+fn block_on(command: impl Future<Output = Exit>) -> Exit {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let exit = runtime.block_on(command);
     // A thread may be blocked on our input for ever.
     runtime.shutdown_background();
     exit
+}
+
+fn conclude(exit: Exit) -> u8 {
+    exit.unwrap_or_else(|error| {
+        tell(&text::describe(&*error));
+        OWN_FAILURE
+    })
 }
 
 /// Says something to the user, beside any command's output.

@@ -30,13 +30,17 @@ pub struct Arguments {
 }
 
 pub fn start(Arguments { for_pi, options }: Arguments, user: User) -> Exit {
-    let settings = options.clone().resolve(user)?;
+    let is_here = options.workspace.as_ref().is_none_or(|folder| folder.exists());
+    let (settings, options) = match options.to_remote(&user)? {
+        Some(remote) => (remote.settings, options.with_remote_workspace(remote.orders.workspace)),
+        None => (options.clone().resolve(user)?, options),
+    };
     let mut pi = pi_command(&settings)?;
     pi.arg("-e").arg(unpack(&settings.user)?).args(for_pi);
     pi.env("VMTOOL_BIN", std::env::current_exe()?)
         .env("VMTOOL_SERVE_ARGS", serde_json::to_string(&options.to_flags()?)?);
     // Pi's own folder is the workspace.
-    if std::env::current_dir()? != settings.workspace {
+    if is_here && std::env::current_dir()? != settings.workspace {
         pi.current_dir(&settings.workspace).env("PWD", &settings.workspace);
     }
     Err(format!("cannot start Pi: {}", pi.exec()).into())

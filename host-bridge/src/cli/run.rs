@@ -61,6 +61,11 @@ async fn start(program: Program, ShellArguments { session, options }: ShellArgum
 }
 
 async fn in_new_vm(options: Options, command: Command, user: User) -> Result<Outcome, Box<dyn Error>> {
+    if options.to_remote(&user)?.is_some() {
+        return Err(
+            "run and shell cannot use --remote; log in and run them there, or pass --remote '' for this machine".into(),
+        );
+    }
     let session = Arc::new(Session::new(options.resolve_allowing_secrets_hosts(user)?, Arc::new(tell))?);
     let (accepting, _registration) = control::listen(session.clone())?;
     tokio::spawn(accepting);

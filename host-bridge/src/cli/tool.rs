@@ -1,13 +1,17 @@
 //! `vmtool tool`.
 
+use std::error::Error;
 use std::io::IsTerminal;
 
 use clap::builder::PossibleValuesParser;
+use tokio::io::BufReader;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::tool::{Content, ToolCall};
+use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
+use vmtool_protocol::{frame, shape};
 
 use super::options::{FIXED_AT_START, Options};
-use super::{Exit, TIMED_OUT, print, throw_away_session};
+use super::{Exit, OWN_FAILURE, TIMED_OUT, print, throw_away_session};
+use crate::remote::{Link, Remote, Task};
 use crate::serve::control::Attached;
 use crate::serve::registry::Registry;
 use crate::user::User;
@@ -44,12 +48,13 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
     }
     let result = match session {
         Some(id) => Attached::new(Registry::open(&user)?.connect(&id)?)?.0.call_tool(tool).await?,
-        None => {
-            let session = throw_away_session(options, user)?;
-            let result = session.call_tool(tool, None, &CancellationToken::new()).await;
-            session.end().await;
-            result?
-        }
+        None => match options.to_remote(&user)? {
+            Some(remote) => match on_far_side(tool, &remote).await? {
+                Some(result) => result,
+                None => return Ok(OWN_FAILURE),
+            },
+            None => in_new_vm(tool, options, user).await?,
+        },
     };
     if json {
         print(&crate::text::escape_in_json(&serde_json::to_string(&result)?))?;
@@ -59,4 +64,24 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
         print(&if std::io::stdout().is_terminal() { crate::text::printable(text) } else { text.to_owned() })?;
     }
     Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.unwrap_or(result.is_error.into()) })
+}
+
+pub async fn in_new_vm(tool: ToolCall, options: Options, user: User) -> Result<ToolResult, Box<dyn Error>> {
+    let session = throw_away_session(options, user)?;
+    let result = session.call_tool(tool, None, &CancellationToken::new()).await;
+    session.end().await;
+    Ok(result?)
+}
+
+/// `None` if it has failed there, and said why.
+async fn on_far_side(tool: ToolCall, remote: &Remote) -> Result<Option<ToolResult>, Box<dyn Error>> {
+    let (output, answer) = tokio::io::duplex(64 << 10);
+    let relay = Link::open(remote, Task::Tool(tool)).await?.relay(tokio::io::empty(), output);
+    let (code, line) = tokio::join!(relay, async move { frame::read(&mut BufReader::new(answer)).await });
+    if code? == OWN_FAILURE {
+        return Ok(None);
+    }
+    let line = line?;
+    shape::check(&line, shape::RESPONSE)?;
+    Ok(Some(serde_json::from_slice(&line)?))
 }

@@ -17,7 +17,7 @@ use crate::env::is_valid_name;
 
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, mounts, toolchains, image, guest-dirs, projects, env, guard, policy, network, secrets, undo";
+    strict-sync, mounts, toolchains, image, guest-dirs, remote, projects, env, guard, policy, network, secrets, undo";
 const ENV_KEYS: &str = "mode, allow, deny, set";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const ENV_MODES: [(&str, EnvMode); 2] = [("denylist", EnvMode::Denylist), ("allowlist", EnvMode::Allowlist)];
@@ -57,10 +57,10 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, Mistake> {
             "image" => config.image = Some(parse_image(&entry, home)?),
             "guest-dirs" => config.guest_dirs = parse_guest_dirs(&entry)?,
             "projects" => config.projects = parse_projects(&entry, home)?,
-            "keep" => {
-                return Err(entry.mistake(
-                    "`keep` is set for each project; put it under [projects.\"PATH\"] in your own config".into(),
-                ));
+            "remote" => config.remote = Some(entry.like_flag(str::parse)?),
+            key @ ("keep" | "remote-workspace") => {
+                let cure = "put it under [projects.\"PATH\"] in your own config";
+                return Err(entry.mistake(format!("`{key}` is set for each project; {cure}")));
             }
             "env" => config.env = parse_env(&entry)?,
             "guard" => config.guard = parse_guard(&entry)?,

@@ -12,6 +12,7 @@ mod size;
 mod state;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod undo;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 use serde::{Deserialize, Serialize};
 pub use size::Size;
 pub use state::{DiskName, ForProject, parse_guest_dir};
+pub use transport::Transport;
 pub use undo::UndoConfig;
 
 use crate::image::ImageName;
@@ -55,7 +57,7 @@ pub enum ConfigError {
         link: PathBuf,
     },
     /// A project's file has a key that only the user's may have.
-    #[error("{} cannot choose the workspace or a kept disk; remove `workspace`, `force-workspace` and [projects] from it", file.display())]
+    #[error("{} cannot choose the workspace, the machine or a kept disk; remove `workspace`, `force-workspace`, `remote` and [projects] from it", file.display())]
     ChoosesWorkspace {
         /// The project's file.
         file: PathBuf,
@@ -105,6 +107,10 @@ pub struct Config {
     pub keep: Option<DiskName>,
     /// Subfolders of the workspace that the guest has its own of.
     pub guest_dirs: Vec<PathBuf>,
+    /// What leads to the machine that runs the VM.
+    pub remote: Option<Transport>,
+    /// The workspace there. No file has this key at its top.
+    pub remote_workspace: Option<PathBuf>,
     /// What holds for single workspaces.
     pub projects: Vec<ForProject>,
     /// Which variables reach the guest.
@@ -133,7 +139,7 @@ pub struct EnvConfig {
 }
 
 /// What happens to a variable that no rule names.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum EnvMode {
     /// It passes.

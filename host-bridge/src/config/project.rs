@@ -25,7 +25,8 @@ impl ProjectFile {
             other => other.map_err(|source| ConfigError::Unreadable { file: path.clone(), source })?,
         };
         let config = Config::parse(&path, &text, home)?;
-        if config.workspace.is_some() || config.force_workspace.is_some() || !config.projects.is_empty() {
+        let chooses_workspace = config.workspace.is_some() || config.force_workspace.is_some();
+        if chooses_workspace || config.remote.is_some() || !config.projects.is_empty() {
             return Err(ConfigError::ChoosesWorkspace { file: path });
         }
         Ok(Some(Self { path, text, config }))
@@ -76,9 +77,15 @@ impl ProjectFile {
         }
     }
 
-    /// Lists add up, and of the tools only those in both lists remain.
     pub fn lay_over(&self, user: Config, is_approved: bool) -> Config {
-        let own = if is_approved { self.config.clone() } else { self.tightening() };
+        if is_approved { self.config.clone() } else { self.tightening() }.laid_over(user)
+    }
+}
+
+impl Config {
+    /// Lists add up, and of the tools only those in both lists remain.
+    pub fn laid_over(self, user: Config) -> Config {
+        let own = self;
         let allow_tools = match (user.policy.allow_tools, own.policy.allow_tools) {
             (Some(users), Some(own)) => Some(users.into_iter().filter(|tool| own.contains(tool)).collect()),
             (users, own) => users.or(own),
@@ -99,6 +106,8 @@ impl ProjectFile {
             image: own.image.or(user.image),
             keep: user.keep,
             guest_dirs: [user.guest_dirs, own.guest_dirs].concat(),
+            remote: user.remote,
+            remote_workspace: user.remote_workspace,
             projects: user.projects,
             env: EnvConfig {
                 mode: if own.env.mode == EnvMode::Allowlist { own.env.mode } else { user.env.mode },
@@ -190,6 +199,7 @@ mod tests {
         for (text, cause) in [
             ("workspace = '/'", "cannot choose the workspace"),
             ("[projects.'/a']\nkeep = 'b'", "or a kept disk"),
+            ("remote = 'sh evil'", "the machine"),
             ("keep = 'b'", "in your own config"),
             ("[projects.a]", "start with / or ~/"),
             ("[projects.'/a']\nkeep = '../b'", "a disk's name"),

@@ -1,6 +1,7 @@
 //! The `[guard]` and `[policy]` tables.
 
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 use vmtool_protocol::tool::ToolCall;
 
 use super::document::{Entry, Mistake};
@@ -9,7 +10,8 @@ const GUARD_KEYS: &str = "deny-write, allow-write, deny-read, allow-read, allow-
 const POLICY_KEYS: &str = "allow-tools, deny-commands, deny-paths";
 
 /// Changes to the rules that the file server enforces. Patterns are written as in `.gitignore`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct GuardConfig {
     pub deny_write: Vec<String>,
     pub allow_write: Vec<String>,
@@ -19,7 +21,8 @@ pub struct GuardConfig {
 }
 
 /// Rules on the text of calls.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct PolicyConfig {
     /// Without a list, all seven.
     pub allow_tools: Option<Vec<String>>,

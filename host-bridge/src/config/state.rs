@@ -4,11 +4,11 @@ use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
-use super::Config;
 use super::document::{Entry, Mistake};
+use super::{Config, Transport};
 use crate::image::ImageName;
 
-const PROJECT_KEYS: &str = "keep, image, guest-dirs";
+const PROJECT_KEYS: &str = "keep, image, guest-dirs, remote, remote-workspace";
 const MAX_NAME: usize = 64;
 
 /// It is safe as a file's name.
@@ -41,16 +41,19 @@ pub struct ForProject {
     keep: Option<DiskName>,
     image: Option<ImageName>,
     guest_dirs: Vec<PathBuf>,
+    remote: Option<Transport>,
+    remote_workspace: Option<PathBuf>,
 }
 
 impl Config {
     /// With what `[projects]` says of that very folder laid over it.
     pub fn for_project(mut self, workspace: &Path) -> Self {
         let is_meant = |project: &ForProject| project.workspace.canonicalize().is_ok_and(|real| real == workspace);
-        for ForProject { keep, image, guest_dirs, .. } in
+        for ForProject { keep, image, guest_dirs, remote, remote_workspace, .. } in
             std::mem::take(&mut self.projects).into_iter().filter(is_meant)
         {
             (self.keep, self.image) = (keep.or(self.keep), image.or(self.image));
+            (self.remote, self.remote_workspace) = (remote.or(self.remote), remote_workspace.or(self.remote_workspace));
             self.guest_dirs.extend(guest_dirs);
         }
         self
@@ -86,6 +89,8 @@ pub(super) fn parse_projects(table: &Entry, home: &Path) -> Result<Vec<ForProjec
                 "keep" => project.keep = Some(entry.like_flag(str::parse)?),
                 "image" => project.image = Some(parse_image(&entry, home)?),
                 "guest-dirs" => project.guest_dirs = parse_guest_dirs(&entry)?,
+                "remote" => project.remote = Some(entry.like_flag(str::parse)?),
+                "remote-workspace" => project.remote_workspace = Some(entry.like_flag(|text| Ok(text.into()))?),
                 key => {
                     return Err(
                         entry.mistake(format!("unknown key `{key}` in [projects]; the valid keys are {PROJECT_KEYS}"))

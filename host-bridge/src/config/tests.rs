@@ -27,6 +27,7 @@ fn every_key_is_read_despite_bom_and_crlf() {
         root = false
         toolchains = ["/data/sdk", "~"]
         image = "~/image.tar"
+        remote = "ssh 'a b'"
         guest-dirs = ["./web/.next/"]
         [guard]
         deny-write = ["/deploy"]
@@ -45,6 +46,8 @@ fn every_key_is_read_despite_bom_and_crlf() {
         image: Some(ImageName::Local("/home/ada/image.tar".into())),
         guest_dirs: vec!["web/.next".into()],
         keep: None,
+        remote: Some("ssh 'a b'".parse().unwrap()),
+        remote_workspace: None,
         projects: Vec::new(),
         undo: UndoConfig::default(),
         network: NetworkConfig::default(),

@@ -24,7 +24,7 @@ impl EnvPolicy {
     }
 }
 
-fn is_about_host(name: &str, value: &str) -> bool {
+pub(super) fn is_about_host(name: &str, value: &str) -> bool {
     // What follows a URL's colon is no path.
     let names_path = value.split(':').any(|part| part.starts_with('/') && !part.starts_with("//"));
     names_path || name.starts_with("LC_") || ["LANG", "LANGUAGE"].contains(&name)

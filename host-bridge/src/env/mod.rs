@@ -3,6 +3,7 @@
 //! It trusts the user's flags and config, and takes every other variable for a possible secret.
 
 mod copies;
+mod for_far_side;
 mod for_image;
 mod git_config;
 mod names;

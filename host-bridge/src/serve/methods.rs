@@ -11,7 +11,8 @@ use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::guest::{Ending, Program};
 use vmtool_protocol::server::{Outbox, failure, request_id};
 use vmtool_protocol::session::{
-    Approve, Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, Prompt, Publish, Published, VERSION,
+    Approve, Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, PROVIDE, Prompt, Publish, Published,
+    VERSION,
 };
 use vmtool_protocol::tool::ToolCall;
 
@@ -67,6 +68,9 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
     module.register_method("cancel", |params, calls, _| params.parse().map(|Cancel { id }| calls.cancel(&id)))?;
     module.register_method("expose", |params, calls, _| {
         params.parse().map(|Expose { paths }| calls.session.exposed.add(paths.into_iter().map(Into::into)))
+    })?;
+    module.register_method(PROVIDE, |params, calls, _| {
+        params.parse().map(|piece| calls.session.exposed.provide(piece))
     })?;
     module.register_async_method("approve", |params, calls, _| async move {
         let Approve { paths } = params.parse()?;

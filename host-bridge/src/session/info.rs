@@ -6,7 +6,7 @@ use vmtool_protocol::session::Info;
 use vmtool_vmm::control::Command as FileServer;
 
 use super::{Session, SessionError};
-use crate::host_side::{self, Kind};
+use crate::host_side;
 use crate::paths::GUEST_WORKSPACE;
 use crate::vm::{Vm, machine};
 
@@ -40,12 +40,10 @@ impl Session {
             allowed_hosts: self.network.allowed_hosts(),
             published: self.network.ports.published(),
             refused: self.refusals().approvable.iter().cloned().collect(),
-            // A client in Pi knows better which extensions have tools.
-            warnings: host_side::warnings(&self.settings)
-                .into_iter()
-                .filter(|warning| warning.kind != Kind::Extensions)
-                .map(|warning| warning.message)
-                .collect(),
+            warnings: match &self.settings.near {
+                Some(near) => near.warnings.clone(),
+                None => host_side::warnings_for_client(&self.settings),
+            },
         }
     }
 

@@ -4,12 +4,12 @@
 
 mod approval;
 mod command;
-mod exposed;
+pub mod exposed;
 mod info;
 mod journalling;
 mod lease;
 mod pulse;
-mod refusals;
+pub mod refusals;
 mod terminal_link;
 mod tools;
 
@@ -102,14 +102,18 @@ impl State {
     }
 }
 
+pub fn new_id() -> String {
+    let mut random = [0; 4];
+    // Only has to differ from the user's other live sessions, for which the process id would do.
+    if rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()).is_err() {
+        random = std::process::id().to_be_bytes();
+    }
+    format!("{:08x}", u32::from_be_bytes(random))
+}
+
 impl Session {
     pub fn new(settings: Settings, notify: Notify) -> Result<Self, NetworkError> {
-        let mut random = [0; 4];
-        // Only has to differ from the user's other live sessions, for which the process id would do.
-        if rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()).is_err() {
-            random = std::process::id().to_be_bytes();
-        }
-        let id = format!("{:08x}", u32::from_be_bytes(random));
+        let id = new_id();
         let settings = Arc::new(settings);
         let audit = Arc::new(AuditLog::new(
             &settings.user,
@@ -210,8 +214,15 @@ impl Session {
 
     /// A command's environment: `given`, or else our own, filtered and made to fit the guest. `explicit` is not filtered.
     fn environment(&self, vm: &Vm, given: Option<&Environment>, explicit: Environment) -> Environment {
-        let Settings { user, env, as_root, .. } = &*self.settings;
-        let mut kept = env.apply(given.unwrap_or(&user.env)).kept;
+        let Settings { user, env, near, as_root, .. } = &*self.settings;
+        let mut kept = match near {
+            // The near side's has no `PATH`, nor anything else that describes a machine.
+            Some(near) => {
+                env.apply(&user.env.clone().into_iter().chain(given.unwrap_or(&near.inherited_env).clone()).collect())
+                    .kept
+            }
+            None => env.apply(given.unwrap_or(&user.env)).kept,
+        };
         if let Some(of_image) = &vm.image_env {
             env.fit_to_image(&mut kept, of_image);
         }

@@ -27,6 +27,7 @@ use vmtool_vmm::control::{Command, Report};
 pub use boot::{BootError, Notify};
 
 use crate::network::Egress;
+use crate::paths::GUEST_WORKSPACE;
 use crate::plan::Tracked;
 use crate::text;
 use coherence::Coherence;
@@ -98,6 +99,12 @@ impl Vm {
             Some(guest.join("../".repeat(climbs)).join(rest).to_string_lossy().into_owned())
         };
         self.places.iter().filter_map(route).collect()
+    }
+
+    /// Whether a guest path lies in the workspace or a mount.
+    pub fn has_share_at(&self, path: &Path) -> bool {
+        let places = self.places.iter().map(|(_, guest)| &**guest).filter(|guest| guest.parent().is_some());
+        places.chain([GUEST_WORKSPACE.as_ref()]).any(|guest| path.starts_with(guest))
     }
 
     /// A stream that the agent can connect to, and its port.

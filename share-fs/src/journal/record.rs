@@ -1,4 +1,5 @@
-//! What is stored. Users keep journals, so a change of form takes a new version.
+//! What is stored. Users keep journals, so a change of form takes a new version, unless it adds a field that
+//! may be missing.
 //!
 //! A journal is a folder of numbered steps. Each holds the changes of one call, up to the next step's start:
 //! `records` (a [`Heading`] and then [`Record`]s, a line of JSON each), numbered files of saved content, and `end`.
@@ -77,6 +78,9 @@ pub enum Record {
         moved: State,
         replaced: Option<Saved>,
         exchange: bool,
+        /// If `to` is git's index. The first journals of this version lack it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        staged: Option<Staged>,
     },
     /// Without a path if it is written through a descriptor, and we know none of its remaining names.
     Changed {
@@ -101,6 +105,13 @@ pub enum Record {
     },
     /// Too many records: the rest of the call has none.
     Abandoned,
+}
+
+/// Digests of what an index stages, which tell the user's staging from git's own refreshing.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Staged {
+    pub before: Option<String>,
+    pub after: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

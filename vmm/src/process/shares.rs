@@ -1,12 +1,11 @@
 //! Builds the two file servers within the host's limits, and answers the bridge's questions about them.
 
 use std::io;
-use std::path::Path;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit};
 use vmtool_share_fs::journal::Owner;
-use vmtool_share_fs::{Change, ChangeKind, Layer, Options, ReadOnly, Server, Share, View};
+use vmtool_share_fs::{Change, ChangeKind, Options, Server};
 
 use crate::control::{Command, FileSystem, JournalSpec, Machine, OutdatedRoot, Report, ShareSpec, Spec};
 use crate::virtio::fs::Fs;
@@ -100,27 +99,7 @@ fn descriptor_budget() -> io::Result<usize> {
 }
 
 fn device(file_system: &FileSystem, options: Options, patience: Duration) -> io::Result<Fs> {
-    let server = Server::new(file_system.shares.iter().map(share).collect(), options).map_err(io::Error::other)?;
+    let server =
+        Server::new(file_system.shares.iter().map(ShareSpec::to_share).collect(), options).map_err(io::Error::other)?;
     Ok(Fs::new(file_system.tag.clone(), server, patience))
-}
-
-fn share(spec: &ShareSpec) -> Share {
-    let mut layers: Vec<Box<dyn Layer>> = Vec::new();
-    if !spec.writable {
-        layers.push(Box::new(ReadOnly));
-    }
-    let inside = |paths: &'_ [std::path::PathBuf]| -> Vec<_> {
-        paths.iter().filter_map(|path| path.strip_prefix(&spec.path).ok().map(Path::to_owned)).collect()
-    };
-    let hidden = inside(&spec.hidden);
-    if !hidden.is_empty() || !spec.shown.contains(&spec.path) {
-        let mut view = View::default();
-        inside(&spec.shown).iter().for_each(|path| view.show(path));
-        inside(&spec.shown_if_world_readable).iter().for_each(|path| view.show_world_readable(path));
-        inside(&spec.bare_folders).iter().for_each(|path| view.show_bare_folder(path));
-        hidden.iter().for_each(|path| view.hide(path));
-        layers.push(Box::new(view));
-    }
-    // Who names one file means that file, even if it is a secret.
-    Share { path: spec.path.clone(), layers, is_guarded: spec.single_file().is_none() }
 }

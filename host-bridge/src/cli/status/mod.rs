@@ -128,7 +128,8 @@ struct Limits {
 }
 
 pub async fn run(Arguments { json, check, options }: Arguments, user: User) -> Exit {
-    let (settings, refusal) = match options.clone().resolve(user.clone()) {
+    let remote = options.to_remote(&user).ok().flatten();
+    let (mut settings, refusal) = match options.clone().resolve(user.clone()) {
         Ok(settings) => (settings, None),
         Err(error)
             if matches!(
@@ -140,6 +141,12 @@ pub async fn run(Arguments { json, check, options }: Arguments, user: User) -> E
         }
         Err(error) => return Err(error),
     };
+    settings.notices.extend(remote.map(|remote| {
+        format!(
+            "sessions run through '{}', and this describes only this machine; run 'vmtool status' there",
+            remote.transport
+        )
+    }));
     let mut status = gather(&settings, refusal, NetworkStatus::of(&settings)?);
     if check && status.can_run {
         probe(&settings, &mut status).await?;

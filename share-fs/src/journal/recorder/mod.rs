@@ -112,6 +112,11 @@ impl Recorder {
         std::mem::take(&mut self.trouble)
     }
 
+    pub fn finish(mut self) -> Trouble {
+        self.end_step(true);
+        std::mem::take(&mut self.trouble)
+    }
+
     pub fn end_step(&mut self, finished: bool) {
         // Without its last records it must pass for a step that was killed.
         let is_whole = self.flush().is_ok();

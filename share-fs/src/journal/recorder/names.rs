@@ -3,12 +3,13 @@
 use std::io;
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, FileType};
+use rustix::fs::{self, AtFlags, FileType, OFlags};
 
 use super::{Known, Recorder, Subject};
+use crate::git_index::{self, Index};
 use crate::host::{self, Stat};
 use crate::journal::files::read_link;
-use crate::journal::record::{Content, Record, Saved};
+use crate::journal::record::{Content, Record, Saved, Staged};
 
 /// A change of names.
 #[derive(Clone, Copy)]
@@ -97,7 +98,9 @@ impl Recorder {
             Intent::Remove(victim) => {
                 Record::Removed { path: victim.path.into(), saved: self.save_removed(victim, number)? }
             }
-            Intent::Rename { source, to, is_exchange, .. } => {
+            Intent::Rename { source, to, target, is_exchange } => {
+                let after = git_index::is_at(to).then(|| self.staged_in(source)).flatten();
+                let staged = after.map(|after| Staged { before: target.and_then(|old| self.staged_in(old)), after });
                 let replaced = intent.victim().map(|victim| self.save_removed(victim, number)).transpose()?;
                 Record::Renamed {
                     from: source.path.into(),
@@ -105,9 +108,16 @@ impl Recorder {
                     moved: source.stat.into(),
                     replaced,
                     exchange: is_exchange,
+                    staged,
                 }
             }
         })
+    }
+
+    fn staged_in(&self, index: Subject<'_>) -> Option<String> {
+        let is_regular = index.stat.identity.kind() == FileType::RegularFile;
+        let file = is_regular.then(|| self.proc_fds.reopen(index.file, OFlags::RDONLY))?.ok()?;
+        Some(Index::read(&file.into()).ok()??.digest())
     }
 
     fn save_removed(&mut self, victim: Subject<'_>, number: u64) -> io::Result<Saved> {

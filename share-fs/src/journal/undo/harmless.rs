@@ -1,33 +1,74 @@
 //! Tells when overwriting someone else's file loses nothing, so that it need not be a conflict.
 
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
 
-/// Of an entry of git's index: two times, device and inode; the mode; owner, group and size; the object; flags.
-const MODE: std::ops::Range<usize> = 24..28;
-const OBJECT: usize = 40;
-const FLAGS: usize = 60;
-const NAME: usize = 62;
-const HAS_MORE_FLAGS: usize = 0x4000;
-const NAME_LENGTH: usize = 0xfff;
+use rustix::fs::FileType;
 
-/// `git status` rewrites the index at every turn, so there only what is staged counts.
-pub fn says_the_same(path: &Path, one: &[u8], other: &[u8]) -> bool {
-    let is_index = path.ends_with("index") && path.iter().any(|part| part == ".git");
-    one == other || (is_index && staged(one).is_some_and(|entries| Some(entries) == staged(other)))
+use super::Problem;
+use super::disk::Disk;
+use super::picture::{Picture, Slot, Version};
+use crate::git_index::{self, Index};
+use crate::journal::record::Record;
+use crate::journal::{Journal, JournalError};
+
+/// A larger file is not read to see whether a conflict is harmless.
+const MAX_COMPARED: u64 = 64 << 20;
+
+impl Journal {
+    /// Such as a file that the user has already put back themselves.
+    pub(super) fn drop_harmless(
+        &self,
+        problems: &mut BTreeMap<PathBuf, Problem>,
+        picture: &Picture<'_>,
+        first_step: u64,
+    ) -> Result<(), JournalError> {
+        let disk = Disk::new(&self.proc_fds)?;
+        let at_problems = |side: fn(Slot) -> Option<usize>| {
+            let listed = picture.list(side).into_iter().filter(|listed| problems.contains_key(&listed.path));
+            listed.map(|listed| (listed.path, &picture.objects[listed.id])).collect::<HashMap<_, _>>()
+        };
+        let (present, wanted) = (at_problems(|slot| slot.base), at_problems(|slot| slot.now));
+        let read = |version: &Version| {
+            let is_comparable = matches!(version.state.kind(), FileType::RegularFile | FileType::Symlink)
+                && version.state.size <= MAX_COMPARED;
+            is_comparable.then(|| self.content(&disk, version).ok())??
+        };
+        problems.retain(|path, problem| {
+            let both = present.get(path).zip(wanted.get(path)).map(|(present, wanted)| (&present.base, &wanted.now));
+            let alike = both.filter(|(one, other)| *problem != Problem::NotKept && one.state.mode == other.state.mode);
+            !alike
+                .and_then(|(one, other)| read(one).zip(read(other)))
+                .is_some_and(|(one, other)| says_the_same(path, &one, &other))
+        });
+        problems.retain(|path, problem| {
+            let is_index = *problem == Problem::Changed && git_index::is_at(path);
+            let staged = || Index::parse(&read(&present.get(path)?.base)?);
+            !is_index || !staged().is_some_and(|now| self.only_calls_have_staged(path, &now.digest(), first_step))
+        });
+        Ok(())
+    }
+
+    /// Whether each call found in git's index what the one before had staged, and the last has staged what is there now.
+    fn only_calls_have_staged(&self, index: &Path, now: &str, first_step: u64) -> bool {
+        let mut history = Vec::new();
+        for step in self.in_effect_since(first_step) {
+            let Ok(records) = self.read(step) else { return false };
+            for record in records.changes {
+                match record {
+                    Record::Renamed { to, staged: Some(staged), .. } if to.0 == index => history.push(staged),
+                    Record::Renamed { to, .. } if to.0 == index => return false,
+                    _ => {}
+                }
+            }
+        }
+        history.last().is_some_and(|last| last.after == now)
+            && history.windows(2).all(|pair| pair[1].before.as_ref() == Some(&pair[0].after))
+    }
 }
 
-/// The entries without what they cache of the files. `None` for any but the usual form: version 2 or 3, with SHA-1.
-fn staged(index: &[u8]) -> Option<Vec<u8>> {
-    let (count, mut rest) =
-        index.strip_prefix(b"DIRC\0\0\0\x02").or(index.strip_prefix(b"DIRC\0\0\0\x03"))?.split_first_chunk()?;
-    let mut entries = Vec::new();
-    for _ in 0..u32::from_be_bytes(*count) {
-        let flags = usize::from(u16::from_be_bytes(*rest.get(FLAGS..)?.first_chunk()?));
-        let name = NAME + if flags & HAS_MORE_FLAGS == 0 { 0 } else { 2 };
-        let end = name + memchr::memchr(0, rest.get(name..)?).filter(|length| *length == flags & NAME_LENGTH)?;
-        entries.extend(rest[MODE].iter().chain(&rest[OBJECT..=end]));
-        rest = rest.get((end + 1).next_multiple_of(8)..)?;
-    }
-    // A split index has more entries in another file.
-    (!rest.starts_with(b"link")).then_some(entries)
+/// `git status` rewrites the index at every turn, so there only what is staged counts.
+fn says_the_same(path: &Path, one: &[u8], other: &[u8]) -> bool {
+    let staged = |bytes| Index::parse(bytes).map(|index| index.digest());
+    one == other || (git_index::is_at(path) && staged(one).is_some_and(|digest| Some(digest) == staged(other)))
 }

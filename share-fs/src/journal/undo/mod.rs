@@ -8,24 +8,21 @@ mod picture;
 mod restore;
 mod rewind;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::OFlags;
 
 pub use changes::{Fate, FileChange, Side};
 
 use super::{Journal, JournalError, Owner, Recorder, Step, files, step};
 use disk::Disk;
-use picture::{Picture, Slot, Source, Version};
+use picture::{Picture, Source, Version};
 use restore::Restorer;
 use rewind::Rewind;
-
-/// A larger file is not read to see whether a conflict is harmless.
-const MAX_COMPARED: u64 = 64 << 20;
 
 /// What stands in the way at a path. The first three are someone else's doing, since the call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -118,7 +115,7 @@ impl Journal {
             }
             problems.extend((*source == Source::Lost).then_some((listed.path, Problem::NotKept)));
         }
-        self.drop_harmless(&mut problems, &picture)?;
+        self.drop_harmless(&mut problems, &picture, first.number)?;
         let mut seen = HashSet::new();
         let mut calls: Vec<_> = self.in_effect_since(first.number).into_iter().rev().collect();
         calls.retain(|step| seen.insert(&step.owner().call));
@@ -131,29 +128,6 @@ impl Journal {
             obstacles: incomplete.into_iter().map(Obstacle::Call).chain(of_files).collect(),
             picture,
         })
-    }
-
-    /// Such as a file that the user has already put back themselves.
-    fn drop_harmless(&self, problems: &mut BTreeMap<PathBuf, Problem>, picture: &Picture<'_>) -> io::Result<()> {
-        let disk = Disk::new(&self.proc_fds)?;
-        let at_problems = |side: fn(Slot) -> Option<usize>| {
-            let listed = picture.list(side).into_iter().filter(|listed| problems.contains_key(&listed.path));
-            listed.map(|listed| (listed.path, &picture.objects[listed.id])).collect::<HashMap<_, _>>()
-        };
-        let (present, wanted) = (at_problems(|slot| slot.base), at_problems(|slot| slot.now));
-        let read = |version: &Version| {
-            let is_comparable = matches!(version.state.kind(), FileType::RegularFile | FileType::Symlink)
-                && version.state.size <= MAX_COMPARED;
-            is_comparable.then(|| self.content(&disk, version).ok())??
-        };
-        problems.retain(|path, problem| {
-            let both = present.get(path).zip(wanted.get(path)).map(|(present, wanted)| (&present.base, &wanted.now));
-            let alike = both.filter(|(one, other)| *problem != Problem::NotKept && one.state.mode == other.state.mode);
-            !alike
-                .and_then(|(one, other)| read(one).zip(read(other)))
-                .is_some_and(|(one, other)| harmless::says_the_same(path, &one, &other))
-        });
-        Ok(())
     }
 
     fn content(&self, disk: &Disk<'_>, version: &Version) -> io::Result<Option<Vec<u8>>> {

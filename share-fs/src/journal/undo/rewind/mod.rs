@@ -119,7 +119,7 @@ impl<'j> Rewind<'j> {
                 self.take_away(path, &place, id)?;
             }
             Record::Removed { path: Text(path), saved } => self.bring_back(path, saved, context.step)?,
-            Record::Renamed { from: Text(from), to: Text(to), moved, replaced, exchange } => {
+            Record::Renamed { from: Text(from), to: Text(to), moved, replaced, exchange, .. } => {
                 let arrived = self.find(to, Some(*moved))?;
                 let other = if *exchange { self.find(from, Some(file_state))? } else { None };
                 match (arrived, other) {

@@ -1,5 +1,7 @@
 //! The options that describe a VM, which several commands share.
 
+mod remote;
+
 use std::error::Error;
 use std::path::PathBuf;
 
@@ -7,15 +9,17 @@ use clap::ValueEnum;
 use vmtool_egress::rules::{Mapping, Rule};
 
 use crate::config::{
-    self, Backend, Config, DiskName, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size, UndoConfig,
+    self, Backend, Config, DiskName, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size, Transport,
+    UndoConfig,
 };
 use crate::image::ImageName;
 use crate::kernel::KernelError;
+use crate::remote::Near;
 use crate::settings::{Settings, find_workspace};
 use crate::user::User;
 
 /// The flags that are settled when a VM starts, and so cannot go with `--session`.
-pub const FIXED_AT_START: [&str; 19] = [
+pub const FIXED_AT_START: [&str; 21] = [
     "workspace",
     "force_workspace",
     "backend",
@@ -35,6 +39,8 @@ pub const FIXED_AT_START: [&str; 19] = [
     "image",
     "keep",
     "guest_dirs",
+    "remote",
+    "remote_workspace",
 ];
 
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -42,7 +48,7 @@ pub const FIXED_AT_START: [&str; 19] = [
 pub struct Options {
     /// The project's folder, which the VM has at /workspace [default: here]
     #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
+    pub workspace: Option<PathBuf>,
     /// Allow / or the home folder as the workspace
     #[arg(long)]
     force_workspace: bool,
@@ -104,6 +110,15 @@ pub struct Options {
     /// Give the VM its own copy of this subfolder of the workspace, empty at first, on its disk
     #[arg(long = "guest-dir", value_name = "DIR", value_parser = config::parse_guest_dir)]
     guest_dirs: Vec<PathBuf>,
+    /// Run the VM on the machine that this command reaches, such as 'ssh HOST'; '' stands for this one
+    #[arg(long, value_name = "COMMAND")]
+    remote: Option<Transport>,
+    /// The workspace on that machine [default: the same as here, from the home folder]
+    #[arg(long, value_name = "DIR")]
+    remote_workspace: Option<PathBuf>,
+    /// Only at the far end of a link.
+    #[arg(skip)]
+    near: Option<Near>,
 }
 
 fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
@@ -159,9 +174,25 @@ impl Options {
         Ok((file.for_project(&workspace), notices))
     }
 
-    /// Lays the flags over the config files.
     fn lay_over_config(self, user: User) -> Result<Settings, Box<dyn Error>> {
-        let (file, notices) = self.layered_config(&user)?;
+        let (explicit_env, near) = (self.env.clone(), self.near.clone());
+        let (config, notices) = self.lay_over_files(&user)?;
+        let mut settings = Settings { notices, ..Settings::resolve(user, config, &explicit_env)? };
+        if let Some(near) = near {
+            settings.paths.add_spelling(&near.workspace);
+            // Ours would be about the copy of a project's file that the user approves there.
+            settings.notices.clone_from(&near.notices);
+            settings.near = Some(near);
+        }
+        Ok(settings)
+    }
+
+    /// Lays the flags over the config files.
+    fn lay_over_files(self, user: &User) -> Result<(Config, Vec<String>), Box<dyn Error>> {
+        let (mut file, notices) = self.layered_config(user)?;
+        if let Some(near) = &self.near {
+            file = near.to_config().laid_over(file);
+        }
         let mut network = file.network.with(NetworkConfig {
             allow_hosts: self.allow_hosts,
             map_hosts: self.map_hosts,
@@ -187,13 +218,15 @@ impl Options {
             mounts: [file.mounts, self.mounts].concat(),
             image: self.image.or(file.image),
             keep: self.keep.or(file.keep),
+            remote: self.remote.or(file.remote),
+            remote_workspace: self.remote_workspace.or(file.remote_workspace),
             guest_dirs: [file.guest_dirs, self.guest_dirs].concat(),
             policy: PolicyConfig { allow_tools: self.allow_tools.or(file.policy.allow_tools), ..file.policy },
             network,
             undo: UndoConfig { enabled: self.no_undo.then_some(false).or(file.undo.enabled), ..file.undo },
             ..file
         };
-        Ok(Settings { notices, ..Settings::resolve(user, config, &self.env)? })
+        Ok((config, notices))
     }
 
     /// The same options for `vmtool serve`, which may run in another folder and is told its workspace by Pi.
@@ -213,6 +246,8 @@ impl Options {
             ("timeout", self.timeout.map(|seconds| seconds.to_string())),
             ("allow-tools", self.allow_tools.as_ref().map(|tools| tools.join(","))),
             ("image", self.image.as_ref().map(ImageName::to_argument)),
+            ("remote", self.remote.as_ref().map(ToString::to_string)),
+            ("remote-workspace", self.remote_workspace.as_ref().map(|folder| folder.display().to_string())),
             ("keep", self.keep.as_ref().map(ToString::to_string)),
         ];
         values.extend(self.guest_dirs.iter().map(|folder| ("guest-dir", Some(folder.display().to_string()))));

@@ -1,0 +1,111 @@
+//! The public Rust interface. Programs depend on all of it, so it may only grow.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+
+use base64::Engine;
+use serde_json::{Value, json};
+use vmtool_protocol::tool::{self, Content, ToolCall};
+
+use crate::client::Connection;
+use crate::host_tools;
+use crate::settings::find_workspace;
+
+/// vmtool could not do what was asked. The text names the cause and the cure.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+/// What a tool gives the model.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ToolResult {
+    /// The output, followed by any notes from vmtool.
+    pub text: String,
+    /// Whether the tool failed, as for a missing file or a command's exit code other than 0.
+    pub is_error: bool,
+    /// For `bash`, unless the command was killed for its timeout.
+    pub exit_code: Option<u8>,
+    /// If `read` found an image: its media type and its bytes.
+    pub image: Option<(String, Vec<u8>)>,
+}
+
+/// One workspace and its VM. Several threads can call tools at once.
+///
+/// The VM ends with [`stop`](Self::stop), when this is dropped, or when the process dies.
+pub struct Session {
+    connection: Connection,
+    notices: Arc<Mutex<Vec<String>>>,
+}
+
+impl Session {
+    /// Boots a VM, and returns when it is up. `options` are those of `vmtool serve`, such as `["--memory", "2G"]`; the
+    /// user's config applies too.
+    ///
+    /// It runs the program that `VMTOOL_BIN` names, or else `vmtool` from `PATH`, outside the workspace.
+    pub fn start(workspace: impl AsRef<Path>, options: &[&str]) -> Result<Self, Error> {
+        let workspace =
+            find_workspace(Some(workspace.as_ref())).map_err(|error| Error(crate::text::describe(&error)))?;
+        let mut command = Command::new(find_vmtool(&workspace)?);
+        command.arg("serve").arg("--workspace").arg(workspace).args(options);
+        let notices = Arc::<Mutex<Vec<String>>>::default();
+        let kept = notices.clone();
+        let keep = move |notice: &str| kept.lock().unwrap_or_else(PoisonError::into_inner).push(notice.to_owned());
+        let session = Self { connection: Connection::start(command, Arc::new(keep)).map_err(Error)?, notices };
+        session.request("info", json!({})).map(|_| session)
+    }
+
+    /// Calls `read`, `write`, `edit`, `bash`, `grep`, `find` or `ls`, with the arguments that `docs/protocol.md` lists,
+    /// and blocks until it ends. A tool that runs and fails is a result, and not an `Err`.
+    pub fn call(&self, tool: &str, arguments: Value) -> Result<ToolResult, Error> {
+        if !ToolCall::NAMES.contains(&tool) {
+            return Err(Error(format!("there is no tool {tool:?}; the tools are {}", ToolCall::NAMES.join(", "))));
+        }
+        let malformed = |error: &dyn fmt::Display| Error(format!("the result of {tool} is malformed: {error}"));
+        let tool::ToolResult { content, is_error, exit_code, .. } =
+            serde_json::from_value(self.request(tool, arguments)?).map_err(|error| malformed(&error))?;
+        let mut result = ToolResult { text: String::new(), is_error, exit_code, image: None };
+        for block in content {
+            match block {
+                Content::Text { text } => result.text += &text,
+                Content::Image { data, mime_type } => {
+                    let bytes = base64::prelude::BASE64_STANDARD.decode(data).map_err(|error| malformed(&error))?;
+                    result.image = Some((mime_type, bytes));
+                }
+            }
+        }
+        Ok(result)
+    }
+
+    /// What the user should have been told since the last time, such as that the VM was restarted.
+    pub fn take_notices(&self) -> Vec<String> {
+        std::mem::take(&mut self.notices.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Shuts the VM down, and waits until it has gone.
+    pub fn stop(self) -> Result<(), Error> {
+        self.connection.close().map_err(Error)
+    }
+
+    fn request(&self, method: &str, params: Value) -> Result<Value, Error> {
+        let (sender, answer) = mpsc::channel();
+        self.connection.begin(method, params, move |result| drop(sender.send(result)));
+        answer.recv().map_err(|error| Error(error.to_string()))?.map_err(Error)
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Session").finish_non_exhaustive()
+    }
+}
+
+fn find_vmtool(workspace: &Path) -> Result<PathBuf, Error> {
+    let env = std::env::var("PATH").map(|path| ("PATH".to_owned(), path)).into_iter().collect();
+    let named = std::env::var_os("VMTOOL_BIN").filter(|path| !path.is_empty()).map(PathBuf::from);
+    named
+        .or_else(|| host_tools::find_program("vmtool", &env, &[workspace.to_owned()]))
+        .ok_or_else(|| Error("vmtool was not found; put it on PATH, outside the workspace, or set VMTOOL_BIN".into()))
+}

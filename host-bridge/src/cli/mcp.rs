@@ -1,0 +1,19 @@
+//! `vmtool mcp`.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use super::options::Options;
+use super::{Exit, tell};
+use crate::user::User;
+
+pub async fn run(options: Options, user: User) -> Exit {
+    // Now, so that a bad config fails the start and not each call.
+    let settings = match options.to_remote(&user)? {
+        Some(remote) => remote.settings,
+        None => options.clone().resolve(user)?,
+    };
+    let workspace = options.workspace.iter().flat_map(|folder| ["--workspace".into(), folder.into()]);
+    let flags = options.to_flags()?.into_iter().map(OsString::from).chain(workspace).collect();
+    crate::mcp::serve(flags, &settings.policy, Arc::new(tell)).await.map(|()| 0)
+}

@@ -1,0 +1,37 @@
+//! The value of `--remote`.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// A command that carries standard input and output to another machine. An empty one stands for this machine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Transport {
+    text: String,
+    words: Vec<String>,
+}
+
+impl Transport {
+    pub fn is_empty(&self) -> bool {
+        self.words.is_empty()
+    }
+
+    pub fn program_and_arguments(&self) -> (&str, &[String]) {
+        self.words.split_first().map_or(("", &[]), |(program, arguments)| (program, arguments))
+    }
+}
+
+impl FromStr for Transport {
+    type Err = String;
+
+    /// Splits it as a shell would, but expands nothing.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let words = shlex::split(text).ok_or("a quote is not closed; write a command such as 'ssh HOST'")?;
+        Ok(Self { text: text.to_owned(), words })
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}

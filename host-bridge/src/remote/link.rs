@@ -1,0 +1,184 @@
+//! The near end of the link. The far side is not trusted.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin, ChildStdout};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinHandle;
+
+use super::frames::{self, Frame, GREETING, VERSION, WINDOW};
+use super::{Remote, Task};
+use crate::{helper, host_tools, text};
+
+/// Long enough to type a password.
+const GREETING_PATIENCE: Duration = Duration::from_secs(120);
+/// What a login script may print first.
+const MAX_PREAMBLE: u64 = 64 << 10;
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+/// ssh's shared connection can keep the standard error open.
+const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(200);
+/// A shell's code for a command whose reader has gone.
+const BROKEN_PIPE: u8 = 141;
+const OURS: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    #[error("--remote needs {0}, which is not on PATH or lies in the workspace; install it elsewhere")]
+    NoProgram(String),
+    #[error("cannot start the command of --remote")]
+    Start(#[from] io::Error),
+    #[error(
+        "'{0}' did not reach vmtool ({1}); check that '{0} vmtool --version' works, with no login script in the way"
+    )]
+    Unreached(String, String),
+    #[error(
+        "the far side has no vmtool on its PATH; install it there, or write --remote '{0} env PATH=FOLDER:/usr/bin:/bin'"
+    )]
+    NotInstalled(String),
+    #[error(
+        "the versions do not match: the far side's vmtool is {0}, and this one is {OURS} (link {VERSION}); install the same on both"
+    )]
+    Mismatch(String),
+    #[error("the link through '{0}' was lost: {1}. The far VM ends, and what was running may have been cut short")]
+    Lost(String, String),
+}
+
+pub struct Link {
+    transport: Transport,
+    reader: BufReader<ChildStdout>,
+    writer: ChildStdin,
+    start: Vec<u8>,
+    /// A command's errors pass untouched, as they do without a link.
+    has_raw_errors: bool,
+}
+
+/// It is killed when this is dropped.
+struct Transport {
+    name: String,
+    child: Child,
+    complaints: JoinHandle<()>,
+}
+
+impl Transport {
+    /// Lets it have its say, and returns its exit code.
+    async fn end(&mut self) -> Option<i32> {
+        let status = tokio::time::timeout(EXIT_PATIENCE, self.child.wait()).await;
+        tokio::time::timeout(LAST_WORDS_PATIENCE, &mut self.complaints).await.ok();
+        status.ok()?.ok()?.code()
+    }
+}
+
+impl Link {
+    /// Nothing is sent until the far side has shown that it is a vmtool that speaks our version.
+    pub async fn open(remote: &Remote, task: Task) -> Result<Self, LinkError> {
+        let (name, (program, arguments)) = (remote.transport.to_string(), remote.transport.program_and_arguments());
+        let mut command = tokio::process::Command::from(helper::tool(&find(program, remote)?));
+        command.args(arguments).args(["vmtool", helper::FAR_ROLE]).kill_on_drop(true);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((writer, reader), mut errors) = pipes.ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?;
+        let complaints = tokio::spawn(async move {
+            while let chunk @ [_, ..] = &frames::next_chunk(&mut errors).await[..] {
+                show(chunk);
+            }
+        });
+        let (mut transport, mut reader) = (Transport { name: name.clone(), child, complaints }, BufReader::new(reader));
+        match tokio::time::timeout(GREETING_PATIENCE, greeting(&mut reader)).await {
+            Ok(Some((link, _))) if link == VERSION => {}
+            Ok(Some((link, version))) => return Err(LinkError::Mismatch(format!("{version} (link {link})"))),
+            Ok(None) => {
+                return Err(match transport.end().await {
+                    Some(125) => LinkError::Mismatch("one from before --remote".to_owned()),
+                    Some(127) => LinkError::NotInstalled(name),
+                    Some(code) => LinkError::Unreached(name, format!("exit code {code}")),
+                    None => LinkError::Unreached(name, "it gave no greeting".to_owned()),
+                });
+            }
+            Err(_) => return Err(LinkError::Unreached(name, "it stayed silent".to_owned())),
+        }
+        let start = serde_json::to_vec(&(&remote.orders, &task)).map_err(io::Error::other)?;
+        Ok(Self { transport, reader, writer, start, has_raw_errors: matches!(task, Task::Exec(_)) })
+    }
+
+    /// Runs the task on these streams, and returns its exit code.
+    pub async fn relay(
+        self,
+        mut input: impl AsyncRead + Unpin,
+        mut output: impl AsyncWrite + Unpin,
+    ) -> Result<u8, LinkError> {
+        let Self { mut transport, mut reader, writer, start, has_raw_errors } = self;
+        let ((outbox, waiting), window) = (mpsc::channel(4), Semaphore::new(WINDOW));
+        let feed = async {
+            outbox.send(Frame::Start(start)).await.ok()?;
+            loop {
+                window.acquire().await.ok()?.forget();
+                let chunk = frames::next_chunk(&mut input).await;
+                let is_last = chunk.is_empty();
+                outbox.send(Frame::Input(chunk)).await.ok().filter(|()| !is_last)?;
+            }
+        };
+        // If a write fails, what can still be read says why.
+        let send = async {
+            let _: (Option<()>, _) = tokio::join!(feed, frames::write_all(waiting, writer));
+            std::future::pending().await
+        };
+        let receive = async {
+            loop {
+                match frames::read(&mut reader).await? {
+                    Frame::Taken if window.available_permits() < WINDOW => window.add_permits(1),
+                    Frame::Output(bytes) => {
+                        if output.write_all(&bytes).await.and(output.flush().await).is_err() {
+                            return Ok(BROKEN_PIPE);
+                        }
+                    }
+                    Frame::Errors(bytes) if has_raw_errors => {
+                        let mut errors = tokio::io::stderr();
+                        errors.write_all(&bytes).await.and(errors.flush().await).ok();
+                    }
+                    Frame::Errors(bytes) => show(&bytes),
+                    Frame::Exit(code) => return Ok(code),
+                    _ => return Err(frames::garbled()),
+                }
+            }
+        };
+        let ending: io::Result<u8> = tokio::select! {
+            ending = receive => ending,
+            never = send => never,
+        };
+        drop((reader, output));
+        transport.end().await;
+        ending.map_err(|cause| LinkError::Lost(transport.name.clone(), cause.to_string()))
+    }
+}
+
+/// Not one that a VM, or a download, could have put there.
+fn find(program: &str, Remote { settings, .. }: &Remote) -> Result<PathBuf, LinkError> {
+    let named = || match program.strip_prefix("~/") {
+        Some(rest) => Some(settings.user.home.join(rest)),
+        None => std::path::absolute(program).ok().filter(|_| program.contains('/')),
+    };
+    let is_safe = |path: &PathBuf| host_tools::is_beyond_reach(path, &settings.guest_controlled());
+    settings
+        .find_program(program)
+        .or_else(|| named().filter(is_safe))
+        .ok_or_else(|| LinkError::NoProgram(program.to_owned()))
+}
+
+/// The versions of the link and of the far vmtool.
+async fn greeting(reader: impl AsyncBufRead + Unpin) -> Option<(String, String)> {
+    let mut lines = reader.take(MAX_PREAMBLE).split(b'\n');
+    loop {
+        let line = String::from_utf8_lossy(&lines.next_segment().await.ok()??).into_owned();
+        if let Some((link, version)) = line.strip_prefix(GREETING).and_then(|rest| rest.split_once(' ')) {
+            return Some((text::excerpt(link), text::excerpt(version)));
+        }
+    }
+}
+
+fn show(bytes: &[u8]) {
+    write!(io::stderr(), "{}", text::printable(&String::from_utf8_lossy(bytes))).ok();
+}
