@@ -40,15 +40,21 @@ get_extension_packages() {
   (cd extension && npm ci --silent --no-audit --no-fund)
 }
 
-# The registry is only unpacked, since its package would start a service.
-get_images() {
-  install_packages umoci skopeo busybox-static mksh musl-tools
+# Takes one program out of a package, which if installed would start a service.
+get_server() {
+  command -v "${2##*/}" >/dev/null && return
   local work
   work=$(mktemp -d)
-  if ! command -v docker-registry >/dev/null; then
-    (cd "$work" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download docker-registry && dpkg-deb --extract ./*.deb registry)
-    install -D -t "$tools/bin" "$work/registry/usr/bin/docker-registry"
-  fi
+  (cd "$work" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$1" && dpkg-deb --extract ./*.deb unpacked)
+  install -D -t "$tools/bin" "$work/unpacked/$2"
+  rm -rf "$work"
+}
+
+get_images() {
+  install_packages umoci skopeo busybox-static mksh musl-tools
+  get_server docker-registry usr/bin/docker-registry
+  local work
+  work=$(mktemp -d)
   (cd "$work" && "$repository/tests/images/make")
   rm -rf "$tools/images/layout"
   mkdir -p "$tools/images"
@@ -91,7 +97,7 @@ stage_sources() {
   rm -rf "$stage"
   mkdir -p "$stage/bin"
   cp "$vmtool" "$stage/bin/vmtool"
-  tar -c --exclude=node_modules extension tests | tar -x --no-same-owner -C "$stage"
+  tar -c --exclude=node_modules docs extension tests | tar -x --no-same-owner -C "$stage"
 }
 
 # Runs a command, which may start with variables to set, as the ordinary user and with a clean environment.

@@ -39,3 +39,33 @@ fn requests_that_are_piped_in_are_answered() {
         serde_json::from_str(&project.host(&format!("{} serve < requests", setting("VMTOOL_BIN")))).unwrap();
     assert_eq!(response["result"], json!({"content": [{"type": "text", "text": "requests"}], "isError": false}));
 }
+
+/// `"..."` in `expected` stands for anything.
+fn fits(expected: &Value, found: &Value) -> bool {
+    match (expected, found) {
+        (Value::Object(expected), Value::Object(found)) => {
+            expected.keys().eq(found.keys()) && expected.values().zip(found.values()).all(|(a, b)| fits(a, b))
+        }
+        (Value::Array(expected), Value::Array(found)) => {
+            expected.len() == found.len() && expected.iter().zip(found).all(|(a, b)| fits(a, b))
+        }
+        _ => expected == "..." || expected == found,
+    }
+}
+
+#[test]
+fn the_examples_in_the_manual_happen_as_written() {
+    let project = Project::default();
+    let (mut session, mut answers) = (project.serve(&[]), 0);
+    for line in project.read(setting("VMTOOL_TEST_SOURCE") + "/docs/protocol.md").lines() {
+        if let Some(request) = line.strip_prefix("--> ") {
+            session.send_line(request);
+        } else if let Some(expected) = line.strip_prefix("<-- ") {
+            let found =
+                std::iter::repeat_with(|| session.next_message()).find(|one| one["method"] != "notice").unwrap();
+            assert!(fits(&serde_json::from_str(expected).unwrap(), &found), "expected {expected}\nfound {found}");
+            answers += 1;
+        }
+    }
+    assert!(answers > 15, "the examples have gone");
+}

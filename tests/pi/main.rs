@@ -10,6 +10,7 @@ mod install;
 mod isolation;
 mod network;
 mod parity;
+mod remote;
 mod sessions;
 mod slow;
 mod terminal;

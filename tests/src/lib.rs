@@ -1,6 +1,7 @@
 //! What the end-to-end tests share. `scripts/test` provides the settings, and runs them as an ordinary user.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod far;
 mod hosts;
 mod processes;
 mod project;
@@ -9,6 +10,7 @@ mod terminal;
 
 use std::time::{Duration, Instant};
 
+pub use far::{Far, Wire};
 pub use hosts::{Hosts, TOKEN};
 pub use processes::{descendants, is_alive, kill, readable_environment};
 pub use project::{Outcome, Project, run};

@@ -126,3 +126,23 @@ fn each_call_is_shown_and_what_the_user_changed_since_is_kept() {
     undo(&project, "");
     assert_eq!(project.host("ls -m"), "d, f, go, gone, later\n");
 }
+
+#[test]
+fn gits_refreshing_of_what_a_call_has_staged_is_no_conflict_but_the_users_staging_is() {
+    let project = Project::default();
+    project.host("git init -q; touch a b mine");
+    let mut session = project.serve(&[]);
+    let refresh = |time: u32| project.host(&format!("touch -d @{time} a; git status -s"));
+    session.sh("git add a");
+    refresh(1000);
+    session.sh("git add b");
+    refresh(2000);
+    undo(&project, "--to 1");
+    assert_eq!(project.host("git ls-files"), "");
+
+    session.sh("git add a");
+    project.host("git add mine");
+    assert_conflict(&project, "", ".git/index has been changed since");
+    session.sh("git add b");
+    assert_conflict(&project, "--to 3", ".git/index has been changed since");
+}

@@ -1,0 +1,128 @@
+//! `vmtool mcp`, with the official TypeScript client.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde_json::{Value, json};
+use vmtool_tests::{Far, Project, Session, descendants, is_alive, run, setting, wait_until};
+
+/// `mode` is the client's way to agree on a version.
+fn connect(project: &Project, options: &[&str], mode: Value) -> Session {
+    let script = setting("VMTOOL_TEST_SOURCE") + "/tests/mcp/client.mjs";
+    let mut client = Session::start(project.command("node").args([script, setting("PI_BIN")]));
+    let arguments = [&["mcp"], options].concat();
+    let connected = client.call("connect", json!({"command": setting("VMTOOL_BIN"), "args": arguments, "mode": mode}));
+    assert!(
+        connected["server"]["name"] == "vmtool" && connected["instructions"].to_string().contains("/workspace"),
+        "{connected}"
+    );
+    client
+}
+
+fn call(client: &mut Session, name: &str, arguments: Value) -> Value {
+    client.call("call", json!({"name": name, "arguments": arguments}))
+}
+
+#[track_caller]
+fn assert_fails(result: &Value, cause: &str) {
+    assert!(result["isError"] == true && result["content"][0]["text"].as_str().unwrap().contains(cause), "{result}");
+}
+
+#[test]
+fn the_seven_tools_run_under_the_same_policy_log_and_undo() {
+    let project = Project::default();
+    project.configure("[policy]\ndeny-commands = ['forbidden']");
+    project.write("dot.gif", b"GIF89a\x01\0\x01\0");
+    project.write(
+        "dot.bmp",
+        [&b"BM\x3a\0\0\0\0\0\0\0\x36\0\0\0\x28\0\0\0\x01\0\0\0\x01\0\0\0\x01\0\x18"[..], &[0; 29]].concat(),
+    );
+    let mut client = connect(&project, &[], json!("legacy"));
+    let tools = client.call("list", json!({}))["tools"].as_array().unwrap().clone();
+    let calls = [
+        ("write", json!({"path": "a/b", "content": "one\n"}), "Successfully wrote"),
+        ("edit", json!({"path": "a/b", "edits": [{"oldText": "one", "newText": "two"}]}), "Successfully replaced"),
+        ("read", json!({"path": "a/b", "offset": 1, "limit": 1}), "two"),
+        ("bash", json!({"command": "hostname; rm a/b; echo TWO > c", "timeout": 600}), "vmtool\n"),
+        (
+            "grep",
+            json!({"pattern": "two", "path": ".", "glob": "c", "ignoreCase": true, "literal": true, "context": 0, "limit": 9}),
+            "c:1: TWO",
+        ),
+        ("find", json!({"pattern": "*.gif", "path": ".", "limit": 9}), "dot.gif"),
+        ("ls", json!({"path": ".", "limit": 9}), "a/\nc\n"),
+    ];
+    assert_eq!(tools.len(), calls.len());
+    for (name, arguments, start) in calls {
+        let tool = tools.iter().find(|tool| tool["name"] == name).unwrap();
+        assert!(
+            tool["inputSchema"]["properties"].as_object().unwrap().keys().eq(arguments.as_object().unwrap().keys()),
+            "{tool}"
+        );
+        assert_eq!(tool["annotations"]["readOnlyHint"], !["write", "edit", "bash"].contains(&name));
+        let result = call(&mut client, name, arguments);
+        assert!(
+            result["isError"] == false && result["content"][0]["text"].as_str().unwrap().starts_with(start),
+            "{result}"
+        );
+    }
+    let image = call(&mut client, "read", json!({"path": "dot.gif"}))["content"][1].clone();
+    assert_eq!(image, json!({"type": "image", "mimeType": "image/gif", "data": "R0lGODlhAQABAA=="}));
+    assert!(
+        call(&mut client, "read", json!({"path": "dot.bmp"}))["content"][1]["text"].to_string().contains("convert it")
+    );
+
+    assert_fails(&call(&mut client, "read", json!({})), "missing field `path`");
+    assert_fails(&call(&mut client, "bash", json!({"command": "forbidden"})), "rule deny-commands");
+    assert_fails(&call(&mut client, "write", json!({"path": ".mcp.json", "content": ""})), "rule agent-file");
+    let unknown = client.begin("call", json!({"name": "approve", "arguments": {"paths": [".mcp.json"]}}));
+    assert_eq!(client.finish(unknown)["error"]["code"], -32602);
+    assert_eq!(client.call("seen", json!({}))["errors"], json!([]));
+
+    let running = descendants(client.child.id());
+    drop(client);
+    wait_until("all has ended", 30, || {
+        !running.iter().any(|(pid, _)| is_alive(*pid)) && project.leftovers().is_empty()
+    });
+    assert!(run(&mut project.vmtool(&["log"])).ok().contains("deny-commands"));
+    run(&mut project.vmtool(&["undo", "--yes"])).ok();
+    assert_eq!(project.read("a/b"), "two\n");
+}
+
+#[test]
+fn a_long_call_reports_progress_and_can_be_cancelled() {
+    let project = Project::default();
+    let mut client = connect(&project, &["--allow-tools", "bash"], json!({"pin": "2026-07-28"}));
+    assert_eq!(client.call("list", json!({}))["tools"].as_array().unwrap().len(), 1);
+    assert_fails(&call(&mut client, "ls", json!({})), "rule allow-tools");
+    let id = client
+        .begin("call", json!({"name": "bash", "arguments": {"command": "touch up; sleep 999"}, "abortable": true}));
+    wait_until("it runs and reports", 300, || {
+        let reports = client.call("seen", json!({}))["progress"].clone();
+        project.workspace.join("up").exists() && reports[1]["progress"].as_f64() > reports[0]["progress"].as_f64()
+    });
+    client.call("abort", json!({}));
+    assert!(client.finish(id)["error"].is_object());
+    let gone = call(
+        &mut client,
+        "bash",
+        json!({"command": "while grep -qsx sleep /proc/[0-9]*/comm; do :; done", "timeout": 120}),
+    );
+    assert_eq!(gone["isError"], false, "{gone}");
+
+    project.configure("cpus = 0");
+    run(&mut project.vmtool(&["mcp"])).refused("config.toml, line");
+}
+
+#[test]
+fn with_remote_a_lost_link_fails_the_call_and_the_next_gets_a_new_vm() {
+    let project = Project::default();
+    let far = Far::start(&project, "");
+    let mut client = connect(&project, &[], json!("auto"));
+    let id = client.begin("call", json!({"name": "bash", "arguments": {"command": "touch up; sleep 999"}}));
+    wait_until("it runs there", 300, || far.project.workspace.join("up").exists());
+    far.wire.cut_at.store(1, Relaxed);
+    assert_fails(&client.finish(id)["result"], "was lost");
+    far.wire.cut_at.store(0, Relaxed);
+    let text = call(&mut client, "ls", json!({}))["content"][0]["text"].to_string();
+    assert!(text.starts_with(r#""up\n\n[vmtool: A new VM was started"#), "{text}");
+}
