@@ -52,7 +52,7 @@ impl Journal {
     /// Whether each call found in git's index what the one before had staged, and the last has staged what is there now.
     fn only_calls_have_staged(&self, index: &Path, now: &str, first_step: u64) -> bool {
         let mut history = Vec::new();
-        for step in self.in_effect_since(first_step) {
+        for step in self.in_effect_since(first_step).into_iter().rev() {
             let Ok(records) = self.read(step) else { return false };
             for record in records.changes {
                 match record {
