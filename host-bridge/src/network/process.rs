@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tokio::io::AsyncReadExt;
 use tokio::process::Child;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use vmtool_egress::channel::{Channel, channel_pair, link_pair};
 use vmtool_egress::control::{FromEgress, MAX_QUESTIONS, ToEgress};
@@ -21,6 +22,8 @@ const STOPPED: &str = "the network's process has stopped";
 /// Dropping it ends the process.
 pub struct Egress {
     serving: AbortOnDropHandle<()>,
+    stop: CancellationToken,
+    gone: CancellationToken,
     /// Its certificate, if the guest is to trust it.
     pub authority: Option<Vec<u8>>,
 }
@@ -38,11 +41,20 @@ impl Egress {
             return Err(io::Error::other(last_words(child).await.unwrap_or_else(|| STOPPED.to_owned())));
         };
         let authority = network.terminates_tls.then_some(authority);
+        let (stop, gone) = (CancellationToken::new(), CancellationToken::new());
+        let (stopped, when_gone) = (stop.clone(), gone.clone().drop_guard());
         let serving = tokio::spawn(async move {
-            serve(Arc::new(channel), &network).await;
+            let _when_gone = when_gone;
+            stopped.run_until_cancelled(serve(Arc::new(channel), &network)).await;
             last_words(child).await.inspect(|words| (network.notify)(words));
         });
-        Ok((Self { serving: AbortOnDropHandle::new(serving), authority }, frames))
+        Ok((Self { serving: AbortOnDropHandle::new(serving), stop, gone, authority }, frames))
+    }
+
+    /// Returns when the process, and with it the secrets that it holds, has gone.
+    pub async fn end(&self) {
+        self.stop.cancel();
+        self.gone.cancelled().await;
     }
 
     pub fn is_alive(&self) -> bool {

@@ -180,5 +180,6 @@ impl Vm {
         let powered_off = async { tokio::join!(self.agent.shut_down(), self.process.ended()) };
         tokio::time::timeout(if self.is_kept { KEPT_SHUTDOWN_GRACE } else { SHUTDOWN_GRACE }, powered_off).await.ok();
         self.process.end().await;
+        self.egress.end().await;
     }
 }
