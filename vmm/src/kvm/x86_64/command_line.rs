@@ -13,12 +13,15 @@ pub const COMMON: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off i8042.no
 
 /// Under emulation the guest reads the host's counter. Left to measure its rate against emulated timers, the kernel
 /// sometimes fails and hangs, so we tell it.
+///
+/// The emulator keeps translated code by its address. At random addresses each new process would have all of its libraries
+/// translated again, which makes a start several times as slow.
 pub fn emulated_command_line() -> String {
     let (start, first) = sample();
     std::thread::sleep(Duration::from_millis(5));
     let (end, last) = sample();
     let kilohertz = u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos();
-    format!("{COMMON} tsc_early_khz={kilohertz}")
+    format!("{COMMON} norandmaps tsc_early_khz={kilohertz}")
 }
 
 /// The clock and the counter at one moment: the tightest of several tries, since we can be preempted in any.
