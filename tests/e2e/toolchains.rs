@@ -75,3 +75,12 @@ fn a_toolchain_that_changes_on_the_host_restarts_the_vm_with_a_notice() {
     project.host("chmod -x ~/.cargo/bin/tool");
     assert!(session.finish(running)["error"]["message"].as_str().unwrap().contains("a toolchain changed on the host"));
 }
+
+mod slow {
+    #[test]
+    fn running_an_npm_script_wants_no_host() {
+        let project = vmtool_tests::Project::default();
+        project.write("package.json", r#"{"scripts": {"test": "sleep 3"}}"#);
+        project.serve(&[]).allowed("npm test");
+    }
+}

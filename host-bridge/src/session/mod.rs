@@ -232,6 +232,8 @@ impl Session {
                 .map(|(name, value)| (name.to_owned(), value.to_owned())),
         );
         kept.entry("PATH".to_owned()).or_insert_with(|| DEFAULT_PATH.to_owned());
+        // In a new home npm would look for its own update, and so have the user asked about a host for a mere `npm test`.
+        kept.entry("NPM_CONFIG_UPDATE_NOTIFIER".to_owned()).or_insert_with(|| "false".to_owned());
         // The agent knows which shell the guest has.
         kept.remove("SHELL");
         kept.extend(explicit);
