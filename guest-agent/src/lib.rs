@@ -7,6 +7,7 @@ mod boot;
 mod clock;
 mod copy_in;
 mod list_ahead;
+mod memory;
 mod own_folders;
 mod ports;
 mod probe;

@@ -20,6 +20,7 @@ use vmtool_protocol::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, Read
 
 use crate::account::Account;
 use crate::boot::Disks;
+use crate::memory::Idleness;
 use crate::own_folders::OwnFolders;
 use crate::process::{self, Output, Pipes, Processes, Terminal, lock};
 use crate::refresh::Shares;
@@ -32,6 +33,7 @@ pub struct Service {
     shares: Shares,
     running: Mutex<HashMap<u64, CancellationToken>>,
     terminals: Mutex<HashMap<u64, Arc<Terminal>>>,
+    idleness: Mutex<Idleness>,
     own_folders: OwnFolders,
     disks: Disks,
 }
@@ -44,6 +46,7 @@ impl Service {
             shares: Shares::open()?,
             running: Mutex::default(),
             terminals: Mutex::default(),
+            idleness: Mutex::default(),
             setup,
             disks,
         })
@@ -56,6 +59,7 @@ impl Service {
         lock(&self.running).insert(call.id, cancel.clone());
         let result = work(cancel).await;
         lock(&self.running).remove(&call.id);
+        lock(&self.idleness).begin();
         result.map_err(|error| failure(error.to_string()))
     }
 
@@ -203,6 +207,9 @@ impl AgentServer for Service {
 
     async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<BTreeSet<u16>> {
         clock::catch_up(now);
+        if lock(&self.running).is_empty() {
+            lock(&self.idleness).trim_if_due();
+        }
         Ok(if wants_ports { ports::listening() } else { BTreeSet::new() })
     }
 

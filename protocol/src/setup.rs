@@ -45,6 +45,8 @@ pub mod replay_group {
 pub struct Setup {
     /// Files in the RAM disk to load as kernel modules, in order.
     pub modules: Vec<String>,
+    /// Those to load after the boot.
+    pub balloon_modules: Vec<String>,
     /// The host's user, who is recreated in the guest.
     pub user: User,
     /// Whether commands run as the guest's root instead.

@@ -45,6 +45,7 @@ pub fn boot() -> Result<(Setup, Disks), BootError> {
             .and_then(|file| Ok(system::finit_module(file, c"", 0)?))
             .step(format_args!("load {module}"))?;
     }
+    let balloon = setup.balloon_modules.iter().flat_map(File::open).collect();
     let disks = Disks::mount(&setup)?;
     root::enter(&setup, || {
         user_files::create(&setup)?;
@@ -62,6 +63,7 @@ pub fn boot() -> Result<(Setup, Disks), BootError> {
     let open_files = Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, open_files).step("allow more open files")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(setup.user.umask));
+    crate::memory::load_balloon_later(balloon);
     Ok((setup, disks))
 }
 

@@ -48,6 +48,9 @@ pub struct Kernel {
     /// Those that an image takes besides. `None` if it cannot mount one, or was cached without a thought of that.
     #[serde(default)]
     image_modules: Option<Vec<String>>,
+    /// Loaded after the boot.
+    #[serde(default)]
+    pub balloon_modules: Vec<String>,
     #[serde(skip)]
     pub folder: PathBuf,
 }
@@ -59,8 +62,13 @@ impl Kernel {
         let tuned = signature(&cache.join(TUNED_IMAGE));
         let folder = cache.join(if tuned.is_some() { "tuned" } else { "stock" });
         let kernel: Self = serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()?;
-        let is_whole =
-            kernel.modules(settings)?.iter().map(String::as_str).chain([ELF]).all(|file| folder.join(file).is_file());
+        let is_whole = kernel
+            .modules(settings)?
+            .iter()
+            .chain(&kernel.balloon_modules)
+            .map(String::as_str)
+            .chain([ELF])
+            .all(|file| folder.join(file).is_file());
         (kernel.format == FORMAT && kernel.unpacked_from == tuned && is_whole).then_some(Self { folder, ..kernel })
     }
 
@@ -122,7 +130,7 @@ impl Kernel {
         folder: &Path,
         name: &str,
         image: &Path,
-        Modules { always, for_images }: Modules,
+        Modules { always, for_images, for_balloon }: Modules,
         unpacked_from: Option<(u64, i64, i64)>,
     ) -> io::Result<Self> {
         let packed = fs::read(image)?;
@@ -135,11 +143,12 @@ impl Kernel {
             has_pvh_entry: image::has_pvh_entry(&elf),
             modules: names(&always),
             image_modules: for_images.as_ref().map(names),
+            balloon_modules: names(&for_balloon),
             folder: folder.to_owned(),
         };
         let own_files = [(ELF, elf), (PACKED, packed), (MANIFEST, serde_json::to_vec(&kernel)?)];
         fs::create_dir_all(folder)?;
-        let modules = always.into_iter().chain(for_images.into_iter().flatten());
+        let modules = always.into_iter().chain(for_images.into_iter().flatten()).chain(for_balloon);
         for (name, content) in modules.chain(own_files.map(|(name, content)| (name.to_owned(), content))) {
             fs::write(folder.join(name), content)?;
         }

@@ -20,11 +20,13 @@ pub struct Modules {
     pub always: Vec<Module>,
     /// To be loaded after those. `None` if the kernel has no such driver.
     pub for_images: Option<Vec<Module>>,
+    /// Empty if it has none.
+    pub for_balloon: Vec<Module>,
 }
 
 impl Modules {
     /// For a kernel that has all built in.
-    pub const NONE: Self = Self { always: Vec::new(), for_images: Some(Vec::new()) };
+    pub const NONE: Self = Self { always: Vec::new(), for_images: Some(Vec::new()), for_balloon: Vec::new() };
 }
 
 /// `folder` is a `/lib/modules/<release>`.
@@ -39,7 +41,11 @@ pub fn needed(folder: &Path) -> io::Result<Modules> {
     let optional: Vec<_> = OPTIONAL.into_iter().filter(|name| picker.files.contains_key(*name)).collect();
     optional.into_iter().chain(REQUIRED).try_for_each(|name| picker.pick(name))?;
     let always = std::mem::take(&mut picker.picked);
-    Ok(Modules { always, for_images: picker.pick("erofs").ok().map(|()| picker.picked) })
+    let mut also = |name| {
+        let outcome = picker.pick(name);
+        outcome.ok().and(Some(std::mem::take(&mut picker.picked)))
+    };
+    Ok(Modules { always, for_images: also("erofs"), for_balloon: also("virtio_balloon").unwrap_or_default() })
 }
 
 struct Picker {

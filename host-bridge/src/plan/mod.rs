@@ -19,6 +19,7 @@ pub use tracked::Tracked;
 
 use crate::config::Source;
 use crate::host_tools::{self, HostTools};
+use crate::kernel::Kernel;
 use crate::paths::GUEST_WORKSPACE;
 use crate::settings::Settings;
 use crate::user::canonical_so_far;
@@ -225,13 +226,14 @@ impl Plan {
         root.shown.into_iter().chain(root.shown_if_world_readable).chain(in_place.cloned()).collect()
     }
 
-    pub fn guest_setup(&self, settings: &Settings, modules: Vec<String>, is_kept: bool) -> Setup {
+    pub fn guest_setup(&self, settings: &Settings, kernel: &Kernel, is_kept: bool) -> Setup {
         let is_at_host_path =
             self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace);
         let files =
             user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(GUEST_WORKSPACE));
         Setup {
-            modules,
+            modules: kernel.modules(settings).unwrap_or_default(),
+            balloon_modules: kernel.balloon_modules.clone(),
             user: settings.user.for_guest(),
             as_root: settings.as_root,
             host_workspace: if is_at_host_path { text(&settings.workspace) } else { GUEST_WORKSPACE.to_owned() },

@@ -123,7 +123,7 @@ fn prepare(
     let is_kept = kept_disk.is_some();
     let plan = Plan::new(settings);
     plan.notices.iter().for_each(|notice| notify(notice));
-    let mut setup = plan.guest_setup(settings, kernel.modules(settings).unwrap_or_default(), is_kept);
+    let mut setup = plan.guest_setup(settings, &kernel, is_kept);
     add_trust(&plan, image.as_ref(), &mut setup);
     let (image_env, image_disk) = image.map(|image| (image.record.env, image.disk)).unzip();
     let disks = [

@@ -14,7 +14,7 @@ pub fn build(kernel: &Kernel, setup: &Setup) -> io::Result<File> {
     let mut archive = File::from(memfd_create("initrd", MemfdFlags::CLOEXEC)?);
     append(&mut archive, "init", AGENT)?;
     append(&mut archive, SETUP_FILE, &serde_json::to_vec(setup)?)?;
-    for module in &setup.modules {
+    for module in setup.modules.iter().chain(&setup.balloon_modules) {
         append(&mut archive, module, &fs::read(kernel.folder.join(module))?)?;
     }
     append(&mut archive, "TRAILER!!!", &[])?;

@@ -21,6 +21,7 @@ pub(crate) use x86_64::{DESCRIPTOR_SYSTEM_CALLS, VMM_SYSTEM_CALLS, emulated_comm
 use crate::Memory;
 use crate::control::Spec;
 use crate::process::{Ending, Parts};
+use crate::virtio::balloon::Balloon;
 use crate::virtio::block::Block;
 use crate::virtio::net::Net;
 use crate::virtio::rng::Rng;
@@ -69,6 +70,7 @@ impl KvmMachine {
         let [root, mounts] = parts.file_systems;
         let mut devices: Vec<Box<dyn Device>> = vec![
             Box::new(Rng),
+            Box::new(Balloon),
             Box::new(root),
             Box::new(mounts),
             Box::new(parts.vsock),

@@ -1,4 +1,4 @@
-//! The qemu machine: QEMU's `microvm` emulates the processor and brings its own block, net and rng devices, and reaches
+//! The qemu machine: QEMU's `microvm` emulates the processor and brings its own block, net, rng and balloon devices, and reaches
 //! our file-system and vsock devices over vhost-user.
 
 mod vhost_user;
@@ -45,7 +45,7 @@ impl Qemu {
             command.args(["-drive", &format!("id={serial},file={file},format=raw,if=none,file.locking=off,{mode}")]);
             command.args(["-device", &format!("virtio-blk-device,drive={serial},serial={serial}")]);
         }
-        command.args(["-device", "virtio-rng-device"]);
+        command.args(["-device", "virtio-rng-device", "-device", "virtio-balloon-device,free-page-reporting=on"]);
         let (Link { mac, mtu }, frames) = (spec.link, parts.frames.as_raw_fd());
         let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
         command.args(["-netdev", &format!("socket,id=link,fd={frames}")]);

@@ -9,6 +9,7 @@ use vm_memory::VolatileSlice;
 
 /// `IOV_MAX`.
 const MAX_VECTORS: usize = 1024;
+const PAGE: usize = 4096;
 
 #[derive(Default)]
 pub struct Buffers<'m> {
@@ -84,6 +85,17 @@ impl<'m> Buffers<'m> {
         let vectors: Vec<_> = self.window(at, length)?.take(MAX_VECTORS).map(vector).collect();
         let count = i32::try_from(vectors.len()).map_err(io::Error::other)?;
         Ok((vectors, count))
+    }
+
+    /// Gives the whole pages among them back to the host. They then read as zeros.
+    pub fn discard(&self) {
+        for slice in &self.slices {
+            let start = slice.ptr_guard_mut().as_ptr();
+            let skipped = start.addr().wrapping_neg() % PAGE;
+            let length = slice.len().saturating_sub(skipped) / PAGE * PAGE;
+            // SAFETY: the range lies in guest memory, which stays mapped and to which no reference exists.
+            unsafe { libc::madvise(start.wrapping_add(skipped).cast(), length, libc::MADV_DONTNEED) };
+        }
     }
 
     /// Drops up to `count` bytes from the front.

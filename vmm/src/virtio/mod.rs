@@ -1,5 +1,6 @@
 //! Virtio devices. They know guest memory, queues and an interrupt, and nothing of the machine that carries them.
 
+pub mod balloon;
 pub mod block;
 mod buffers;
 pub mod fs;
