@@ -40,6 +40,27 @@ get_extension_packages() {
   (cd extension && npm ci --silent --no-audit --no-fund)
 }
 
+get_cargo_deny() {
+  command -v cargo-deny >/dev/null && return
+  if command -v micromamba >/dev/null; then
+    micromamba create -q -y -p "$tools/deny" -c conda-forge cargo-deny >/dev/null
+    mkdir -p "$tools/bin"
+    ln -sf ../deny/bin/cargo-deny "$tools/bin"
+  else
+    cargo install --quiet --locked --root "$tools" cargo-deny
+  fi
+}
+
+# A copy that the test user can read.
+get_pi() {
+  get_extension_packages
+  if [[ ! $tools/pi/node_modules/.package-lock.json -nt extension/package-lock.json ]]; then
+    rm -rf "$tools/pi"
+    mkdir "$tools/pi"
+    cp -r extension/node_modules "$tools/pi"
+  fi
+}
+
 # Takes one program out of a package, which if installed would start a service.
 get_server() {
   command -v "${2##*/}" >/dev/null && return

@@ -1,4 +1,4 @@
-"""Times workloads on vmtool's share and on virtiofsd, each against the own disk of the same guest, and the network."""
+"""Times workloads on vmtool's share and on virtiofsd, each against the own disk of the same guest, and the network, Pi, and a VM's start and idling."""
 
 import argparse
 import contextlib
@@ -14,13 +14,17 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import footprint
 import freshness
 import journal
 import network
+import search
+import through_pi
 from guests import VIRTIOFSD_MODES, Peer, Vmtool
 
 WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
-OTHER_TABLES = ("freshness", "journal", "network")
+ON_REPOSITORY = ("search", "freshness", "journal", "network")
+ON_NOTHING = ("start", "pi", "idle")
 FILES_PER_FOLDER = 15
 UNTARRED_FILES = 1000
 OLD_TIME = 1_600_000_000
@@ -86,24 +90,23 @@ def measure(workload: str, places: dict[str, Place], rounds: int, ours: Vmtool) 
     return f"| {workload} | {disks} ms | {' | '.join(cells)} | {requests.total()}{kinds and ': '}{kinds} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("--files", type=int, default=6000, help="source files in the repository (default: 6000)")
-    parser.add_argument("--rounds", type=int, default=3, help="the median of so many counts (default: 3)")
-    parser.add_argument("--cpus", type=int, default=1, help="processors of each guest (default: 1)")
-    parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
-    parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd and QEMU's networking out")
-    parser.add_argument("--only", action="append", choices=(*WORKLOADS, *OTHER_TABLES), help="run only this workload")
-    options = parser.parse_args()
+def measure_on_nothing(wanted: set[str], options: argparse.Namespace, machine: str, kernel: Path) -> None:
+    with contextlib.ExitStack() as cleanup:
+        work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=Path.home())))
+        os.environ["XDG_STATE_HOME"] = str(work / "state")
+        (work / "empty").mkdir()
+        guest = Vmtool(work / "empty", machine, options.cpus, [])
+        cleanup.callback(guest.stop)
+        guest.sh("true")
+        if "start" in wanted:
+            print(footprint.start_table(work, kernel, guest, machine, options.rounds) + "\n", flush=True)
+        if "pi" in wanted:
+            print(through_pi.table(work, guest, [f"--backend={machine}", f"--cpus={options.cpus}"], options.rounds) + "\n", flush=True)
+        if "idle" in wanted:
+            print(footprint.idle_table(guest) + "\n", flush=True)
 
-    # It keeps a descriptor for each file that the guest has seen.
-    wanted = set(options.only or (*WORKLOADS, *OTHER_TABLES))
-    files_seen = options.files + (UNTARRED_FILES * options.rounds if "untar" in wanted else 0)
-    if not options.no_peer and files_seen * 1.2 > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
-        print("virtiofsd is left out: it would need more descriptors than the hard limit allows")
-        options.no_peer = True
-    status = json.loads(subprocess.check_output([os.environ["VMTOOL_BIN"], "status", "--json", "--backend", options.backend]))
-    kernel = Path(os.environ["XDG_CACHE_HOME"], "vmtool/kernel", "tuned" if status["kernel"] == "tuned" else "stock")
+
+def measure_on_repository(wanted: set[str], options: argparse.Namespace, machine: str, kernel: Path) -> None:
     with contextlib.ExitStack() as cleanup:
         # Not in /tmp, which may be in RAM.
         work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=Path.home())))
@@ -111,38 +114,71 @@ def main() -> None:
         servers = network.Servers(work, work / "ours/inputs/ca.pem")
         cleanup.callback(servers.stop)
         os.environ |= servers.environment | {"XDG_STATE_HOME": str(work / "state")}
-        ours = Vmtool(work / "ours", status["machine"], options.cpus, servers.options)
+        ours = Vmtool(work / "ours", machine, options.cpus, servers.options)
         cleanup.callback(ours.stop)
         ours.sh("cp inputs/* /tmp")
         places = {"disk": Place(ours, "/tmp"), "ours": Place(ours, "/workspace")}
         peer = None
         if not options.no_peer:
             shutil.copy(work / "ours/inputs/ca.pem", work / "always/inputs")
-            peer = Peer(work, kernel, ours, status["machine"])
+            peer = Peer(work, kernel, ours, machine)
             cleanup.callback(peer.stop)
             peer.sh("cp /always/inputs/* /tmp")
             places |= {"peer-disk": Place(peer, "/tmp")} | {mode: Place(peer, f"/{mode}") for mode in VIRTIOFSD_MODES}
         for place in places.values():
             place.run("prepare", "all")
 
-        how = "hardware virtualisation" if status["machine"] == "kvm" else "under emulation"
-        print(f"{status['machine']} machine ({how}), kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
         if wanted.intersection(WORKLOADS):
             print("| Workload | Own disk: ours, peer's | vmtool | virtiofsd, auto | virtiofsd, always | vmtool's FUSE requests |\n" + "|---" * 6 + "|")
         for workload in WORKLOADS:
             # Reading needs the file that writing leaves.
             if workload in wanted or (workload == "write-64M" and "read-64M" in wanted):
                 print(measure(workload, places, options.rounds, ours), flush=True)
+        if "search" in wanted:
+            print("\n" + search.table(ours, options.rounds), flush=True)
         if "freshness" in wanted:
             print("\n" + freshness.table(ours, work / "ours"))
         if "journal" in wanted:
             shutil.copytree(work / "ours/inputs", work / "unjournalled/inputs")
-            unjournalled = Vmtool(work / "unjournalled", status["machine"], options.cpus, ["--no-undo"])
+            unjournalled = Vmtool(work / "unjournalled", machine, options.cpus, ["--no-undo"])
             cleanup.callback(unjournalled.stop)
             unjournalled.sh("cp inputs/* /tmp")
             print("\n" + journal.table(ours, unjournalled, options.rounds), flush=True)
         if "network" in wanted:
             print("\n" + network.table(servers, ours, peer, options.rounds))
+
+
+def describe_host(machine: str) -> str:
+    processor = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")).split(": ")[1]
+    is_emulated = machine == "qemu" or "QEMU TCG" in processor
+    return f"{machine} machine, {'under emulation' if is_emulated else 'hardware virtualisation'}, on {os.cpu_count()} of {processor}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--files", type=int, default=6000, help="source files in the repository (default: 6000)")
+    parser.add_argument("--rounds", type=int, default=3, help="the median of so many counts (default: 3)")
+    parser.add_argument("--cpus", type=int, default=1, help="processors of each guest (default: 1)")
+    parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
+    parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd and QEMU's networking out")
+    parser.add_argument("--only", action="append", choices=(*WORKLOADS, *ON_REPOSITORY, *ON_NOTHING), help="run only this workload")
+    parser.add_argument("--tuned", action="store_true", help="use the tuned kernel, which is built first")
+    parser.add_argument("--rig", action="store_true", help="run on the kvm machine inside an emulated one")
+    options = parser.parse_args()
+
+    # It keeps a descriptor for each file that the guest has seen.
+    wanted = set(options.only or (*WORKLOADS, *ON_REPOSITORY, *ON_NOTHING))
+    files_seen = options.files + (UNTARRED_FILES * options.rounds if "untar" in wanted else 0)
+    if not options.no_peer and files_seen * 1.2 > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
+        print("virtiofsd is left out: it would need more descriptors than the hard limit allows")
+        options.no_peer = True
+    status = json.loads(subprocess.check_output([os.environ["VMTOOL_BIN"], "status", "--json", "--backend", options.backend]))
+    kernel = Path(os.environ["XDG_CACHE_HOME"], "vmtool/kernel", "tuned" if status["kernel"] == "tuned" else "stock")
+    print(f"{describe_host(status['machine'])}; kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
+    if wanted.intersection(ON_NOTHING):
+        measure_on_nothing(wanted, options, status["machine"], kernel)
+    if wanted.difference(ON_NOTHING):
+        measure_on_repository(wanted, options, status["machine"], kernel)
 
 
 if __name__ == "__main__":

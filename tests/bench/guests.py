@@ -18,6 +18,10 @@ def start(command: list[str], **options: Any) -> subprocess.Popen[str]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1, **options)
 
 
+def words_of(pid: int) -> list[str]:
+    return Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+
+
 class Vmtool:
     def __init__(self, workspace: Path, backend: str, cpus: int, more_options: list[str]) -> None:
         self.cpus = cpus
@@ -45,18 +49,29 @@ class Vmtool:
     def requests(self) -> Counter[str]:
         return Counter(self.call("unstable/requestCounts", {})[0])
 
-    def emulator_option(self, name: str) -> str | None:
-        """What vmtool gave its QEMU for an option, so that the peer can have the same."""
+    def processes(self) -> dict[str, int]:
+        """By their roles."""
         pids = [self.process.pid]
         for pid in pids:
             pids += [int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
-            words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
-            if name in words:
-                return words[words.index(name) + 1]
-        return None
+        return {"qemu" if words_of(pid)[1] == "-accel" else words_of(pid)[1].strip("_"): pid for pid in pids}
+
+    def emulator_option(self, name: str) -> str | None:
+        """What vmtool gave its QEMU for an option, so that a peer can have the same."""
+        pid = self.processes().get("qemu")
+        return pid and words_of(pid)[words_of(pid).index(name) + 1]
 
     def stop(self) -> None:
         self.process.communicate()
+
+
+def bare_machine(like: Vmtool, machine: str, kernel: Path, initrd: Path) -> list[str]:
+    """QEMU with no device. It uses KVM only where vmtool has found that usable."""
+    return [
+        "qemu-system-x86_64", "-accel", "kvm" if machine == "kvm" else "tcg", "-smp", str(like.cpus), "-m", str(MEMORY_MIB),
+        "-cpu", like.emulator_option("-cpu") or "host", "-M", "microvm,acpi=on", "-nodefaults", "-no-reboot", "-display", "none",
+        "-kernel", str(kernel / "vmlinux"), "-initrd", str(initrd), "-append", like.emulator_option("-append") or like.sh("cat /proc/cmdline").strip(),
+    ]
 
 
 class Peer:
@@ -66,12 +81,9 @@ class Peer:
         disk = work / "disk"
         subprocess.run(["/sbin/mke2fs", "-qF", "-text4", "-O^has_journal,^metadata_csum", disk, "32G"], check=True, stdout=subprocess.DEVNULL)
         command = [
-            "qemu-system-x86_64", "-accel", "kvm" if machine == "kvm" else "tcg", "-smp", str(like.cpus), "-m", str(MEMORY_MIB),
-            "-cpu", like.emulator_option("-cpu") or "host", "-M", "microvm,acpi=on,memory-backend=ram",
-            "-object", f"memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on",
-            "-nodefaults", "-no-reboot", "-display", "none", "-serial", f"file:{work}/console", "-global", "virtio-mmio.force-legacy=false",
-            "-kernel", str(kernel / "vmlinux"), "-initrd", str(self.make_initrd(work / "initrd", kernel)),
-            "-append", like.emulator_option("-append") or "console=ttyS0 quiet panic=-1 reboot=t mitigations=off init_on_alloc=0",
+            *bare_machine(like, machine, kernel, self.make_initrd(work / "initrd", kernel)), "-serial", f"file:{work}/console",
+            "-M", "memory-backend=ram", "-object", f"memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on",
+            "-global", "virtio-mmio.force-legacy=false",
             "-drive", f"id=disk,file={disk},format=raw,if=none,cache=unsafe", "-device", "virtio-blk-device,drive=disk",
             "-netdev", "user,id=link,ipv6=off", "-device", "virtio-net-device,netdev=link",
             "-chardev", "stdio,id=commands", "-device", "virtio-serial-device", "-device", "virtconsole,chardev=commands",

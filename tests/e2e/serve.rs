@@ -40,11 +40,11 @@ fn requests_that_are_piped_in_are_answered() {
     assert_eq!(response["result"], json!({"content": [{"type": "text", "text": "requests"}], "isError": false}));
 }
 
-/// `"..."` in `expected` stands for anything.
+/// `"..."` in `expected` stands for anything, and fields may have been added.
 fn fits(expected: &Value, found: &Value) -> bool {
     match (expected, found) {
         (Value::Object(expected), Value::Object(found)) => {
-            expected.keys().eq(found.keys()) && expected.values().zip(found.values()).all(|(a, b)| fits(a, b))
+            expected.iter().all(|(key, expected)| found.get(key).is_some_and(|found| fits(expected, found)))
         }
         (Value::Array(expected), Value::Array(found)) => {
             expected.len() == found.len() && expected.iter().zip(found).all(|(a, b)| fits(a, b))
@@ -53,11 +53,11 @@ fn fits(expected: &Value, found: &Value) -> bool {
     }
 }
 
-#[test]
-fn the_examples_in_the_manual_happen_as_written() {
+/// Sends the `-->` lines of a file, and expects its `<--` lines.
+pub fn replay(file: &std::path::Path) {
     let project = Project::default();
     let (mut session, mut answers) = (project.serve(&[]), 0);
-    for line in project.read(setting("VMTOOL_TEST_SOURCE") + "/docs/protocol.md").lines() {
+    for line in project.read(file).lines() {
         if let Some(request) = line.strip_prefix("--> ") {
             session.send_line(request);
         } else if let Some(expected) = line.strip_prefix("<-- ") {
@@ -68,4 +68,9 @@ fn the_examples_in_the_manual_happen_as_written() {
         }
     }
     assert!(answers > 15, "the examples have gone");
+}
+
+#[test]
+fn the_examples_in_the_manual_happen_as_written() {
+    replay((setting("VMTOOL_TEST_SOURCE") + "/docs/protocol.md").as_ref());
 }

@@ -9,6 +9,7 @@ mod guard;
 mod install;
 mod isolation;
 mod network;
+mod packages;
 mod parity;
 mod remote;
 mod sessions;

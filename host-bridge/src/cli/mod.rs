@@ -12,6 +12,7 @@ mod log;
 mod mcp;
 mod options;
 mod pi;
+mod reference;
 mod run;
 mod setup;
 mod status;
@@ -95,6 +96,17 @@ enum Command {
     Allow(allow::Arguments),
     /// Let this project's .vmtool.toml loosen the rules
     Approve(approve::Arguments),
+    /// Print the completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a folder, such as ~/.local/share/man/man1
+    Man {
+        /// The folder
+        #[arg(value_name = "DIR")]
+        folder: std::path::PathBuf,
+    },
 }
 
 /// Runs vmtool with this process's arguments.
@@ -153,6 +165,8 @@ fn run(command: Command) -> Exit {
             Command::Undo(arguments) => undo::run(arguments, user).await,
             Command::Gc(arguments) => gc::run(arguments, user),
             Command::Allow(arguments) => allow::run(arguments, user).await,
+            Command::Completions { shell } => reference::completions(shell),
+            Command::Man { folder } => reference::man(&folder),
             Command::Approve(arguments) => approve::run(arguments, user),
         }
     })
