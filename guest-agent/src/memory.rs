@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
 /// A VM that ends sooner does not pay for the driver.
-const DRIVER_DELAY: Duration = Duration::from_secs(3);
+const DRIVER_DELAY: Duration = Duration::from_secs(30);
 const IDLE_TIME: Duration = Duration::from_secs(30);
 /// Enough for a project's sources and the tools in use.
 const KEPT_CACHE_KIB: u64 = 256 << 10;

@@ -10,7 +10,7 @@ from guests import MEMORY_MIB, Vmtool, bare_machine
 
 POWER_OFF = "#include <sys/reboot.h>\nint main(void) { return reboot(RB_POWER_OFF); }"
 # By then the guest has trimmed its cache and reported its free memory.
-SETTLING_SECONDS = 40
+SETTLING_SECONDS = 75
 IDLE_SECONDS = 20
 
 
