@@ -172,6 +172,7 @@ def main() -> None:
     if not options.no_peer and files_seen * 1.2 > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
         print("virtiofsd is left out: it would need more descriptors than the hard limit allows")
         options.no_peer = True
+    subprocess.run([os.environ["VMTOOL_BIN"], "setup"], check=True, stdout=subprocess.DEVNULL)
     status = json.loads(subprocess.check_output([os.environ["VMTOOL_BIN"], "status", "--json", "--backend", options.backend]))
     kernel = Path(os.environ["XDG_CACHE_HOME"], "vmtool/kernel", "tuned" if status["kernel"] == "tuned" else "stock")
     print(f"{describe_host(status['machine'])}; kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
