@@ -81,6 +81,8 @@ impl Exposed {
         let is_free = |file: &Original| is_plain(&file.path) && !vm.has_share_at(&file.path);
         copies.push((Ok(provided.into_iter().filter(is_free).collect()), "a file from the user's machine".to_owned()));
         let mut notes = Vec::new();
+        // Most calls have none, and must not wait for another call's copying.
+        copies.retain(|(files, _)| !files.as_ref().is_ok_and(Vec::is_empty));
         for (files, name) in copies {
             if let Err(error) = async { copy(vm, files?, cancel).await }.await {
                 notes.push(format!("[vmtool: {name} could not be copied into the VM: {error}]"));
