@@ -55,7 +55,7 @@ fn travel(bytes: &[u8], destinations: &[usize]) {
     guest.server.keep_journal(steps.path(), u64::MAX, owner(0)).unwrap();
     let mut trees_before = Vec::new();
     for part in bytes.chunks(bytes.len().div_ceil(CALLS)) {
-        guest.server.hand_over(owner(trees_before.len()));
+        guest.server.hand_over(owner(trees_before.len()), &[]);
         trees_before.push(tree());
         let input = &mut Input(part);
         while !input.is_spent() {

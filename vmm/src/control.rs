@@ -186,8 +186,8 @@ pub enum Command {
     },
     /// Close the files that the guest has written, and report what it was refused.
     EndCall,
-    /// Journal further changes as this call's, and report on those so far.
-    HandOver(Owner),
+    /// Journal further changes as this call's, and report on those so far. The list has the calls that are running.
+    HandOver(Owner, Vec<Owner>),
     /// Let the guest change this guarded host path in one call.
     Approve(PathBuf),
     /// Report the counts of requests.

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use vmtool_share_fs::journal::{Journal, JournalError, Limits, Step};
+use vmtool_share_fs::journal::{FileChange, Journal, JournalError, Limits, Step};
 
 use crate::audit;
 use crate::config::digest;
@@ -129,12 +129,21 @@ impl Store {
         make_private_folder(&self.steps()).and_then(|()| self.update(note)).map_err(self.failed())
     }
 
-    /// If `is_locked`, no other undo or trimming runs until it is dropped.
-    pub fn open(&self, is_locked: bool) -> Result<Journal, HistoryError> {
+    fn roots(&self) -> Result<Vec<PathBuf>, HistoryError> {
         let description =
             self.describe().map_err(self.failed())?.ok_or_else(|| HistoryError::Empty(self.workspace.clone()))?;
+        Ok(description.roots.into_iter().collect())
+    }
+
+    /// If `is_locked`, no other undo or trimming runs until it is dropped.
+    pub fn open(&self, is_locked: bool) -> Result<Journal, HistoryError> {
         let open = if is_locked { Journal::open_locked } else { Journal::open };
-        Ok(open(&self.steps(), description.roots.into_iter().collect())?)
+        Ok(open(&self.steps(), self.roots()?)?)
+    }
+
+    /// What a recent call changed, and whether too little was kept to undo that.
+    pub fn changes_of(&self, call: &str) -> Result<(Vec<FileChange>, bool), HistoryError> {
+        Ok(Journal::open_back_to(&self.steps(), self.roots()?, call)?.changes_of(call)?)
     }
 
     /// Returns the bytes freed and those kept.

@@ -1,26 +1,23 @@
-//! Tells the file server which call the guest's changes belong to, and the user what a call has changed.
+//! Tells the file server which call the guest's changes belong to.
 //!
 //! Nothing tells which process a change comes from. So it goes to the latest call that is running and can write, and
 //! with none running, to the one that ended last.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tokio_util::task::TaskTracker;
-use vmtool_protocol::session::Prompt;
 use vmtool_share_fs::journal::{Owner, Trouble};
 use vmtool_vmm::control::Command as FileServer;
 
 use super::Session;
-use crate::journal::{HistoryError, Store, summary};
+use super::chores::Chore;
+use crate::journal::Store;
 use crate::text;
 use crate::vm::{Vm, VmError};
 
 #[derive(Default)]
 pub struct Journalling {
     state: Mutex<State>,
-    /// Receipts and trimming, which no result waits for.
-    pub chores: TaskTracker,
 }
 
 #[derive(Default)]
@@ -31,7 +28,8 @@ struct State {
     refusal: Option<String>,
     /// For the model, with the next result.
     notes: Vec<String>,
-    has_trimmed_others: bool,
+    /// What the journal has grown by since the chores last heard.
+    bytes: u64,
 }
 
 /// A call that can write, under way.
@@ -61,9 +59,10 @@ impl Journalling {
     }
 
     async fn hand_over(&self, vm: &Vm, owner: Owner) -> Result<(), VmError> {
-        let Trouble { recorded_for, is_incomplete, refusal } =
-            vm.ask_file_server(FileServer::HandOver(owner)).await?.journal;
+        let command = FileServer::HandOver(owner, self.state().running.clone());
+        let Trouble { recorded_for, bytes, is_incomplete, refusal } = vm.ask_file_server(command).await?.journal;
         let mut state = self.state();
+        state.bytes = state.bytes.saturating_add(bytes);
         if let Some(call) = recorded_for {
             *state.untold.entry(call).or_default() |= is_incomplete;
         }
@@ -95,8 +94,11 @@ impl Session {
             let ended = untold.extract_if(.., |call, _| running.iter().all(|other| other.call != *call));
             (ended.collect::<BTreeMap<_, _>>(), refusal.take())
         };
+        if ended.contains_key(&owner.call) && self.prompts.has_user() {
+            self.chores.add(Chore::Receipt { call: owner.call.clone(), is_command });
+        }
         if !ended.is_empty() {
-            self.do_chores(ended.contains_key(&owner.call).then(|| owner.call.clone()), is_command);
+            self.chores.add(Chore::Grown(std::mem::take(&mut self.journalling.state().bytes)));
         }
         let incomplete = ended.into_iter().filter(|(_, is_incomplete)| *is_incomplete).map(|(call, _)| {
             let which = if call == owner.call { "this call".to_owned() } else { format!("call {}, with its background jobs,", text::excerpt(&call)) };
@@ -106,28 +108,5 @@ impl Session {
             format!("[vmtool: a change was refused, as the undo journal could not save what it replaces: {}. The user can make room with `vmtool gc --all`, or start a new session, if need be with --no-undo.]", text::excerpt(&why))
         });
         incomplete.chain(refused).collect()
-    }
-
-    /// `call` is the one to give a receipt for.
-    fn do_chores(&self, call: Option<String>, is_command: bool) {
-        let (store, limits, prompts, notify) =
-            (self.store(), self.settings.undo.limits(), Arc::clone(&self.prompts), self.notify.clone());
-        let is_first = !std::mem::replace(&mut self.journalling.state().has_trimmed_others, true);
-        let chores = move || {
-            if let Some(call) = call.filter(|_| prompts.has_user()) {
-                let (changes, is_incomplete) = store.open(false)?.changes_of(&call)?;
-                // Pi shows what write and edit do.
-                if let Some((message, is_warning)) =
-                    summary::receipt(&store, &changes, is_incomplete).filter(|(_, warns)| is_command || *warns)
-                {
-                    prompts.send(Prompt::Receipt { call, message, warning: is_warning });
-                }
-            }
-            is_first.then(|| store.trim_others());
-            store.trim(limits).map(drop)
-        };
-        self.journalling
-            .chores
-            .spawn_blocking(move || chores().inspect_err(|error: &HistoryError| notify(&text::describe(error))));
     }
 }

@@ -3,6 +3,7 @@
 //! When no VM can be had, a call fails. Nothing is ever run on the host instead.
 
 mod approval;
+mod chores;
 mod command;
 pub mod exposed;
 mod info;
@@ -25,6 +26,7 @@ pub use terminal_link::TerminalLink;
 use crate::audit::record::Event;
 use crate::audit::{AuditLog, Entry};
 use crate::env::Redactor;
+use crate::journal::Store;
 use crate::network::{Network, NetworkError};
 use crate::paths::GUEST_WORKSPACE;
 use crate::plan::guest_dirs::{self, GuestDirError};
@@ -33,6 +35,7 @@ use crate::probes::{self, Finding, ProbeError};
 use crate::prompts::Prompts;
 use crate::settings::Settings;
 use crate::vm::{BootError, Notify, Vm, VmError};
+use chores::Chores;
 use exposed::Exposed;
 use journalling::Journalling;
 use refusals::{Audience, Refusals};
@@ -75,6 +78,7 @@ pub struct Session {
     pub network: Arc<Network>,
     pub prompts: Arc<Prompts>,
     pub journalling: Journalling,
+    chores: Chores,
     audit: Arc<AuditLog>,
     refusals: std::sync::Mutex<Refusals>,
 }
@@ -122,7 +126,9 @@ impl Session {
             notify.clone(),
         ));
         let prompts = Arc::<Prompts>::default();
+        let store = Store::of(&settings.user, &settings.workspace);
         Ok(Self {
+            chores: Chores::start(store, settings.undo.limits(), prompts.clone(), notify.clone()),
             network: Arc::new(Network::new(settings.clone(), audit.clone(), prompts.clone(), notify.clone())?),
             prompts,
             journalling: Journalling::default(),
@@ -264,7 +270,6 @@ impl Session {
         if let Some(vm) = self.state.try_lock().ok().and_then(|mut state| state.vm.take()) {
             vm.shut_down().await;
         }
-        self.journalling.chores.close();
-        self.journalling.chores.wait().await;
+        self.chores.finish().await;
     }
 }

@@ -68,18 +68,29 @@ fn now() -> u64 {
 impl Journal {
     /// `roots` must not come from the journal's folder, which the VMM can write.
     pub fn open(path: &Path, roots: Vec<PathBuf>) -> Result<Self, JournalError> {
-        Self::list(path, File::open(path)?, roots)
+        Self::list(path, File::open(path)?, roots, None)
+    }
+
+    /// The same, but only back to the start of `call`, which takes no longer in a large journal.
+    pub fn open_back_to(path: &Path, roots: Vec<PathBuf>, call: &str) -> Result<Self, JournalError> {
+        Self::list(path, File::open(path)?, roots, Some(call))
     }
 
     /// The same, with no other undo or trimming until it is dropped.
     pub fn open_locked(path: &Path, roots: Vec<PathBuf>) -> Result<Self, JournalError> {
-        Self::list(path, lock(path)?, roots)
+        Self::list(path, lock(path)?, roots, None)
     }
 
-    fn list(path: &Path, folder: File, roots: Vec<PathBuf>) -> Result<Self, JournalError> {
+    fn list(path: &Path, folder: File, roots: Vec<PathBuf>, back_to: Option<&str>) -> Result<Self, JournalError> {
         let proc_fds = ProcFds::open().map_err(io::Error::from)?;
-        let open = |number| Step::open(folder.as_fd(), &proc_fds, number).transpose();
-        let steps = writer::step_numbers(folder.as_fd())?.into_iter().filter_map(open).collect::<Result<_, _>>()?;
+        let mut steps = Vec::new();
+        for number in writer::step_numbers(folder.as_fd())?.into_iter().rev() {
+            steps.extend(Step::open(folder.as_fd(), &proc_fds, number)?);
+            if steps.last().is_some_and(|step| step.heading.part == 0 && Some(&*step.owner().call) == back_to) {
+                break;
+            }
+        }
+        steps.reverse();
         Ok(Self { path: path.to_owned(), folder, proc_fds, roots, steps })
     }
 

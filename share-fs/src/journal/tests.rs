@@ -125,7 +125,7 @@ fn a_call_that_makes_records_without_end_is_cut_off_and_marked() {
         recorder.around(&[], Intent::Create { path: &path, is_folder: false, was: None }, || Ok(())).unwrap();
     }
     let owner = Owner { call: "a:1".into(), label: String::new() };
-    assert!(recorder.hand_over(owner.clone()).is_incomplete);
+    assert!(recorder.hand_over(owner.clone(), &[]).is_incomplete);
     assert!(scene.path("steps/0000000002/records").metadata().unwrap().len() < 11_000);
     assert_eq!(scene.obstacles(), [Obstacle::Call(owner)]);
 }

@@ -22,6 +22,10 @@ pub fn step_numbers(journal: BorrowedFd<'_>) -> io::Result<Vec<u64>> {
     Ok(numbers)
 }
 
+fn exists(journal: BorrowedFd<'_>, step: u64) -> bool {
+    host::stat_at(journal, OsStr::new(&step_name(step)), false).is_ok()
+}
+
 pub fn create_in(folder: impl AsFd, name: &str) -> io::Result<File> {
     let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
     Ok(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?.into())
@@ -38,10 +42,16 @@ pub struct StepWriter {
 }
 
 impl StepWriter {
-    pub fn start(journal: BorrowedFd<'_>, heading: &Heading) -> io::Result<Self> {
-        let mut number = step_numbers(journal)?.last().map_or(1, |last| last.saturating_add(1));
+    /// `previous` is the number of this writer's last step.
+    pub fn start(journal: BorrowedFd<'_>, heading: &Heading, previous: Option<u64>) -> io::Result<Self> {
+        // Steps are dropped oldest first, so none is missing after one that is there. That spares listing them all.
+        let taken = match previous.filter(|previous| exists(journal, *previous)) {
+            None => step_numbers(journal)?.pop(),
+            previous => previous,
+        };
+        let mut number = taken.map_or(1, |taken| taken.saturating_add(1));
         while let Err(errno) = fs::mkdirat(journal, step_name(number), Mode::RWXU) {
-            // Another session has just taken that number.
+            // Another session has taken that number.
             number = number.checked_add(1).filter(|_| errno == Errno::EXIST).ok_or(errno)?;
         }
         let folder = host::open_beneath(journal, step_name(number).as_ref())?;
@@ -85,7 +95,7 @@ impl StepWriter {
 
     /// Whether another session, or an undo, has begun a later step.
     pub fn is_overtaken(&self, journal: BorrowedFd<'_>) -> bool {
-        host::stat_at(journal, OsStr::new(&step_name(self.number.saturating_add(1))), false).is_ok()
+        exists(journal, self.number.saturating_add(1))
     }
 
     pub fn bytes(&self) -> u64 {

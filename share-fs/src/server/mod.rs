@@ -110,9 +110,10 @@ impl Server {
         Recorder::new(journal, budget, owner, None).map(|recorder| *self.tree.journal() = Some(recorder))
     }
 
-    /// Makes further changes `owner`'s, and says what the journal has met since the last time.
-    pub fn hand_over(&mut self, owner: Owner) -> Trouble {
-        self.tree.journal().as_mut().map(|journal| journal.hand_over(owner)).unwrap_or_default()
+    /// Makes further changes `owner`'s, and says what the journal has met since the last time. Calls that are not
+    /// `running` are forgotten.
+    pub fn hand_over(&mut self, owner: Owner, running: &[Owner]) -> Trouble {
+        self.tree.journal().as_mut().map(|journal| journal.hand_over(owner, running)).unwrap_or_default()
     }
 
     /// Completes the journal's step, as the guest has gone.

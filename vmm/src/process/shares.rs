@@ -77,7 +77,7 @@ impl Shares {
                     mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
             }
             Command::EndCall => report.denials = mounts.end_call(),
-            Command::HandOver(owner) => report.journal = mounts.hand_over(owner),
+            Command::HandOver(owner, running) => report.journal = mounts.hand_over(owner, &running),
             Command::Approve(path) => mounts.approve(&path),
         }
         report

@@ -41,6 +41,8 @@ pub(crate) struct Subject<'a> {
 pub struct Trouble {
     /// The call that has made changes, if it has.
     pub recorded_for: Option<String>,
+    /// What those take in the journal.
+    pub bytes: u64,
     /// Something was changed whose earlier state is not kept.
     pub is_incomplete: bool,
     /// Why a change was refused, if one was.
@@ -75,6 +77,7 @@ pub(crate) struct Recorder {
     undoes: Option<(u64, u64)>,
     accounts: HashMap<String, Account>,
     step: Option<StepWriter>,
+    last_step: Option<u64>,
     last_number: u64,
     known: HashMap<Identity, Known>,
     afters: HashMap<u64, State>,
@@ -95,6 +98,7 @@ impl Recorder {
             undoes,
             accounts: HashMap::new(),
             step: None,
+            last_step: None,
             last_number: 0,
             known: HashMap::new(),
             afters: HashMap::new(),
@@ -105,9 +109,10 @@ impl Recorder {
         })
     }
 
-    /// Ends the step, so that further changes are `owner`'s.
-    pub fn hand_over(&mut self, owner: Owner) -> Trouble {
+    /// Ends the step, so that further changes are `owner`'s. Only the calls that are `running` can be handed them later.
+    pub fn hand_over(&mut self, owner: Owner, running: &[Owner]) -> Trouble {
         self.end_step(true);
+        self.accounts.retain(|call, _| running.iter().chain([&owner]).any(|other| other.call == *call));
         self.owner = owner;
         std::mem::take(&mut self.trouble)
     }
@@ -122,6 +127,7 @@ impl Recorder {
         let is_whole = self.flush().is_ok();
         if let Some(step) = self.step.take() {
             self.account().bytes += step.bytes();
+            self.trouble.bytes += step.bytes();
             is_whole.then(|| step.end(finished));
             (self.known, self.afters) = Default::default();
         }
@@ -169,7 +175,8 @@ impl Recorder {
             let part = self.account().steps;
             let heading =
                 Heading { version: VERSION, owner: self.owner.clone(), part, time: now(), undoes: self.undoes };
-            self.step = Some(StepWriter::start(self.journal.as_fd(), &heading)?);
+            let step = self.step.insert(StepWriter::start(self.journal.as_fd(), &heading, self.last_step)?);
+            self.last_step = Some(step.number);
             self.account().steps += 1;
             self.trouble.recorded_for = Some(self.owner.call.clone());
         }
