@@ -18,6 +18,7 @@ mod sys;
 pub mod tools;
 
 use std::error::Error;
+use std::time::Duration;
 
 use vmtool_protocol::guest::AgentServer;
 use vmtool_protocol::server::{self, Outbox};
@@ -40,7 +41,9 @@ fn boot_and_serve() -> Result<(), Box<dyn Error>> {
     // The runtime's own thread stays root. Its blocking threads run the tools, so they become the user.
     let for_tools = account.clone();
     let become_user = move || for_tools.assume().expect("root can take any id");
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().on_thread_start(become_user).build()?;
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    // A model takes longer between two calls than a thread is kept by default.
+    let runtime = builder.enable_all().on_thread_start(become_user).thread_keep_alive(Duration::MAX).build()?;
     let served = runtime.block_on(async {
         let service = service::Service::new(setup, disks, account)?;
         let (reader, writer) = sys::connect_to_host(CONTROL_PORT)?.into_split();

@@ -12,7 +12,8 @@ use jsonrpsee::core::{RpcResult, async_trait};
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::guest::{
-    AgentServer, Call, CopiedFile, Ending, Environment, Finished, Probe, Program, Refresh, Streams, TerminalEvent,
+    AgentServer, Call, CopiedFile, Ending, Environment, Finished, Probe, Program, Pulse, Refresh, Streams,
+    TerminalEvent,
 };
 use vmtool_protocol::server::failure;
 use vmtool_protocol::setup::{SHARES, Setup, WORKSPACE};
@@ -205,12 +206,14 @@ impl AgentServer for Service {
         copy_in::receive(&files, port).await.map_err(|error| failure(error.to_string()))
     }
 
-    async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<BTreeSet<u16>> {
+    async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<Pulse> {
         clock::catch_up(now);
-        if lock(&self.running).is_empty() {
+        let has_no_call = lock(&self.running).is_empty();
+        if has_no_call {
             lock(&self.idleness).trim_if_due();
         }
-        Ok(if wants_ports { ports::listening() } else { BTreeSet::new() })
+        let is_idle = has_no_call && process::none_runs();
+        Ok(Pulse { listening: if wants_ports && !is_idle { ports::listening() } else { BTreeSet::new() }, is_idle })
     }
 
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()> {
@@ -219,10 +222,11 @@ impl AgentServer for Service {
 
     async fn shut_down(&self) -> RpcResult<()> {
         // A process writes its mapped pages back as it exits. The host does not wait for ever.
-        while !process::kill_all() {
+        while !process::none_runs() {
+            process::kill_all();
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         self.disks.close();
-        boot::power_off()
+        Ok(())
     }
 }

@@ -152,6 +152,15 @@ pub struct Probe {
     pub vsock_port: u32,
 }
 
+/// What the guest says of itself between calls.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pulse {
+    /// Its listening TCP ports, if they were wanted.
+    pub listening: BTreeSet<u16>,
+    /// No call and no background job is running.
+    pub is_idle: bool,
+}
+
 /// In the file tools, `target` is the guest path that the arguments' `path` stands for.
 #[rpc(client, server)]
 pub trait Agent {
@@ -227,15 +236,15 @@ pub trait Agent {
     #[method(name = "copyIn")]
     async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()>;
 
-    /// Moves the clock on if it lags, and returns the listening TCP ports if they are wanted.
+    /// Moves the clock on if it lags.
     #[method(name = "pulse")]
-    async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<BTreeSet<u16>>;
+    async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<Pulse>;
 
     /// Joins the stream at host port `stream` to the guest's server on `port`.
     #[method(name = "forward")]
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()>;
 
-    /// Ends every process, writes out what they had mapped and the kept disk, and powers off. It is never answered.
+    /// Ends every process, and writes out what they had mapped and the kept disk. The VM can then be ended at once.
     #[method(name = "shutDown")]
     async fn shut_down(&self) -> RpcResult<()>;
 }

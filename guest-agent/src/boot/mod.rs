@@ -1,6 +1,7 @@
 //! From the RAM disk to a guest that can run commands, and its end.
 
 mod disks;
+pub mod modules;
 mod mounts;
 mod network;
 mod root;
@@ -41,9 +42,7 @@ pub fn boot() -> Result<(Setup, Disks), BootError> {
     let setup: Setup =
         serde_json::from_slice(&fs::read(SETUP_FILE).step("read the set-up")?).step("parse the set-up")?;
     for module in &setup.modules {
-        File::open(module)
-            .and_then(|file| Ok(system::finit_module(file, c"", 0)?))
-            .step(format_args!("load {module}"))?;
+        File::open(module).and_then(modules::load).step(format_args!("load {module}"))?;
     }
     let balloon = setup.balloon_modules.iter().flat_map(File::open).collect();
     let disks = Disks::mount(&setup)?;
@@ -60,6 +59,8 @@ pub fn boot() -> Result<(Setup, Disks), BootError> {
     fs::write("/proc/sys/vm/overcommit_memory", "1").step("allow overcommitting")?;
     // The defaults follow the RAM, and a small guest's would not cover a project.
     fs::write("/proc/sys/fs/inotify/max_user_watches", "524288").step("allow more watches")?;
+    // It would wake an idle guest twice a second.
+    fs::write("/proc/sys/vm/compaction_proactiveness", "0").ok();
     let open_files = Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, open_files).step("allow more open files")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(setup.user.umask));

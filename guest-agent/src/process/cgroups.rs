@@ -79,11 +79,17 @@ impl Cgroups {
     }
 }
 
-/// Kills every command and background job, and says whether all are gone.
-pub fn kill_all() -> bool {
-    let mut all = Cgroup { path: COMMANDS.into(), kills_before: 0, was_killed: false };
-    all.kill();
-    all.is_empty()
+fn of_all() -> Cgroup {
+    Cgroup { path: COMMANDS.into(), kills_before: 0, was_killed: false }
+}
+
+/// Whether every command and background job has ended.
+pub fn none_runs() -> bool {
+    of_all().is_empty()
+}
+
+pub fn kill_all() {
+    of_all().kill();
 }
 
 fn each_command() -> impl Iterator<Item = PathBuf> {

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{Ending, Environment, Finished, Program, Shortages};
 use vmtool_protocol::setup::WORKSPACE;
 
-pub use cgroups::{all_commands, kill_all};
+pub use cgroups::{all_commands, kill_all, none_runs};
 pub use output::Output;
 pub use terminal::Terminal;
 

@@ -3,24 +3,32 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use vmtool_protocol::guest::AgentClient;
+use vmtool_protocol::guest::{AgentClient, Pulse};
 use vmtool_protocol::session::Prompt;
 
 use crate::network::Network;
 use crate::vm::Vm;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// An idle guest needs a pulse only to trim its cache.
+const REST: Duration = Duration::from_secs(10);
 
 /// Returns when the VM has gone.
 pub async fn keep(vm: Weak<Vm>, network: Arc<Network>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let Some(agent) = vm.upgrade().map(|vm| vm.agent.clone()) else { return };
-        let Ok(listening) = agent.pulse(SystemTime::now(), network.prompts.has_user()).await else { return };
-        network
-            .ports
-            .newly_listening(listening)
-            .into_iter()
-            .for_each(|port| network.prompts.send(Prompt::Listening { port }));
+        let Some((agent, is_busy)) = vm.upgrade().map(|vm| (vm.agent.clone(), vm.is_busy.clone())) else { return };
+        let mut calls = is_busy.subscribe();
+        let Ok(Pulse { listening, is_idle }) = agent.pulse(SystemTime::now(), network.prompts.has_user()).await else {
+            return;
+        };
+        for port in network.ports.newly_listening(listening) {
+            network.prompts.send(Prompt::Listening { port });
+        }
+        // The guest's answer does not cover a call that was sent after the pulse.
+        if is_idle && calls.has_changed().is_ok_and(|has_begun| !has_begun) {
+            is_busy.send_replace(false);
+            tokio::time::timeout(REST, calls.wait_for(|is_busy| *is_busy)).await.ok();
+        }
     }
 }

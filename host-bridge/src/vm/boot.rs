@@ -83,8 +83,10 @@ impl Vm {
             Ok(None) => return Err(BootError::Stopped(process.end().await + cure.as_deref().unwrap_or_default())),
             Err(_) => return Err(BootError::Hung(process.end().await + cure.as_deref().unwrap_or_default())),
         };
+        let is_busy = tokio::sync::watch::Sender::new(true);
         Ok(Self {
-            coherence: Coherence::start(control, agent.clone()),
+            coherence: Coherence::start(control, agent.clone(), is_busy.subscribe()),
+            is_busy,
             visible_in_place: plan.visible_in_place(),
             places: plan.places(),
             tracked: plan.tracked.into(),

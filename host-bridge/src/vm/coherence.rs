@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::client::Client;
@@ -20,6 +20,8 @@ use vmtool_vmm::control::{Command, Report};
 use crate::text;
 
 const INTERVAL: Duration = Duration::from_millis(100);
+/// While nothing runs in the guest, changes are taken only so that none pile up.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Comparing files costs time, so between calls it happens less often, and takes at most a tenth of a core.
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 const POLL_REST_FACTOR: u32 = 10;
@@ -36,10 +38,11 @@ pub struct Coherence {
 }
 
 impl Coherence {
-    pub fn start(control: UnixStream, agent: Arc<Client>) -> Self {
+    pub fn start(control: UnixStream, agent: Arc<Client>, is_busy: watch::Receiver<bool>) -> Self {
         let (requests, waiting) = mpsc::unbounded_channel();
         let changed_tool = Arc::<Mutex<_>>::default();
-        let mut courier = Courier { control: BufReader::new(control), agent, changed_tool: changed_tool.clone() };
+        let mut courier =
+            Courier { control: BufReader::new(control), agent, is_busy, changed_tool: changed_tool.clone() };
         tokio::spawn(async move {
             courier.run(waiting).await.ok();
             // A guest that can no longer be kept up to date must not go on. This ends the VMM.
@@ -63,6 +66,7 @@ impl Coherence {
 
 struct Courier {
     control: BufReader<UnixStream>,
+    is_busy: watch::Receiver<bool>,
     agent: Arc<Client>,
     changed_tool: Arc<Mutex<Option<String>>>,
 }
@@ -71,7 +75,12 @@ impl Courier {
     async fn run(&mut self, mut requests: mpsc::UnboundedReceiver<Request>) -> io::Result<()> {
         let (mut next_tick, mut next_poll) = (Instant::now(), Instant::now());
         loop {
-            match tokio::time::timeout_at(next_tick, requests.recv()).await {
+            let is_idle = !*self.is_busy.borrow_and_update();
+            let request = tokio::select! { biased;
+            request = tokio::time::timeout_at(next_tick, requests.recv()) => request,
+            Ok(()) = self.is_busy.changed(), if is_idle => { next_tick = next_tick.min(Instant::now() + INTERVAL); continue }
+            };
+            match request {
                 Ok(None) => return Ok(()),
                 Ok(Some((command, reply))) => drop(reply.send(self.carry_out(command).await?)),
                 Err(_) => {
@@ -82,7 +91,7 @@ impl Courier {
                         next_poll = start + POLL_INTERVAL.max(start.elapsed() * POLL_REST_FACTOR);
                     }
                     self.deliver(report).await?;
-                    next_tick = Instant::now() + INTERVAL;
+                    next_tick = Instant::now() + if *self.is_busy.borrow() { INTERVAL } else { IDLE_INTERVAL };
                 }
             }
         }

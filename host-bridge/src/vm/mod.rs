@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 
 use jsonrpsee::core::ClientError;
 use tokio::net::UnixStream;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::guest::{AgentClient, Call, Environment};
@@ -66,6 +66,8 @@ pub struct Vm {
     pub tracked: Mutex<Option<Tracked>>,
     /// The host files of which the guest has a copy, with their size and time then.
     pub copied: Mutex<HashMap<PathBuf, (u64, SystemTime)>>,
+    /// Set by each call, and cleared once nothing runs in the guest, which is then woken less often.
+    pub is_busy: watch::Sender<bool>,
     /// Host folders, each with a guest path.
     places: Vec<(PathBuf, PathBuf)>,
     coherence: Coherence,
@@ -138,6 +140,7 @@ impl Vm {
         cancel: &CancellationToken,
         request: impl Future<Output = Result<T, ClientError>>,
     ) -> Result<T, VmError> {
+        self.is_busy.send_replace(true);
         let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
         let overdue = async {
             let is_cancelled = tokio::time::timeout(limit, cancel.cancelled()).await.is_ok();
@@ -175,11 +178,11 @@ impl Vm {
         VmError::Unresponsive
     }
 
-    /// Lets the guest write out its mapped files and its kept disk and power off, and ends it if it does not.
+    /// Ends the VM, once the guest has written out its mapped files and its kept disk or has taken too long.
     pub async fn shut_down(&self) {
-        let powered_off = async { tokio::join!(self.agent.shut_down(), self.process.ended()) };
-        tokio::time::timeout(if self.is_kept { KEPT_SHUTDOWN_GRACE } else { SHUTDOWN_GRACE }, powered_off).await.ok();
-        self.process.end().await;
-        self.egress.end().await;
+        tokio::time::timeout(if self.is_kept { KEPT_SHUTDOWN_GRACE } else { SHUTDOWN_GRACE }, self.agent.shut_down())
+            .await
+            .ok();
+        tokio::join!(self.process.end(), self.egress.end());
     }
 }

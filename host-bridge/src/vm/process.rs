@@ -62,8 +62,9 @@ impl VmmProcess {
         self.stop.is_cancelled() || self.epitaph.borrow().is_some()
     }
 
-    /// Waits for the process to end by itself.
-    pub async fn ended(&self) -> String {
+    /// Returns how it ended, and its last words.
+    pub async fn end(&self) -> String {
+        self.stop.cancel();
         self.epitaph
             .clone()
             .wait_for(Option::is_some)
@@ -71,11 +72,6 @@ impl VmmProcess {
             .ok()
             .and_then(|epitaph| epitaph.clone())
             .unwrap_or_default()
-    }
-
-    pub async fn end(&self) -> String {
-        self.stop.cancel();
-        self.ended().await
     }
 }
 

@@ -83,5 +83,5 @@ impl Qemu {
 }
 
 /// Everything that the emulator has, as the user's compilers may expect it, but for what only makes it slower:
-/// five-level paging, and string instructions that it runs a byte at a time.
-const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off";
+/// five-level paging, string instructions that it runs a byte at a time, and guards on memory.
+const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off,smap=off,smep=off,mpx=off,pku=off";

@@ -4,12 +4,13 @@
 use std::time::{Duration, Instant};
 
 /// - A panic resets at once by a triple fault, which ends the VM on both machines.
-/// - There is no PCI bus or keyboard controller to probe.
+/// - There is no PCI bus or keyboard controller to probe, and no device needs the 64 MiB of bounce buffers.
 /// - The guest has one user and nothing to hide from it, so it needs no defences against itself.
+/// - Nothing reads the pressure figures, which each switch of task would update.
 /// - Both machines give a steady time-stamp counter, which a busy host must not make the kernel distrust.
 pub const COMMON: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off i8042.nokbd i8042.noaux 8250.nr_uarts=1 \
-    mitigations=off init_on_alloc=0 apparmor=0 selinux=0 audit=0 cryptomgr.notests nowatchdog \
-    tsc=reliable no_timer_check rcupdate.rcu_expedited=1";
+    swiotlb=noforce mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off rodata=off \
+    lsm=landlock audit=0 cryptomgr.notests nowatchdog psi=0 tsc=reliable no_timer_check rcupdate.rcu_expedited=1";
 
 /// Under emulation the guest reads the host's counter. Left to measure its rate against emulated timers, the kernel
 /// sometimes fails and hangs, so we tell it.
