@@ -39,6 +39,6 @@ pub async fn forward(port: u16, stream: u32) -> io::Result<()> {
     let mut server = TcpStream::connect(&places[..]).await?;
     server.set_nodelay(true)?;
     let mut host = connect_to_host(stream)?;
-    tokio::spawn(async move { vmtool_protocol::splice::both_ways(&mut host, &mut server).await });
+    tokio::spawn(async move { vmtool_protocol::socket::both_ways(&mut host, &mut server).await });
     Ok(())
 }

@@ -26,7 +26,7 @@ use crate::own_folders::OwnFolders;
 use crate::process::{self, Output, Pipes, Processes, Terminal, lock};
 use crate::refresh::Shares;
 use crate::tools::{self, BashOutput, Context};
-use crate::{boot, clock, copy_in, list_ahead, ports, probe};
+use crate::{clock, copy_in, list_ahead, ports, probe};
 
 pub struct Service {
     setup: Setup,

@@ -39,9 +39,7 @@ pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
         // SAFETY: the pointer and length describe `address`, which outlives the call.
         check(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length_of(&address)) })
     })?;
-    let socket = std::os::unix::net::UnixStream::from(socket);
-    socket.set_nonblocking(true)?;
-    UnixStream::from_std(socket)
+    vmtool_protocol::socket::into_tokio(socket.into())
 }
 
 fn with_signal_blocked<T>(signal: i32, work: impl FnOnce() -> T) -> T {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 use base64::Engine;
 use serde_json::{Value, json};
@@ -12,6 +12,7 @@ use vmtool_protocol::tool::{self, Content, ToolCall};
 use crate::client::Connection;
 use crate::host_tools;
 use crate::settings::find_workspace;
+use crate::sync::lock;
 
 /// vmtool could not do what was asked. The text names the cause and the cure.
 #[derive(Debug, thiserror::Error)]
@@ -52,7 +53,7 @@ impl Session {
         command.arg("serve").arg("--workspace").arg(workspace).args(options);
         let notices = Arc::<Mutex<Vec<String>>>::default();
         let kept = notices.clone();
-        let keep = move |notice: &str| kept.lock().unwrap_or_else(PoisonError::into_inner).push(notice.to_owned());
+        let keep = move |notice: &str| lock(&kept).push(notice.to_owned());
         let session = Self { connection: Connection::start(command, Arc::new(keep)).map_err(Error)?, notices };
         session.request("info", json!({})).map(|_| session)
     }
@@ -81,7 +82,7 @@ impl Session {
 
     /// What the user should have been told since the last time, such as that the VM was restarted.
     pub fn take_notices(&self) -> Vec<String> {
-        std::mem::take(&mut self.notices.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.notices))
     }
 
     /// Shuts the VM down, and waits until it has gone.

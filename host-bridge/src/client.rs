@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use vmtool_protocol::frame::{FrameError, MAX_FRAME};
 use vmtool_protocol::shape;
 
+use crate::prompts::Notify;
+use crate::sync::lock;
 use crate::text;
-use crate::vm::Notify;
 
 const MAX_LAST_WORDS: usize = 4096;
 /// For the children of a dead process, which may keep its standard error open.
@@ -35,10 +36,6 @@ struct State {
     /// Why the process has gone, once it has.
     end: Option<String>,
     last_words: Vec<u8>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Connection {

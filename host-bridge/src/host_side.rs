@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Serialize;
 use serde_json::Value;
@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::settings::Settings;
 use crate::text;
 use crate::user::canonical_so_far;
+use crate::user::expand_home;
 
 const MAX_FILE: u64 = 1 << 20;
 const MAX_NAMES: usize = 10;
@@ -84,9 +85,7 @@ pub fn warnings_for_client(settings: &Settings) -> Vec<String> {
 }
 
 fn is_ours(source: &str, base: &Path, settings: &Settings) -> bool {
-    let path: PathBuf =
-        source.strip_prefix("~/").map_or_else(|| base.join(source), |rest| settings.user.home.join(rest));
-    let real = canonical_so_far(&path);
+    let real = canonical_so_far(&base.join(expand_home(source, &settings.user.home)));
     let has_our_entry = real.ancestors().take(3).any(|folder| folder.join("src/vmtool.ts").is_file());
     has_our_entry || source.rsplit(['/', ':']).take(2).any(|part| matches!(part, "vmtool" | "vmtool.ts"))
 }

@@ -3,7 +3,7 @@
 //! A disk's lock goes with its descriptor, which the VMM and QEMU hold. So it lasts exactly as long as anyone can write.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
@@ -13,7 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::config::DiskName;
 use crate::image::Image;
 use crate::settings::Settings;
-use crate::user::{User, make_private_folder};
+use crate::stored;
+use crate::stored::make_private_folder;
+use crate::user::User;
 use crate::vm::disk::{self, DiskError};
 
 /// It covers the folders that the guest's agent has on the disk, too.
@@ -104,9 +106,7 @@ impl Store {
     /// Runs `work` while no disk is being made or deleted.
     fn locked<T>(&self, name: &DiskName, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, KeptError> {
         let run = || {
-            make_private_folder(&self.0)?;
-            let lock = File::open(&self.0)?;
-            lock.lock()?;
+            let _lock = stored::lock_folder(&self.0)?;
             fs::remove_dir_all(self.0.join(PARTIAL)).ok();
             work(&self.folder(name))
         };
@@ -218,10 +218,6 @@ impl Store {
     }
 }
 
-/// Whole or not at all, even if the power fails.
 fn write_manifest(folder: &Path, manifest: &Manifest) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&serde_json::to_vec_pretty(manifest)?)?;
-    file.as_file().sync_all()?;
-    file.persist(folder.join(MANIFEST)).map(drop).map_err(|failure| failure.error)
+    stored::replace(&folder.join(MANIFEST), serde_json::to_vec_pretty(manifest)?)
 }

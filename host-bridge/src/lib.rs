@@ -36,6 +36,8 @@ mod remote;
 mod serve;
 mod session;
 mod settings;
+mod stored;
+mod sync;
 mod terminal;
 mod text;
 mod transfer;

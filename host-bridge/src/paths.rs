@@ -6,9 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-
-/// Where the guest sees the workspace.
-pub const GUEST_WORKSPACE: &str = "/workspace";
+use vmtool_protocol::setup::WORKSPACE;
 
 /// A text that names no path. The URL messages start with Node's words, which is what Pi's own tools report.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -37,7 +35,7 @@ impl PathMap {
     /// example the one behind a symlink.
     pub fn new(host_workspace: Vec<PathBuf>, guest_home: PathBuf) -> Self {
         // The guest's name counts as a spelling, so that it keeps its meaning when the host workspace is `/`.
-        let spellings = host_workspace.iter().map(PathBuf::as_path).chain([Path::new(GUEST_WORKSPACE)]);
+        let spellings = host_workspace.iter().map(PathBuf::as_path).chain([Path::new(WORKSPACE)]);
         let mut map = Self { spellings: Vec::new(), guest_home: guest_home.to_string_lossy().into_owned() };
         spellings.filter(|spelling| spelling.is_absolute()).for_each(|spelling| map.add_spelling(spelling));
         map
@@ -61,7 +59,7 @@ impl PathMap {
         } else if let Some(rest) = path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
             format!("{}{rest}", self.guest_home)
         } else {
-            format!("{GUEST_WORKSPACE}/{path}")
+            format!("{WORKSPACE}/{path}")
         };
         Ok(format!("/{}", fold(&guest_path).join("/")))
     }
@@ -72,7 +70,7 @@ impl PathMap {
         let comparable: Vec<String> = components.iter().copied().map(with_plain_spaces).collect();
         let longest = self.spellings.iter().filter(|spelling| comparable.starts_with(spelling)).map(Vec::len).max();
         match longest.and_then(|length| components.get(length..)) {
-            Some(rest) => format!("{GUEST_WORKSPACE}/{}", rest.join("/")),
+            Some(rest) => format!("{WORKSPACE}/{}", rest.join("/")),
             None => absolute.to_owned(),
         }
     }

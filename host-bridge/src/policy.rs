@@ -2,9 +2,9 @@
 //! guard are what hold it in.
 
 use regex::Regex;
+use vmtool_protocol::setup::WORKSPACE;
 
 use crate::config::PolicyConfig;
-use crate::paths::GUEST_WORKSPACE;
 use crate::text;
 
 #[derive(Clone)]
@@ -42,7 +42,7 @@ impl Policy {
     /// `path` is the guest's. Within the workspace it is also tried as relative to that.
     pub fn check_path(&self, tool: &str, path: &str) -> Result<(), Blocked> {
         self.check_tool(tool)?;
-        let relative = path.strip_prefix(GUEST_WORKSPACE).and_then(|rest| rest.strip_prefix('/'));
+        let relative = path.strip_prefix(WORKSPACE).and_then(|rest| rest.strip_prefix('/'));
         first_match("deny-paths", &self.deny_paths, &[path, relative.unwrap_or(path)])
     }
 

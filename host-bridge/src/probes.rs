@@ -14,7 +14,7 @@ use vmtool_protocol::guest::{AgentClient, Environment, PROBE_GREETING, Probe};
 
 use crate::env::CANARY;
 use crate::settings::Settings;
-use crate::user::make_private_folder;
+use crate::stored::make_private_folder;
 use crate::vm::{Vm, VmError, new_call};
 
 /// Names a probe whose canary is to be put within reach, to show that the probe can fail.
@@ -43,7 +43,7 @@ pub enum ProbeError {
 fn random_text() -> io::Result<String> {
     let mut bytes = [0; 16];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+    Ok(crate::text::hex(bytes))
 }
 
 /// `filter` makes a command's environment from the host's.

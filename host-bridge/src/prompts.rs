@@ -1,9 +1,12 @@
-//! The way to the user of an interactive client, if the session has one.
+//! The ways to the user: notices, and prompts if the session has an interactive client.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::mpsc;
 use vmtool_protocol::session::Prompt;
+
+/// Receives sentences for the user.
+pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
 #[derive(Default)]
 pub struct Prompts(OnceLock<mpsc::UnboundedSender<Prompt>>);

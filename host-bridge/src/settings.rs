@@ -7,11 +7,13 @@ use std::process::Command;
 use crate::config::{Backend, Config, DiskName, GuardConfig, Mount, NetworkConfig, Size, UndoConfig};
 use crate::env::EnvPolicy;
 use crate::image::ImageName;
-use crate::paths::{GUEST_WORKSPACE, PathMap};
+use crate::paths::PathMap;
 use crate::policy::Policy;
 use crate::remote::Near;
 use crate::user::{User, canonical_so_far};
 use crate::{helper, host_tools};
+
+use vmtool_protocol::setup::WORKSPACE;
 
 const MAX_DEFAULT_MEMORY_MIB: u64 = 4096;
 const DEFAULT_DISK: Size = Size::from_mib(32 << 10);
@@ -188,7 +190,7 @@ impl Settings {
         let is_taken = self.mounts.iter().filter(|other| other.guest == mount.guest).count() > 1;
         if is_taken
             || RESERVED_GUEST_PATHS.into_iter().any(is_reserved)
-            || guest == Path::new(GUEST_WORKSPACE)
+            || guest == Path::new(WORKSPACE)
             || guest == self.workspace
         {
             return Err(format!("the guest path {} is taken; choose another", guest.display()));
@@ -199,8 +201,7 @@ impl Settings {
             .iter()
             .filter(|other| *other != mount)
             .filter_map(|other| Some((other.guest.as_deref()?, &other.host)));
-        let outer_shares =
-            outer_shares.chain([Path::new(GUEST_WORKSPACE), &self.workspace].map(|at| (at, &self.workspace)));
+        let outer_shares = outer_shares.chain([Path::new(WORKSPACE), &self.workspace].map(|at| (at, &self.workspace)));
         let point = outer_shares.filter_map(|(at, host)| Some((at, host.join(guest.strip_prefix(at).ok()?)))).max();
         match point {
             Some((_, point)) if !mount.host.is_dir() || !point.is_dir() => Err(format!(

@@ -1,7 +1,7 @@
 //! The user who runs vmtool: their environment, and their folders by the XDG rules.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::DirBuilderExt;
+
 use std::path::{Path, PathBuf};
 
 use rustix::process;
@@ -61,10 +61,10 @@ impl User {
     }
 
     pub fn pi_folder(&self) -> PathBuf {
-        let named = self.env.get("PI_CODING_AGENT_DIR").and_then(|path| match Path::new(path).strip_prefix("~") {
-            Ok(rest) => Some(self.home.join(rest)),
-            Err(_) => std::path::absolute(path).ok(),
-        });
+        let named = self
+            .env
+            .get("PI_CODING_AGENT_DIR")
+            .and_then(|path| std::path::absolute(expand_home(path, &self.home)).ok());
         named.unwrap_or_else(|| self.home.join(".pi/agent"))
     }
 
@@ -118,9 +118,10 @@ impl User {
     }
 }
 
-/// Makes a folder, and any missing above it, that only the user can enter.
-pub fn make_private_folder(folder: &Path) -> std::io::Result<()> {
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
+/// With `home` in place of a leading `~`.
+pub fn expand_home(path: impl AsRef<Path>, home: &Path) -> PathBuf {
+    let path = path.as_ref();
+    path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home.components().chain(rest.components()).collect())
 }
 
 /// Resolves the symlinks in as much of `path` as exists.

@@ -10,5 +10,5 @@ pub mod server;
 pub mod session;
 pub mod setup;
 pub mod shape;
-pub mod splice;
+pub mod socket;
 pub mod tool;

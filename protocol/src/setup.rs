@@ -20,7 +20,7 @@ pub const SCRATCH_DISK: &str = "scratch";
 pub const KEPT_DISK: &str = "kept";
 /// That of the disk that holds an image.
 pub const IMAGE_DISK: &str = "image";
-/// Where commands start.
+/// Where the guest has the workspace, and where commands start.
 pub const WORKSPACE: &str = "/workspace";
 /// The guest allows one process for so much memory: twice what a small one takes, so that a fork bomb meets this
 /// limit first.

@@ -4,6 +4,7 @@
 mod audit;
 mod boundary;
 mod conformance;
+mod cost;
 mod environment;
 mod exec;
 mod freshness;

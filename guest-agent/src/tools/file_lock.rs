@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Condvar, Mutex, PoisonError};
 
@@ -34,8 +34,7 @@ impl LockedFile {
     }
 
     fn lock(options: &mut OpenOptions, path: &Path) -> io::Result<Self> {
-        // Without O_NONBLOCK, a FIFO would hold this thread until someone opened its other end.
-        let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+        let file = super::open_without_waiting(options, path)?;
         let metadata = file.metadata()?;
         let id = (metadata.dev(), metadata.ino());
         let locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);

@@ -18,7 +18,10 @@ mod utf8;
 mod walk;
 mod write;
 
-use std::path::PathBuf;
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::tool::{EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
@@ -51,6 +54,11 @@ impl Context {
             .and_then(|()| tool(self, args))
             .unwrap_or_else(|failure| ToolResult::error(failure.to_string()))
     }
+}
+
+/// Without `O_NONBLOCK`, a FIFO would hold this thread until someone opened its other end.
+fn open_without_waiting(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
 /// Shows a range of a file's lines, or returns an image unscaled.

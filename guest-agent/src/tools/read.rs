@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -95,9 +95,9 @@ impl<'a> Source<'a> {
 
 fn open_any_spelling(path: &Path) -> Result<File, Failure> {
     reject_nul_in_path(path)?;
-    // Without O_NONBLOCK, a FIFO would hold this thread until someone opened its other end.
+
     let open = |path: &Path| {
-        File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).map_err(|error| {
+        super::open_without_waiting(File::options().read(true), path).map_err(|error| {
             Failure::of_path_call(&error, if is_access_error(&error) { "access" } else { "open" }, path)
         })
     };

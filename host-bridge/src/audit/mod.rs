@@ -7,15 +7,17 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Instant, SystemTime};
 
 use serde_json::Value;
 
 use crate::env::Redactor;
-use crate::user::{User, make_private_folder};
-use crate::vm::Notify;
+use crate::prompts::Notify;
+use crate::stored::make_private_folder;
+use crate::sync::lock;
+use crate::user::User;
 pub use reading::{logs_of, time_of_call};
 use record::{Event, Record, Refusal, VERSION};
 
@@ -64,7 +66,7 @@ impl AuditLog {
     }
 
     pub fn write(&self, event: Event) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         if let Err(error) = self.append(&mut state, event)
             && !std::mem::replace(&mut state.has_failed, true)
         {

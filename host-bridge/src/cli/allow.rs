@@ -7,7 +7,7 @@ use vmtool_egress::rules::Rule;
 use vmtool_protocol::session::{AllowHost, Scope};
 
 use super::{Exit, print};
-use crate::serve::control::{self, Attached};
+use crate::serve::attached::{self, Attached};
 use crate::serve::registry::Registry;
 use crate::user::User;
 
@@ -41,7 +41,7 @@ pub async fn run(Arguments { host, session, always }: Arguments, user: User) -> 
 
 async fn session_here(registry: &Registry) -> Result<String, Box<dyn Error>> {
     let here = std::env::current_dir()?;
-    let mut sessions = control::describe_all(registry).await;
+    let mut sessions = attached::describe_all(registry).await;
     sessions.retain(|info| here.starts_with(Path::new(&info.host_workspace)));
     let ids: Vec<_> = sessions.into_iter().map(|info| info.id).collect();
     match &ids[..] {

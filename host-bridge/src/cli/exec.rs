@@ -11,7 +11,7 @@ use vmtool_protocol::guest::{Ending, Program};
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, OWN_FAILURE, TIMED_OUT, tell, throw_away_session};
 use crate::remote::{Link, Task};
-use crate::serve::control::{Attached, ControlError};
+use crate::serve::attached::{Attached, ControlError};
 use crate::serve::registry::Registry;
 use crate::session::{Command, Outcome, Stdio};
 use crate::user::User;

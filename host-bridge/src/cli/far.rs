@@ -10,6 +10,7 @@ use super::{Exit, block_on, conclude, exec, print, tool};
 use crate::remote::{self, Orders, Task};
 use crate::transfer::{self, Direction};
 use crate::user::User;
+use crate::user::expand_home;
 
 pub fn run() -> Exit {
     let user = User::current()?;
@@ -21,7 +22,7 @@ pub fn run() -> Exit {
 }
 
 async fn carry_out(Orders { workspace, flags, near }: Orders, task: Task, user: User) -> Exit {
-    let workspace = user.home.join(workspace.strip_prefix("~").unwrap_or(&workspace));
+    let workspace = user.home.join(expand_home(workspace, &user.home));
     provide(&workspace, &task)?;
     let options = Options::from_near_side(workspace, flags, near)?;
     match task {

@@ -2,16 +2,16 @@
 
 use std::error::Error;
 use std::ffi::OsString;
-use std::io::Write;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::{fs, io};
 
 use super::Exit;
 use super::options::Options;
 use crate::settings::Settings;
+use crate::stored;
 use crate::user::User;
 
 /// The extension's files, by their paths within it.
@@ -66,21 +66,13 @@ fn unpack(user: &User) -> Result<PathBuf, Box<dyn Error>> {
         .iter()
         .map(|(name, text)| (*name, text.as_bytes()))
         .chain([("vmtool-path", binary.as_os_str().as_bytes())]);
-    let written = files.try_for_each(|(name, content)| replace(&folder.join(name), content));
+    let written = files.try_for_each(|(name, content)| match folder.join(name) {
+        file if fs::read(&file).is_ok_and(|present| present == content) => Ok(()),
+        // Another Pi may be loading it.
+        file => stored::replace(&file, content),
+    });
     written.map_err(|error| {
         format!("cannot unpack the extension to {}: {error}; make it writable, or set XDG_DATA_HOME", folder.display())
     })?;
     Ok(folder)
-}
-
-/// Atomically, as another Pi may be loading the file.
-fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
-    if fs::read(file).is_ok_and(|present| present == content) {
-        return Ok(());
-    }
-    let folder = file.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    fs::create_dir_all(folder)?;
-    let mut new = tempfile::NamedTempFile::new_in(folder)?;
-    new.write_all(content)?;
-    new.persist(file).map(drop).map_err(|failure| failure.error)
 }

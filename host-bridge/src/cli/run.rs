@@ -12,7 +12,8 @@ use vmtool_protocol::guest::{Ending, Program, TerminalEvent};
 
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, exec, tell};
-use crate::serve::control::{self, Attached};
+use crate::serve::attached::Attached;
+use crate::serve::control;
 use crate::serve::registry::Registry;
 use crate::session::{Command, Outcome, Session, Stdio, TerminalLink};
 use crate::terminal::{self, RawMode};

@@ -12,7 +12,7 @@ use vmtool_protocol::{frame, shape};
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, OWN_FAILURE, TIMED_OUT, print, throw_away_session};
 use crate::remote::{Link, Remote, Task};
-use crate::serve::control::Attached;
+use crate::serve::attached::Attached;
 use crate::serve::registry::Registry;
 use crate::user::User;
 
@@ -68,7 +68,7 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
 
 pub async fn in_new_vm(tool: ToolCall, options: Options, user: User) -> Result<ToolResult, Box<dyn Error>> {
     let session = throw_away_session(options, user)?;
-    let result = session.call_tool(tool, None, &CancellationToken::new()).await;
+    let result = session.call_tool(tool, &CancellationToken::new()).await;
     session.end().await;
     Ok(result?)
 }

@@ -12,7 +12,8 @@ use crate::remote::{Link, Task};
 use crate::text;
 use crate::transfer::{self, Direction, Entry, Manner, Outcome, Place, Report};
 use crate::user::User;
-use crate::vm::into_tokio;
+
+use vmtool_protocol::socket::into_tokio;
 
 const EXIT_CODES: &str =
     "The exit code is 1 if a conflict or a rule has left something out, and 125 for vmtool's own failure.";

@@ -6,7 +6,7 @@ use super::workspace::Workspace;
 use super::{Exit, agrees, print, tell};
 use crate::journal::Moment;
 use crate::journal::undo::{Consent, Undoing, undo};
-use crate::serve::control::Attached;
+use crate::serve::attached::Attached;
 use crate::serve::registry::Registry;
 use crate::text;
 use crate::user::User;

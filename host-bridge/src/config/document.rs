@@ -14,6 +14,7 @@ use super::state::{parse_guest_dirs, parse_image, parse_projects};
 use super::undo::parse_undo;
 use super::{Backend, Config, EnvConfig, EnvMode, Mount, parse_cpus, parse_disk, parse_memory, parse_timeout};
 use crate::env::is_valid_name;
+use crate::user::expand_home;
 
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
@@ -181,11 +182,9 @@ impl<'a> Entry<'a> {
     }
 
     pub fn expand(&self, path: &Path, home: &Path) -> Result<PathBuf, Mistake> {
-        match path.strip_prefix("~") {
-            Ok(rest) => Ok(home.components().chain(rest.components()).collect()),
-            Err(_) if path.is_absolute() => Ok(path.to_owned()),
-            Err(_) => Err(self.mistake(format!("a path in `{}` must be in quotes and start with / or ~/", self.key))),
-        }
+        let expanded = Some(expand_home(path, home)).filter(|path| path.is_absolute());
+        expanded
+            .ok_or_else(|| self.mistake(format!("a path in `{}` must be in quotes and start with / or ~/", self.key)))
     }
 
     fn name_pattern(&self) -> Result<String, Mistake> {

@@ -19,7 +19,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-pub use approval::digest;
 pub use mount::Mount;
 pub use network::{NetworkConfig, Publication, SecretConfig, Source, parse_secret_flag};
 pub use project::ProjectFile;

@@ -7,6 +7,7 @@ use ring::digest::{Algorithm, Context, SHA256, SHA512};
 use serde::{Deserialize, Serialize};
 
 use super::malformed;
+use crate::text::hex;
 
 /// Such as `sha256:` and 64 hexadecimal digits, so it is safe in a file's name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,7 +16,7 @@ pub struct Digest(String);
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
-        Self(format!("sha256:{}", hex(ring::digest::digest(&SHA256, bytes))))
+        Self(format!("sha256:{}", crate::stored::digest(bytes)))
     }
 
     pub fn hex(&self) -> &str {
@@ -47,10 +48,6 @@ impl fmt::Display for Digest {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.0)
     }
-}
-
-fn hex(digest: ring::digest::Digest) -> String {
-    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub struct Checked<'d, R> {

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
 use super::{Image, Progress};
-use crate::user::{User, make_private_folder};
+use crate::stored;
+use crate::user::User;
 
 /// The folder's name is the version of all that it holds.
 const FOLDER: &str = "images/1";
@@ -49,13 +50,12 @@ impl Store {
 
     /// Held for moments only, so that no disk is swept away between its making and its record's.
     fn lock(&self) -> io::Result<File> {
-        let folder = make_private_folder(&self.0).and_then(|()| File::open(&self.0)).map_err(|error| {
+        stored::lock_folder(&self.0).map_err(|error| {
             io::Error::other(format!(
                 "cannot use {}: {error}; make it writable, or set XDG_CACHE_HOME",
                 self.0.display()
             ))
-        })?;
-        folder.lock().map(|()| folder)
+        })
     }
 
     fn files(&self, kind: &str) -> impl Iterator<Item = PathBuf> {

@@ -7,9 +7,8 @@ pub mod summary;
 pub mod undo;
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
+use std::fs::{self};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use vmtool_share_fs::journal::{FileChange, Journal, JournalError, Limits, Step};
 
 use crate::audit;
-use crate::config::digest;
-use crate::user::{User, make_private_folder};
+use crate::stored;
+use crate::stored::make_private_folder;
+use crate::user::User;
 
 const VERSION: u32 = 1;
 const DESCRIPTION: &str = "journal.json";
@@ -77,7 +77,7 @@ pub enum Moment {
 
 impl Store {
     pub fn of(user: &User, workspace: &Path) -> Self {
-        let folder = user.state().join("journal").join(digest(workspace.as_os_str().as_bytes()));
+        let folder = user.state().join("journal").join(stored::name_for(workspace));
         Self { folder, logs: audit::folder(user), workspace: workspace.to_owned() }
     }
 
@@ -90,24 +90,11 @@ impl Store {
     }
 
     fn describe(&self) -> io::Result<Option<Description>> {
-        let stored: serde_json::Value = match fs::read(self.folder.join(DESCRIPTION)) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                return Ok(None);
-            }
-            bytes => serde_json::from_slice(&bytes?)?,
-        };
-        if stored["version"] != VERSION {
-            return Err(io::Error::other(format!(
-                "it is version {}, and this vmtool reads {VERSION}",
-                stored["version"]
-            )));
-        }
-        Ok(Some(serde_json::from_value(stored)?))
+        stored::read(&self.folder.join(DESCRIPTION), VERSION)
     }
 
     fn update(&self, change: impl FnOnce(&mut Description)) -> io::Result<()> {
-        let lock = File::open(&self.folder)?;
-        lock.lock()?;
+        let _lock = stored::lock_folder(&self.folder)?;
         let old = self.describe()?;
         let mut new =
             Description { version: VERSION, workspace: self.workspace.clone(), ..old.clone().unwrap_or_default() };
@@ -115,9 +102,7 @@ impl Store {
         if old.as_ref() == Some(&new) {
             return Ok(());
         }
-        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        writeln!(file, "{}", serde_json::to_string_pretty(&new)?)?;
-        file.persist(self.folder.join(DESCRIPTION)).map(drop).map_err(|failure| failure.error)
+        stored::replace(&self.folder.join(DESCRIPTION), serde_json::to_string_pretty(&new)? + "\n")
     }
 
     /// Makes it ready for a VM that can write `roots`.

@@ -1,5 +1,6 @@
 //! A call's changes in one line for people, and as a list for programs.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Serialize;
@@ -20,6 +21,9 @@ const FOLDERS_RUN_LATER: [&str; 9] =
     [".github", ".circleci", ".buildkite", ".ci", ".devcontainer", ".vscode", ".idea", ".cargo", ".husky"];
 /// Packages are full of such files, and all of their code runs anyway.
 const INSTALLED: [&str; 3] = ["node_modules", "site-packages", ".git"];
+
+/// What tools fill by themselves. A line only counts their files, which would crowd out those that matter.
+const GENERATED: [&str; 6] = ["node_modules", "target", "__pycache__", ".venv", ".pytest_cache", ".next"];
 
 /// Programs read this: fields may only be added.
 #[derive(Serialize)]
@@ -74,13 +78,25 @@ fn some_names(store: &Store, changes: &[&FileChange]) -> String {
     names.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
 }
 
-/// Such as `created a, b; deleted c`.
+/// Such as `created a, b, 9 files in target; deleted c`.
 pub fn line(store: &Store, changes: &[FileChange]) -> String {
     let (of_git, others): (Vec<_>, Vec<_>) =
         without_mere_folders(changes).into_iter().partition(|change| is_gits(&change.path));
+    let generated_folder = |change: &FileChange| {
+        let shown = store.show(&change.path);
+        shown.rsplit_once('/')?.0.split('/').find_map(|folder| GENERATED.into_iter().find(|name| *name == folder))
+    };
     let part = |word: &str| {
-        let alike: Vec<_> = others.iter().copied().filter(|change| word_for(&change.fate) == word).collect();
-        (!alike.is_empty()).then(|| format!("{word} {}", some_names(store, &alike)))
+        let mut by_folder = BTreeMap::<_, Vec<_>>::new();
+        for change in others.iter().filter(|change| word_for(&change.fate) == word) {
+            by_folder.entry(generated_folder(change)).or_default().push(*change);
+        }
+        let describe = |(folder, alike): (Option<&str>, Vec<&FileChange>)| match folder {
+            Some(folder) => format!("{} in {folder}", text::count(alike.len(), "file")),
+            None => some_names(store, &alike),
+        };
+        let groups: Vec<_> = by_folder.into_iter().map(describe).collect();
+        (!groups.is_empty()).then(|| format!("{word} {}", groups.join(", ")))
     };
     let git = (!of_git.is_empty()).then(|| format!("{} in .git", text::count(of_git.len(), "change")));
     let parts: Vec<_> = ["created", "changed", "renamed", "deleted"].into_iter().filter_map(part).chain(git).collect();

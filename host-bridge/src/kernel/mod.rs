@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::settings::Settings;
+use crate::stored;
 use modules::{Module, Modules};
 
 /// A cached kernel of another format is made again.
@@ -86,8 +87,7 @@ impl Kernel {
         }
         let cache = cache_of(settings);
         let in_cache = |error| KernelError::Cache(cache.clone(), error);
-        let lock = fs::create_dir_all(&cache).and_then(|()| File::open(&cache)).map_err(in_cache)?;
-        lock.lock().map_err(in_cache)?;
+        let _lock = stored::lock_folder(&cache).map_err(in_cache)?;
         if let Some(kernel) = cached() {
             return Ok(kernel);
         }

@@ -6,7 +6,7 @@ use std::error::Error;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rmcp::model::{
@@ -21,7 +21,8 @@ use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
 
 use crate::client::Connection;
 use crate::policy::Policy;
-use crate::vm::Notify;
+use crate::prompts::Notify;
+use crate::sync::lock;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const RESTART_NOTE: &str =
@@ -46,7 +47,7 @@ pub async fn serve(serve_options: Vec<OsString>, policy: &Policy, notify: Notify
         running => drop(running?.waiting().await?),
     }
     // The calls that it failed have told of any trouble.
-    server.connection.lock().unwrap_or_else(PoisonError::into_inner).close().ok();
+    lock(&server.connection).close().ok();
     Ok(())
 }
 
@@ -59,7 +60,7 @@ fn connect(options: &[OsString], notify: &Notify) -> Result<Arc<Connection>, Str
 impl Server {
     /// Also says whether it had to be replaced.
     fn live_connection(&self) -> Result<(Arc<Connection>, bool), String> {
-        let mut connection = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut connection = lock(&self.connection);
         let has_ended = connection.has_ended();
         if has_ended {
             *connection = connect(&self.serve_options, &self.notify)?;

@@ -12,7 +12,8 @@ use vmtool_protocol::session::{Prompt, Scope};
 use super::gate::Verdict;
 use super::refusal::{Cause, Refusal};
 use super::upstream_proxy::{self, Route};
-use super::{Network, dial, lock};
+use super::{Network, dial};
+use crate::sync::lock;
 
 /// About when the guest's kernel gives up on a connection anyway.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(120);

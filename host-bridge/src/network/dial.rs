@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use vmtool_egress::rules::{Host, Target};
 
-use super::lock;
+use crate::sync::lock;
 
 /// Long enough that a look-up and the connections after it cost one question.
 const CACHE_TIME: Duration = Duration::from_secs(10);

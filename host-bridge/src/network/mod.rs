@@ -12,7 +12,7 @@ mod trust;
 mod upstream_proxy;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use vmtool_egress::rules::{Policy, Rule};
 use vmtool_protocol::guest::Environment;
@@ -22,9 +22,10 @@ pub use process::Egress;
 
 use crate::audit::AuditLog;
 use crate::audit::record::Event;
+use crate::prompts::Notify;
 use crate::prompts::Prompts;
 use crate::settings::Settings;
-use crate::vm::Notify;
+use crate::sync::lock;
 use gate::Gate;
 use ports::Ports;
 use refusal::{Cause, Refusal};
@@ -82,10 +83,6 @@ pub struct Use<'n> {
     number: u64,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Network {
     pub fn new(
         settings: Arc<Settings>,
@@ -139,8 +136,7 @@ impl Network {
             return Err(NetworkError::CannotNarrow(rule));
         }
         lock(&self.gate).settle(&rule, scope);
-        let scope_name = serde_json::json!(scope).as_str().unwrap_or_default().to_owned();
-        self.audit.write(Event::HostDecision { host: rule.to_string(), scope: scope_name });
+        self.audit.write(Event::HostDecision { host: rule.to_string(), scope: crate::text::name_of(scope) });
         if scope == Scope::Project {
             remembered::add(&self.settings.user, &self.settings.workspace, &rule)?;
         }

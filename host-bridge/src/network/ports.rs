@@ -12,8 +12,8 @@ use tokio::task::JoinSet;
 use vmtool_protocol::guest::AgentClient;
 use vmtool_protocol::session::Published;
 
-use super::lock;
 use crate::config::Publication;
+use crate::sync::lock;
 use crate::vm::Vm;
 
 /// Further ones wait in the listeners' queues.
@@ -110,6 +110,6 @@ async fn forward(client: TcpStream, vm: Arc<Vm>, guest_port: u16) -> io::Result<
     drop(vm);
     agent.forward(guest_port, stream).await.map_err(io::Error::other)?;
     client.set_nodelay(true)?;
-    vmtool_protocol::splice::both_ways(client, server).await;
+    vmtool_protocol::socket::both_ways(client, server).await;
     Ok(())
 }

@@ -1,15 +1,13 @@
 //! The hosts that the user has allowed for good in one project: a small file in our state folder.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vmtool_egress::rules::Rule;
 
-use crate::config::digest;
-use crate::user::{User, make_private_folder};
+use crate::stored;
+use crate::user::User;
 
 const VERSION: u32 = 1;
 
@@ -28,7 +26,7 @@ struct Stored {
 pub struct RememberedError(PathBuf, io::Error);
 
 pub fn file(user: &User, workspace: &Path) -> PathBuf {
-    user.state().join(format!("allowed-hosts/{}.json", digest(workspace.as_os_str().as_bytes())))
+    user.state().join(format!("allowed-hosts/{}.json", stored::name_for(workspace)))
 }
 
 pub fn load(user: &User, workspace: &Path) -> Result<Vec<Rule>, RememberedError> {
@@ -37,16 +35,7 @@ pub fn load(user: &User, workspace: &Path) -> Result<Vec<Rule>, RememberedError>
 }
 
 fn read(file: &Path) -> io::Result<Vec<Rule>> {
-    let stored: serde_json::Value = match fs::read(file) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-            return Ok(Vec::new());
-        }
-        bytes => serde_json::from_slice(&bytes?)?,
-    };
-    if stored["version"] != VERSION {
-        return Err(io::Error::other(format!("it is version {}, and this vmtool reads {VERSION}", stored["version"])));
-    }
-    Ok(serde_json::from_value::<Stored>(stored)?.allow_hosts)
+    Ok(stored::read(file, VERSION)?.map(|Stored { allow_hosts, .. }| allow_hosts).unwrap_or_default())
 }
 
 pub fn add(user: &User, workspace: &Path, rule: &Rule) -> Result<(), RememberedError> {
@@ -54,19 +43,12 @@ pub fn add(user: &User, workspace: &Path, rule: &Rule) -> Result<(), RememberedE
     let add = || {
         let folder = file.parent().ok_or(io::ErrorKind::InvalidInput)?;
         // Another session of the project may be adding one too.
-        let lock = make_private_folder(folder).and_then(|()| File::open(folder))?;
-        lock.lock()?;
+        let _lock = stored::lock_folder(folder)?;
         let mut allow_hosts = read(&file)?;
         allow_hosts.retain(|other| other != rule);
         allow_hosts.push(rule.clone());
-        let mut new = tempfile::NamedTempFile::new_in(folder)?;
-        writeln!(
-            new,
-            "{}",
-            serde_json::to_string_pretty(&Stored { version: VERSION, workspace: workspace.into(), allow_hosts })?
-        )?;
-        new.as_file().sync_all()?;
-        new.persist(&file).map(drop).map_err(|failure| failure.error)
+        let new = Stored { version: VERSION, workspace: workspace.into(), allow_hosts };
+        stored::replace(&file, serde_json::to_string_pretty(&new)? + "\n")
     };
     add().map_err(|error| RememberedError(file.clone(), error))
 }
@@ -79,9 +61,9 @@ mod tests {
     fn version_1_opens_and_a_later_one_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let stored = r#"{"version": 1, "workspace": "/w", "allowHosts": ["a.test:443", "GET *.b.test/v1/"]}"#;
-        fs::write(&file, stored).unwrap();
+        std::fs::write(&file, stored).unwrap();
         assert_eq!(read(file.path()).unwrap(), ["a.test:443", "GET *.b.test/v1/"].map(|rule| rule.parse().unwrap()));
-        fs::write(&file, stored.replacen('1', "2", 1)).unwrap();
+        std::fs::write(&file, stored.replacen('1', "2", 1)).unwrap();
         assert!(read(file.path()).unwrap_err().to_string().contains("it is version 2"));
     }
 }

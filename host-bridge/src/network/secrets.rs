@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 
 use vmtool_egress::control::Secret;
@@ -11,6 +11,7 @@ use vmtool_protocol::guest::Environment;
 use crate::config::{SecretConfig, Source};
 use crate::host_tools;
 use crate::settings::Settings;
+use crate::user::expand_home;
 
 /// A shorter one would turn up in replies by chance, and be replaced there.
 const SHORTEST: usize = 8;
@@ -89,7 +90,7 @@ fn from_file(file: &Path, settings: &Settings) -> Result<String, String> {
 fn from_command(words: &[String], settings: &Settings) -> Result<String, String> {
     let (name, arguments) = words.split_first().ok_or("its `command` is empty; name a program")?;
     let controlled = settings.guest_controlled();
-    let path = Path::new(name).strip_prefix("~").map_or(PathBuf::from(name), |rest| settings.user.home.join(rest));
+    let path = expand_home(name, &settings.user.home);
     let program = match path.is_absolute() {
         true => Some(path).filter(|path| host_tools::is_beyond_reach(path, &controlled)),
         false => settings.find_program(name),

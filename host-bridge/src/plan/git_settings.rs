@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::helper;
 use crate::settings::Settings;
+use crate::user::expand_home;
 
 #[derive(Default)]
 pub struct GitSettings {
@@ -49,6 +50,6 @@ impl GitSettings {
     /// Every value of a key that names a path.
     pub fn paths(&self, wanted: &str, home: &Path) -> impl Iterator<Item = PathBuf> {
         let values = self.entries.iter().filter(move |(key, value)| key == wanted && !value.is_empty());
-        values.map(|(_, path)| path.strip_prefix("~/").map_or_else(|| path.into(), |rest| home.join(rest)))
+        values.map(|(_, path)| expand_home(path, home))
     }
 }

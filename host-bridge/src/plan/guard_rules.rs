@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use vmtool_protocol::setup::WORKSPACE;
 use vmtool_share_fs::Rules;
 
 use super::git_settings::GitSettings;
-use crate::paths::GUEST_WORKSPACE;
 use crate::settings::Settings;
 use crate::user::canonical_so_far;
 
@@ -59,6 +59,6 @@ pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rul
         host_files,
         hooks_paths,
         home: user.home.clone(),
-        guest_workspace: Some(GUEST_WORKSPACE.into()),
+        guest_workspace: Some(WORKSPACE.into()),
     }
 }

@@ -7,8 +7,8 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use vmtool_protocol::setup::{Mount, OwnFolder};
 
-use crate::config::digest;
 use crate::settings::Settings;
+use crate::stored;
 
 #[derive(Debug, thiserror::Error)]
 pub enum GuestDirError {
@@ -39,7 +39,7 @@ pub fn make_mount_points(settings: &Settings) -> Result<(), GuestDirError> {
 
 pub(super) fn for_guest(settings: &Settings, mounts: &[Mount]) -> Vec<OwnFolder> {
     let describe = |folder: &PathBuf| OwnFolder {
-        name: format!("own-{}", digest(settings.workspace.join(folder).as_os_str().as_encoded_bytes())),
+        name: format!("own-{}", stored::name_for(&settings.workspace.join(folder))),
         places: mounts
             .iter()
             .filter(|mount| mount.share == 0)

@@ -20,11 +20,11 @@ pub use tracked::Tracked;
 use crate::config::Source;
 use crate::host_tools::{self, HostTools};
 use crate::kernel::Kernel;
-use crate::paths::GUEST_WORKSPACE;
 use crate::settings::Settings;
 use crate::user::canonical_so_far;
 use git_layout::Layout;
 use git_settings::GitSettings;
+use vmtool_protocol::setup::WORKSPACE;
 
 pub struct Plan {
     pub tools: HostTools,
@@ -65,8 +65,8 @@ impl Plan {
         plan.share(whole(workspace, !settings.read_only), at_host_path);
         if plan.share_repository(settings) {
             // Git works from the real path of its folder, and would look for the repository above /workspace.
-            plan.links.push((GUEST_WORKSPACE.to_owned(), text(workspace)));
-        } else if workspace != Path::new(GUEST_WORKSPACE) {
+            plan.links.push((WORKSPACE.to_owned(), text(workspace)));
+        } else if workspace != Path::new(WORKSPACE) {
             plan.place_workspace(settings);
         }
         for mount in &settings.mounts {
@@ -83,13 +83,13 @@ impl Plan {
 
     fn place_workspace(&mut self, settings: &Settings) {
         // A host path below /workspace cannot be mounted there too: that would make folders in the project.
-        if settings.workspace.starts_with(GUEST_WORKSPACE) {
+        if settings.workspace.starts_with(WORKSPACE) {
             self.mounts.retain(|mount| mount.share != 0);
         }
         self.mounts.push(setup::Mount {
             share: 0,
             file: None,
-            at: GUEST_WORKSPACE.to_owned(),
+            at: WORKSPACE.to_owned(),
             writable: !settings.read_only,
         });
     }
@@ -123,7 +123,7 @@ impl Plan {
                 .any(|mount| folder.starts_with(&mount.host) && mount.guest.as_ref() == Some(&mount.host))
         };
         let layout = git_layout::detect(workspace, &canonical_so_far(&settings.user.home));
-        if layout != Layout::SelfContained && workspace.starts_with(GUEST_WORKSPACE) {
+        if layout != Layout::SelfContained && workspace.starts_with(WORKSPACE) {
             self.notices.push(format!("git will not work in the VM: the repository lies outside {}, under the path that the VM uses for the workspace; start in the repository's top folder", workspace.display()));
             return false;
         }
@@ -230,13 +230,13 @@ impl Plan {
         let is_at_host_path =
             self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace);
         let files =
-            user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(GUEST_WORKSPACE));
+            user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(WORKSPACE));
         Setup {
             modules: kernel.modules(settings).unwrap_or_default(),
             balloon_modules: kernel.balloon_modules.clone(),
             user: settings.user.for_guest(),
             as_root: settings.as_root,
-            host_workspace: if is_at_host_path { text(&settings.workspace) } else { GUEST_WORKSPACE.to_owned() },
+            host_workspace: if is_at_host_path { text(&settings.workspace) } else { WORKSPACE.to_owned() },
             mounts: self.mounts.clone(),
             links: self.links.clone(),
             files: files.map(|(path, content)| (text(&path), Bytes(content))).collect(),

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
+use vmtool_protocol::socket::into_tokio;
 
 use super::frames::{self, Frame, GREETING, VERSION};
 use super::{Orders, Task};
-use crate::vm::into_tokio;
 
 /// For a task whose streams have closed to shut its VM down, or remove its partial file.
 const LAST_STEPS: Duration = Duration::from_secs(3);

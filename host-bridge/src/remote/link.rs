@@ -12,6 +12,7 @@ use tokio::task::JoinHandle;
 
 use super::frames::{self, Frame, GREETING, VERSION, WINDOW};
 use super::{Remote, Task};
+use crate::user::expand_home;
 use crate::{helper, host_tools, text};
 
 /// Long enough to type a password.
@@ -157,10 +158,8 @@ impl Link {
 
 /// Not one that a VM, or a download, could have put there.
 fn find(program: &str, Remote { settings, .. }: &Remote) -> Result<PathBuf, LinkError> {
-    let named = || match program.strip_prefix("~/") {
-        Some(rest) => Some(settings.user.home.join(rest)),
-        None => std::path::absolute(program).ok().filter(|_| program.contains('/')),
-    };
+    let named =
+        || std::path::absolute(expand_home(program, &settings.user.home)).ok().filter(|_| program.contains('/'));
     let is_safe = |path: &PathBuf| host_tools::is_beyond_reach(path, &settings.guest_controlled());
     settings
         .find_program(program)

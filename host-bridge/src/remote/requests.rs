@@ -15,9 +15,9 @@ use vmtool_protocol::session::{Exec, Expose, PROVIDE, Provide};
 use vmtool_protocol::shape;
 
 use super::{Link, Remote, Task};
+use crate::prompts::Notify;
 use crate::session::exposed::{self, Exposed};
 use crate::settings::Settings;
-use crate::vm::Notify;
 
 /// Earns a parse error. It stands in for a line that we cannot read, and so cannot clear of secrets.
 const UNREADABLE: &str = "?";

@@ -1,7 +1,7 @@
 //! The calls in flight on one connection, so that they can be cancelled.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use jsonrpsee::core::RpcResult;
 use serde_json::Value;
@@ -10,6 +10,7 @@ use vmtool_protocol::server::{failure, request_id};
 use vmtool_protocol::session::AllowHost;
 
 use crate::session::{Session, SessionError};
+use crate::sync::lock;
 use crate::text;
 
 pub struct Calls {
@@ -29,7 +30,7 @@ impl Calls {
         &self,
         work: impl FnOnce(CancellationToken) -> F,
     ) -> RpcResult<T> {
-        let running = || self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        let running = || lock(&self.running);
         let (id, cancel) = (request_id(), self.connection.child_token());
         running().insert(id.clone(), cancel.clone());
         let result = work(cancel).await;
@@ -42,6 +43,6 @@ impl Calls {
     }
 
     pub fn cancel(&self, id: &Value) {
-        self.running.lock().unwrap_or_else(PoisonError::into_inner).get(id).inspect(|cancel| cancel.cancel());
+        lock(&self.running).get(id).inspect(|cancel| cancel.cancel());
     }
 }

@@ -58,7 +58,7 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
             let tool = ToolCall::parse(name, params.parse::<Option<Value>>()?.unwrap_or_else(|| json!({})))
                 .map_err(invalid)?;
             let session = &calls.session;
-            calls.serve(|cancel| async move { session.call_tool(tool, None, &cancel).await }).await
+            calls.serve(|cancel| async move { session.call_tool(tool, &cancel).await }).await
         })?;
     }
     module.register_async_method("exec", move |params, calls, _| {

@@ -1,5 +1,6 @@
 //! `vmtool serve`: one session as JSON-RPC on standard input and output, for as long as that input is open.
 
+pub mod attached;
 mod calls;
 pub mod control;
 mod history;

@@ -1,15 +1,16 @@
 //! The folder of live sessions' sockets, which only their user can enter.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use crate::helper;
+use crate::stored::make_private_folder;
 use crate::user::User;
 
 /// A socket this young may belong to a session that is about to listen on it.
@@ -37,7 +38,7 @@ impl Registry {
     pub fn open(user: &User) -> Result<Self, RegistryError> {
         let path = user.runtime();
         let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            make_private_folder(&path)?;
             let folder = File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(&path)?;
             let stat = folder.metadata()?;
             if stat.uid() != rustix::process::geteuid().as_raw() {

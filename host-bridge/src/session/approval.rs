@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use vmtool_protocol::setup::WORKSPACE;
 use vmtool_vmm::control::Command as FileServer;
 
 use super::{Session, SessionError};
 use crate::audit::record::Event;
-use crate::paths::GUEST_WORKSPACE;
 
 impl Session {
     /// Opens guarded paths, each until the end of the first call that changes it.
@@ -27,7 +27,7 @@ impl Session {
         if given.is_empty() || path.iter().any(|part| part == "..") {
             return Err(SessionError::BadApproval(given));
         }
-        let relative = path.strip_prefix(workspace).or_else(|_| path.strip_prefix(GUEST_WORKSPACE));
+        let relative = path.strip_prefix(workspace).or_else(|_| path.strip_prefix(WORKSPACE));
         Ok(workspace.join(relative.unwrap_or(path)).components().collect())
     }
 }

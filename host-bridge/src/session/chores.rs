@@ -8,9 +8,9 @@ use vmtool_protocol::session::Prompt;
 use vmtool_share_fs::journal::Limits;
 
 use crate::journal::{HistoryError, Store, summary};
+use crate::prompts::Notify;
 use crate::prompts::Prompts;
 use crate::text;
-use crate::vm::Notify;
 
 /// Trimming reads every step. So within the limit of size it is done only this often, for age and for other sessions' steps.
 const TRIM_INTERVAL: Duration = Duration::from_secs(600);

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 use std::{fs, io};
 
@@ -12,9 +12,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, CopiedFile};
 use vmtool_protocol::session::Provide;
+use vmtool_protocol::setup::WORKSPACE;
 
-use crate::paths::GUEST_WORKSPACE;
 use crate::settings::Settings;
+use crate::sync::lock;
 use crate::user::canonical_so_far;
 use crate::vm::{Vm, new_call};
 
@@ -40,14 +41,11 @@ pub struct Original {
 
 impl Exposed {
     pub fn add(&self, paths: impl IntoIterator<Item = PathBuf>) {
-        self.paths
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .extend(paths.into_iter().filter(|path| is_plain(path)));
+        lock(&self.paths).extend(paths.into_iter().filter(|path| is_plain(path)));
     }
 
     pub fn provide(&self, Provide { path, executable: is_executable, is_first, data }: Provide) {
-        let (path, mut provided) = (PathBuf::from(path), self.provided.lock().unwrap_or_else(PoisonError::into_inner));
+        let (path, mut provided) = (PathBuf::from(path), lock(&self.provided));
         let earlier = provided.remove(&path).filter(|_| !is_first).and_then(|file| file.content);
         let mut content = earlier.map(Arc::unwrap_or_clone).unwrap_or_default();
         content.extend(data.0);
@@ -57,7 +55,7 @@ impl Exposed {
 
     /// Those that `text` mentions, and that a guest may have a copy of.
     pub fn mentioned(&self, settings: &Settings, text: &str) -> Vec<PathBuf> {
-        let paths = self.paths.lock().unwrap_or_else(PoisonError::into_inner);
+        let paths = lock(&self.paths);
         paths
             .iter()
             .filter(|path| is_mentioned(path, &settings.user.home, text) && may_copy(settings, path))
@@ -76,7 +74,7 @@ impl Exposed {
         let is_shared = |path: &Path| vm.visible_in_place.iter().any(|shared| path.starts_with(shared));
         let mentioned = self.mentioned(settings, text).into_iter().filter(|path| !is_shared(path));
         let mut copies: Vec<_> = mentioned.map(|path| (files_at(&path), path.display().to_string())).collect();
-        let provided: Vec<_> = self.provided.lock().unwrap_or_else(PoisonError::into_inner).values().cloned().collect();
+        let provided: Vec<_> = lock(&self.provided).values().cloned().collect();
         // A copy must not land in a share.
         let is_free = |file: &Original| is_plain(&file.path) && !vm.has_share_at(&file.path);
         copies.push((Ok(provided.into_iter().filter(is_free).collect()), "a file from the user's machine".to_owned()));
@@ -107,7 +105,7 @@ fn may_copy(settings: &Settings, path: &Path) -> bool {
     let Ok(real) = path.canonicalize() else { return false };
     let is_too_wide = canonical_so_far(&settings.user.home).starts_with(&real);
     !(path.starts_with(&settings.workspace)
-        || path.starts_with(GUEST_WORKSPACE)
+        || path.starts_with(WORKSPACE)
         || is_too_wide
         || settings.leads_through_guest_link(path)
         || real.starts_with(&settings.workspace))

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use vmtool_protocol::session::Info;
+use vmtool_protocol::setup::WORKSPACE;
 use vmtool_vmm::control::Command as FileServer;
 
 use super::{Session, SessionError};
 use crate::host_side;
-use crate::paths::GUEST_WORKSPACE;
 use crate::vm::{Vm, machine};
 
 impl Session {
@@ -22,19 +22,14 @@ impl Session {
         if let Some(vm) = vm
             && let Ok(report) = vm.ask_file_server(FileServer::TakeChanges { poll: false }).await
         {
-            degraded.extend(
-                report
-                    .degraded
-                    .iter()
-                    .filter_map(|reason| Some(serde_json::to_value(reason).ok()?.as_str()?.to_owned())),
-            );
+            degraded.extend(report.degraded.iter().map(crate::text::name_of));
         }
         Info {
             id: self.id.clone(),
             pid: std::process::id(),
             machine: machine::choose(&self.settings).as_ref().map_or("none", machine::name).to_owned(),
             host_workspace: self.settings.workspace.to_string_lossy().into_owned(),
-            guest_workspace: GUEST_WORKSPACE.to_owned(),
+            guest_workspace: WORKSPACE.to_owned(),
             shell: vm.map(|vm| vm.shell.clone()),
             degraded,
             allowed_hosts: self.network.allowed_hosts(),

@@ -4,7 +4,7 @@
 //! with none running, to the one that ended last.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use vmtool_share_fs::journal::{Owner, Trouble};
 use vmtool_vmm::control::Command as FileServer;
@@ -12,6 +12,7 @@ use vmtool_vmm::control::Command as FileServer;
 use super::Session;
 use super::chores::Chore;
 use crate::journal::Store;
+use crate::sync::lock;
 use crate::text;
 use crate::vm::{Vm, VmError};
 
@@ -47,7 +48,7 @@ impl Drop for Turn<'_> {
 
 impl Journalling {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn tell_model(&self, note: String) {

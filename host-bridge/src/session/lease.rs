@@ -86,7 +86,7 @@ impl Session {
         let report = vm.ask_file_server(FileServer::EndCall).await.unwrap_or_default();
         let denials = self.refusals().collect(report.denials, refusals_before, audience);
         for denial in &denials {
-            entry.add_denial(&refusals::name_of(denial.rule), Some(&denial.path), denial.detail.as_deref());
+            entry.add_denial(&crate::text::name_of(denial.rule), Some(&denial.path), denial.detail.as_deref());
         }
         if audience != Audience::Search {
             notes.extend(refusals::notes(&denials, &self.settings.workspace));

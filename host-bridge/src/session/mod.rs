@@ -14,7 +14,7 @@ pub mod refusals;
 mod terminal_link;
 mod tools;
 
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 use tokio::sync::Mutex;
 use vmtool_protocol::guest::Environment;
@@ -28,17 +28,19 @@ use crate::audit::{AuditLog, Entry};
 use crate::env::Redactor;
 use crate::journal::Store;
 use crate::network::{Network, NetworkError};
-use crate::paths::GUEST_WORKSPACE;
 use crate::plan::guest_dirs::{self, GuestDirError};
 use crate::policy::Blocked;
 use crate::probes::{self, Finding, ProbeError};
+use crate::prompts::Notify;
 use crate::prompts::Prompts;
 use crate::settings::Settings;
-use crate::vm::{BootError, Notify, Vm, VmError};
+use crate::sync::lock;
+use crate::vm::{BootError, Vm, VmError};
 use chores::Chores;
 use exposed::Exposed;
 use journalling::Journalling;
 use refusals::{Audience, Refusals};
+use vmtool_protocol::setup::WORKSPACE;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const WHAT_A_RESTART_LOSES: &str = "Background jobs and files outside the workspace are gone; the workspace is intact.";
@@ -215,7 +217,7 @@ impl Session {
     }
 
     fn refusals(&self) -> MutexGuard<'_, Refusals> {
-        self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.refusals)
     }
 
     /// A command's environment: `given`, or else our own, filtered and made to fit the guest. `explicit` is not filtered.
@@ -234,7 +236,7 @@ impl Session {
         }
         let name = if *as_root { "root".to_owned() } else { user.name() };
         kept.extend(
-            [("HOME", &*user.home.to_string_lossy()), ("USER", &name), ("LOGNAME", &name), ("PWD", GUEST_WORKSPACE)]
+            [("HOME", &*user.home.to_string_lossy()), ("USER", &name), ("LOGNAME", &name), ("PWD", WORKSPACE)]
                 .map(|(name, value)| (name.to_owned(), value.to_owned())),
         );
         kept.entry("PATH".to_owned()).or_insert_with(|| DEFAULT_PATH.to_owned());

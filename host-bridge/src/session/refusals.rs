@@ -63,10 +63,6 @@ impl Refusals {
     }
 }
 
-pub fn name_of(rule: Rule) -> String {
-    serde_json::to_value(rule).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
-}
-
 /// One note for each rule.
 pub fn notes(denials: &[Denial], workspace: &Path) -> Vec<String> {
     let mut by_rule = BTreeMap::<_, Vec<_>>::new();
@@ -86,7 +82,7 @@ pub fn notes(denials: &[Denial], workspace: &Path) -> Vec<String> {
             Some(cure) => format!("The user can {once}{cure} under [guard] in vmtool's config"),
             None => "Only the user can do that, on the host".to_owned(),
         };
-        format!("[vmtool: rule {} refused {}: {why}. {cure}.]", name_of(rule), paths.join(", "))
+        format!("[vmtool: rule {} refused {}: {why}. {cure}.]", text::name_of(rule), paths.join(", "))
     };
     by_rule.into_iter().map(note).collect()
 }

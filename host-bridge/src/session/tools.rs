@@ -11,16 +11,10 @@ use crate::audit::Entry;
 use crate::vm::new_call;
 
 impl Session {
-    /// `env` is the environment to filter for bash, instead of our own.
-    pub async fn call_tool(
-        &self,
-        tool: ToolCall,
-        env: Option<&Environment>,
-        cancel: &CancellationToken,
-    ) -> Result<ToolResult, SessionError> {
-        let redactor = self.redactor(env.as_slice());
+    pub async fn call_tool(&self, tool: ToolCall, cancel: &CancellationToken) -> Result<ToolResult, SessionError> {
+        let redactor = self.redactor(&[]);
         let mut entry = self.audit.begin(tool.name(), serde_json::json!(tool)["args"].take(), redactor);
-        let result = self.carry_out(tool, env, cancel, &mut entry).await?;
+        let result = self.carry_out(tool, cancel, &mut entry).await?;
         (entry.exit_code, entry.result_bytes) = (result.exit_code, result.size() as u64);
         if entry.outcome != "blocked" {
             entry.outcome = match &result {
@@ -36,7 +30,7 @@ impl Session {
     async fn carry_out(
         &self,
         mut tool: ToolCall,
-        env: Option<&Environment>,
+
         cancel: &CancellationToken,
         entry: &mut Entry<'_>,
     ) -> Result<ToolResult, SessionError> {
@@ -74,7 +68,7 @@ impl Session {
         let request = async {
             let result = match tool {
                 ToolCall::Bash(args) => {
-                    return agent.bash(call, self.environment(&lease.vm, env, Environment::new()), args).await;
+                    return agent.bash(call, self.environment(&lease.vm, None, Environment::new()), args).await;
                 }
                 ToolCall::Read(args) => agent.read(call, target, args).await,
                 ToolCall::Write(args) => agent.write(call, target, args).await,

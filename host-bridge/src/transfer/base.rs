@@ -1,15 +1,14 @@
 //! What both sides had after the last transfer. Users keep these, so a change of form takes a new version.
 
-use std::io::{self, Write};
+use std::io::{self};
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use super::FarFolder;
 use super::entry::Listing;
-use crate::config::digest;
 use crate::settings::Settings;
-use crate::user::make_private_folder;
+use crate::stored;
 
 const VERSION: u64 = 1;
 
@@ -22,7 +21,7 @@ pub struct Base {
 impl Base {
     pub fn load(settings: &Settings, far: &FarFolder) -> io::Result<Self> {
         let key = json!([settings.workspace, far.path, far.identity]).to_string();
-        let file = settings.user.state().join("transfers").join(digest(key.as_bytes())).with_extension("json");
+        let file = settings.user.state().join("transfers").join(stored::digest(key.as_bytes())).with_extension("json");
         let unusable = |why: String| io::Error::other(format!("cannot use {}: {why}", file.display()));
         let damaged = |error: serde_json::Error| {
             unusable(format!("{error}; remove it, and files that differ count as conflicts"))
@@ -51,15 +50,7 @@ impl Base {
     /// If this is missed, the next transfer finds the files equal and catches up.
     pub fn save(mut self) -> io::Result<()> {
         self.heading["entries"] = json!(self.entries);
-        let write = || {
-            let folder = self.file.parent().ok_or(io::ErrorKind::InvalidInput)?;
-            make_private_folder(folder)?;
-            let mut new = tempfile::NamedTempFile::new_in(folder)?;
-            new.write_all(self.heading.to_string().as_bytes())?;
-            new.as_file().sync_all()?;
-            new.persist(&self.file).map(drop).map_err(|failure| failure.error)
-        };
-        write().map_err(|error| {
+        stored::replace(&self.file, self.heading.to_string()).map_err(|error| {
             io::Error::other(format!("cannot write {}: {error}; make room there", self.file.display()))
         })
     }

@@ -16,7 +16,7 @@ use super::ignored::{Ignored, PARTIAL};
 use crate::audit::AuditLog;
 use crate::journal::{Store, summary};
 use crate::plan::Plan;
-use crate::session::{self, refusals};
+use crate::session::{self};
 use crate::settings::Settings;
 use crate::text;
 
@@ -67,7 +67,7 @@ impl<'s> Side<'s> {
         let Settings { user, workspace, env, .. } = self.settings;
         let log = AuditLog::new(user, &id, workspace.to_string_lossy().into_owned(), Arc::new(|_| {}));
         log.begin(label, serde_json::json!({}), env.redactor(&user.env, &[])).outcome = "ok";
-        let (changes, is_incomplete) = store.open(false).ok()?.changes_of(&call).ok()?;
+        let (changes, is_incomplete) = store.changes_of(&call).ok()?;
         let receipt = summary::receipt(&store, &changes, is_incomplete).filter(|_| !changes.is_empty());
         store.trim(self.settings.undo.limits()).ok();
         receipt.map(|(receipt, _)| receipt)
@@ -139,7 +139,7 @@ impl<'s> Side<'s> {
     pub fn explain(&mut self, error: &io::Error) -> String {
         let Some(denial) = self.folder.take_denials().pop() else { return error.to_string() };
         let detail = denial.detail.map(|detail| format!(" ({})", text::excerpt(&detail))).unwrap_or_default();
-        format!("rule {}{detail}", refusals::name_of(denial.rule))
+        format!("rule {}{detail}", text::name_of(denial.rule))
     }
 }
 
@@ -152,5 +152,5 @@ fn digest(mut file: File, place: &Place) -> io::Result<String> {
     while let count @ 1.. = file.read(&mut chunk)? {
         context.update(&chunk[..count]);
     }
-    Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(text::hex(context.finish()))
 }

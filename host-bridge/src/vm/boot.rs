@@ -10,6 +10,7 @@ use vmtool_protocol::guest::{AgentClient, Environment};
 use vmtool_protocol::setup::{
     CONTROL_PORT, IMAGE_DISK, KEPT_DISK, MOUNTS_TAG, ROOT_TAG, SCRATCH_DISK, Setup, replay_group,
 };
+use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::{client, frame};
 use vmtool_share_fs::ReplayGroups;
 use vmtool_vmm::control::{DiskSpec, FileSystem, Files, JournalSpec, Link, Machine, Spec, Writes};
@@ -17,13 +18,14 @@ use vmtool_vmm::passing;
 
 use super::coherence::Coherence;
 use super::process::VmmProcess;
-use super::{Vm, disk, initrd, into_tokio, machine, new_call};
+use super::{Vm, disk, initrd, machine, new_call};
 use crate::image::{Image, ImageError, Progress};
 use crate::journal::Store;
 use crate::kept::{self, KeptError, Root};
 use crate::kernel::{Kernel, KernelError};
 use crate::network::{Egress, Network};
 use crate::plan::Plan;
+use crate::prompts::Notify;
 use crate::settings::Settings;
 
 /// Far more than even emulation on a busy host needs.
@@ -48,9 +50,6 @@ pub enum BootError {
     #[error("the VM did not boot within {} seconds and was stopped {}", BOOT_DEADLINE.as_secs(), .0)]
     Hung(String),
 }
-
-/// Receives sentences for the user.
-pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
 impl Vm {
     pub async fn boot(settings: Arc<Settings>, network: Arc<Network>, notify: Notify) -> Result<Self, BootError> {

@@ -3,7 +3,7 @@
 //! One task does it all, so that changes once taken are always delivered, and in order.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -17,6 +17,7 @@ use vmtool_protocol::guest::{Action, AgentClient, Refresh};
 use vmtool_share_fs::{Change, ChangeKind, FileKind, ListAhead};
 use vmtool_vmm::control::{Command, Report};
 
+use crate::sync::lock;
 use crate::text;
 
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -117,7 +118,7 @@ impl Courier {
 
     async fn deliver(&mut self, mut report: Report) -> io::Result<Report> {
         if let Some(outdated) = &report.outdated_root {
-            *self.changed_tool.lock().unwrap_or_else(PoisonError::into_inner) = Some(text::one_line(&outdated.path));
+            *lock(&self.changed_tool) = Some(text::one_line(&outdated.path));
             // A running command would go on with some old files and some new. A mere addition can wait for the next call.
             if !outdated.is_addition {
                 return Err(io::ErrorKind::StaleNetworkFileHandle.into());

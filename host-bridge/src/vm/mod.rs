@@ -24,14 +24,15 @@ use vmtool_protocol::guest::{AgentClient, Call, Environment};
 use vmtool_protocol::setup::CONTROL_PORT;
 use vmtool_vmm::control::{Command, Report};
 
-pub use boot::{BootError, Notify};
+pub use boot::BootError;
 
 use crate::network::Egress;
-use crate::paths::GUEST_WORKSPACE;
 use crate::plan::Tracked;
 use crate::text;
 use coherence::Coherence;
 use process::VmmProcess;
+use vmtool_protocol::setup::WORKSPACE;
+use vmtool_protocol::socket::into_tokio;
 
 /// How long the agent gets to end a call that is cancelled or out of time, before the whole VM is ended instead.
 pub const GRACE: Duration = Duration::from_secs(20);
@@ -81,11 +82,6 @@ pub fn new_call() -> Call {
     Call { id: LAST_ID.fetch_add(1, Ordering::Relaxed), now: SystemTime::now() }
 }
 
-pub fn into_tokio(socket: std::os::unix::net::UnixStream) -> io::Result<UnixStream> {
-    socket.set_nonblocking(true)?;
-    UnixStream::from_std(socket)
-}
-
 impl Vm {
     pub fn is_alive(&self) -> bool {
         !self.process.is_ending() && self.agent.is_connected() && self.egress.is_alive()
@@ -106,7 +102,7 @@ impl Vm {
     /// Whether a guest path lies in the workspace or a mount.
     pub fn has_share_at(&self, path: &Path) -> bool {
         let places = self.places.iter().map(|(_, guest)| &**guest).filter(|guest| guest.parent().is_some());
-        places.chain([GUEST_WORKSPACE.as_ref()]).any(|guest| path.starts_with(guest))
+        places.chain([WORKSPACE.as_ref()]).any(|guest| path.starts_with(guest))
     }
 
     /// A stream that the agent can connect to, and its port.

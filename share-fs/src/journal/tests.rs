@@ -129,3 +129,20 @@ fn a_call_that_makes_records_without_end_is_cut_off_and_marked() {
     assert!(scene.path("steps/0000000002/records").metadata().unwrap().len() < 11_000);
     assert_eq!(scene.obstacles(), [Obstacle::Call(owner)]);
 }
+
+#[test]
+fn a_new_step_follows_those_of_other_writers_even_after_a_trim() {
+    let scene = Scene::new();
+    let (mut ours, mut theirs) = (scene.recorder(10_000), scene.recorder(10_000));
+    let next = |recorder: &mut Recorder| {
+        let number = recorder.step().unwrap().number;
+        recorder.end_step(true);
+        number
+    };
+    assert_eq!(
+        [next(&mut ours), next(&mut theirs), next(&mut ours), next(&mut theirs), next(&mut theirs)],
+        [2, 3, 4, 5, 6]
+    );
+    (1..=5).for_each(|number| fs::remove_dir_all(scene.path("steps").join(record::step_name(number))).unwrap());
+    assert_eq!(next(&mut ours), 7);
+}

@@ -5,7 +5,7 @@ mod stderr;
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
@@ -170,8 +170,7 @@ impl Search<'_> {
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    // Without O_NONBLOCK, a FIFO would hold this thread until someone opened its other end.
-    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+    super::open_without_waiting(File::options().read(true), path)
 }
 
 fn has_byte_order_mark(file: &File) -> bool {

@@ -10,7 +10,8 @@ use crate::config::{Backend, Config, Transport};
 use crate::host_side;
 use crate::remote::{Near, Orders, Remote};
 use crate::settings::Settings;
-use crate::user::{User, canonical_so_far, make_private_folder};
+use crate::stored::make_private_folder;
+use crate::user::{User, canonical_so_far};
 
 #[derive(Parser)]
 struct Flags {

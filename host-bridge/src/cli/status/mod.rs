@@ -21,7 +21,7 @@ use crate::kernel::Kernel;
 use crate::network::NetworkError;
 use crate::plan::Plan;
 use crate::probes::Finding;
-use crate::serve::control;
+use crate::serve::attached;
 use crate::serve::registry::Registry;
 use crate::session::Session;
 use crate::settings::{Settings, SettingsError};
@@ -151,7 +151,7 @@ pub async fn run(Arguments { json, check, options }: Arguments, user: User) -> E
     if check && status.can_run {
         probe(&settings, &mut status).await?;
     }
-    status.sessions = control::describe_all(&Registry::open(&settings.user)?).await;
+    status.sessions = attached::describe_all(&Registry::open(&settings.user)?).await;
     print(&if json { serde_json::to_string_pretty(&status)? } else { render(&status) })?;
     Ok((!status.can_run).into())
 }

@@ -1,10 +1,17 @@
-//! Joins two streams, as both ends of a published port do.
+//! What both the bridge and the agent do with sockets.
 
 use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
 
 const CHUNK: usize = 64 << 10;
 
-/// Returns when both directions have ended. One that fails does not cut the other short, which may hold a reply.
+/// Must be called within a runtime.
+pub fn into_tokio(socket: std::os::unix::net::UnixStream) -> io::Result<UnixStream> {
+    socket.set_nonblocking(true)?;
+    UnixStream::from_std(socket)
+}
+
+/// Joins two streams, and returns when both directions have ended. One that fails does not cut the other short, which may hold a reply.
 pub async fn both_ways(client: impl AsyncRead + AsyncWrite, server: impl AsyncRead + AsyncWrite) {
     let ((from_client, to_client), (from_server, to_server)) = (io::split(client), io::split(server));
     let request = async {
