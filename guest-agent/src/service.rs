@@ -212,7 +212,7 @@ impl AgentServer for Service {
         if has_no_call {
             lock(&self.idleness).trim_if_due();
         }
-        let is_idle = has_no_call && process::none_runs();
+        let is_idle = has_no_call && self.processes.none_runs();
         Ok(Pulse { listening: if wants_ports && !is_idle { ports::listening() } else { BTreeSet::new() }, is_idle })
     }
 
@@ -222,7 +222,7 @@ impl AgentServer for Service {
 
     async fn shut_down(&self) -> RpcResult<()> {
         // A process writes its mapped pages back as it exits. The host does not wait for ever.
-        while !process::none_runs() {
+        while !self.processes.none_runs() {
             process::kill_all();
             tokio::time::sleep(Duration::from_millis(2)).await;
         }

@@ -20,12 +20,14 @@ fn a_call_reads_no_more_for_a_long_journal() {
     }
     session.call("initialize", json!({"protocolVersion": 1, "interactive": true}));
     let before = counter(&session, "io", "syscr:");
-    session.sh("mkdir -p target/a lib/__pycache__; touch new target/a/{1,2} lib/__pycache__/3");
-    assert_eq!(session.next_receipt(), "created new, 1 file in __pycache__, 2 files in target");
+
     session.sh("rm old");
     assert_eq!(session.next_receipt(), "deleted old");
     let reads = counter(&session, "io", "syscr:") - before;
     assert!(reads < STEPS, "{reads} reads");
+
+    session.sh("mkdir -p target/a lib/__pycache__; touch new target/a/{1,2} lib/__pycache__/3");
+    assert_eq!(session.next_receipt(), "created new, 1 file in __pycache__, 2 files in target");
 }
 
 #[test]

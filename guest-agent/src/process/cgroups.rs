@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use vmtool_protocol::setup::MEMORY_PER_PROCESS;
@@ -11,8 +12,12 @@ use vmtool_protocol::setup::MEMORY_PER_PROCESS;
 const COMMANDS: &str = "/sys/fs/cgroup/commands";
 const RESERVED_MEMORY: u64 = 32 << 20;
 
+/// Its files stay open, as opening them takes a good part of a short command's time.
 pub struct Cgroup {
     path: PathBuf,
+    processes: File,
+    events: File,
+    memory_events: File,
     kills_before: u64,
     was_killed: bool,
 }
@@ -22,6 +27,8 @@ pub struct Cgroup {
 pub struct Cgroups {
     made: u64,
     process_limit: u64,
+    process_count: File,
+    events: File,
     /// Those killed for taking nearly all processes, by other means than their `Cgroup`.
     culled: HashSet<PathBuf>,
     has_unreported_cull: bool,
@@ -40,17 +47,25 @@ impl Cgroups {
         fs::write(commands.join("memory.max"), for_commands.to_string())?;
         let process_limit = for_commands / MEMORY_PER_PROCESS;
         fs::write(commands.join("pids.max"), process_limit.to_string())?;
-        Ok(Self { made: 0, process_limit, culled: HashSet::new(), has_unreported_cull: false, released: Vec::new() })
+        Ok(Self {
+            made: 0,
+            process_limit,
+            process_count: File::open(commands.join("pids.current"))?,
+            events: File::open(commands.join("cgroup.events"))?,
+            culled: HashSet::new(),
+            has_unreported_cull: false,
+            released: Vec::new(),
+        })
     }
 
     /// If processes are about to run out, kills the command that has most. A fork bomb would else hold them for ever.
     pub fn cull(&mut self) {
-        let count = |cgroup: &Path| fs::read_to_string(cgroup.join("pids.current")).ok()?.trim().parse::<u64>().ok();
-        if count(COMMANDS.as_ref()) < Some(self.process_limit / 10 * 9) {
+        if number_in(&self.process_count, "") < self.process_limit / 10 * 9 {
             return;
         }
+        let count = |cgroup: &Path| File::open(cgroup.join("pids.current")).map_or(0, |file| number_in(&file, ""));
         if let Some(greediest) = each_command().max_by_key(|cgroup| count(cgroup)) {
-            fs::write(greediest.join("cgroup.kill"), "1").ok();
+            kill(&greediest);
             self.has_unreported_cull |= self.culled.insert(greediest);
         }
     }
@@ -64,32 +79,50 @@ impl Cgroups {
             let cgroup = self.released.swap_remove(index);
             // Some kernels go on killing whatever enters a cgroup that was killed once.
             if !self.culled.remove(&cgroup.path) && !cgroup.was_killed {
-                return Ok(Cgroup { kills_before: cgroup.counter("memory.events", "oom_kill"), ..cgroup });
+                return Ok(Cgroup { kills_before: cgroup.kills(), ..cgroup });
             }
             fs::remove_dir(cgroup.path).ok();
         }
         self.made += 1;
         let path = Path::new(COMMANDS).join(self.made.to_string());
         fs::create_dir(&path)?;
-        Ok(Cgroup { path, kills_before: 0, was_killed: false })
+        Ok(Cgroup {
+            processes: File::options().write(true).open(path.join("cgroup.procs"))?,
+            events: File::open(path.join("cgroup.events"))?,
+            memory_events: File::open(path.join("memory.events"))?,
+            path,
+            kills_before: 0,
+            was_killed: false,
+        })
     }
 
     pub fn release(&mut self, cgroup: Cgroup) {
         self.released.push(cgroup);
     }
+
+    /// Whether every command and background job has ended.
+    pub fn are_empty(&self) -> bool {
+        number_in(&self.events, "populated ") == 0
+    }
 }
 
-fn of_all() -> Cgroup {
-    Cgroup { path: COMMANDS.into(), kills_before: 0, was_killed: false }
-}
-
-/// Whether every command and background job has ended.
-pub fn none_runs() -> bool {
-    of_all().is_empty()
-}
-
+/// Kills every command and background job.
 pub fn kill_all() {
-    of_all().kill();
+    kill(COMMANDS.as_ref());
+}
+
+fn kill(cgroup: &Path) {
+    fs::write(cgroup.join("cgroup.kill"), "1").ok();
+}
+
+/// The number after `label` in one of a cgroup's short files, as it is now.
+fn number_in(file: &File, label: &str) -> u64 {
+    let mut bytes = [0; 512];
+    let length = file.read_at(&mut bytes, 0).unwrap_or(0);
+    String::from_utf8_lossy(&bytes[..length])
+        .lines()
+        .find_map(|line| line.strip_prefix(label)?.parse().ok())
+        .unwrap_or(0)
 }
 
 fn each_command() -> impl Iterator<Item = PathBuf> {
@@ -106,24 +139,23 @@ pub fn all_commands() -> Vec<String> {
 impl Cgroup {
     /// A process joins by writing `0` to this.
     pub fn entrance(&self) -> io::Result<File> {
-        File::options().write(true).open(self.path.join("cgroup.procs"))
+        self.processes.try_clone()
     }
 
     pub fn kill(&mut self) {
         self.was_killed = true;
-        fs::write(self.path.join("cgroup.kill"), "1").ok();
+        kill(&self.path);
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
-        self.counter("memory.events", "oom_kill") > self.kills_before
+        self.kills() > self.kills_before
     }
 
     fn is_empty(&self) -> bool {
-        self.counter("cgroup.events", "populated") == 0
+        number_in(&self.events, "populated ") == 0
     }
 
-    fn counter(&self, file: &str, name: &str) -> u64 {
-        let text = fs::read_to_string(self.path.join(file)).unwrap_or_default();
-        text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
+    fn kills(&self) -> u64 {
+        number_in(&self.memory_events, "oom_kill ")
     }
 }

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{Ending, Environment, Finished, Program, Shortages};
 use vmtool_protocol::setup::WORKSPACE;
 
-pub use cgroups::{all_commands, kill_all, none_runs};
+pub use cgroups::{all_commands, kill_all};
 pub use output::Output;
 pub use terminal::Terminal;
 
@@ -64,6 +64,11 @@ pub struct Pipes {
 impl Processes {
     pub fn new(account: Account) -> io::Result<Self> {
         Ok(Self { account, shell: shell(), cgroups: Mutex::new(Cgroups::new()?), reaper: Reaper::start()? })
+    }
+
+    /// Whether every command and background job has ended.
+    pub fn none_runs(&self) -> bool {
+        lock(&self.cgroups).are_empty()
     }
 
     /// The reading and the writing end. The user owns it, so that `/dev/stdout` can be opened.

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 /// - There is no PCI bus or keyboard controller to probe, and no device needs the 64 MiB of bounce buffers.
 /// - The guest has one user and nothing to hide from it, so it needs no defences against itself.
 /// - Nothing reads the pressure figures, which each switch of task would update.
+/// - A stock kernel would test a source of entropy that it has no need of, and prepare names for tracing.
 /// - Both machines give a steady time-stamp counter, which a busy host must not make the kernel distrust.
 pub const COMMON: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off i8042.nokbd i8042.noaux 8250.nr_uarts=1 \
     swiotlb=noforce mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off rodata=off \
-    lsm=landlock audit=0 cryptomgr.notests nowatchdog psi=0 tsc=reliable no_timer_check rcupdate.rcu_expedited=1";
+    lsm=landlock audit=0 cryptomgr.notests nowatchdog psi=0 tsc=reliable no_timer_check rcupdate.rcu_expedited=1 \
+    initcall_blacklist=jent_mod_init,trace_eval_init";
 
 /// Under emulation the guest reads the host's counter. Left to measure its rate against emulated timers, the kernel
 /// sometimes fails and hangs, so we tell it.
