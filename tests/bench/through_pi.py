@@ -10,7 +10,9 @@ from typing import Any
 from guests import Vmtool, start
 
 SOURCE = Path(os.environ["VMTOOL_TEST_SOURCE"])
+STARTS_PER_ROUND = 3
 CALLS_PER_ROUND = 10
+TIME_BASH = "s=${EPOCHREALTIME/./}; bash -c true; echo $((${EPOCHREALTIME/./} - s))"
 CALLS = {
     "write": {"path": "note", "content": "one\n" * 50 + "two\n"},
     "edit": {"path": "note", "edits": [{"oldText": "two", "newText": "three"}]},
@@ -57,13 +59,15 @@ def table(work: Path, guest: Vmtool, options: list[str], rounds: int) -> str:
     kinds = {"native": None, "vmtool": options}
     samples: dict[tuple[str, str], list[float]] = {(kind, name): [] for kind in kinds for name in ("start", *CALLS)}
     # The first start fills Pi's caches.
-    for turn in range(rounds + 1):
+    for turn in range(rounds * STARTS_PER_ROUND + 1):
         for kind, serve_options in kinds.items():
             pi = Pi(work / kind, serve_options)
             samples[kind, "start"] += [pi.start_time] if turn else []
             pi.stop()
     running = {kind: Pi(work / kind, serve_options) for kind, serve_options in kinds.items()}
+    bash_starts = []
     for _ in range(rounds * CALLS_PER_ROUND):
+        bash_starts.append(int(guest.sh(TIME_BASH)) / 1000)
         for tool in CALLS:
             for kind, pi in running.items():
                 samples[kind, tool].append(pi.time(tool))
@@ -71,8 +75,7 @@ def table(work: Path, guest: Vmtool, options: list[str], rounds: int) -> str:
         pi.stop()
 
     median = {key: statistics.median(times) for key, times in samples.items()}
-    starts = guest.sh(f"for _ in $(seq {rounds * CALLS_PER_ROUND}); do s=${{EPOCHREALTIME/./}}; bash -c true; echo $((${{EPOCHREALTIME/./}} - s)); done")
-    bash_start = statistics.median(map(int, starts.split())) / 1000
+    bash_start = statistics.median(bash_starts)
     rows = ["| Through Pi | Baseline | vmtool | Ratio |", "|---" * 4 + "|"]
     for name in ("start", *CALLS):
         native, ours = median["native", name], median["vmtool", name]
