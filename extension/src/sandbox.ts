@@ -99,7 +99,7 @@ export class Sandbox {
     if (this.#closed) throw new Error("vmtool: the session has ended");
     if (this.#connection) return this.#connection;
     const listener: Listener = {
-      notice: (message) => this.#observer?.notice(message),
+      notice: (message) => this.#observer?.notice(`vmtool: ${message}`),
       askHost: (host) => this.#ask(host),
       listening: (port) => {
         this.lastListening = port;

@@ -51,7 +51,7 @@ pub fn of_distribution(settings: &Settings, work: &Path, progress: &dyn Fn(&str)
         let known = String::from_utf8_lossy(&apt(&apt_cache, &["pkgnames", "linux-"])?).into_owned();
         let (release, packages) =
             choose(&known).ok_or_else(|| io::Error::other("apt knows no kernel for virtual machines"))?;
-        progress(&format!("fetching {}", packages.join(" and ")));
+        progress(&format!("fetching a kernel for the VM, just this once: {}", packages.join(" and ")));
         packages.iter().try_for_each(|package| apt(&apt_get, &["download", package]).map(drop))?;
         io::Result::Ok(release)
     };

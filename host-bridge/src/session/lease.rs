@@ -64,7 +64,7 @@ impl Session {
         Ok(Some(lease))
     }
 
-    /// Ends a call that may have written, and returns its notes.
+    /// Ends a call, and returns its notes.
     pub(super) async fn conclude(
         &self,
         lease: Lease<'_>,
@@ -81,6 +81,10 @@ impl Session {
                 "[vmtool: out of memory: a process of this command was killed, as the VM has only {}. The user can raise that with --memory, or `memory` in vmtool's config.]",
                 self.settings.memory
             ));
+        }
+        // It has written nothing, and no refusal is its concern.
+        if turn.is_none() && audience == Audience::Nobody {
+            return notes;
         }
         // If this fails the VM has gone, and its files are closed anyway.
         let report = vm.ask_file_server(FileServer::EndCall).await.unwrap_or_default();
