@@ -17,7 +17,7 @@ from session import PATIENCE, CallFailed, Session
 IN_FLIGHT = 16
 VMS_AT_ONCE = 8
 # How much more may be held after the last call than after the first fifth.
-SLACK = {"memory": 8 << 10, "descriptors": 32, "files": 64, "processes": 16, "cgroups": 16}
+SLACK = {"memory": 2 << 10, "descriptors": 32, "files": 64, "processes": 16, "cgroups": 16}
 
 
 def in_parallel(threads: int, count: int, work: Callable[[int], None]) -> None:
