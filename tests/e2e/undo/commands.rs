@@ -18,7 +18,7 @@ fn a_wiped_project_comes_back_with_git_and_ignored_files() {
     let before = tree(&project);
     project.exec(&[], "rm -rf /workspace/{*,.[!.]*}");
     assert_eq!(project.host("ls -A"), ".env\n");
-    assert!(vmtool(&project, "log").ok().contains("\n    deleted .gitignore, link, src/a and 5 more; "));
+    assert!(vmtool(&project, "log").ok().contains("\n    deleted .gitignore, link, src/a, 5 files in target; "));
     let wiped = tree(&project);
 
     assert!(vmtool(&project, "undo --dry-run").ok().contains("\n  restore target/big\n"));
