@@ -4,6 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use vmtool_protocol::setup::WORKSPACE;
+
 use crate::config::{Backend, Config, DiskName, GuardConfig, Mount, NetworkConfig, Size, UndoConfig};
 use crate::env::EnvPolicy;
 use crate::image::ImageName;
@@ -12,8 +14,6 @@ use crate::policy::Policy;
 use crate::remote::Near;
 use crate::user::{User, canonical_so_far};
 use crate::{helper, host_tools};
-
-use vmtool_protocol::setup::WORKSPACE;
 
 const MAX_DEFAULT_MEMORY_MIB: u64 = 4096;
 const DEFAULT_DISK: Size = Size::from_mib(32 << 10);

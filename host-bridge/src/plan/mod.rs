@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use vmtool_egress::control::{GATEWAY, GUEST};
 use vmtool_protocol::bytes::Bytes;
+use vmtool_protocol::setup::WORKSPACE;
 use vmtool_protocol::setup::{self, Setup};
 use vmtool_share_fs::Rules;
 use vmtool_vmm::control::ShareSpec;
@@ -24,7 +25,6 @@ use crate::settings::Settings;
 use crate::user::canonical_so_far;
 use git_layout::Layout;
 use git_settings::GitSettings;
-use vmtool_protocol::setup::WORKSPACE;
 
 pub struct Plan {
     pub tools: HostTools,

@@ -18,6 +18,7 @@ use std::sync::{Arc, MutexGuard};
 
 use tokio::sync::Mutex;
 use vmtool_protocol::guest::Environment;
+use vmtool_protocol::setup::WORKSPACE;
 use vmtool_vmm::control::Command as FileServer;
 
 pub use command::{Command, Outcome, Sink, Stdio};
@@ -40,7 +41,6 @@ use chores::Chores;
 use exposed::Exposed;
 use journalling::Journalling;
 use refusals::{Audience, Refusals};
-use vmtool_protocol::setup::WORKSPACE;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const WHAT_A_RESTART_LOSES: &str = "Background jobs and files outside the workspace are gone; the workspace is intact.";

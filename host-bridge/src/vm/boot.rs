@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::watch;
 use vmtool_egress::control::{GUEST_MAC, MTU};
 use vmtool_protocol::guest::{AgentClient, Environment};
 use vmtool_protocol::setup::{
@@ -82,7 +83,7 @@ impl Vm {
             Ok(None) => return Err(BootError::Stopped(process.end().await + cure.as_deref().unwrap_or_default())),
             Err(_) => return Err(BootError::Hung(process.end().await + cure.as_deref().unwrap_or_default())),
         };
-        let is_busy = tokio::sync::watch::Sender::new(true);
+        let is_busy = watch::Sender::new(true);
         Ok(Self {
             coherence: Coherence::start(control, agent.clone(), is_busy.subscribe()),
             is_busy,

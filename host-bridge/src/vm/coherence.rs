@@ -77,9 +77,13 @@ impl Courier {
         let (mut next_tick, mut next_poll) = (Instant::now(), Instant::now());
         loop {
             let is_idle = !*self.is_busy.borrow_and_update();
-            let request = tokio::select! { biased;
-            request = tokio::time::timeout_at(next_tick, requests.recv()) => request,
-            Ok(()) = self.is_busy.changed(), if is_idle => { next_tick = next_tick.min(Instant::now() + INTERVAL); continue }
+            let request = tokio::select! {
+                biased;
+                request = tokio::time::timeout_at(next_tick, requests.recv()) => request,
+                Ok(()) = self.is_busy.changed(), if is_idle => {
+                    next_tick = next_tick.min(Instant::now() + INTERVAL);
+                    continue;
+                }
             };
             match request {
                 Ok(None) => return Ok(()),

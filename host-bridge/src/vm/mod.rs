@@ -22,6 +22,8 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::guest::{AgentClient, Call, Environment};
 use vmtool_protocol::setup::CONTROL_PORT;
+use vmtool_protocol::setup::WORKSPACE;
+use vmtool_protocol::socket::into_tokio;
 use vmtool_vmm::control::{Command, Report};
 
 pub use boot::BootError;
@@ -31,8 +33,6 @@ use crate::plan::Tracked;
 use crate::text;
 use coherence::Coherence;
 use process::VmmProcess;
-use vmtool_protocol::setup::WORKSPACE;
-use vmtool_protocol::socket::into_tokio;
 
 /// How long the agent gets to end a call that is cancelled or out of time, before the whole VM is ended instead.
 pub const GRACE: Duration = Duration::from_secs(20);
