@@ -9,8 +9,7 @@ use serde_json::Value;
 
 use crate::settings::Settings;
 use crate::text;
-use crate::user::canonical_so_far;
-use crate::user::expand_home;
+use crate::user::{canonical_so_far, expand_home};
 
 const MAX_FILE: u64 = 1 << 20;
 const MAX_NAMES: usize = 10;

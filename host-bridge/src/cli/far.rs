@@ -9,8 +9,7 @@ use super::options::Options;
 use super::{Exit, block_on, conclude, exec, print, tool};
 use crate::remote::{self, Orders, Task};
 use crate::transfer::{self, Direction};
-use crate::user::User;
-use crate::user::expand_home;
+use crate::user::{User, expand_home};
 
 pub fn run() -> Exit {
     let user = User::current()?;

@@ -22,8 +22,7 @@ pub use process::Egress;
 
 use crate::audit::AuditLog;
 use crate::audit::record::Event;
-use crate::prompts::Notify;
-use crate::prompts::Prompts;
+use crate::prompts::{Notify, Prompts};
 use crate::settings::Settings;
 use crate::sync::lock;
 use gate::Gate;

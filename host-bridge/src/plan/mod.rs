@@ -11,8 +11,7 @@ use std::path::{Path, PathBuf};
 
 use vmtool_egress::control::{GATEWAY, GUEST};
 use vmtool_protocol::bytes::Bytes;
-use vmtool_protocol::setup::WORKSPACE;
-use vmtool_protocol::setup::{self, Setup};
+use vmtool_protocol::setup::{self, Setup, WORKSPACE};
 use vmtool_share_fs::Rules;
 use vmtool_vmm::control::ShareSpec;
 

@@ -8,8 +8,7 @@ use vmtool_protocol::session::Prompt;
 use vmtool_share_fs::journal::Limits;
 
 use crate::journal::{HistoryError, Store, summary};
-use crate::prompts::Notify;
-use crate::prompts::Prompts;
+use crate::prompts::{Notify, Prompts};
 use crate::text;
 
 /// Trimming reads every step. So within the limit of size it is done only this often, for age and for other sessions' steps.
@@ -21,7 +20,7 @@ pub enum Chore {
     /// The journal has grown by so many bytes.
     Grown(u64),
     /// Dropped once all before it are done.
-    Mark(#[expect(dead_code, reason = "see above")] oneshot::Sender<()>),
+    Mark(#[expect(dead_code, reason = "only its drop counts")] oneshot::Sender<()>),
 }
 
 /// One thread does them, in order.

@@ -30,7 +30,6 @@ impl Session {
     async fn carry_out(
         &self,
         mut tool: ToolCall,
-
         cancel: &CancellationToken,
         entry: &mut Entry<'_>,
     ) -> Result<ToolResult, SessionError> {

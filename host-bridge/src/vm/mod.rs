@@ -21,8 +21,7 @@ use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::guest::{AgentClient, Call, Environment};
-use vmtool_protocol::setup::CONTROL_PORT;
-use vmtool_protocol::setup::WORKSPACE;
+use vmtool_protocol::setup::{CONTROL_PORT, WORKSPACE};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_vmm::control::{Command, Report};
 
