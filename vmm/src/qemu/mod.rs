@@ -1,6 +1,7 @@
 //! The qemu machine: QEMU's `microvm` emulates the processor and brings its own block, net, rng and balloon devices, and reaches
 //! our file-system and vsock devices over vhost-user.
 
+mod ram;
 mod vhost_user;
 
 use std::fs::File;
@@ -14,22 +15,26 @@ use crate::control::{DiskSpec, Link, Spec, Writes};
 use crate::process::{Ending, Parts};
 use crate::virtio::Device;
 use crate::{confine, kvm};
+use ram::{HUGE_PAGE, Ram};
 
 /// QEMU, started and waiting for our devices to answer.
 pub struct Qemu {
     pub child: Child,
     devices: Vec<(Box<dyn Device>, UnixStream)>,
+    ram: Option<Ram>,
 }
 
 impl Qemu {
     /// Must be called while this process has one thread, and by the thread that outlives the others.
     pub fn start(program: &Path, spec: &Spec, parts: Parts) -> io::Result<Self> {
         let path_of = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
+        let ram = Ram::create(spec.memory_mib, parts.kernel.metadata()?.len())?;
         let mut command = Command::new(program);
         command.env_clear().stdin(Stdio::null());
         command.args(["-accel", "tcg", "-cpu", EMULATED_CPU, "-smp", &spec.cpus.to_string()]);
         command.args(["-M", "microvm,acpi=on,memory-backend=ram", "-m", &format!("{}M", spec.memory_mib)]);
-        command.args(["-object", &format!("memory-backend-memfd,id=ram,size={}M,share=on", spec.memory_mib)]);
+        let memory = format!("size={}M,align={HUGE_PAGE},mem-path={}", spec.memory_mib, path_of(&ram.file));
+        command.args(["-object", &format!("memory-backend-file,id=ram,share=on,{memory}")]);
         command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"]);
         command.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
         command.args(["-global", "virtio-mmio.force-legacy=false"]);
@@ -66,15 +71,19 @@ impl Qemu {
             far_ends.push(theirs);
         }
 
-        let files = [parts.kernel.as_fd(), parts.initrd.as_fd(), parts.frames.as_fd()];
+        let files = [ram.file.as_fd(), parts.kernel.as_fd(), parts.initrd.as_fd(), parts.frames.as_fd()];
         let disks = parts.disks.iter().map(|(_, file)| file.as_fd());
         let inherited: Vec<_> = files.into_iter().chain(disks).chain(far_ends.iter().map(AsFd::as_fd)).collect();
         let child = confine::spawn_emulator(command, &inherited, &parts.kernel, &parts.disks)?;
-        Ok(Self { child, devices })
+        Ok(Self { child, devices, ram: Some(ram) })
     }
 
     /// Serves each device on its own thread. QEMU closes their sockets only by exiting.
     pub fn serve(&mut self, ending: &Ending) -> io::Result<()> {
+        if let Some(ram) = self.ram.take() {
+            // If this fails, the boot is only slower.
+            std::thread::Builder::new().name("ram".to_owned()).spawn(move || ram.prepare_for_boot())?;
+        }
         for (device, socket) in self.devices.drain(..) {
             ending.spawn("vhost-user", move || vhost_user::serve(device, socket).map_err(io::Error::other))?;
         }
