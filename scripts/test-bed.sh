@@ -143,3 +143,11 @@ get_tuned_kernel() {
   kernel-config/build --output "$tools/tuned.bzImage"
   as_user install -C -D "$tools/tuned.bzImage" "$bed/cache-tuned/vmtool/kernel/tuned.bzImage"
 }
+
+# Runs a command as the test user: in the rig, if it has the argument --rig.
+as_user_or_in_rig() {
+  local rig=()
+  # The test user's home is read-only in there.
+  [[ " $* " != *" --rig "* ]] || rig=("$stage/tests/rig/run" "$bed" env HOME=/var/tmp)
+  as_user "${rig[@]}" "$@"
+}

@@ -162,11 +162,12 @@ class Soak:
 
 def main() -> None:
     counts = {"calls": 10_000, "starts": 200, "vms": VMS_AT_ONCE, "kills": 100}
-    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__, allow_abbrev=False)
     for name, count in counts.items():
         parser.add_argument(f"--{name}", type=int, default=count, metavar="N", help=f"default: {count}; 0 leaves them out")
     parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--rig", action="store_const", dest="backend", const="kvm", help="run on the kvm machine inside an emulated one")
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
