@@ -10,7 +10,8 @@ const PROTOCOL_VERSION = 1;
 const STDERR_TAIL_LENGTH = 4096;
 /** How long a dead process's children may keep its pipes open before its last words are taken as complete. */
 const LAST_WORDS_MS = 500;
-const SHUTDOWN_MS = 4000;
+/** How long vmtool may take from SIGTERM to its exit, most of it to flush a kept disk. It is `shutdown::DEADLINE` there. */
+const SHUTDOWN_DEADLINE_MS = 40_000;
 const CANCEL_MS = 10_000;
 
 export interface CallOptions {
@@ -89,7 +90,7 @@ export class Connection {
     }
   }
 
-  /** Ends the process, and with it the VM. */
+  /** Ends the process, which first shuts its VM down. */
   close(): Promise<void> {
     this.#end("vmtool: the session has ended");
     return this.#gone.promise;
@@ -143,7 +144,9 @@ export class Connection {
     this.#ended = true;
     this.#child.stdout.removeAllListeners("data");
     this.#child.stdin.end();
-    const deadline = setTimeout(() => this.#child.kill("SIGKILL"), SHUTDOWN_MS);
+    // The end of its input alone would let it wait for a boot and for calls whose results nobody reads.
+    if (this.#child.pid !== undefined) this.#child.kill("SIGTERM");
+    const deadline = setTimeout(() => this.#child.kill("SIGKILL"), SHUTDOWN_DEADLINE_MS);
     void this.#gone.promise.then(() => clearTimeout(deadline));
     this.#listener.end(cause);
     for (const { reject } of this.#pending.values()) reject(new Error(cause));

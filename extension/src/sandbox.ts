@@ -18,7 +18,8 @@ export interface Observer {
   receipt(message: string, isWarning: boolean): void;
 }
 
-const RESTART_NOTE = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk.]";
+const RESTART_NOTE =
+  "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk, which may lack the last writes.]";
 
 export class Sandbox {
   readonly workspace: string;

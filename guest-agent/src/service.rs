@@ -28,6 +28,9 @@ use crate::refresh::Shares;
 use crate::tools::{self, BashOutput, Context};
 use crate::{clock, copy_in, list_ahead, ports, probe};
 
+/// After this long, a process that is stuck in the kernel no longer holds up the flush of the kept disk.
+const EXIT_DEADLINE: Duration = Duration::from_secs(10);
+
 pub struct Service {
     setup: Setup,
     processes: Processes,
@@ -221,12 +224,15 @@ impl AgentServer for Service {
     }
 
     async fn shut_down(&self) -> RpcResult<()> {
-        // A process writes its mapped pages back as it exits. The host does not wait for ever.
-        while !self.processes.none_runs() {
-            process::kill_all();
-            tokio::time::sleep(Duration::from_millis(2)).await;
-        }
-        self.disks.close();
-        Ok(())
+        // A process writes its mapped pages back as it exits, and a file tool must not be cut off in the middle of a write.
+        let end_calls = async {
+            while !(self.processes.none_runs() && lock(&self.running).is_empty()) {
+                lock(&self.running).values().for_each(CancellationToken::cancel);
+                process::kill_all();
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        };
+        tokio::time::timeout(EXIT_DEADLINE, end_calls).await.ok();
+        self.disks.close().map_err(|error| failure(error.to_string()))
     }
 }

@@ -141,6 +141,15 @@ pub fn freeze(folder: BorrowedFd<'_>) -> io::Result<()> {
     check(unsafe { libc::ioctl(folder.as_raw_fd(), FIFREEZE, 0) })
 }
 
+/// Discards the free blocks in a range of bytes of a file system.
+pub fn trim(folder: BorrowedFd<'_>, start: u64, length: u64) -> io::Result<()> {
+    const FITRIM: libc::Ioctl = 0xc018_5879;
+    let shortest_run = 0;
+    let mut range = [start, length, shortest_run];
+    // SAFETY: the request reads and writes a `struct fstrim_range`, which is these three numbers.
+    check(unsafe { libc::ioctl(folder.as_raw_fd(), FITRIM, range.as_mut_ptr()) })
+}
+
 fn length_of<T>(value: &T) -> libc::socklen_t {
     size_of_val(value).try_into().unwrap_or(0)
 }

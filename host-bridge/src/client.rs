@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use vmtool_protocol::frame::{FrameError, MAX_FRAME};
 use vmtool_protocol::shape;
@@ -31,11 +32,23 @@ pub struct Connection {
 struct State {
     /// The process ends when this is dropped.
     input: Option<mpsc::Sender<String>>,
+    /// Cleared before the process is reaped, after which its id could be another's.
+    pid: Option<Pid>,
     last_id: u64,
     waiting: HashMap<u64, Box<dyn FnOnce(Answer) + Send>>,
     /// Why the process has gone, once it has.
     end: Option<String>,
     last_words: Vec<u8>,
+}
+
+impl State {
+    /// The process then aborts its calls, shuts its VM down, and exits within [`crate::shutdown::DEADLINE`].
+    fn request_stop(&mut self) {
+        self.input = None;
+        if let Some(pid) = self.pid {
+            rustix::process::kill_process(pid, Signal::TERM).ok();
+        }
+    }
 }
 
 impl Connection {
@@ -46,8 +59,14 @@ impl Connection {
         let (input, lines) = mpsc::channel::<String>();
         thread::spawn(move || lines.iter().try_for_each(|line| stdin.write_all((line + "\n").as_bytes())));
 
-        let state =
-            State { input: Some(input), last_id: 0, waiting: HashMap::new(), end: None, last_words: Vec::new() };
+        let state = State {
+            input: Some(input),
+            pid: Some(Pid::from_child(&child)),
+            last_id: 0,
+            waiting: HashMap::new(),
+            end: None,
+            last_words: Vec::new(),
+        };
         let state = Arc::new(Mutex::new(state));
         let (for_words, for_answers, (is_speaking, has_spoken)) = (state.clone(), state.clone(), mpsc::channel::<()>());
         thread::spawn(move || {
@@ -60,7 +79,10 @@ impl Connection {
         });
         let reading = thread::spawn(move || {
             let is_well_formed = read_messages(&mut child, &for_answers, &*notify).is_some();
-            (!is_well_formed).then(|| child.kill());
+            if !is_well_formed {
+                lock(&for_answers).request_stop();
+            }
+            lock(&for_answers).pid = None;
             let status = child.wait();
             has_spoken.recv_timeout(LAST_WORDS_PATIENCE).ok();
             let mut state = lock(&for_answers);
@@ -101,6 +123,12 @@ impl Connection {
 
     pub fn has_ended(&self) -> bool {
         lock(&self.state).end.is_some()
+    }
+
+    /// Like [`close`](Self::close), but waits for neither calls in flight nor a boot.
+    pub fn terminate(&self) -> Result<(), String> {
+        lock(&self.state).request_stop();
+        self.close()
     }
 
     /// Waits until the process has gone.

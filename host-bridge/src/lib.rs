@@ -14,6 +14,7 @@
 
 mod api;
 mod audit;
+mod checksum;
 mod cli;
 mod client;
 mod config;
@@ -27,6 +28,7 @@ mod kept;
 mod kernel;
 mod mcp;
 mod network;
+mod output;
 mod paths;
 mod plan;
 mod policy;
@@ -36,6 +38,7 @@ mod remote;
 mod serve;
 mod session;
 mod settings;
+mod shutdown;
 mod stored;
 mod sync;
 mod terminal;

@@ -245,6 +245,7 @@ pub trait Agent {
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()>;
 
     /// Ends every process, and writes out what they had mapped and the kept disk. The VM can then be ended at once.
+    /// It fails if the kept disk may lack something that was written to it.
     #[method(name = "shutDown")]
     async fn shut_down(&self) -> RpcResult<()>;
 }

@@ -74,6 +74,17 @@ impl Outbox {
 /// Serves requests concurrently, started in the order of their arrival, until the peer stops sending or reading.
 /// Returns those still running; dropping them abandons them.
 pub async fn serve(methods: impl Into<Methods>, reader: impl AsyncRead + Unpin, outbox: Outbox) -> JoinSet<()> {
+    serve_until(methods, reader, outbox, std::future::pending()).await
+}
+
+/// Like [`serve`], but also reads no further request once `stop` has completed.
+pub async fn serve_until(
+    methods: impl Into<Methods>,
+    reader: impl AsyncRead + Unpin,
+    outbox: Outbox,
+    stop: impl Future<Output = ()>,
+) -> JoinSet<()> {
+    let mut stop = std::pin::pin!(stop);
     let methods = methods.into();
     let mut reader = BufReader::with_capacity(1 << 16, reader);
     let mut running = JoinSet::new();
@@ -83,6 +94,7 @@ pub async fn serve(methods: impl Into<Methods>, reader: impl AsyncRead + Unpin, 
             frame = frame::read(&mut reader), if running.len() < MAX_RUNNING => frame,
             _ = running.join_next(), if running.len() >= MAX_RUNNING => continue,
             () = outbox.0.closed() => return running,
+            () = &mut stop => return running,
         };
         while running.try_join_next().is_some() {}
         let (methods, outbox) = (methods.clone(), outbox.clone());

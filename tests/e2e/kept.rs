@@ -46,7 +46,8 @@ fn home_and_system_changes_outlive_the_vm_and_a_kill_until_a_reset() {
     kill(session.child.id());
     wait_until("the VM has gone", 30, || !below.iter().any(|(pid, _)| is_alive(*pid)));
     let after = project.exec(&["--keep", "work", "--root"], "cat ~/token ~/late; test ! -e ~/second");
-    assert_eq!((&*after.stdout, &*after.stderr, after.code), ("login\nsynced\n", "", Some(0)));
+    assert!(after.stderr.contains("the last VM with the disk work ended without flushing it"), "{after:?}");
+    assert_eq!(after.ok(), "login\nsynced\n");
     project.host(&format!("/sbin/e2fsck -fn {DISKS}/work/disk.ext4"));
 
     disk(&project, &["reset", "work"]).refused("--yes");

@@ -31,10 +31,25 @@ pub fn landlock_is_available() -> bool {
     demand.handle_access(AccessFs::from_all(ABI::V2)).and_then(Ruleset::create).is_ok()
 }
 
-/// Must run before this process opens anything.
-pub fn close_inherited_descriptors() {
+/// Closes every descriptor above standard error. Must run before this process opens anything or starts a thread.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    const FIRST: i32 = 3;
     // SAFETY: nothing in the process owns a descriptor above standard error yet.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    if unsafe { libc::syscall(libc::SYS_close_range, FIRST, u32::MAX, 0) } == 0 {
+        return Ok(());
+    }
+    // Some containers' seccomp profiles refuse that call.
+    let entries = std::fs::read_dir("/proc/self/fd").and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = entries.map_err(|error| {
+        io::Error::other(format!("cannot close inherited descriptors: {error}; allow close_range, or mount /proc"))
+    })?;
+    // This also closes the listing's own descriptor, which the entries keep open.
+    let open: Vec<i32> = entries.into_iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor >= FIRST) {
+        // SAFETY: as above. Closing the listing's number again fails harmlessly, as nothing has reused it.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
 }
 
 /// Limits this process to `shares` and to the calls that serving a VM takes. Threads inherit it, so it must come
@@ -126,6 +141,10 @@ pub fn spawn_emulator(
         libc::SYS_process_vm_readv,
         libc::SYS_process_vm_writev,
         libc::SYS_kill,
+        // A ring can open sockets and connect them without any system call that a filter would see.
+        libc::SYS_io_uring_setup,
+        libc::SYS_io_uring_enter,
+        libc::SYS_io_uring_register,
     ];
     let refuse = SeccompAction::Errno(libc::EPERM.unsigned_abs());
     let filter = filter(denied.map(|call| (call, Vec::new())).into(), SeccompAction::Allow, refuse)?;

@@ -62,7 +62,7 @@ pub enum Writes {
     Refused,
     /// They need not outlive the VM, so a flush does nothing.
     Fleeting,
-    /// A flush puts them on the host's disk.
+    /// A flush puts them on the host's disk, and a discard gives their space back.
     Durable,
 }
 
@@ -209,6 +209,8 @@ pub struct Report {
     pub journal: Trouble,
     /// Set if `root` no longer is as the guest saw it.
     pub outdated_root: Option<OutdatedRoot>,
+    /// A folder of `mounts` that the host has moved, deleted or replaced. The guest can no longer change it.
+    pub replaced_share: Option<String>,
     /// Why changes are found the slow way.
     pub degraded: BTreeSet<Degraded>,
     /// The FUSE requests that `mounts` has served, by kind.

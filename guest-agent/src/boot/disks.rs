@@ -1,7 +1,9 @@
 //! The file systems that the root is made of, mounted in the RAM disk, where no command sees them.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use vmtool_protocol::setup::{IMAGE_DISK, KEPT_DISK, ROOT_TAG, SCRATCH_DISK, Setup};
 
@@ -14,6 +16,9 @@ pub const KEPT: &str = "/kept";
 const TOOLS: &str = "/tools";
 /// The image, or the share of the host's tools.
 pub const BASE: &str = "/tools/0";
+/// How long a shutdown may spend on giving free space back to the host.
+const TRIM_BUDGET: Duration = Duration::from_secs(2);
+const TRIM_STEP: u64 = 1 << 30;
 
 pub struct Disks {
     /// The top of the kept disk if there is one, else of the scratch disk.
@@ -29,7 +34,7 @@ impl Disks {
         let options = "noinit_itable,no_prefetch_block_bitmaps";
         mount_new("ext4", &device(SCRATCH_DISK)?, SCRATCH, &format!("{options},nobarrier"))?;
         if setup.is_kept {
-            mount_new("ext4", &device(KEPT_DISK)?, KEPT, &format!("{options},commit=1"))?;
+            mount_new("ext4", &device(KEPT_DISK)?, KEPT, &format!("{options},commit=1,discard"))?;
         }
         if setup.has_image {
             mount_new("erofs", &device(IMAGE_DISK)?, BASE, "")?;
@@ -50,10 +55,26 @@ impl Disks {
         settings.try_for_each(|name| fs::write(format!("/proc/sys/vm/{name}"), "100")).step("hasten the write-back")
     }
 
-    /// Leaves a kept disk whole and clean. Nothing can be written afterwards.
-    pub fn close(&self) {
-        if self.is_kept {
-            sys::freeze(self.state.as_fd()).ok();
+    /// Flushes a kept disk, and fails if any write to it has been lost since the boot. Nothing can be written afterwards.
+    pub fn close(&self) -> io::Result<()> {
+        if !self.is_kept {
+            return Ok(());
+        }
+        // Unlike freezing, this reports earlier failures of the write-back, as when the host's disk was full.
+        let synced = rustix::fs::syncfs(&self.state);
+        sys::freeze(self.state.as_fd())?;
+        self.trim();
+        Ok(synced?)
+    }
+
+    /// The mount discards freed blocks in the background. This covers the latest, and those that a kill has left.
+    fn trim(&self) {
+        let start = Instant::now();
+        for offset in (0..).map(|step| step * TRIM_STEP) {
+            // It fails beyond the end of the disk.
+            if start.elapsed() > TRIM_BUDGET || sys::trim(self.state.as_fd(), offset, TRIM_STEP).is_err() {
+                break;
+            }
         }
     }
 }

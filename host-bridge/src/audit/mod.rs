@@ -25,6 +25,8 @@ use record::{Event, Record, Refusal, VERSION};
 const MAX_TEXT: usize = 2048;
 /// Redacted with the part that is kept, so that no secret is cut in two and missed.
 const MARGIN: usize = 16 << 10;
+/// While the log cannot be written, lines are held for another try, up to about so many bytes.
+const MAX_BACKLOG: usize = 16 << 20;
 
 pub fn folder(user: &User) -> PathBuf {
     user.state().join("log")
@@ -39,7 +41,9 @@ pub struct AuditLog {
 
 struct State {
     /// Goes first, but only once there is something else to write.
-    heading: Option<Event>,
+    heading: Event,
+    /// Whole lines that have yet to be written.
+    backlog: String,
     file: Option<File>,
     has_failed: bool,
 }
@@ -60,8 +64,12 @@ pub struct Entry<'a> {
 
 impl AuditLog {
     pub fn new(user: &User, id: &str, workspace: String, notify: Notify) -> Self {
-        let state =
-            State { heading: Some(Event::Session { id: id.to_owned(), workspace }), file: None, has_failed: false };
+        let state = State {
+            heading: Event::Session { id: id.to_owned(), workspace },
+            backlog: String::new(),
+            file: None,
+            has_failed: false,
+        };
         Self { path: folder(user).join(format!("{id}.jsonl")), state: state.into(), calls: 1.into(), notify }
     }
 
@@ -71,25 +79,33 @@ impl AuditLog {
             && !std::mem::replace(&mut state.has_failed, true)
         {
             (self.notify)(&format!(
-                "cannot write the audit log {}: {error}; make room there, or set XDG_STATE_HOME",
+                "cannot write the audit log {}: {error}; make room there, or set XDG_STATE_HOME. It is tried again with each call",
                 self.path.display()
             ));
         }
     }
 
+    /// Writes `event` after whatever earlier tries have left. A failure leaves no partial line in the file.
     fn append(&self, state: &mut State, event: Event) -> io::Result<()> {
-        let mut file = match &state.file {
+        let line = to_line(event)?;
+        if state.backlog.len() < MAX_BACKLOG {
+            state.backlog += &line;
+        }
+        // After a failure it is opened again, as the user may have deleted it to make room.
+        let mut file = match state.file.take() {
             Some(file) => file,
             None => {
                 self.path.parent().map(make_private_folder).transpose()?;
-                state.file.insert(File::options().append(true).create(true).mode(0o600).open(&self.path)?)
+                File::options().append(true).create(true).mode(0o600).open(&self.path)?
             }
         };
-        for event in state.heading.take().into_iter().chain([event]) {
-            let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-            let line = serde_json::to_string(&Record { version: VERSION, time, event })?;
-            file.write_all((crate::text::escape_in_json(&line) + "\n").as_bytes())?;
+        let length = file.metadata()?.len();
+        let heading = if length == 0 { to_line(state.heading.clone())? } else { String::new() };
+        if let Err(error) = file.write_all((heading + &state.backlog).as_bytes()) {
+            file.set_len(length).ok();
+            return Err(error);
         }
+        (state.file, state.backlog, state.has_failed) = (Some(file), String::new(), false);
         Ok(())
     }
 
@@ -111,6 +127,11 @@ impl AuditLog {
             denials: Vec::new(),
         }
     }
+}
+
+fn to_line(event: Event) -> io::Result<String> {
+    let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+    Ok(crate::text::escape_in_json(&serde_json::to_string(&Record { version: VERSION, time, event })?) + "\n")
 }
 
 fn clean(value: &mut Value, redactor: &Redactor, limit: usize) {

@@ -10,6 +10,7 @@ use vmtool_protocol::guest::{Ending, Program};
 
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, OWN_FAILURE, TIMED_OUT, tell, throw_away_session};
+use crate::output::{self, Stream};
 use crate::remote::{Link, Task};
 use crate::serve::attached::{Attached, ControlError};
 use crate::serve::registry::Registry;
@@ -36,7 +37,7 @@ pub async fn run(Arguments { session, words, options }: Arguments, user: User) -
         return Ok(conclude(in_live_session(&session, streams, command).await?));
     }
     match options.to_remote(&user)? {
-        Some(remote) => Ok(Link::open(&remote, Task::Exec(words)).await?.relay(io::stdin(), io::stdout()).await?),
+        Some(remote) => Ok(Link::open(&remote, Task::Exec(words)).await?.relay(io::stdin(), output::stdout()).await?),
         None => in_new_vm(words, options, user).await,
     }
 }
@@ -44,9 +45,7 @@ pub async fn run(Arguments { session, words, options }: Arguments, user: User) -
 pub async fn in_new_vm(words: Vec<OsString>, options: Options, user: User) -> Exit {
     let command = Command { env: None, ..command_for(Program::Direct(words), &options, &user) };
     let session = throw_away_session(options, user)?;
-    let outcome = session.run(command, own_stdio(), &CancellationToken::new()).await;
-    session.end().await;
-    Ok(conclude(outcome?))
+    Ok(conclude(session.end_after(session.run(command, own_stdio(), &CancellationToken::new())).await?))
 }
 
 pub fn command_for(program: Program, options: &Options, user: &User) -> Command {
@@ -65,8 +64,8 @@ pub fn command_for(program: Program, options: &Options, user: &User) -> Command 
 pub fn own_stdio() -> Stdio<Box<dyn AsyncWrite + Send + Unpin>> {
     Stdio {
         stdin: Some(Box::new(io::stdin())),
-        stdout: Box::new(io::stdout()),
-        stderr: Some(Box::new(io::stderr())),
+        stdout: Box::new(output::stdout()),
+        stderr: Some(Box::new(output::stderr())),
         terminal: None,
     }
 }
@@ -78,15 +77,15 @@ pub async fn in_live_session(
 ) -> Result<Outcome, ControlError> {
     // Each stream is closed as its copy ends, which the command then sees.
     tokio::spawn(async move { io::copy(&mut io::stdin(), &mut stdin).await });
-    let output = async move { io::copy(&mut stdout, &mut io::stdout()).await };
-    let errors = async move { io::copy(&mut stderr, &mut io::stderr()).await };
+    let output = async move { io::copy(&mut stdout, &mut output::stdout()).await };
+    let errors = async move { io::copy(&mut stderr, &mut output::stderr()).await };
     tokio::join!(session.run(command), output, errors).0
 }
 
 /// Tells the user what there is to tell, and returns our exit code.
 pub fn conclude(outcome: Outcome) -> u8 {
     for note in outcome.notes {
-        writeln!(std::io::stderr(), "{note}").ok();
+        Stream::Stderr.check(writeln!(std::io::stderr(), "{note}")).ok();
     }
     match outcome.ending {
         Ending::Exited(code) => code,

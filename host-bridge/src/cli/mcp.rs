@@ -9,11 +9,16 @@ use crate::user::User;
 
 pub async fn run(options: Options, user: User) -> Exit {
     // Now, so that a bad config fails the start and not each call.
-    let settings = match options.to_remote(&user)? {
-        Some(remote) => remote.settings,
-        None => options.clone().resolve(user)?,
+    let (settings, workspace) = match options.to_remote(&user)? {
+        Some(remote) => (remote.settings, options.workspace.clone()),
+        None => {
+            // By its path, since our current folder follows the workspace if that is moved away.
+            let settings = options.clone().resolve(user)?;
+            let workspace = settings.workspace.clone();
+            (settings, Some(workspace))
+        }
     };
-    let workspace = options.workspace.iter().flat_map(|folder| ["--workspace".into(), folder.into()]);
+    let workspace = workspace.into_iter().flat_map(|folder| ["--workspace".into(), folder.into()]);
     let flags = options.to_flags()?.into_iter().map(OsString::from).chain(workspace).collect();
     crate::mcp::serve(flags, &settings.policy, Arc::new(tell)).await.map(|()| 0)
 }

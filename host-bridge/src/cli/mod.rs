@@ -28,10 +28,11 @@ use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 
+use crate::output::{self, Stream};
 use crate::serve::registry;
 use crate::session::Session;
 use crate::user::User;
-use crate::{helper, terminal, text};
+use crate::{helper, shutdown, terminal, text};
 use options::Options;
 
 const TIMED_OUT: u8 = 124;
@@ -115,7 +116,9 @@ pub fn main() -> ExitCode {
     match (arguments.next(), arguments.next()) {
         (Some(role), None) if role == helper::VMM_ROLE => return vmtool_vmm::process::main(),
         (Some(role), None) if role == helper::EGRESS_ROLE => {
-            vmtool_vmm::close_inherited_descriptors();
+            if let Err(error) = vmtool_vmm::close_inherited_descriptors() {
+                return conclude(Err(error.into())).into();
+            }
             return vmtool_egress::process::main(vmtool_vmm::confine_to_descriptors);
         }
         (Some(role), None) if role == helper::TERMINAL_JANITOR_ROLE => {
@@ -129,14 +132,26 @@ pub fn main() -> ExitCode {
         _ => {}
     }
     let code = match Cli::try_parse() {
-        Ok(cli) => conclude(run(cli.command)),
-        Err(usage) => {
+        Ok(cli) => run_to_exit(cli.command),
+        Err(usage) if usage.use_stderr() => {
             usage.print().ok();
             // Not the usual 2, which a caller could not tell from the command's own.
-            if usage.use_stderr() { OWN_FAILURE } else { 0 }
+            OWN_FAILURE
         }
+        Err(help) => conclude(Stream::Stdout.check(help.print()).map(|()| 0).map_err(Into::into)),
     };
     code.into()
+}
+
+/// Runs a command and returns its exit code. If a signal has stopped it, that decides how this process ends.
+fn run_to_exit(command: Command) -> u8 {
+    // These two stand in for a shell, and so report a signal as a shell does.
+    let exits_with_code = matches!(command, Command::Run(_) | Command::Shell(_));
+    let exit = run(command);
+    if !exits_with_code {
+        shutdown::reraise_signal();
+    }
+    shutdown::signal_exit_code().unwrap_or_else(|| conclude(exit))
 }
 
 fn run(command: Command) -> Exit {
@@ -181,7 +196,7 @@ fn block_on(command: impl Future<Output = Exit>) -> Exit {
 }
 
 fn conclude(exit: Exit) -> u8 {
-    exit.unwrap_or_else(|error| {
+    output::failure().map_or(exit, |failure| Err(failure.into())).unwrap_or_else(|error| {
         tell(&text::describe(&*error));
         OWN_FAILURE
     })
@@ -190,13 +205,13 @@ fn conclude(exit: Exit) -> u8 {
 /// Says something to the user, beside any command's output.
 fn tell(message: &str) {
     let lines = format!("vmtool: {}\n", text::printable(message));
-    write!(io::stderr(), "{}", if terminal::is_raw(io::stderr()) { lines.replace('\n', "\r\n") } else { lines }).ok();
+    let lines = if terminal::is_raw(io::stderr()) { lines.replace('\n', "\r\n") } else { lines };
+    Stream::Stderr.check(io::stderr().write_all(lines.as_bytes())).ok();
 }
 
 /// Prints a result. A reader that has seen enough is no failure.
 fn print(text: &str) -> io::Result<()> {
-    writeln!(io::stdout(), "{text}")
-        .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+    Stream::Stdout.check(writeln!(io::stdout(), "{text}"))
 }
 
 /// Asks on the terminal. `instead` is what to do before passing `--yes`, where there is none.

@@ -16,12 +16,11 @@ use crate::serve::attached::Attached;
 use crate::serve::control;
 use crate::serve::registry::Registry;
 use crate::session::{Command, Outcome, Session, Stdio, TerminalLink};
+use crate::shutdown;
 use crate::terminal::{self, RawMode};
 use crate::user::User;
 
 const EXIT_CODES: &str = "The exit code is the program's, or 124 for a timeout, or 125 for vmtool's own failure.";
-/// Plus its number, the exit code for a signal.
-const SIGNALLED: u8 = 128;
 
 #[derive(clap::Args)]
 #[command(after_help = EXIT_CODES)]
@@ -77,18 +76,19 @@ async fn in_new_vm(options: Options, command: Command, user: User) -> Result<Out
         let run = session.run(command, Stdio { terminal: link.clone(), ..exec::own_stdio() }, &never);
         match &link {
             Some(link) => in_terminal(run, async |event| link.tell(event), async || link.next_stop().await).await,
-            None => until_signal(run).await,
+            None => Ok(run.await?),
         }
     };
-    let outcome = run.await;
-    session.end().await;
-    outcome
+    session.end_after(run).await
 }
 
 async fn in_live_session(id: &str, command: Command, user: &User) -> Result<Outcome, Box<dyn Error>> {
     let (session, streams) = Attached::new(Registry::open(user)?.connect(id)?)?;
     let run = exec::in_live_session(&session, streams, command);
-    let Some(size) = terminal::size() else { return until_signal(run).await };
+    // A signal ends the command by way of an error, so that the terminal is restored first.
+    let _deferral = shutdown::defer_signals()?;
+    let run = async { Ok::<_, Box<dyn Error>>(shutdown::unless_requested(run).await??) };
+    let Some(size) = terminal::size() else { return run.await };
     session
         .tell_terminal(TerminalEvent::Resized(size))
         .await
@@ -99,24 +99,6 @@ async fn in_live_session(id: &str, command: Command, user: &User) -> Result<Outc
         async || session.next_stop().await,
     )
     .await
-}
-
-/// A signal that would end us ends `run` instead, so that the terminal and a kept disk are left in order.
-async fn until_signal<E: Into<Box<dyn Error>>>(
-    run: impl Future<Output = Result<Outcome, E>>,
-) -> Result<Outcome, Box<dyn Error>> {
-    let on = async |number: Signal| {
-        signal(SignalKind::from_raw(number.as_raw()))?.recv().await;
-        Ok(Outcome { ending: Ending::Exited(SIGNALLED + u8::try_from(number.as_raw())?), notes: Vec::new() })
-    };
-    tokio::select! {
-        biased;
-        outcome = on(Signal::HUP) => outcome,
-        outcome = on(Signal::INT) => outcome,
-        outcome = on(Signal::QUIT) => outcome,
-        outcome = on(Signal::TERM) => outcome,
-        outcome = run => outcome.map_err(Into::into),
-    }
 }
 
 /// Gives our terminal to `run`. When its program stops, so do we, which hands the terminal back to the user's shell.
@@ -149,10 +131,10 @@ async fn in_terminal<E: Into<Box<dyn Error>>>(
         }
     };
     let outcome = tokio::select! {
-        outcome = until_signal(run) => outcome,
+        outcome = run => outcome.map_err(Into::into),
         failure = attend => failure,
     };
-    let is_orderly = matches!(outcome, Ok(Outcome { ending: Ending::Exited(..SIGNALLED), .. }));
+    let is_orderly = matches!(outcome, Ok(Outcome { ending: Ending::Exited(..shutdown::SIGNAL_EXIT_BASE), .. }));
     mode.iter_mut().for_each(|mode| mode.needs_reset = !is_orderly);
     outcome
 }

@@ -68,9 +68,7 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
 
 pub async fn in_new_vm(tool: ToolCall, options: Options, user: User) -> Result<ToolResult, Box<dyn Error>> {
     let session = throw_away_session(options, user)?;
-    let result = session.call_tool(tool, &CancellationToken::new()).await;
-    session.end().await;
-    Ok(result?)
+    session.end_after(session.call_tool(tool, &CancellationToken::new())).await
 }
 
 /// `None` if it has failed there, and said why.

@@ -27,6 +27,18 @@ pub fn elf_of(image: &[u8]) -> io::Result<Vec<u8>> {
     if elf.starts_with(b"\x7fELF") { Ok(elf) } else { Err(malformed("it is compressed in an unknown way")) }
 }
 
+/// Whether a file starts as a 64-bit ELF file and reaches to the end of its section table, which comes last.
+pub fn is_whole_elf(bytes: &[u8]) -> bool {
+    const SECTION_TABLE_OFFSET: usize = 0x28;
+    const SECTION_COUNT: usize = 0x3c;
+    const SECTION_HEADER_SIZE: usize = 64;
+    let table = || {
+        let count = word_at(bytes, SECTION_COUNT)? & 0xffff;
+        bytes.get(word_at(bytes, SECTION_TABLE_OFFSET)?..)?.get(..count * SECTION_HEADER_SIZE)
+    };
+    bytes.starts_with(b"\x7fELF") && table().is_some_and(|table| table.iter().any(|byte| *byte != 0))
+}
+
 /// Whether the kernel has the note that names a PVH entry point, by which QEMU can start it unpacked.
 pub fn has_pvh_entry(elf: &[u8]) -> bool {
     elf.windows(8).any(|note| note == b"\x12\0\0\0Xen\0")

@@ -1,6 +1,7 @@
 //! The guest's kernel, kept unpacked in the cache: the tuned one if it has been built, else a stock one.
 
 mod image;
+mod integrity;
 mod modules;
 mod stock;
 
@@ -36,6 +37,20 @@ pub enum KernelError {
     NoStock { host: io::Error, distribution: io::Error },
 }
 
+/// Why there is no cached kernel to boot.
+pub enum CacheMiss {
+    /// None has been made yet, or not the one that is wanted now.
+    Absent,
+    Damaged(Damage),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the cached kernel in {} is damaged ({})", folder.display(), crate::text::one_line(&files.join(", ")))]
+pub struct Damage {
+    folder: PathBuf,
+    files: Vec<String>,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Kernel {
     format: u32,
@@ -57,20 +72,25 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// The kernel that a VM would boot, if it is ready.
-    pub fn cached(settings: &Settings) -> Option<Self> {
+    /// The kernel that a VM would boot, if it is ready. All its files are read and verified.
+    pub fn cached(settings: &Settings) -> Result<Self, CacheMiss> {
         let cache = cache_of(settings);
         let tuned = signature(&cache.join(TUNED_IMAGE));
         let folder = cache.join(if tuned.is_some() { "tuned" } else { "stock" });
-        let kernel: Self = serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()?;
-        let is_whole = kernel
-            .modules(settings)?
-            .iter()
-            .chain(&kernel.balloon_modules)
-            .map(String::as_str)
-            .chain([ELF])
-            .all(|file| folder.join(file).is_file());
-        (kernel.format == FORMAT && kernel.unpacked_from == tuned && is_whole).then_some(Self { folder, ..kernel })
+        let manifest = fs::read(folder.join(MANIFEST)).map_err(|_| CacheMiss::Absent)?;
+        let files = integrity::damaged_files(&folder);
+        if !files.is_empty() {
+            return Err(CacheMiss::Damaged(Damage { folder, files }));
+        }
+        let is_wanted = |kernel: &Self| {
+            let is_present = |name: &String| folder.join(name).is_file();
+            let has_modules = |modules: Vec<String>| modules.iter().chain(&kernel.balloon_modules).all(is_present);
+            kernel.format == FORMAT
+                && kernel.unpacked_from == tuned
+                && kernel.modules(settings).is_some_and(has_modules)
+        };
+        let kernel = serde_json::from_slice(&manifest).ok().filter(is_wanted).ok_or(CacheMiss::Absent)?;
+        Ok(Self { folder, ..kernel })
     }
 
     /// The file names of the modules that a VM needs, in the order of loading. `None` if it lacks some.
@@ -79,17 +99,26 @@ impl Kernel {
         Some([&self.modules, more].concat())
     }
 
-    /// The cached kernel; made first if there is none, or if `afresh`.
+    /// The cached kernel; made first if there is none, if it is damaged, or if `afresh`.
     pub fn obtain(settings: &Settings, afresh: bool, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
-        let cached = || Self::cached(settings).filter(|_| !afresh);
-        if let Some(kernel) = cached() {
+        let cached = || if afresh { Err(CacheMiss::Absent) } else { Self::cached(settings) };
+        if let Ok(kernel) = cached() {
             return Ok(kernel);
         }
         let cache = cache_of(settings);
         let in_cache = |error| KernelError::Cache(cache.clone(), error);
         let _lock = stored::lock_folder(&cache).map_err(in_cache)?;
-        if let Some(kernel) = cached() {
-            return Ok(kernel);
+        match cached() {
+            Ok(kernel) => return Ok(kernel),
+            Err(CacheMiss::Absent) => {}
+            Err(CacheMiss::Damaged(damage)) => {
+                progress(&format!("{damage}; making it again"));
+                if integrity::repair_in_place(&damage.folder, &damage.files)
+                    && let Ok(kernel) = cached()
+                {
+                    return Ok(kernel);
+                }
+            }
         }
 
         // One fixed name, so that what a killed run left is cleared by the next.
@@ -152,6 +181,7 @@ impl Kernel {
         for (name, content) in modules.chain(own_files.map(|(name, content)| (name.to_owned(), content))) {
             fs::write(folder.join(name), content)?;
         }
+        integrity::record(folder)?;
         Ok(kernel)
     }
 

@@ -23,10 +23,10 @@ use crate::client::Connection;
 use crate::policy::Policy;
 use crate::prompts::Notify;
 use crate::sync::lock;
+use crate::{output, shutdown};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
-const RESTART_NOTE: &str =
-    "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk.]";
+const RESTART_NOTE: &str = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk, which may lack the last writes.]";
 /// A provider that is sent one refuses the whole conversation.
 const BITMAP_NOTE: &str = "[vmtool: Models do not take BMP images; convert it to PNG.]";
 
@@ -40,15 +40,24 @@ struct Server {
 /// Serves on standard input and output, for as long as that input is open.
 pub async fn serve(serve_options: Vec<OsString>, policy: &Policy, notify: Notify) -> Result<(), Box<dyn Error>> {
     let tools = catalog::tools()?.into_iter().filter(|tool| policy.check_tool(&tool.name).is_ok()).collect();
+    let _deferral = shutdown::defer_signals()?;
     let connection = Mutex::new(connect(&serve_options, &notify)?);
     let server = Arc::new(Server { serve_options, tools, connection, notify });
-    match server.clone().serve(rmcp::transport::stdio()).await {
-        Err(ServerInitializeError::ConnectionClosed(_)) => {}
-        running => drop(running?.waiting().await?),
-    }
+    let attend = async {
+        match server.clone().serve((tokio::io::stdin(), output::stdout())).await {
+            Err(ServerInitializeError::ConnectionClosed(_)) => {}
+            running => drop(running?.waiting().await?),
+        }
+        Ok(())
+    };
+    let result = tokio::select! {
+        result = attend => result,
+        () = shutdown::requested() => Ok(()),
+        () = output::failed() => Ok(()),
+    };
     // The calls that it failed have told of any trouble.
-    lock(&server.connection).close().ok();
-    Ok(())
+    lock(&server.connection).terminate().ok();
+    result
 }
 
 fn connect(options: &[OsString], notify: &Notify) -> Result<Arc<Connection>, String> {

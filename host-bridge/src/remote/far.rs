@@ -1,4 +1,4 @@
-//! The far end of the link. It gives its task new standard streams, and ends the process when the link is lost.
+//! The far end of the link. It gives its task new standard streams, and stops it when the link is lost.
 
 use std::io::{self, Write};
 use std::net::Shutdown;
@@ -12,9 +12,10 @@ use vmtool_protocol::socket::into_tokio;
 
 use super::frames::{self, Frame, GREETING, VERSION};
 use super::{Orders, Task};
+use crate::shutdown;
 
-/// For a task whose streams have closed to shut its VM down, or remove its partial file.
-const LAST_STEPS: Duration = Duration::from_secs(3);
+/// For a transfer whose streams have closed to remove its partial file.
+const TRANSFER_CLEAN_UP: Duration = Duration::from_secs(3);
 /// As much as a main thread has.
 const STACK: usize = 8 << 20;
 
@@ -28,8 +29,8 @@ pub async fn attend(work: impl FnOnce(Result<(Orders, Task), String>) -> u8 + Se
     writeln!(io::stdout(), "\n{GREETING}{VERSION} {ours}")?;
     let Frame::Start(start) = frames::read(&mut reader).await? else { return Err(frames::garbled()) };
     let start: Result<(Orders, Task), _> = serde_json::from_slice(&start);
-    // A command must not take a lost link for the end of its input.
-    let last_steps = if matches!(start, Ok((_, Task::Exec(_)))) { Duration::ZERO } else { LAST_STEPS };
+    let is_command = matches!(start, Ok((_, Task::Exec(_))));
+    let last_steps = if matches!(start, Ok((_, Task::Transfer(_)))) { TRANSFER_CLEAN_UP } else { shutdown::DEADLINE };
     let start = start.map_err(|error| format!("the versions do not match: the far side's vmtool, {ours}, cannot follow its orders ({error}); install the same on both"));
 
     let (input, output, errors) = (UnixStream::pair()?, UnixStream::pair()?, UnixStream::pair()?);
@@ -75,8 +76,10 @@ pub async fn attend(work: impl FnOnce(Result<(Orders, Task), String>) -> u8 + Se
         sent = async { tokio::try_join!(report, frames::write_all(waiting, writer)) } => sent.is_ok(),
         () = listen => false,
     };
-    if !is_done && !last_steps.is_zero() && !code.is_terminated() {
-        cuttable.iter().try_for_each(|stream| stream.shutdown(Shutdown::Both))?;
+    if !is_done && !code.is_terminated() {
+        shutdown::request();
+        // A command must not take a lost link for the end of its input, which is the first stream.
+        cuttable.iter().skip(is_command.into()).try_for_each(|stream| stream.shutdown(Shutdown::Both))?;
         tokio::time::timeout(last_steps, code).await.ok();
     }
     Ok(())

@@ -12,8 +12,9 @@ use tokio::task::JoinHandle;
 
 use super::frames::{self, Frame, GREETING, VERSION, WINDOW};
 use super::{Remote, Task};
+use crate::shutdown::{self, Interrupted, SignalDeferral};
 use crate::user::expand_home;
-use crate::{helper, host_tools, text};
+use crate::{helper, host_tools, output, text};
 
 /// Long enough to type a password.
 const GREETING_PATIENCE: Duration = Duration::from_secs(120);
@@ -46,6 +47,8 @@ pub enum LinkError {
     Mismatch(String),
     #[error("the link through '{0}' was lost: {1}. The far VM ends, and what was running may have been cut short")]
     Lost(String, String),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
 }
 
 pub struct Link {
@@ -55,6 +58,8 @@ pub struct Link {
     start: Vec<u8>,
     /// A command's errors pass untouched, as they do without a link.
     has_raw_errors: bool,
+    /// Set if the task has a VM, whose shutdown is waited for.
+    deferral: Option<SignalDeferral>,
 }
 
 /// It is killed when this is dropped.
@@ -66,8 +71,8 @@ struct Transport {
 
 impl Transport {
     /// Lets it have its say, and returns its exit code.
-    async fn end(&mut self) -> Option<i32> {
-        let status = tokio::time::timeout(EXIT_PATIENCE, self.child.wait()).await;
+    async fn end(&mut self, patience: Duration) -> Option<i32> {
+        let status = tokio::time::timeout(patience, self.child.wait()).await;
         tokio::time::timeout(LAST_WORDS_PATIENCE, &mut self.complaints).await.ok();
         status.ok()?.ok()?.code()
     }
@@ -92,7 +97,7 @@ impl Link {
             Ok(Some((link, _))) if link == VERSION => {}
             Ok(Some((link, version))) => return Err(LinkError::Mismatch(format!("{version} (link {link})"))),
             Ok(None) => {
-                return Err(match transport.end().await {
+                return Err(match transport.end(EXIT_PATIENCE).await {
                     Some(125) => LinkError::Mismatch("one from before --remote".to_owned()),
                     Some(127) => LinkError::NotInstalled(name),
                     Some(code) => LinkError::Unreached(name, format!("exit code {code}")),
@@ -102,7 +107,8 @@ impl Link {
             Err(_) => return Err(LinkError::Unreached(name, "it stayed silent".to_owned())),
         }
         let start = serde_json::to_vec(&(&remote.orders, &task)).map_err(io::Error::other)?;
-        Ok(Self { transport, reader, writer, start, has_raw_errors: matches!(task, Task::Exec(_)) })
+        let deferral = if matches!(task, Task::Transfer(_)) { None } else { Some(shutdown::defer_signals()?) };
+        Ok(Self { transport, reader, writer, start, has_raw_errors: matches!(task, Task::Exec(_)), deferral })
     }
 
     /// Runs the task on these streams, and returns its exit code.
@@ -111,7 +117,7 @@ impl Link {
         mut input: impl AsyncRead + Unpin,
         mut output: impl AsyncWrite + Unpin,
     ) -> Result<u8, LinkError> {
-        let Self { mut transport, mut reader, writer, start, has_raw_errors } = self;
+        let Self { mut transport, mut reader, writer, start, has_raw_errors, deferral } = self;
         let ((outbox, waiting), window) = (mpsc::channel(4), Semaphore::new(WINDOW));
         let feed = async {
             outbox.send(Frame::Start(start)).await.ok()?;
@@ -133,26 +139,31 @@ impl Link {
                     Frame::Taken if window.available_permits() < WINDOW => window.add_permits(1),
                     Frame::Output(bytes) => {
                         if output.write_all(&bytes).await.and(output.flush().await).is_err() {
-                            return Ok(BROKEN_PIPE);
+                            return Ok(None);
                         }
                     }
                     Frame::Errors(bytes) if has_raw_errors => {
-                        let mut errors = tokio::io::stderr();
+                        let mut errors = output::stderr();
                         errors.write_all(&bytes).await.and(errors.flush().await).ok();
                     }
                     Frame::Errors(bytes) => show(&bytes),
-                    Frame::Exit(code) => return Ok(code),
+                    Frame::Exit(code) => return Ok(Some(code)),
                     _ => return Err(frames::garbled()),
                 }
             }
         };
-        let ending: io::Result<u8> = tokio::select! {
+        // Without an exit code, it is we who end the task, by closing the link.
+        let ending: io::Result<Option<u8>> = tokio::select! {
             ending = receive => ending,
             never = send => never,
+            () = shutdown::requested() => Ok(None),
         };
         drop((reader, output));
-        transport.end().await;
-        ending.map_err(|cause| LinkError::Lost(transport.name.clone(), cause.to_string()))
+        let is_stopping_vm = deferral.is_some() && matches!(ending, Ok(None));
+        transport.end(if is_stopping_vm { shutdown::DEADLINE } else { EXIT_PATIENCE }).await;
+        shutdown::check()?;
+        let code = ending.map_err(|cause| LinkError::Lost(transport.name.clone(), cause.to_string()))?;
+        Ok(code.unwrap_or(BROKEN_PIPE))
     }
 }
 

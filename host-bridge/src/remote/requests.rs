@@ -28,7 +28,7 @@ pub async fn serve(remote: Remote, notify: Notify) -> Result<u8, Box<dyn Error>>
     let (far_side, rewritten) = tokio::io::duplex(256 << 10);
     let rewriter = Rewriter { settings: remote.settings, exposed: Exposed::default(), sent: HashMap::new(), notify };
     tokio::spawn(rewriter.pass_on(far_side));
-    Ok(link.relay(rewritten, tokio::io::stdout()).await?)
+    Ok(link.relay(rewritten, crate::output::stdout()).await?)
 }
 
 struct Rewriter {
@@ -89,8 +89,11 @@ impl Rewriter {
         for path in self.exposed.mentioned(&self.settings, text) {
             let send = async {
                 for file in exposed::files_at(&path)? {
-                    if self.sent.insert(file.path.clone(), file.stamp) != Some(file.stamp) {
+                    if self.sent.get(&file.path) != Some(&file.stamp) {
+                        // Until all of it has gone, the far side may hold a part of it.
+                        self.sent.remove(&file.path);
                         send_file(&file, far_side).await?;
+                        self.sent.insert(file.path, file.stamp);
                     }
                 }
                 io::Result::Ok(())

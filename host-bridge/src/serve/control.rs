@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use jsonrpsee::RpcModule;
 use jsonrpsee::core::{RegisterMethodError, RpcResult};
@@ -25,6 +26,9 @@ use super::calls::Calls;
 use super::registry::{Registration, Registry};
 use crate::session::{Command, Session, Stdio, TerminalLink};
 
+/// An error of `accept`, such as a lack of descriptors, usually passes, and the client stays queued meanwhile.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
 /// Makes the session a live one until the registration is dropped. Its clients are served while the future is polled.
 pub fn listen(session: Arc<Session>) -> Result<(impl Future<Output = ()>, Registration), Box<dyn Error>> {
     let (listener, registration) = Registry::open(&session.settings.user)?.register(&session.id)?;
@@ -32,13 +36,16 @@ pub fn listen(session: Arc<Session>) -> Result<(impl Future<Output = ()>, Regist
     let listener = UnixListener::from_std(listener)?;
     let accepting = async move {
         let mut clients = JoinSet::new();
-        while let Ok((socket, _)) = listener.accept().await {
+        loop {
+            let Ok((socket, _)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_RETRY).await;
+                continue;
+            };
             while clients.try_join_next().is_some() {}
             if socket.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) {
                 clients.spawn(serve_client(socket, session.clone()));
             }
         }
-        clients.detach_all();
     };
     Ok((accepting, registration))
 }

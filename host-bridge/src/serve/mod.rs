@@ -21,6 +21,7 @@ use vmtool_protocol::session::Notice;
 
 use crate::session::Session;
 use crate::settings::Settings;
+use crate::{output, shutdown};
 use calls::Calls;
 
 /// How long calls in flight may go on once the input has ended and the VM is up.
@@ -29,11 +30,13 @@ const LAST_CALLS: Duration = Duration::from_secs(3);
 const WIND_DOWN: Duration = Duration::from_secs(1);
 
 pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
-    let (outbox, writing) = Outbox::start(tokio::io::stdout());
+    let (outbox, writing) = Outbox::start(output::stdout());
     let (notices, mut waiting_notices) = mpsc::unbounded_channel();
     let session = Arc::new(Session::new(settings, Arc::new(move |message| drop(notices.send(message.to_owned()))))?);
+    let _deferral = shutdown::defer_signals()?;
     let (accepting, _registration) = control::listen(session.clone())?;
 
+    let output_closed = output_closed()?;
     let mut background = tokio::task::JoinSet::new();
     background.spawn(accepting);
     let (booting, for_notices) = (session.clone(), outbox.clone());
@@ -47,19 +50,20 @@ pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
 
     let connection = CancellationToken::new();
     let methods = methods::all(Calls::new(session.clone(), connection.clone()), outbox.clone())?;
-    let mut running = server::serve(methods, tokio::io::stdin(), outbox).await;
+    let mut running = server::serve_until(methods, tokio::io::stdin(), outbox, shutdown::requested()).await;
     // A script that has piped its requests in still reads, so quick calls are answered even if the VM has yet to boot.
     tokio::select! {
         () = async { while running.join_next().await.is_some() {} } => {}
         () = async { boot.await.ok(); tokio::time::sleep(LAST_CALLS).await } => {}
-        _ = output_closed()? => {}
+        _ = output_closed => {}
+        () = shutdown::requested() => {}
     }
     connection.cancel();
     tokio::time::timeout(WIND_DOWN, running.join_all()).await.ok();
-    background.shutdown().await;
     session.end().await;
+    background.shutdown().await;
     tokio::time::timeout(WIND_DOWN, writing).await.ok();
-    Ok(())
+    Ok(shutdown::check()?)
 }
 
 /// Completes when nobody can read our output any more.

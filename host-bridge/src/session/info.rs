@@ -8,12 +8,13 @@ use vmtool_vmm::control::Command as FileServer;
 
 use super::{Session, SessionError};
 use crate::host_side;
+use crate::sync::lock;
 use crate::vm::{Vm, machine};
 
 impl Session {
     /// Describes the session as it is, without waiting for a VM or starting one.
     pub async fn info(&self) -> Info {
-        let vm = self.state.try_lock().ok().and_then(|state| state.vm.clone()).filter(|vm| vm.is_alive());
+        let vm = lock(&self.current_vm).upgrade().filter(|vm| vm.is_alive());
         self.info_of(vm.as_deref()).await
     }
 
@@ -24,10 +25,11 @@ impl Session {
         {
             degraded.extend(report.degraded.iter().map(crate::text::name_of));
         }
+        let next_machine = || machine::choose(&self.settings).as_ref().map_or("none", machine::name);
         Info {
             id: self.id.clone(),
             pid: std::process::id(),
-            machine: machine::choose(&self.settings).as_ref().map_or("none", machine::name).to_owned(),
+            machine: vm.map_or_else(next_machine, |vm| vm.machine).to_owned(),
             host_workspace: self.settings.workspace.to_string_lossy().into_owned(),
             guest_workspace: WORKSPACE.to_owned(),
             shell: vm.map(|vm| vm.shell.clone()),

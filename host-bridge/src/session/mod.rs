@@ -9,42 +9,39 @@ pub mod exposed;
 mod info;
 mod journalling;
 mod lease;
+mod lifetime;
 mod pulse;
 pub mod refusals;
 mod terminal_link;
 mod tools;
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, Weak};
 
 use tokio::sync::Mutex;
 use vmtool_protocol::guest::Environment;
 use vmtool_protocol::setup::WORKSPACE;
-use vmtool_vmm::control::Command as FileServer;
 
 pub use command::{Command, Outcome, Sink, Stdio};
 pub use terminal_link::TerminalLink;
 
-use crate::audit::record::Event;
 use crate::audit::{AuditLog, Entry};
 use crate::env::Redactor;
 use crate::journal::Store;
 use crate::network::{Network, NetworkError};
-use crate::plan::guest_dirs::{self, GuestDirError};
+use crate::plan::guest_dirs::GuestDirError;
 use crate::policy::Blocked;
-use crate::probes::{self, Finding, ProbeError};
+use crate::probes::ProbeError;
 use crate::prompts::{Notify, Prompts};
 use crate::settings::Settings;
 use crate::sync::lock;
-use crate::vm::{BootError, Vm, VmError};
+use crate::vm::{BootError, Vm, VmError, VmGroup};
 use chores::Chores;
 use exposed::Exposed;
 use journalling::Journalling;
+use lifetime::State;
 use refusals::{Audience, Refusals};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-const WHAT_A_RESTART_LOSES: &str = "Background jobs and files outside the workspace are gone; the workspace is intact.";
-const WHAT_A_KEPT_RESTART_LOSES: &str =
-    "Background jobs and /tmp are gone; the workspace and the kept disk are intact.";
 
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
@@ -73,6 +70,9 @@ pub struct Session {
     pub settings: Arc<Settings>,
     notify: Notify,
     state: Mutex<State>,
+    /// The VM in `state`, for those who must not wait for that lock.
+    current_vm: std::sync::Mutex<Weak<Vm>>,
+    vms: VmGroup,
     /// Held by write and edit. It is fair, so they take effect in the order in which they were called.
     mutation_turn: Mutex<()>,
     pub exposed: Exposed,
@@ -82,29 +82,6 @@ pub struct Session {
     chores: Chores,
     audit: Arc<AuditLog>,
     refusals: std::sync::Mutex<Refusals>,
-}
-
-#[derive(Default)]
-struct State {
-    vm: Option<Arc<Vm>>,
-    /// For the model, with the next result.
-    notes: Vec<String>,
-    /// What the probes found in the last VM.
-    findings: Vec<Finding>,
-    /// Why the VM is to be replaced once its calls have ended.
-    outdated: Option<String>,
-}
-
-impl State {
-    fn leaks(&self) -> Vec<String> {
-        self.findings.iter().filter(|finding| finding.leaked).map(|finding| finding.attempt.to_owned()).collect()
-    }
-
-    fn check_for_leaks(&self) -> Result<(), SessionError> {
-        Some(self.leaks())
-            .filter(|leaks| !leaks.is_empty())
-            .map_or(Ok(()), |leaks| Err(SessionError::Leak(leaks.join(", and "))))
-    }
 }
 
 pub fn new_id() -> String {
@@ -139,73 +116,11 @@ impl Session {
             settings,
             notify,
             state: Mutex::default(),
+            current_vm: Default::default(),
+            vms: VmGroup::default(),
             mutation_turn: Mutex::default(),
             exposed: Exposed::default(),
         })
-    }
-
-    /// Returns when a VM is up and sees all that the host has changed so far.
-    pub async fn ready(&self) -> Result<Arc<Vm>, SessionError> {
-        self.ready_in(&mut *self.state.lock().await).await
-    }
-
-    async fn ready_in(&self, state: &mut State) -> Result<Arc<Vm>, SessionError> {
-        state.check_for_leaks()?;
-        guest_dirs::make_mount_points(&self.settings)?;
-        if let Some(vm) = state.vm.clone() {
-            let Some(reason) = self.reason_to_replace(&vm).await.or(state.outdated.take()) else { return Ok(vm) };
-            // Only one VM can have the disk.
-            if vm.is_kept {
-                let has_calls = Arc::strong_count(&vm) > 2;
-                if has_calls && vm.is_alive() && vm.ask_file_server(FileServer::CountRequests).await.is_ok() {
-                    state.outdated = Some(reason);
-                    return Ok(vm);
-                }
-                vm.shut_down().await;
-            }
-            let loss = if vm.is_kept { WHAT_A_KEPT_RESTART_LOSES } else { WHAT_A_RESTART_LOSES };
-            let message = format!("{reason}, so a new VM was started. {loss}");
-            (self.notify)(&message);
-            // Calls in flight keep the old VM until they end.
-            *state = State { notes: vec![format!("[vmtool: {message}]")], ..State::default() };
-        }
-        let vm = Arc::new(Vm::boot(self.settings.clone(), self.network.clone(), self.notify.clone()).await?);
-        state.findings =
-            probes::run(&self.settings, &vm, |env| self.environment(&vm, Some(env), Environment::new())).await?;
-        if let Err(leak) = state.check_for_leaks() {
-            vm.give_up().await;
-            self.audit.write(Event::Leak { probes: state.leaks() });
-            return Err(leak);
-        }
-        // The guest has looked at the shares while it booted.
-        vm.ask_file_server(FileServer::TakeChanges { poll: true }).await?;
-        self.network.ports.lead_to(&vm);
-        tokio::spawn(pulse::keep(Arc::downgrade(&vm), self.network.clone()));
-        Ok(state.vm.insert(vm).clone())
-    }
-
-    /// Starts a VM if there is none, and returns what the probes found in it, leaks too.
-    pub async fn findings(&self) -> Result<Vec<Finding>, SessionError> {
-        let mut state = self.state.lock().await;
-        match self.ready_in(&mut state).await {
-            Ok(_) | Err(SessionError::Leak(_)) => Ok(state.findings.clone()),
-            Err(error) => Err(error),
-        }
-    }
-
-    async fn reason_to_replace(&self, vm: &Vm) -> Option<String> {
-        let refreshed = vm.ask_file_server(FileServer::TakeChanges { poll: true }).await;
-        if let Some(path) = vm.changed_tool() {
-            return Some(format!("A toolchain changed on the host ({path})"));
-        }
-        if refreshed.is_err() || !vm.is_alive() {
-            return Some("The VM had stopped".to_owned());
-        }
-        let mut tracked = vm.tracked.lock().await;
-        let shown = tracked.as_mut().filter(|shown| shown.index_has_changed())?;
-        let now = shown.list_again(&self.settings).ok()?;
-        shown.catch_up(&now);
-        (!shown.covers(&now)).then(|| "The repository around the workspace has new files".to_owned())
     }
 
     /// Logs a call that the policy keeps from running, and returns its note.
@@ -264,13 +179,5 @@ impl Session {
             }
             _ => Ok(given.or(self.settings.timeout)),
         }
-    }
-
-    /// Shuts the VM down. One that is still booting goes with this process.
-    pub async fn end(&self) {
-        if let Some(vm) = self.state.try_lock().ok().and_then(|mut state| state.vm.take()) {
-            vm.shut_down().await;
-        }
-        self.chores.finish().await;
     }
 }

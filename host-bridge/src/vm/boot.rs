@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use vmtool_vmm::passing;
 
 use super::coherence::Coherence;
 use super::process::VmmProcess;
+use super::stop::{Running, StopHandle, VmGroup};
 use super::{Vm, disk, initrd, machine, new_call};
 use crate::image::{Image, ImageError, Progress};
 use crate::journal::Store;
@@ -44,6 +46,10 @@ pub enum BootError {
     Image(#[from] ImageError),
     #[error(transparent)]
     Kept(#[from] KeptError),
+    #[error(
+        "{} is shared with the VM, but is gone or now leads through a symlink; put it back, or start a new session", .0.display()
+    )]
+    ShareGone(PathBuf),
     #[error("cannot start the VM")]
     Start(#[from] io::Error),
     #[error("the VM stopped while booting {0}")]
@@ -53,11 +59,16 @@ pub enum BootError {
 }
 
 impl Vm {
-    pub async fn boot(settings: Arc<Settings>, network: Arc<Network>, notify: Notify) -> Result<Self, BootError> {
+    pub async fn boot(
+        settings: Arc<Settings>,
+        network: Arc<Network>,
+        notify: Notify,
+        group: &VmGroup,
+    ) -> Result<Self, BootError> {
         let (offers, far_offers) = passing::offer_channel()?;
         let (egress, frames) = Egress::start(network.clone()).await?;
         let authority = egress.authority.clone();
-        let disk_name = settings.keep.clone();
+        let (disk_name, kept_disks) = (settings.keep.clone(), kept::Store::of(&settings.user));
         let prepared = tokio::task::spawn_blocking(move || {
             let add_trust = |plan: &Plan, image: Option<&Image>, setup: &mut Setup| {
                 network.trust.install(authority.as_ref(), &settings, plan, image, setup)
@@ -65,8 +76,9 @@ impl Vm {
             prepare(&settings, [far_offers, frames], add_trust, &*notify)
         });
         let Prepared { spec, files, plan, image_env, is_kept } = prepared.await.map_err(io::Error::other)??;
+        let disk_name = disk_name.filter(|_| is_kept);
         let cure = disk_name
-            .filter(|_| is_kept)
+            .as_ref()
             .map(|name| format!("\nIf what the kept disk holds is to blame, 'vmtool disk reset {name}' empties it."));
 
         let agent = Arc::new(client::connect(into_tokio(passing::offer_stream(&offers, CONTROL_PORT)?)?));
@@ -83,9 +95,13 @@ impl Vm {
             Ok(None) => return Err(BootError::Stopped(process.end().await + cure.as_deref().unwrap_or_default())),
             Err(_) => return Err(BootError::Hung(process.end().await + cure.as_deref().unwrap_or_default())),
         };
-        let is_busy = watch::Sender::new(true);
+        // Nothing of the user's has been written yet, so a boot that is cut short leaves no marker.
+        let dirty_marker = disk_name.map(|name| kept_disks.mark_dirty(&name)).transpose()?;
+        let running = Arc::new(Running { agent: agent.clone(), process, egress, dirty_marker });
+        let (stop, is_busy) = (StopHandle::new(running.clone(), group), watch::Sender::new(true));
         Ok(Self {
-            coherence: Coherence::start(control, agent.clone(), is_busy.subscribe()),
+            machine: machine::name(&spec.machine),
+            coherence: Coherence::start(control, agent.clone(), is_busy.subscribe(), stop.clone()),
             is_busy,
             visible_in_place: plan.visible_in_place(),
             places: plan.places(),
@@ -96,8 +112,8 @@ impl Vm {
             is_kept,
             agent,
             offers,
-            process,
-            egress,
+            running,
+            stop,
         })
     }
 }
@@ -116,20 +132,26 @@ fn prepare(
     add_trust: impl FnOnce(&Plan, Option<&Image>, &mut Setup),
     notify: &dyn Fn(&str),
 ) -> Result<Prepared, BootError> {
+    check_shares(settings)?;
     let machine = machine::choose(settings)?;
     let pull = |name| Image::obtain(name, settings, false, &Progress::in_lines(notify));
     let image = settings.image.as_ref().map(pull).transpose()?;
-    let kernel = Kernel::obtain(settings, false, notify)?;
+    // Verifying the kernel reads all of it, so that runs beside other work.
+    let (verified, plan, scratch_disk) = std::thread::scope(|scope| {
+        let verifying = std::thread::Builder::new().spawn_scoped(scope, || Kernel::cached(settings).ok());
+        let (plan, scratch_disk) = (Plan::new(settings), disk::create_scratch(settings));
+        (verifying.ok().and_then(|thread| thread.join().ok()?), plan, scratch_disk)
+    });
+    let kernel = verified.map_or_else(|| Kernel::obtain(settings, false, notify), Ok)?;
     let take = |name| kept::Store::of(&settings.user).take(name, Root::of(image.as_ref()), settings, notify);
     let kept_disk = settings.keep.as_ref().map(take).transpose()?.flatten();
     let is_kept = kept_disk.is_some();
-    let plan = Plan::new(settings);
     plan.notices.iter().for_each(|notice| notify(notice));
     let mut setup = plan.guest_setup(settings, &kernel, is_kept);
     add_trust(&plan, image.as_ref(), &mut setup);
     let (image_env, image_disk) = image.map(|image| (image.record.env, image.disk)).unzip();
     let disks = [
-        (SCRATCH_DISK, Writes::Fleeting, Some(disk::create_scratch(settings)?)),
+        (SCRATCH_DISK, Writes::Fleeting, Some(scratch_disk?)),
         (KEPT_DISK, Writes::Durable, kept_disk),
         (IMAGE_DISK, Writes::Refused, image_disk),
     ];
@@ -163,6 +185,13 @@ fn prepare(
         machine,
     };
     Ok(Prepared { spec, files, plan, image_env, is_kept })
+}
+
+/// These paths were canonical when the session began. A symlink that has appeared since could be an earlier guest's.
+fn check_shares(settings: &Settings) -> Result<(), BootError> {
+    let mut paths = [&settings.workspace].into_iter().chain(settings.mounts.iter().map(|mount| &mount.host));
+    let gone = paths.find(|path| !path.canonicalize().is_ok_and(|real| real == **path));
+    gone.map_or(Ok(()), |path| Err(BootError::ShareGone(path.clone())))
 }
 
 /// A state folder that cannot be used at all does not keep the user from working, but they are told.

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::io::BufReader;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
@@ -17,6 +17,7 @@ use vmtool_protocol::guest::{Action, AgentClient, Refresh};
 use vmtool_share_fs::{Change, ChangeKind, FileKind, ListAhead};
 use vmtool_vmm::control::{Command, Report};
 
+use super::stop::{StopCause, StopHandle};
 use crate::sync::lock;
 use crate::text;
 
@@ -39,15 +40,20 @@ pub struct Coherence {
 }
 
 impl Coherence {
-    pub fn start(control: UnixStream, agent: Arc<Client>, is_busy: watch::Receiver<bool>) -> Self {
+    pub fn start(control: UnixStream, agent: Arc<Client>, is_busy: watch::Receiver<bool>, stop: StopHandle) -> Self {
         let (requests, waiting) = mpsc::unbounded_channel();
         let changed_tool = Arc::<Mutex<_>>::default();
-        let mut courier =
-            Courier { control: BufReader::new(control), agent, is_busy, changed_tool: changed_tool.clone() };
+        let mut courier = Courier {
+            control: BufReader::new(control),
+            agent,
+            is_busy,
+            changed_tool: changed_tool.clone(),
+            stop: stop.clone(),
+        };
         tokio::spawn(async move {
-            courier.run(waiting).await.ok();
-            // A guest that can no longer be kept up to date must not go on. This ends the VMM.
-            courier.control.shutdown().await
+            stop.requested.run_until_cancelled(courier.run(waiting)).await;
+            // A guest that can no longer be kept up to date must not go on.
+            stop.request(StopCause::Failed);
         });
         Self { requests, changed_tool }
     }
@@ -70,6 +76,7 @@ struct Courier {
     is_busy: watch::Receiver<bool>,
     agent: Arc<Client>,
     changed_tool: Arc<Mutex<Option<String>>>,
+    stop: StopHandle,
 }
 
 impl Courier {
@@ -121,11 +128,14 @@ impl Courier {
     }
 
     async fn deliver(&mut self, mut report: Report) -> io::Result<Report> {
+        if let Some(folder) = &report.replaced_share {
+            return Err(self.stop_vm(StopCause::ShareReplaced(text::one_line(folder))));
+        }
         if let Some(outdated) = &report.outdated_root {
             *lock(&self.changed_tool) = Some(text::one_line(&outdated.path));
             // A running command would go on with some old files and some new. A mere addition can wait for the next call.
             if !outdated.is_addition {
-                return Err(io::ErrorKind::StaleNetworkFileHandle.into());
+                return Err(self.stop_vm(StopCause::ToolChanged(text::one_line(&outdated.path))));
             }
         }
         for batch in std::mem::take(&mut report.changes).chunks(BATCH) {
@@ -137,6 +147,12 @@ impl Courier {
             tokio::time::timeout(PATIENCE, started).await?.map_err(io::Error::other)?;
         }
         Ok(report)
+    }
+
+    /// Returns the error with which this task ends.
+    fn stop_vm(&self, cause: StopCause) -> io::Error {
+        self.stop.request(cause);
+        io::ErrorKind::StaleNetworkFileHandle.into()
     }
 }
 

@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::config::Size;
-use crate::helper;
 use crate::settings::Settings;
+use crate::{helper, stored};
 
 /// The file is new and sparse, so nothing has to be zeroed, which spares most of the formatting.
 const OPTIONS: [&str; 6] = [
@@ -36,8 +36,9 @@ pub fn create_scratch(settings: &Settings) -> Result<File, DiskError> {
     let formatter = formatter(settings)?;
     // Not in /tmp, which is often in RAM.
     let folder = settings.user.cache();
-    let made =
-        tempfile::tempfile_in(&folder).and_then(|disk| format(&formatter, &disk, settings.disk, false).map(|()| disk));
+    let made = stored::make_private_folder(&folder)
+        .and_then(|()| tempfile::tempfile_in(&folder))
+        .and_then(|disk| format(&formatter, &disk, settings.disk, false).map(|()| disk));
     made.map_err(|error| DiskError::Create(folder, error))
 }
 

@@ -6,6 +6,7 @@ pub mod disk;
 mod initrd;
 pub mod machine;
 mod process;
+mod stop;
 
 use std::collections::HashMap;
 use std::io;
@@ -26,18 +27,15 @@ use vmtool_protocol::socket::into_tokio;
 use vmtool_vmm::control::{Command, Report};
 
 pub use boot::BootError;
+pub use stop::{StopCause, Stopped, VmGroup};
 
-use crate::network::Egress;
 use crate::plan::Tracked;
 use crate::text;
 use coherence::Coherence;
-use process::VmmProcess;
+use stop::{Running, StopHandle};
 
 /// How long the agent gets to end a call that is cancelled or out of time, before the whole VM is ended instead.
 pub const GRACE: Duration = Duration::from_secs(20);
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
-/// With a kept disk to write out.
-const KEPT_SHUTDOWN_GRACE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum VmError {
@@ -47,6 +45,12 @@ pub enum VmError {
         "a toolchain changed on the host ({0}), so the VM was stopped during this call. Repeat it: the next call starts a new VM."
     )]
     ToolChanged(String),
+    #[error(
+        "the folder {0} was moved or replaced on the host, so the VM was stopped during this call. The next call starts a new VM on the folder that is there now."
+    )]
+    ShareReplaced(String),
+    #[error("the session ended during this call")]
+    SessionEnded,
     #[error("the VM did not end this call when told to, and was stopped. The next call starts a new VM.")]
     Unresponsive,
     #[error("the VM could not carry out the call: {0}")]
@@ -55,8 +59,10 @@ pub enum VmError {
     Stream(#[from] io::Error),
 }
 
-/// Dropping it ends the VM at once.
+/// Dropping it stops the VM.
 pub struct Vm {
+    /// `kvm` or `qemu`.
+    pub machine: &'static str,
     pub agent: Arc<Client>,
     pub shell: String,
     pub image_env: Option<Environment>,
@@ -72,8 +78,14 @@ pub struct Vm {
     places: Vec<(PathBuf, PathBuf)>,
     coherence: Coherence,
     offers: OwnedFd,
-    process: VmmProcess,
-    egress: Egress,
+    running: Arc<Running>,
+    stop: StopHandle,
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.stop.request(StopCause::Released);
+    }
 }
 
 pub fn new_call() -> Call {
@@ -83,7 +95,13 @@ pub fn new_call() -> Call {
 
 impl Vm {
     pub fn is_alive(&self) -> bool {
-        !self.process.is_ending() && self.agent.is_connected() && self.egress.is_alive()
+        let Running { process, agent, egress, .. } = &*self.running;
+        self.stop.cause().is_none() && !process.is_ending() && agent.is_connected() && egress.is_alive()
+    }
+
+    /// Why it has stopped or is stopping, if it is.
+    pub fn stop_cause(&self) -> Option<StopCause> {
+        self.stop.cause().or_else(|| (!self.is_alive()).then_some(StopCause::Failed))
     }
 
     /// The guest paths at which a host file would be, if a share showed it or could be climbed out of.
@@ -148,8 +166,10 @@ impl Vm {
             tokio::time::timeout(GRACE, tell_agent).await.ok();
         };
         tokio::select! {
-            // The request must be on its way before its cancellation is.
             biased;
+            // The guest kills its commands as it stops, which must not pass for their own result.
+            () = self.stop.requested.cancelled() => Err(self.explain_stop().await),
+            // The request must be on its way before its cancellation is.
             answer = request => match answer {
                 Ok(answer) => Ok(answer),
                 Err(ClientError::Call(refusal)) => Err(VmError::Refused(text::one_line(refusal.message()).chars().take(1000).collect())),
@@ -164,20 +184,23 @@ impl Vm {
     }
 
     async fn explain_stop(&self) -> VmError {
-        let epitaph = self.process.end().await;
-        self.changed_tool().map_or(VmError::Stopped(epitaph), VmError::ToolChanged)
+        let Stopped { exit_report, .. } = self.stop(StopCause::Failed).await;
+        match self.stop.cause() {
+            Some(StopCause::Released) => VmError::SessionEnded,
+            Some(StopCause::ToolChanged(path)) => VmError::ToolChanged(path),
+            Some(StopCause::ShareReplaced(path)) => VmError::ShareReplaced(path),
+            Some(StopCause::Failed) | None => VmError::Stopped(exit_report),
+        }
     }
 
     pub async fn give_up(&self) -> VmError {
-        self.process.end().await;
+        self.stop(StopCause::Failed).await;
         VmError::Unresponsive
     }
 
-    /// Ends the VM, once the guest has written out its mapped files and its kept disk or has taken too long.
-    pub async fn shut_down(&self) {
-        tokio::time::timeout(if self.is_kept { KEPT_SHUTDOWN_GRACE } else { SHUTDOWN_GRACE }, self.agent.shut_down())
-            .await
-            .ok();
-        tokio::join!(self.process.end(), self.egress.end());
+    /// Returns when the VM has gone. If it was stopping already, the earlier cause stands.
+    pub async fn stop(&self, cause: StopCause) -> Stopped {
+        self.stop.request(cause);
+        self.stop.stopped().await
     }
 }

@@ -67,6 +67,15 @@ fn our_rules_hold_there_and_no_secret_leaves() {
         assert_eq!(session.next_message()["error"]["code"], code);
     }
 
+    // A file that could not be sent is sent when it is next mentioned.
+    let log = project.outside("tmp/output.log");
+    project.write(&log, "logged\n");
+    session.call("expose", json!({"paths": [log]}));
+    project.host("chmod 0 ../tmp/output.log");
+    session.call("read", json!({"path": log}));
+    project.host("chmod 600 ../tmp/output.log");
+    assert_eq!(session.text("read", json!({"path": log})), "logged\n");
+
     session.denied("deny-write", &["touch frozen"]);
     assert_eq!(session.call("bash", json!({"command": "echo forbidden"}))["exitCode"], 126);
     session.call("write", json!({"path": project.workspace.join("made"), "content": "there"}));

@@ -167,7 +167,8 @@ mod tests {
 
     fn transport() -> Transport {
         let memory = Memory::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
-        Transport::new(Lifecycle::new(Box::new(Rng)), memory, Vec::new(), EventFd::new(0).unwrap())
+        let device = Lifecycle::new(Box::new(Rng), crate::process::Ending::new().0);
+        Transport::new(device, memory, Vec::new(), EventFd::new(0).unwrap())
     }
 
     fn read(transport: &mut Transport, offset: u32) -> u32 {

@@ -59,7 +59,7 @@ pub(crate) struct KvmMachine {
 }
 
 impl KvmMachine {
-    pub fn new(spec: &Spec, mut parts: Parts) -> Result<Self, MachineError> {
+    pub fn new(spec: &Spec, mut parts: Parts, ending: &Ending) -> Result<Self, MachineError> {
         let kvm = access::open()?;
         let vm = kvm.create_vm()?;
         let memory = Memory::from_ranges(&x86_64::ram_ranges(spec.memory_mib))?;
@@ -80,8 +80,8 @@ impl KvmMachine {
             devices.push(Box::new(Block::new(disk, file)?));
         }
         let slots: Vec<_> = DeviceSlot::all().take(devices.len()).collect();
-        let attached =
-            devices.into_iter().zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));
+        let devices = devices.into_iter().map(|device| Lifecycle::new(device, ending.clone()));
+        let attached = devices.zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));
         let transports = attached.collect::<Result<_, _>>()?;
 
         let entry = x86_64::load(&memory, &mut parts.kernel, &mut parts.initrd, spec.cpus, &slots)?;
@@ -115,8 +115,7 @@ fn register_memory(vm: &VmFd, memory: &Memory) -> Result<(), MachineError> {
     Ok(())
 }
 
-fn attach(vm: &VmFd, memory: &Memory, device: Box<dyn Device>, slot: &DeviceSlot) -> Result<Transport, MachineError> {
-    let device = Lifecycle::new(device);
+fn attach(vm: &VmFd, memory: &Memory, device: Lifecycle, slot: &DeviceSlot) -> Result<Transport, MachineError> {
     let notify = IoEventAddress::Mmio((slot.address + VIRTIO_MMIO_QUEUE_NOTIFY).into());
     let mut kicks = Vec::new();
     for queue in (0u32..).take(device.description.served_queues) {

@@ -1,5 +1,6 @@
 //! The life of the VMM process. Its standard output is the guest's console.
 
+mod pinned_folder;
 mod shares;
 
 use std::error::Error;
@@ -16,6 +17,7 @@ use crate::kvm::KvmMachine;
 use crate::qemu::Qemu;
 use crate::virtio::fs::Fs;
 use crate::virtio::vsock::Vsock;
+pub(crate) use pinned_folder::PinnedFolder;
 use shares::Shares;
 
 /// What either machine is built from.
@@ -29,9 +31,21 @@ pub(crate) struct Parts {
 }
 
 /// Starts the threads of which the first to return ends the VM.
+#[derive(Clone)]
 pub(crate) struct Ending(mpsc::Sender<io::Result<()>>);
 
 impl Ending {
+    /// The receiver gets the VM's outcome.
+    pub fn new() -> (Self, mpsc::Receiver<io::Result<()>>) {
+        let (sender, outcomes) = mpsc::channel();
+        (Self(sender), outcomes)
+    }
+
+    /// Ends the VM from a thread that was started elsewhere.
+    pub fn fail(&self, error: io::Error) {
+        self.0.send(Err(error)).ok();
+    }
+
     pub fn spawn(&self, name: &str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
         let sender = self.0.clone();
         std::thread::Builder::new().name(name.to_owned()).spawn(move || sender.send(work())).map(drop)
@@ -40,7 +54,6 @@ impl Ending {
 
 /// Runs a VM until the guest powers off or the bridge goes away.
 pub fn main() -> ExitCode {
-    confine::close_inherited_descriptors();
     // A VM with one dead device would hang its calls for ever.
     std::panic::set_hook(Box::new(|panic| {
         writeln!(io::stderr(), "{panic}").ok();
@@ -53,8 +66,14 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> io::Result<()> {
-    // Signals for the terminal's foreground job are the bridge's to handle.
+    confine::close_inherited_descriptors()?;
+    // Signals are the bridge's to handle, since it flushes the guest's disk first. That holds for those of a terminal, and
+    // for those that a service manager sends to every process. QEMU inherits the mask.
     rustix::process::setsid()?;
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+        // It fails only if the signal is blocked already.
+        vmm_sys_util::signal::block_signal(signal).ok();
+    }
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Files { kernel, initrd, disks, stream_offers, frames } = Files::receive(&socket)?;
     let mut lines = BufReader::new(socket.try_clone()?).lines();
@@ -64,9 +83,10 @@ fn run() -> io::Result<()> {
     let file_systems = [shares.root.clone(), shares.mounts.clone()];
     let disks = spec.disks.iter().cloned().zip(disks).collect();
     let parts = Parts { kernel, initrd, disks, file_systems, vsock: Vsock::new(stream_offers)?, frames };
+    let (ending, ended) = Ending::new();
     let (mut qemu, kvm) = match &spec.machine {
         Machine::Qemu(program) => (Some(Qemu::start(program, &spec, parts)?), None),
-        Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts).map_err(io::Error::other)?)),
+        Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts, &ending).map_err(io::Error::other)?)),
     };
     let journal = spec.journal.as_ref().map(|journal| ShareSpec {
         path: journal.folder.clone(),
@@ -76,8 +96,6 @@ fn run() -> io::Result<()> {
     let all_shares: Vec<_> = spec.root.shares.iter().chain(&spec.mounts.shares).chain(&journal).collect();
     confine::confine_vmm(&all_shares, qemu.as_ref().map(|qemu| &qemu.child))?;
 
-    let (sender, ended) = mpsc::channel();
-    let ending = Ending(sender);
     qemu.as_mut().map(|qemu| qemu.serve(&ending)).transpose()?;
     kvm.map(|machine| machine.run(&ending)).transpose()?;
     // A large workspace takes a while, during which the end of the bridge must still be noticed.

@@ -7,6 +7,7 @@ use rustix::process::{Resource, Rlimit};
 use vmtool_share_fs::journal::Owner;
 use vmtool_share_fs::{Change, ChangeKind, Options, Server};
 
+use super::PinnedFolder;
 use crate::control::{Command, FileSystem, JournalSpec, Machine, OutdatedRoot, Report, ShareSpec, Spec};
 use crate::virtio::fs::Fs;
 
@@ -63,6 +64,7 @@ impl Shares {
             });
             report.outdated_root = outdated.min_by_key(|outdated| outdated.is_addition);
             report.degraded.extend(root.degraded());
+            report.replaced_share = self.mounts.replaced_folder().map(|path| path.to_string_lossy().into_owned());
         }
         let mut mounts = self.mounts.server();
         mounts.settle();
@@ -99,7 +101,15 @@ fn descriptor_budget() -> io::Result<usize> {
 }
 
 fn device(file_system: &FileSystem, options: Options, patience: Duration) -> io::Result<Fs> {
-    let server =
-        Server::new(file_system.shares.iter().map(ShareSpec::to_share).collect(), options).map_err(io::Error::other)?;
-    Ok(Fs::new(file_system.tag.clone(), server, patience))
+    // They are opened before the server's own descriptors, so a folder that is swapped in between counts as replaced.
+    let folders: Vec<_> =
+        file_system.shares.iter().map(|share| PinnedFolder::open(&share.path)).collect::<Result<_, _>>()?;
+    let to_share = |(spec, folder): (&ShareSpec, &PinnedFolder)| {
+        let mut share = spec.to_share();
+        share.layers.push(Box::new(folder.clone()));
+        share
+    };
+    let shares = file_system.shares.iter().zip(&folders).map(to_share).collect();
+    let server = Server::new(shares, options).map_err(io::Error::other)?;
+    Ok(Fs::new(file_system.tag.clone(), server, patience).with_folders(folders))
 }

@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 
 use crate::control::{DiskSpec, Link, Spec, Writes};
 use crate::process::{Ending, Parts};
-use crate::virtio::Device;
+use crate::virtio::{Device, Lifecycle};
 use crate::{confine, kvm};
 use ram::{HUGE_PAGE, Ram};
 
@@ -44,7 +44,7 @@ impl Qemu {
             let mode = match writes {
                 Writes::Refused => "readonly=on",
                 Writes::Fleeting => "cache=unsafe,werror=report",
-                Writes::Durable => "cache=writeback,werror=report",
+                Writes::Durable => "cache=writeback,discard=unmap,werror=report",
             };
             let file = path_of(file);
             command.args(["-drive", &format!("id={serial},file={file},format=raw,if=none,file.locking=off,{mode}")]);
@@ -85,6 +85,7 @@ impl Qemu {
             std::thread::Builder::new().name("ram".to_owned()).spawn(move || ram.prepare_for_boot())?;
         }
         for (device, socket) in self.devices.drain(..) {
+            let device = Lifecycle::new(device, ending.clone());
             ending.spawn("vhost-user", move || vhost_user::serve(device, socket).map_err(io::Error::other))?;
         }
         Ok(())

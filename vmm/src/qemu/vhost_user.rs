@@ -13,11 +13,10 @@ use virtio_queue::{Queue, QueueState};
 use vm_memory::{GuestAddress, GuestRegionMmap};
 
 use crate::Memory;
-use crate::virtio::{Device, EVENT_IDX, Interrupt, Lifecycle, MAX_QUEUE_SIZE, Virtqueue};
+use crate::virtio::{EVENT_IDX, Interrupt, Lifecycle, MAX_QUEUE_SIZE, Virtqueue};
 
 /// Serves `device` until QEMU closes the socket.
-pub fn serve(device: Box<dyn Device>, socket: UnixStream) -> Result<()> {
-    let device = Lifecycle::new(device);
+pub fn serve(device: Lifecycle, socket: UnixStream) -> Result<()> {
     let rings = (0..device.description.served_queues).map(|_| Ring::default()).collect();
     let backend = Backend { device, rings, features: 0, memory: Memory::default(), regions: Vec::new() };
     let mut handler = BackendReqHandler::from_stream(socket, Arc::new(Mutex::new(backend)));

@@ -4,9 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR,
-    VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_ID_BYTES,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH,
+    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, virtio_blk_config,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::FromBytes;
@@ -18,6 +21,10 @@ use crate::control::{DiskSpec, Writes};
 
 const SECTOR: u64 = 512;
 const MAX_SEGMENTS: u32 = 254;
+/// One GiB, in one range for each request.
+const MAX_DISCARD_SECTORS: u32 = 1 << 21;
+/// The host frees only whole blocks, which are usually 4 KiB.
+const DISCARD_ALIGNMENT_SECTORS: u32 = 8;
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -25,6 +32,14 @@ struct Header {
     kind: u32,
     _reserved: u32,
     sector: u64,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct DiscardRange {
+    sector: u64,
+    sectors: u32,
+    flags: u32,
 }
 
 pub struct Block {
@@ -48,6 +63,7 @@ impl Block {
             VIRTIO_BLK_T_FLUSH if self.spec.writes == Writes::Durable => {
                 return self.file.sync_data().map(|()| VIRTIO_BLK_S_OK);
             }
+            VIRTIO_BLK_T_DISCARD if self.spec.writes == Writes::Durable => return self.discard(chain),
             VIRTIO_BLK_T_GET_ID => {
                 let mut serial = self.spec.serial.clone().into_bytes();
                 serial.resize(room.min(VIRTIO_BLK_ID_BYTES as usize), 0);
@@ -55,7 +71,7 @@ impl Block {
             }
             _ => return Ok(VIRTIO_BLK_S_UNSUPP),
         };
-        if header.sector.checked_add((length as u64).div_ceil(SECTOR)).is_none_or(|end| end > self.sectors) {
+        if !self.contains(header.sector, (length as u64).div_ceil(SECTOR)) {
             return Ok(VIRTIO_BLK_S_IOERR);
         }
         let offset = Some(header.sector * SECTOR);
@@ -64,6 +80,27 @@ impl Block {
             _ => chain.readable.write_to_file(self.file.as_fd(), offset, length, 0)?,
         };
         Ok(if moved == length { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR })
+    }
+
+    /// Punches a hole in the file, which gives the space back to the host. Returns the request's status.
+    fn discard(&self, chain: &mut Chain<'_>) -> io::Result<u32> {
+        let DiscardRange { sector, sectors, flags } = DiscardRange::read_from_io(&mut chain.readable)?;
+        if flags != 0 || chain.readable.len() > 0 {
+            return Ok(VIRTIO_BLK_S_UNSUPP);
+        }
+        if sectors > MAX_DISCARD_SECTORS || !self.contains(sector, sectors.into()) {
+            return Ok(VIRTIO_BLK_S_IOERR);
+        }
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        match rustix::fs::fallocate(&self.file, punch, sector * SECTOR, u64::from(sectors) * SECTOR) {
+            // A discard is only a hint, and some of the host's file systems have no holes.
+            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(VIRTIO_BLK_S_OK),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn contains(&self, first_sector: u64, count: u64) -> bool {
+        first_sector.checked_add(count).is_some_and(|end| end <= self.sectors)
     }
 }
 
@@ -74,9 +111,11 @@ impl Device for Block {
         description.features |= match self.spec.writes {
             Writes::Refused => 1 << VIRTIO_BLK_F_RO,
             Writes::Fleeting => 0,
-            Writes::Durable => 1 << VIRTIO_BLK_F_FLUSH,
+            Writes::Durable => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
         };
         description.config = [&self.sectors.to_le_bytes()[..], &[0; 4], &MAX_SEGMENTS.to_le_bytes()].concat();
+        description.config.resize(std::mem::offset_of!(virtio_blk_config, max_discard_sectors), 0);
+        description.config.extend([MAX_DISCARD_SECTORS, 1, DISCARD_ALIGNMENT_SECTORS].map(u32::to_le_bytes).concat());
         description
     }
 
@@ -121,6 +160,28 @@ mod tests {
         let (mut driver, file) = disk_of_four_sectors(Writes::Refused);
         assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_OUT, 0), &[1; 512]], &[1]), [1]);
         assert_eq!(io::read_to_string(file).unwrap(), "\0".repeat(2048));
+    }
+
+    /// Fills a disk with ones, and returns the status of a discard and the first byte of each sector afterwards.
+    fn discard(writes: Writes, sector: u64, sectors: u32, flags: u32) -> (u8, Vec<u8>) {
+        let (mut driver, file) = disk_of_four_sectors(writes);
+        std::os::unix::fs::FileExt::write_all_at(&file, &[1; 2048], 0).unwrap();
+        let range = [&sector.to_le_bytes()[..], &sectors.to_le_bytes(), &flags.to_le_bytes()].concat();
+        let status = driver.request(0, &[&header(VIRTIO_BLK_T_DISCARD, 0), &range], &[1])[0];
+        (status, io::read_to_string(file).unwrap().bytes().step_by(512).collect())
+    }
+
+    #[test]
+    fn a_discard_clears_only_its_range() {
+        assert_eq!(discard(Writes::Durable, 1, 2, 0), (0, vec![1, 0, 0, 1]));
+    }
+
+    #[test]
+    fn a_discard_that_is_malformed_or_not_offered_changes_nothing() {
+        assert_eq!(discard(Writes::Durable, 3, 2, 0), (1, vec![1; 4]));
+        assert_eq!(discard(Writes::Durable, u64::MAX, 2, 0), (1, vec![1; 4]));
+        assert_eq!(discard(Writes::Durable, 1, 2, 1), (2, vec![1; 4]));
+        assert_eq!(discard(Writes::Refused, 1, 2, 0), (2, vec![1; 4]));
     }
 
     #[test]

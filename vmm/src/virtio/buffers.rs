@@ -40,6 +40,15 @@ impl<'m> Buffers<'m> {
         }))
     }
 
+    /// Copies the first bytes without consuming them. The guest can still change them afterwards.
+    pub fn peek<const N: usize>(&self) -> io::Result<[u8; N]> {
+        let (mut bytes, mut filled) = ([0; N], 0);
+        for slice in self.window(0, N)? {
+            filled += slice.copy_to(&mut bytes[filled..]);
+        }
+        Ok(bytes)
+    }
+
     pub fn write_at(&self, at: usize, mut bytes: &[u8]) -> io::Result<()> {
         for slice in self.window(at, bytes.len())? {
             let (now, later) = bytes.split_at(slice.len());

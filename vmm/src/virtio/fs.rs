@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -11,9 +12,12 @@ use vmtool_share_fs::{Reply, Request, Server};
 use super::buffers::Buffers;
 use super::{Description, Device, QueueError, Virtqueue};
 use crate::Memory;
+use crate::process::PinnedFolder;
 
 const TAG_LENGTH: usize = 36;
 const REQUEST_QUEUES: u32 = 1;
+/// SETATTR, WRITE, FALLOCATE and COPY_FILE_RANGE, which the server may carry out on a file that it has open already.
+const OPCODES_ON_OPEN_FILES: [u32; 4] = [4, 16, 43, 47];
 
 /// A clone is another handle to the same server.
 #[derive(Clone)]
@@ -22,11 +26,32 @@ pub struct Fs {
     /// How long to busy-wait for the next request.
     patience: Duration,
     server: Arc<Mutex<Server>>,
+    folders: Vec<PinnedFolder>,
 }
 
 impl Fs {
     pub fn new(tag: String, server: Server, patience: Duration) -> Self {
-        Self { tag, patience, server: Arc::new(Mutex::new(server)) }
+        Self { tag, patience, server: Arc::new(Mutex::new(server)), folders: Vec::new() }
+    }
+
+    /// `folders` are those of the server's shares.
+    pub(crate) fn with_folders(self, folders: Vec<PinnedFolder>) -> Self {
+        Self { folders, ..self }
+    }
+
+    /// A shared folder that the host has moved, deleted or replaced, if there is one.
+    pub fn replaced_folder(&self) -> Option<&Path> {
+        self.folders.iter().find(|folder| folder.is_replaced()).map(|folder| &*folder.path)
+    }
+
+    fn handle(&self, request: &mut Buffers<'_>, reply: &mut Buffers<'_>) -> usize {
+        let mut server = self.server();
+        let opcode = request.peek::<8>().map(|[_, _, _, _, opcode @ ..]| u32::from_le_bytes(opcode));
+        // The server asks a share's layers only when it opens a file, so it must close them to notice the replacement.
+        if opcode.is_ok_and(|opcode| OPCODES_ON_OPEN_FILES.contains(&opcode)) && self.replaced_folder().is_some() {
+            server.settle();
+        }
+        server.handle(request, reply)
     }
 
     pub fn server(&self) -> MutexGuard<'_, Server> {
@@ -57,7 +82,7 @@ impl Device for Fs {
     fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
         queues.last_mut().ok_or(QueueError::Missing)?.patience = self.patience;
         queues.iter_mut().try_for_each(|queue| {
-            queue.serve_all(memory, |chain| self.server().handle(&mut chain.readable, &mut chain.writable))
+            queue.serve_all(memory, |chain| self.handle(&mut chain.readable, &mut chain.writable))
         })
     }
 }

@@ -62,7 +62,8 @@ impl Description {
 pub trait Device: Send {
     fn describe(&self) -> Description;
 
-    /// Works until the queues are empty or their turn is over. A bad request fails only itself; an error means a broken queue.
+    /// Works until the queues are empty or their turn is over. A bad request fails only itself; an error means a broken queue,
+    /// and ends the VM.
     fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError>;
 
     /// Becomes readable when the host has work for the device.

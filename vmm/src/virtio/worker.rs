@@ -10,6 +10,7 @@ use rustix::io::Errno;
 
 use super::{Description, Device, Virtqueue};
 use crate::Memory;
+use crate::process::Ending;
 
 struct Running {
     stop: Arc<OwnedFd>,
@@ -21,21 +22,23 @@ pub struct Lifecycle {
     pub description: Description,
     idle: Option<Box<dyn Device>>,
     running: Option<Running>,
+    /// Told if the device's thread fails. The guest would wait for that device for ever, so this ends the VM.
+    failures: Ending,
 }
 
 impl Lifecycle {
-    pub fn new(device: Box<dyn Device>) -> Self {
-        Self { description: device.describe(), idle: Some(device), running: None }
+    pub fn new(device: Box<dyn Device>, failures: Ending) -> Self {
+        Self { description: device.describe(), idle: Some(device), running: None, failures }
     }
 
     /// Starts serving; `kicks` are the eventfds that the guest's notifications arrive on.
     pub fn start(&mut self, memory: Memory, mut queues: Vec<Virtqueue>, kicks: Vec<Arc<OwnedFd>>) -> io::Result<()> {
         let Some(mut device) = self.idle.take() else { return Ok(()) };
         let stop = Arc::new(event::eventfd(0, EventfdFlags::CLOEXEC)?);
-        let (stopped, name) = (stop.clone(), self.description.name);
+        let (stopped, name, failures) = (stop.clone(), self.description.name, self.failures.clone());
         let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
             if let Err(error) = serve(device.as_mut(), &memory, &mut queues, &kicks, &stopped) {
-                eprintln!("the {name} device has stopped: {error}");
+                failures.fail(io::Error::other(format!("the {name} device has stopped: {error}")));
             }
             (device, queues)
         })?;
@@ -87,9 +90,9 @@ mod tests {
 
     use vm_memory::GuestAddress;
 
-    use super::super::Interrupt;
     use super::super::fuzzing::Rings;
     use super::super::rng::Rng;
+    use super::super::{Interrupt, QueueError};
     use super::*;
 
     /// Answers each interrupt with a new request, and never kicks.
@@ -109,12 +112,33 @@ mod tests {
         let (interrupt, interrupts) = mpsc::channel();
         let queue = Rings::APART.queue(&memory, Arc::new(Insatiable(memory.clone(), interrupt))).unwrap();
         Rings::APART.offer(&memory, 0);
-        let mut device = Lifecycle::new(Box::new(Rng));
+        let mut device = Lifecycle::new(Box::new(Rng), Ending::new().0);
         device.start(memory, vec![queue], Vec::new()).unwrap();
         (0..5000).for_each(|_| interrupts.recv_timeout(patience).unwrap());
         drop(interrupts);
         let (stopped, has_stopped) = mpsc::channel();
         thread::spawn(move || stopped.send(device.stop().len()));
         assert_eq!(has_stopped.recv_timeout(patience), Ok(1));
+    }
+
+    struct Broken;
+
+    impl Device for Broken {
+        fn describe(&self) -> Description {
+            Rng.describe()
+        }
+
+        fn process(&mut self, _: &Memory, _: &mut [Virtqueue]) -> Result<(), QueueError> {
+            Err(QueueError::Missing)
+        }
+    }
+
+    #[test]
+    fn a_device_that_fails_ends_the_vm() {
+        let (ending, outcomes) = Ending::new();
+        let mut device = Lifecycle::new(Box::new(Broken), ending);
+        device.start(Memory::default(), Vec::new(), Vec::new()).unwrap();
+        let failure = outcomes.recv_timeout(Duration::from_secs(10)).unwrap().unwrap_err();
+        assert!(failure.to_string().contains("device has stopped"), "{failure}");
     }
 }

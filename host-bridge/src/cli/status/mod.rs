@@ -17,7 +17,7 @@ use crate::env::Dropped;
 use crate::host_side::{self, Warning};
 use crate::host_tools::Toolchain;
 use crate::journal::Store;
-use crate::kernel::Kernel;
+use crate::kernel::{CacheMiss, Kernel};
 use crate::network::NetworkError;
 use crate::plan::Plan;
 use crate::probes::Finding;
@@ -54,7 +54,7 @@ struct Status {
     problems: Vec<String>,
     machine: Option<&'static str>,
     kvm_unavailable: Option<String>,
-    /// Null until it has been fetched.
+    /// Null until it has been fetched, and while it is damaged.
     kernel: Option<String>,
     config_file: PathBuf,
     /// Null if the folder would be refused; `notices` says why.
@@ -151,6 +151,14 @@ pub async fn run(Arguments { json, check, options }: Arguments, user: User) -> E
     if check && status.can_run {
         probe(&settings, &mut status).await?;
     }
+    match Kernel::cached(&settings) {
+        Ok(kernel) => status.kernel = Some(kernel.name),
+        Err(CacheMiss::Absent) => {}
+        Err(CacheMiss::Damaged(damage)) => {
+            status.problems.push(format!("{damage}; run 'vmtool setup' to mend it, or let the next start do so"));
+            status.can_run = false;
+        }
+    }
     status.sessions = attached::describe_all(&Registry::open(&settings.user)?).await;
     print(&if json { serde_json::to_string_pretty(&status)? } else { render(&status) })?;
     Ok((!status.can_run).into())
@@ -160,6 +168,9 @@ async fn probe(settings: &Settings, status: &mut Status) -> Result<(), NetworkEr
     // The probes need no secret, and a live session may hold the ports and want the disk.
     let network = NetworkConfig { publish: Vec::new(), secrets: Default::default(), ..settings.network.clone() };
     let session = Session::new(Settings { network, keep: None, ..settings.clone() }, std::sync::Arc::new(|_| {}))?;
+    if let Err(CacheMiss::Damaged(damage)) = Kernel::cached(settings) {
+        status.notices.push(format!("{damage}, so the check has made it again"));
+    }
     match session.findings().await {
         Ok(findings) => {
             let leaks = findings.iter().filter(|finding| finding.leaked);
@@ -172,7 +183,6 @@ async fn probe(settings: &Settings, status: &mut Status) -> Result<(), NetworkEr
     }
     session.end().await;
     status.can_run = status.problems.is_empty();
-    status.kernel = Kernel::cached(settings).map(|kernel| kernel.name);
     Ok(())
 }
 
@@ -240,7 +250,7 @@ fn gather(settings: &Settings, workspace_refusal: Option<String>, network: Netwo
             Ok(Machine::Kvm) => None,
             _ => vmtool_vmm::kvm::check().err().map(|why| why.to_string()),
         },
-        kernel: Kernel::cached(settings).map(|kernel| kernel.name),
+        kernel: None,
         config_file: settings.user.config_file(),
         workspace: workspace_refusal.is_none().then(|| settings.workspace.clone()),
         shared: shared.collect(),

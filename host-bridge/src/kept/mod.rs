@@ -2,6 +2,8 @@
 //!
 //! A disk's lock goes with its descriptor, which the VMM and QEMU hold. So it lasts exactly as long as anyone can write.
 
+mod marker;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -10,13 +12,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+pub use marker::DirtyMarker;
+
 use crate::config::DiskName;
 use crate::image::Image;
 use crate::settings::Settings;
-use crate::stored;
 use crate::stored::make_private_folder;
 use crate::user::User;
 use crate::vm::disk::{self, DiskError};
+use crate::{shutdown, stored};
 
 /// It covers the folders that the guest's agent has on the disk, too.
 const VERSION: u64 = 1;
@@ -122,10 +126,14 @@ impl Store {
         }
     }
 
-    /// `None` if a VM has it. `prepare` runs before each try.
+    /// `None` if a VM has it. One that is flushing it is waited for. `prepare` runs before each try.
     fn hold(&self, name: &DiskName, prepare: impl Fn(&Path) -> io::Result<()>) -> Result<Option<File>, KeptError> {
-        let deadline = Instant::now() + PATIENCE;
+        let start = Instant::now();
+        let mut deadline = start + PATIENCE;
         loop {
+            if DirtyMarker::is_flushing(&self.folder(name)) && start.elapsed() < shutdown::DEADLINE {
+                deadline = Instant::now() + PATIENCE;
+            }
             let held = self.locked(name, |folder| {
                 prepare(folder)?;
                 let disk = File::options().read(true).write(true).open(folder.join(DISK))?;
@@ -170,6 +178,11 @@ impl Store {
         if manifest.root.name != root.name && !is_unchanged {
             return Err(KeptError::OtherRoot(name.clone(), manifest.root.name, root.name));
         }
+        if disk.is_some() && DirtyMarker::exists_in(&self.folder(name)) {
+            notify(&format!(
+                "the last VM with the disk {name} ended without flushing it. Files that it had written and not synced, above all in its last seconds, may be missing or incomplete; check them, and repeat any install that was running"
+            ));
+        }
         if disk.is_none() {
             notify(&format!(
                 "another VM has the disk {name}, so this one gets a throw-away disk and keeps nothing; 'vmtool shell --session ID' joins a live one"
@@ -184,6 +197,11 @@ impl Store {
             })?;
         }
         Ok(disk)
+    }
+
+    /// Must be called once a VM has taken the disk, before it runs any command.
+    pub fn mark_dirty(&self, name: &DiskName) -> Result<DirtyMarker, KeptError> {
+        DirtyMarker::create(&self.folder(name)).map_err(|error| KeptError::Io(self.folder(name), error))
     }
 
     pub fn list(&self) -> Vec<Listing> {
