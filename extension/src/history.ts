@@ -42,10 +42,12 @@ function timeOf(entryId: string, { sessionManager }: ExtensionContext): number |
 
 export async function undo(pi: ExtensionAPI, sandbox: Sandbox, moment: Moment, { ui }: ExtensionContext): Promise<void> {
   const isOffer = moment.since !== undefined;
-  const { calls, summary, obstacles, obstacleCount } = parseUndoing(await sandbox.call("unstable/undo", moment, {}));
+  const { calls, summary, obstacles, obstacleCount, foreignCallCount } = parseUndoing(await sandbox.call("unstable/undo", moment, {}));
   if (calls.length === 0) return isOffer ? undefined : ui.notify("There is nothing to undo.", "info");
   const title = isOffer ? "Put the files back as they were then?" : "Undo these changes?";
-  if (!(await ui.confirm(title, `${listed(calls, calls.length)}\n\nThat undoes: ${summary}`))) return;
+  const foreign = foreignCallCount === 1 ? "1 later call of another session" : `${foreignCallCount} later calls of other sessions`;
+  const caution = foreignCallCount > 0 ? `\n\nThis also takes back ${foreign} in this workspace.` : "";
+  if (!(await ui.confirm(title, `${listed(calls, calls.length)}${caution}\n\nThat undoes: ${summary}`))) return;
   const force = obstacleCount > 0;
   const warning = `${listed(obstacles, obstacleCount)}\n\nGoing ahead overwrites those changes. It can itself be undone.`;
   if (force && !(await ui.confirm("There are conflicts. Undo anyway?", warning))) return;

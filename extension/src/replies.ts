@@ -25,6 +25,8 @@ export interface Undoing {
   summary: string;
   obstacles: string[];
   obstacleCount: number;
+  /** How many of `calls` belong to other sessions. */
+  foreignCallCount: number;
   /** The undo's own name, if it has been carried out. */
   done?: string;
   note: string;
@@ -106,12 +108,13 @@ export function parsePublished(reply: unknown): Published {
 }
 
 export function parseUndoing(reply: unknown): Undoing {
-  const { calls, summary, obstacles, obstacleCount, done, note } = record(reply);
+  const { calls, summary, obstacles, obstacleCount, foreignCallCount, done, note } = record(reply);
   return {
     calls: array(calls).map(displayText),
     summary: displayText(summary),
     obstacles: array(obstacles).map(displayText),
     obstacleCount: number(obstacleCount),
+    foreignCallCount: number(foreignCallCount),
     done: done === null ? undefined : displayText(done),
     note: displayText(note),
   };

@@ -101,7 +101,7 @@ impl Service {
                 collected.push(chunk);
             }
         };
-        let Finished { result, shortages } = tokio::join!(run, collect).0?;
+        let Finished { result, aftermath } = tokio::join!(run, collect).0?;
         tokio::spawn(output.discard_rest());
         let text = collected.finish(match result {
             Ending::Exited(code) => tools::Ending::Exited(code.into()),
@@ -109,7 +109,7 @@ impl Service {
             Ending::Aborted => tools::Ending::Aborted,
         });
         let result = ToolResult { exit_code: result.exit_code(), timed_out: result == Ending::TimedOut, ..text };
-        Ok(Finished { result, shortages })
+        Ok(Finished { result, aftermath })
     }
 
     fn terminal(&self, id: u64) -> Option<Arc<Terminal>> {

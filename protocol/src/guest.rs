@@ -84,21 +84,23 @@ impl Ending {
     }
 }
 
-/// What the guest ran out of during a command.
+/// What the guest ran out of during a command, and what that has left running.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Shortages {
+pub struct Aftermath {
     /// The kernel killed a process of this command.
     pub memory: bool,
     /// The command that had most was killed, which may be an earlier one's jobs.
     pub processes: bool,
+    /// Some of its processes still run.
+    pub has_jobs: bool,
 }
 
-/// A command's result, and what ran out meanwhile.
+/// A command's result, and what else there is to know of it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "described above")]
 pub struct Finished<T> {
     pub result: T,
-    pub shortages: Shortages,
+    pub aftermath: Aftermath,
 }
 
 /// One host change for the agent to act out.

@@ -16,7 +16,8 @@ const NAME_LENGTH: u16 = 0xfff;
 
 /// Whether git would keep an index there.
 pub fn is_at(path: &Path) -> bool {
-    path.ends_with("index") && path.iter().any(|part| part == ".git")
+    let is_of_worktree = || path.ancestors().nth(2).is_some_and(|folder| folder.ends_with("worktrees"));
+    path.ends_with("index") && (path.iter().any(|part| part == ".git") || is_of_worktree())
 }
 
 /// What is staged.

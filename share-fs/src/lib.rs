@@ -7,7 +7,10 @@
 
 mod folder;
 pub mod git_index;
+mod git_objects;
+mod git_refs;
 mod guard;
+mod hard_links;
 mod host;
 pub mod journal;
 mod layer;

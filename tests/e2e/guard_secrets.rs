@@ -16,8 +16,8 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
     project.write("tls/ca.pem", "-----BEGIN CERTIFICATE-----\n");
     project.host(
         "mkdir -p app store .venv/.env node_modules/pkg ../other; touch spare
-         echo made-up-secret | tee .env app/.env.local store/values ../other/.env > /dev/null; ln .env twin; ln -s ../store/values app/.env
-         echo example | tee .env.example keys/id_ed25519.pub node_modules/pkg/.env .venv/.env/file > /dev/null
+         echo made-up-secret | tee .env prod.env app/.env.local store/values ../other/.env > /dev/null; ln .env twin; ln -s ../store/values app/.env
+         echo example | tee .env.example example.env keys/id_ed25519.pub node_modules/pkg/.env .venv/.env/file > /dev/null
          find . -type f | xargs touch -d yesterday; git init -q; git add .; git -c user.name=A -c user.email=a@example.test commit -qm all",
     );
     let snapshot = format!("{SNAPSHOT} | grep -v '^./.git'");
@@ -28,6 +28,7 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
         "secret",
         &[
             "cat .env",
+            "cat prod.env",
             "cat .env",
             "cat twin",
             "cat app/.env",
@@ -53,7 +54,15 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
     let found = session.call("grep", json!({"pattern": "example|secret", "glob": "!.git"}));
     let mut rows: Vec<_> = found["content"][0]["text"].as_str().unwrap().lines().collect();
     rows.sort_unstable();
-    assert_eq!(rows, [".env.example:1: example", ".venv/.env/file:1: example", "keys/id_ed25519.pub:1: example"]);
+    assert_eq!(
+        rows,
+        [
+            ".env.example:1: example",
+            ".venv/.env/file:1: example",
+            "example.env:1: example",
+            "keys/id_ed25519.pub:1: example"
+        ]
+    );
     for (tool, arguments) in [
         ("read", json!({"path": "app/.env.local"})),
         ("grep", json!({"path": "app/.env.local", "pattern": "."})),

@@ -188,6 +188,8 @@ pub enum Command {
     EndCall,
     /// Journal further changes as this call's, and report on those so far. The list has the calls that are running.
     HandOver(Owner, Vec<Owner>),
+    /// This call has ended, but its background jobs may go on writing its files.
+    ExpectChanges(Owner),
     /// Let the guest change this guarded host path in one call.
     Approve(PathBuf),
     /// Report the counts of requests.

@@ -151,7 +151,7 @@ impl Cgroup {
         self.kills() > self.kills_before
     }
 
-    fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         number_in(&self.events, "populated ") == 0
     }
 

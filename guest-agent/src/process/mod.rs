@@ -17,7 +17,7 @@ use std::time::Duration;
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{Ending, Environment, Finished, Program, Shortages};
+use vmtool_protocol::guest::{Aftermath, Ending, Environment, Finished, Program};
 use vmtool_protocol::setup::WORKSPACE;
 
 pub use cgroups::{all_commands, kill_all};
@@ -108,10 +108,11 @@ impl Processes {
             cgroup.kill();
             exit.await.ok();
         }
+        let has_jobs = matches!(result, Ending::Exited(_)) && !cgroup.is_empty();
         let mut cgroups = lock(&self.cgroups);
-        let shortages = Shortages { memory: cgroup.ran_out_of_memory(), processes: cgroups.take_cull() };
+        let aftermath = Aftermath { memory: cgroup.ran_out_of_memory(), processes: cgroups.take_cull(), has_jobs };
         cgroups.release(cgroup);
-        Ok(Finished { result, shortages })
+        Ok(Finished { result, aftermath })
     }
 
     fn start(

@@ -1,10 +1,14 @@
 //! `vmtool diff`.
 
-use std::io::{self, IsTerminal};
+use std::error::Error;
+use std::io::{self, IsTerminal, Write};
+
+use serde_json::json;
 
 use super::workspace::Workspace;
 use super::{Exit, print, tell};
 use crate::journal::diff::{Diff, FileDiff};
+use crate::output::Stream;
 use crate::text;
 use crate::user::User;
 
@@ -25,34 +29,49 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { call, stat, json, workspace }: Arguments, user: User) -> Exit {
-    let mut diff = Diff::of(&workspace.store(&user)?, call.as_deref())?;
+    let store = workspace.store(&user)?;
+    let journal = store.open(false)?;
+    let diff = Diff::of(&store, &journal, call.as_deref())?;
     if json {
-        diff.files.iter_mut().filter(|_| stat).for_each(|file| file.diff.clear());
-        print(&text::escape_in_json(&serde_json::to_string(&diff)?))?;
-        return Ok(0);
+        return print_json(&diff, stat).map(|()| 0);
     }
     let is_set = |name| user.env.get(name).is_some_and(|value| !value.is_empty() && value != "0");
     let is_terminal = io::stdout().is_terminal();
     let has_colour = !is_set("NO_COLOR") && (is_terminal || is_set("CLICOLOR_FORCE"));
-    let (files, remarks) = diff.for_people();
-    for file in &files {
+    let (mut files, mut added, mut removed) = (0, 0, 0);
+    let remarks = diff.for_people(|file| {
+        (files, added, removed) = (files + 1, added + file.added.unwrap_or(0), removed + file.removed.unwrap_or(0));
         // A program gets the exact text.
         let shown = if stat {
-            counted(file)
+            counted(&file)
         } else if is_terminal || has_colour {
             for_terminal(&file.diff, has_colour)
         } else {
-            file.diff.clone()
+            file.diff
         };
-        print(shown.strip_suffix('\n').unwrap_or(&shown))?;
-    }
-    if stat && !files.is_empty() {
-        let (added, removed): (Vec<_>, Vec<_>) = files.iter().filter_map(|file| file.added.zip(file.removed)).unzip();
-        let [added, removed] = [added, removed].map(|counts| counts.iter().sum::<usize>());
-        print(&format!("{}, +{added} -{removed}", text::count(files.len(), "file")))?;
+        Ok::<_, Box<dyn Error>>(print(shown.strip_suffix('\n').unwrap_or(&shown))?)
+    })?;
+    if stat && files > 0 {
+        print(&format!("{}, +{added} -{removed}", text::count(files, "file")))?;
     }
     remarks.iter().for_each(|remark| tell(remark));
     Ok(0)
+}
+
+/// One object on one line, written a file at a time. Programs read it, so fields may only be added.
+fn print_json(diff: &Diff<'_>, is_stat: bool) -> Result<(), Box<dyn Error>> {
+    let write = |json: &str| Stream::Stdout.check(io::stdout().write_all(text::escape_in_json(json).as_bytes()));
+    write(&format!(r#"{{"call":{},"label":{},"files":["#, json!(diff.call), json!(diff.label)))?;
+    for (index, file) in diff.files().enumerate() {
+        let mut file = file?;
+        if is_stat {
+            file.diff.clear();
+        }
+        write(if index == 0 { "" } else { "," })?;
+        write(&serde_json::to_string(&file)?)?;
+    }
+    write(&format!(r#"],"blurred":{}}}"#, json!(diff.blurred)))?;
+    Ok(print("")?)
 }
 
 fn counted(FileDiff { entry, added, removed, .. }: &FileDiff) -> String {

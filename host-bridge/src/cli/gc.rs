@@ -5,6 +5,7 @@ use vmtool_share_fs::journal::Limits;
 use super::options::Options;
 use super::workspace::Workspace;
 use super::{Exit, print};
+use crate::journal::Store;
 use crate::text::mebibytes;
 use crate::user::User;
 
@@ -18,7 +19,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { all, workspace }: Arguments, user: User) -> Exit {
-    let store = workspace.store(&user)?;
+    let store = Store::of(&user, &workspace.find(&user)?);
     let limits = Options::for_workspace(store.workspace.clone()).layered_config(&user)?.0.undo.limits();
     let (freed, kept) = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
     let (freed_elsewhere, kept_elsewhere) = store.trim_others();

@@ -42,6 +42,9 @@ pub async fn run(Arguments { to, yes, dry_run, force, workspace }: Arguments, us
         return Ok(0);
     }
     let limit = if dry_run { usize::MAX } else { MAX_LINES };
+    if std::env::current_dir().is_ok_and(|here| here != store.workspace) {
+        print(&format!("In {}", text::one_line(&store.workspace.to_string_lossy())))?;
+    }
     print(&format!("Undoing:{}\nThat will:{}", listed(&planned.calls, limit), listed(&planned.actions, limit)))?;
     if !planned.obstacles.is_empty() {
         if !force {

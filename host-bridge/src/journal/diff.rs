@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
-use vmtool_share_fs::journal::{Comparison, Fate, FileChange, JournalError, Side};
+use vmtool_share_fs::journal::{Comparison, Fate, FileChange, Journal, JournalError, Side};
 
 use super::summary::{Entry, is_gits, without_mere_folders};
 use super::{HistoryError, Moment, Store};
@@ -14,17 +14,18 @@ const MAX_TEXT: u64 = 8 << 20;
 /// After this a file's diff is still right, but may be longer than it need be.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Programs read this: fields may only be added.
-#[derive(Serialize, Default)]
-pub struct Diff {
-    /// Null if no call has changed anything.
+/// Its files are read one at a time, as they are asked for.
+pub struct Diff<'j> {
+    /// `None` if no call has changed anything.
     pub call: Option<String>,
     pub label: Option<String>,
-    pub files: Vec<FileDiff>,
     /// What someone else has changed since, and is shown with their changes, or not at all.
     pub blurred: Vec<String>,
+    store: &'j Store,
+    comparison: Option<Comparison<'j>>,
 }
 
+/// Programs read this: fields may only be added.
 #[derive(Serialize)]
 pub struct FileDiff {
     #[serde(flatten)]
@@ -37,39 +38,57 @@ pub struct FileDiff {
     pub diff: String,
 }
 
-impl Diff {
+impl<'j> Diff<'j> {
     /// Of the latest call in effect, if none is named.
-    pub fn of(store: &Store, call: Option<&str>) -> Result<Self, HistoryError> {
-        let journal = store.open(false)?;
+    pub fn of(store: &'j Store, journal: &'j Journal, call: Option<&str>) -> Result<Self, HistoryError> {
         let first =
-            store.first_step_after(&journal, &call.map_or(Moment::Latest, |call| Moment::Call(call.to_owned())))?;
+            store.first_step_after(journal, &call.map_or(Moment::Latest, |call| Moment::Call(call.to_owned())))?;
         let name = call.map(|call| store.full_name(call));
         let Some(owner) =
             first.map(|step| step.owner()).filter(|owner| name.as_ref().is_none_or(|name| *name == owner.call))
         else {
-            return Ok(Self { call: name, ..Self::default() });
+            return Ok(Self { call: name, label: None, blurred: Vec::new(), store, comparison: None });
         };
         let comparison = journal.compare(&owner.call)?;
-        let files = without_mere_folders(&comparison.changes).into_iter().map(|change| {
-            file_diff(store, &comparison, change).map_err(|error| JournalError::File(change.path.clone(), error))
-        });
         Ok(Self {
             call: Some(owner.call.clone()),
             label: Some(owner.label.clone()),
-            files: files.filter_map(Result::transpose).collect::<Result<_, _>>()?,
             blurred: comparison.blurred.iter().map(|path| store.show(path)).collect(),
+            store,
+            comparison: Some(comparison),
         })
     }
 
-    /// Git's own files are only counted.
-    pub fn for_people(&self) -> (Vec<&FileDiff>, Vec<String>) {
-        let (of_git, others): (Vec<_>, Vec<_>) = self.files.iter().partition(|file| is_gits(file.entry.path.as_ref()));
+    pub fn files(&self) -> impl Iterator<Item = Result<FileDiff, HistoryError>> {
+        self.comparison.iter().flat_map(move |comparison| {
+            without_mere_folders(&comparison.changes).into_iter().filter_map(move |change| {
+                let failed = |error| JournalError::File(change.path.clone(), error).into();
+                file_diff(self.store, comparison, change).map_err(failed).transpose()
+            })
+        })
+    }
+
+    /// Gives `show` each file but git's own, which are only counted. Returns the remarks that should follow.
+    pub fn for_people<E: From<HistoryError>>(
+        &self,
+        mut show: impl FnMut(FileDiff) -> Result<(), E>,
+    ) -> Result<Vec<String>, E> {
+        let (mut shown, mut of_git) = (0, 0);
+        for file in self.files() {
+            let file = file?;
+            if is_gits(file.entry.path.as_ref()) {
+                of_git += 1;
+            } else {
+                shown += 1;
+                show(file)?;
+            }
+        }
         let remarks = [
-            self.files.is_empty().then(|| match &self.call {
+            (shown + of_git == 0).then(|| match &self.call {
                 Some(call) => format!("call {} changed nothing", text::one_line(call)),
                 None => "no call that is still in effect has changed anything".to_owned(),
             }),
-            (!of_git.is_empty()).then(|| format!("not shown: {} in .git", text::count(of_git.len(), "change"))),
+            (of_git > 0).then(|| format!("not shown: {} in .git", text::count(of_git, "change"))),
             self.blurred.first().map(|first| {
                 format!(
                     "changed by someone else since, so not exactly as the call left it: {first}{}",
@@ -77,7 +96,7 @@ impl Diff {
                 )
             }),
         ];
-        (others, remarks.into_iter().flatten().collect())
+        Ok(remarks.into_iter().flatten().collect())
     }
 }
 

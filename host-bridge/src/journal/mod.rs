@@ -5,8 +5,9 @@
 pub mod diff;
 pub mod summary;
 pub mod undo;
+pub mod wipe;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,10 +16,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use vmtool_share_fs::journal::{FileChange, Journal, JournalError, Limits, Step};
 
-use crate::audit;
-use crate::stored;
 use crate::stored::make_private_folder;
 use crate::user::User;
+use crate::{audit, host_tools, stored};
 
 const VERSION: u32 = 1;
 const DESCRIPTION: &str = "journal.json";
@@ -62,6 +62,8 @@ struct Description {
 pub struct Store {
     folder: PathBuf,
     logs: PathBuf,
+    /// The user's, in which git is looked for.
+    env: BTreeMap<String, String>,
     pub workspace: PathBuf,
 }
 
@@ -69,16 +71,28 @@ pub struct Store {
 pub enum Moment {
     /// Before the latest call that is in effect.
     Latest,
+    /// The same, among the calls of this session.
+    LatestOf(String),
     /// Before this call: `SESSION:NUMBER`, or a number in the last session.
     Call(String),
     /// In milliseconds since 1970.
     Time(u64),
 }
 
+/// `call` is `SESSION:NUMBER`.
+pub fn session_of(call: &str) -> &str {
+    call.split_once(':').map_or(call, |(session, _)| session)
+}
+
 impl Store {
     pub fn of(user: &User, workspace: &Path) -> Self {
         let folder = user.state().join("journal").join(stored::name_for(workspace));
-        Self { folder, logs: audit::folder(user), workspace: workspace.to_owned() }
+        Self { folder, logs: audit::folder(user), env: user.env.clone(), workspace: workspace.to_owned() }
+    }
+
+    /// Whether a session has worked in this workspace.
+    pub fn is_known(&self) -> bool {
+        self.folder.exists() || audit::logs_of(&self.logs, &self.workspace).is_ok_and(|logs| !logs.is_empty())
     }
 
     pub fn steps(&self) -> PathBuf {
@@ -123,7 +137,9 @@ impl Store {
     /// If `is_locked`, no other undo or trimming runs until it is dropped.
     pub fn open(&self, is_locked: bool) -> Result<Journal, HistoryError> {
         let open = if is_locked { Journal::open_locked } else { Journal::open };
-        Ok(open(&self.steps(), self.roots()?)?)
+        let roots = self.roots()?;
+        let git = host_tools::find_program("git", &self.env, &roots);
+        Ok(open(&self.steps(), roots)?.with_git(git))
     }
 
     /// What a recent call changed, and whether too little was kept to undo that.
@@ -170,7 +186,8 @@ impl Store {
         moment: &Moment,
     ) -> Result<Option<&'j Step>, HistoryError> {
         let time = match moment {
-            Moment::Latest => return Ok(journal.latest()?),
+            Moment::Latest => return Ok(journal.latest(|_| true)?),
+            Moment::LatestOf(session) => return Ok(journal.latest(|owner| session_of(&owner.call) == session)?),
             Moment::Time(time) => *time,
             Moment::Call(given) => {
                 let call = self.full_name(given);

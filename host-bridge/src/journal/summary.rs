@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 use vmtool_share_fs::journal::{Fate, FileChange};
 
-use super::Store;
+use super::{Store, wipe};
 use crate::env::wildcard_matches;
 use crate::text;
 
@@ -114,14 +114,15 @@ pub fn receipt(store: &Store, changes: &[FileChange], is_incomplete: bool) -> Op
     let is_flagged =
         |change: &&FileChange| change.after.is_some() && may_be_run_later(Path::new(&store.show(&change.path)));
     let flagged: Vec<_> = without_mere_folders(changes).into_iter().filter(is_flagged).collect();
-    let mut receipt = line(store, changes);
+    let alarm = wipe::warning(store, changes);
+    let mut receipt = alarm.as_ref().map(|alarm| format!("{alarm} It ")).unwrap_or_default() + &line(store, changes);
     if !flagged.is_empty() {
         receipt += &format!(". Your machine may run: {}", some_names(store, &flagged));
     }
     if is_incomplete {
         receipt += ". This call cannot be undone in full";
     }
-    Some((receipt, !flagged.is_empty() || is_incomplete))
+    Some((receipt, !flagged.is_empty() || is_incomplete || alarm.is_some()))
 }
 
 #[cfg(test)]

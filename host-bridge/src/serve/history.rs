@@ -18,7 +18,7 @@ const MAX_DIFF: usize = 256 << 10;
 
 #[derive(Deserialize)]
 struct Undo {
-    /// A call, or else a time in milliseconds since 1970, or else the latest call.
+    /// A call, or else a time in milliseconds since 1970, or else this session's latest call.
     to: Option<String>,
     since: Option<u64>,
     /// The `calls` of an earlier answer, once the user has agreed to them.
@@ -35,7 +35,8 @@ struct Show {
 pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError> {
     module.register_async_method("unstable/undo", |params, calls, _| async move {
         let (Undo { to, since, agreed, force }, store) = (params.parse()?, calls.session.store());
-        let moment = to.map(Moment::Call).or(since.map(Moment::Time)).unwrap_or(Moment::Latest);
+        let session = calls.session.id.clone();
+        let moment = to.map(Moment::Call).or(since.map(Moment::Time)).unwrap_or(Moment::LatestOf(session.clone()));
         off_thread(move || {
             let mut undoing =
                 match undo(&store, &moment, agreed.as_deref().map(|calls| Consent { calls, is_forced: force })) {
@@ -46,6 +47,7 @@ pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError
             undoing.obstacles.truncate(MAX_OBSTACLES);
             let mut answer = json!(undoing);
             answer["obstacleCount"] = count.into();
+            answer["foreignCallCount"] = undoing.sessions.iter().filter(|other| **other != session).count().into();
             Ok(answer)
         })
         .await
@@ -53,10 +55,13 @@ pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError
     module.register_async_method("unstable/diff", |params, calls, _| async move {
         let (Show { call }, store) = (params.parse()?, calls.session.store());
         off_thread(move || {
-            let diff = Diff::of(&store, call.as_deref())?;
-            let (files, remarks) = diff.for_people();
-            let whole: String = files.iter().map(|file| &*file.diff).collect();
-            Ok(json!({"call": diff.call, "text": whole[..whole.floor_char_boundary(MAX_DIFF)], "remarks": remarks}))
+            let (journal, mut text) = (store.open(false)?, String::new());
+            let diff = Diff::of(&store, &journal, call.as_deref())?;
+            let remarks = diff.for_people(|file| {
+                text += &file.diff[..file.diff.floor_char_boundary(MAX_DIFF.saturating_sub(text.len()))];
+                Ok::<_, HistoryError>(())
+            })?;
+            Ok(json!({"call": diff.call, "text": text, "remarks": remarks}))
         })
         .await
     })?;

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use vmtool_protocol::session::Prompt;
 use vmtool_share_fs::journal::Limits;
 
-use crate::journal::{HistoryError, Store, summary};
+use crate::journal::{HistoryError, Store, summary, wipe};
 use crate::prompts::{Notify, Prompts};
 use crate::text;
 
@@ -29,7 +29,7 @@ pub struct Chores(mpsc::Sender<Chore>);
 impl Chores {
     pub fn start(store: Store, limits: Limits, prompts: Arc<Prompts>, notify: Notify) -> Self {
         let (sender, waiting) = mpsc::channel();
-        let mut worker = Worker { store, limits, prompts, bytes: 0, last_trim: None };
+        let mut worker = Worker { store, limits, prompts, notify: notify.clone(), bytes: 0, last_trim: None };
         std::thread::spawn(move || {
             while let Ok(first) = waiting.recv() {
                 let batch: Vec<_> = [first].into_iter().chain(waiting.try_iter()).collect();
@@ -56,6 +56,7 @@ struct Worker {
     store: Store,
     limits: Limits,
     prompts: Arc<Prompts>,
+    notify: Notify,
     /// What the journal held after the last trim, and what this session has added.
     bytes: u64,
     last_trim: Option<Instant>,
@@ -83,6 +84,13 @@ impl Worker {
     }
 
     fn give_receipt(&self, call: &str, is_command: bool) -> Result<(), HistoryError> {
+        // Where no user is shown receipts, only a wipe is told of, as a notice.
+        if !self.prompts.has_user() {
+            if wipe::is_possible(&self.store.workspace) {
+                wipe::warning(&self.store, &self.store.changes_of(call)?.0).inspect(|warning| (self.notify)(warning));
+            }
+            return Ok(());
+        }
         let (changes, is_incomplete) = self.store.changes_of(call)?;
         let receipt = summary::receipt(&self.store, &changes, is_incomplete);
         if let Some((message, warning)) = receipt.filter(|(_, warns)| is_command || *warns) {

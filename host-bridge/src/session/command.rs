@@ -132,7 +132,7 @@ impl Session {
             Ending::TimedOut => "timed-out",
             Ending::Aborted => "aborted",
         };
-        let notes = self.conclude(lease, finished.shortages, Audience::Command, &mut entry).await;
+        let notes = self.conclude(lease, finished.aftermath, Audience::Command, &mut entry).await;
         Ok(Outcome { ending: finished.result, notes })
     }
 }

@@ -84,7 +84,7 @@ impl Session {
     }
 
     /// Returns the notes for the model.
-    pub(super) async fn end_turn(&self, vm: &Vm, turn: Turn<'_>) -> Vec<String> {
+    pub(super) async fn end_turn(&self, vm: &Vm, turn: Turn<'_>, has_jobs: bool) -> Vec<String> {
         let (owner, is_command) = (turn.owner.clone(), turn.is_command);
         drop(turn);
         let next = self.journalling.state().running.last().unwrap_or(&owner).clone();
@@ -95,7 +95,10 @@ impl Session {
             let ended = untold.extract_if(.., |call, _| running.iter().all(|other| other.call != *call));
             (ended.collect::<BTreeMap<_, _>>(), refusal.take())
         };
-        if ended.contains_key(&owner.call) && self.prompts.has_user() {
+        if ended.contains_key(&owner.call) {
+            if has_jobs {
+                vm.ask_file_server(FileServer::ExpectChanges(owner.clone())).await.ok();
+            }
             self.chores.add(Chore::Receipt { call: owner.call.clone(), is_command });
         }
         if !ended.is_empty() {

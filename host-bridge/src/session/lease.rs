@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::Shortages;
+use vmtool_protocol::guest::Aftermath;
 use vmtool_share_fs::journal::Owner;
 use vmtool_vmm::control::Command as FileServer;
 
@@ -68,15 +68,15 @@ impl Session {
     pub(super) async fn conclude(
         &self,
         lease: Lease<'_>,
-        shortages: Shortages,
+        aftermath: Aftermath,
         audience: Audience,
         entry: &mut Entry<'_>,
     ) -> Vec<String> {
         let Lease { vm, mut notes, refusals_before, network, turn } = lease;
-        if shortages.processes {
+        if aftermath.processes {
             notes.push("[vmtool: out of processes: the command that had started most was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.]".to_owned());
         }
-        if shortages.memory {
+        if aftermath.memory {
             notes.push(format!(
                 "[vmtool: out of memory: a process of this command was killed, as the VM has only {}. The user can raise that with --memory, or `memory` in vmtool's config.]",
                 self.settings.memory
@@ -96,7 +96,7 @@ impl Session {
             notes.extend(refusals::notes(&denials, &self.settings.workspace));
         }
         if let Some(turn) = turn {
-            notes.extend(self.end_turn(&vm, turn).await);
+            notes.extend(self.end_turn(&vm, turn, aftermath.has_jobs).await);
         }
         notes.extend(network::refusal::notes(&network.map(network::Use::end).unwrap_or_default()));
         notes

@@ -102,6 +102,9 @@ fn explain(rule: Rule) -> (&'static str, Option<&'static str>) {
             Some("add the key to `allow-git-config`"),
         ),
         Rule::GitPointer => ("it would lead the host's git elsewhere than to a shared repository", allow_write),
+        Rule::GitWorktree => {
+            ("it belongs to a worktree that still exists on the host, outside the VM, and would break it", allow_write)
+        }
         Rule::Secret => {
             ("it may hold secrets, so it cannot be read, changed, moved or deleted", Some("add it to `allow-read`"))
         }

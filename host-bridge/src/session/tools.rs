@@ -76,16 +76,16 @@ impl Session {
                 ToolCall::Find(args) => agent.find(call, target, args).await,
                 ToolCall::Ls(args) => agent.ls(call, target, args).await,
             };
-            result.map(|result| Finished { result, shortages: Default::default() })
+            result.map(|result| Finished { result, aftermath: Default::default() })
         };
-        let Finished { mut result, shortages } = lease.vm.supervise(call, timeout, cancel, request).await?;
+        let Finished { mut result, aftermath } = lease.vm.supervise(call, timeout, cancel, request).await?;
         let audience = match name {
             "bash" => Audience::Command,
             _ if result.is_error => Audience::FailedTool,
             "grep" => Audience::Search,
             _ => Audience::Nobody,
         };
-        for note in self.conclude(lease, shortages, audience, entry).await {
+        for note in self.conclude(lease, aftermath, audience, entry).await {
             result.append_paragraph(&note);
         }
         Ok(result)

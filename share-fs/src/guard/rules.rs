@@ -49,6 +49,8 @@ pub enum Rule {
     GitConfig,
     /// Git would be led out of the shares.
     GitPointer,
+    /// A worktree that the guest cannot see would lose its records.
+    GitWorktree,
     /// It is a secret by the built-in rules.
     Secret,
     /// [`Rules::deny_read`] matches.

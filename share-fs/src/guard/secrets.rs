@@ -15,7 +15,7 @@ use crate::host::{Identity, Stat, Time};
 
 #[rustfmt::skip]
 const BY_NAME: &[&str] = &[
-    ".env", ".env[._~-]*", "[#].env*", "secret.env", "secrets.env", ".envrc.*", ".dev.vars", ".dev.vars.*",
+    "*.env", ".env[._~-]*", "[#].env*", "*.env~", "*.env.{local,bak,backup,old,orig}", ".envrc.*", ".dev.vars", ".dev.vars.*",
     "id_{rsa,dsa,ecdsa,ed25519,ecdsa_sk,ed25519_sk}", "*.{p12,pfx,ppk,jks,keystore}",
     ".netrc", ".git-credentials", ".pgpass", ".pypirc", ".vault-token", "**/.aws/credentials",
 ];
@@ -31,6 +31,7 @@ const IF_PRIVATE: &[&str] = &[
 #[rustfmt::skip]
 const HARMLESS: &[&str] = &[
     "*[._-]{example,sample,template,dist,defaults,schema,tpl,tmpl}", ".env.{example,sample,template}.*", "*.d.ts",
+    "{example,sample,template,defaults}.env", "*[._-]{example,sample,template,defaults}.env",
     "debug.keystore", "**/{node_modules,site-packages,.git}/**",
 ];
 const PRIVATE_MARKS: [&str; 5] = ["PRIVATE KEY", "AGE-SECRET-KEY-", "_authToken=", "_password=", "_auth="];

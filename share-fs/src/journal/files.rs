@@ -1,4 +1,4 @@
-//! Copying content, and reaching files whose modes shut their own owner out.
+//! Copying and checksumming content, and reaching files whose modes shut their own owner out.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -14,6 +14,8 @@ use super::record::Text;
 use crate::host::{self, ProcFds};
 
 const CHUNK: usize = 8 << 20;
+const BLOCK: usize = 4096;
+const BLOCKS_PER_READ: usize = 64;
 
 /// Makes the empty `to` hold the first `length` bytes of `from`, with their holes. A file system that can share the
 /// blocks does. `progress` is called after each chunk.
@@ -42,6 +44,30 @@ pub fn copy(from: &File, to: &File, length: u64, mut progress: impl FnMut()) -> 
         }
     }
     to.set_len(length)
+}
+
+/// The CRC-32 of a file's first `length` bytes: of each 4 KiB block that is not all zeros, preceded by its offset as eight
+/// little-endian bytes. So holes cost nothing, and a copy that fills them has the same checksum.
+pub fn checksum(file: &File, length: u64) -> io::Result<u32> {
+    let at_most = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX).min(BLOCK * BLOCKS_PER_READ);
+    let (mut hasher, mut buffer, mut at) = (crc32fast::Hasher::new(), vec![0; at_most(length)], 0);
+    while at < length {
+        at = match fs::seek(file, SeekFrom::Data(at)) {
+            Ok(start) if start < length => start - start % BLOCK as u64,
+            Ok(_) | Err(Errno::NXIO) => break,
+            Err(_) => at,
+        };
+        let bytes = &mut buffer[..at_most(length - at)];
+        file.read_exact_at(bytes, at)?;
+        for block in bytes.chunks(BLOCK) {
+            if *block != [0; BLOCK][..block.len()] {
+                hasher.update(&at.to_le_bytes());
+                hasher.update(block);
+            }
+            at += block.len() as u64;
+        }
+    }
+    Ok(hasher.finalize())
 }
 
 /// Gives a file's owner some rights, until it is dropped.

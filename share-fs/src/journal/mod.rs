@@ -1,6 +1,7 @@
 //! The undo journal: a [`Recorder`] saves what each change destroys, and a [`Journal`] shows and reverses the changes.
 
-mod files;
+pub(crate) mod files;
+mod line;
 mod record;
 mod recorder;
 mod step;
@@ -9,13 +10,14 @@ mod tests;
 mod trim;
 mod undo;
 mod writer;
+pub(crate) mod xattrs;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 pub use record::Owner;
 pub use recorder::Trouble;
@@ -24,9 +26,13 @@ pub use step::Step;
 pub use trim::Limits;
 pub use undo::{Comparison, Fate, FileChange, Obstacle, Plan, Problem, Side};
 
+use crate::git_index;
 use crate::host::ProcFds;
+use record::Record;
 use step::Records;
 
+/// A file counts as still being written for this long after its last change, if the call that made it is not over.
+pub const QUIET_PERIOD: Duration = Duration::from_secs(2);
 /// Beyond the end of any file.
 pub(crate) const THE_END: u64 = i64::MAX.unsigned_abs();
 
@@ -37,14 +43,37 @@ pub enum JournalError {
     #[error("the undo journal is version {0}, and this vmtool reads {VERSION}; upgrade vmtool", VERSION = record::VERSION)]
     Newer(u64),
     /// It holds what we would not write.
-    #[error("step {0} of the undo journal is damaged; 'vmtool gc --all' drops the journal")]
-    Damaged(u64),
+    #[error(
+        "step {step} of the undo journal, of call {call:?}, is damaged: {damage}; later calls can still be undone, and 'vmtool gc --all' drops the journal"
+    )]
+    #[allow(missing_docs, reason = "the message shows them")]
+    Damaged { step: u64, call: String, damage: Damage },
     /// One of the workspace's files could not be read or put back.
     #[error("cannot read or restore {0:?}")]
     File(PathBuf, #[source] io::Error),
     /// The journal's own files could not be used.
     #[error("cannot use the undo journal")]
     Io(#[from] io::Error),
+}
+
+/// What is wrong with a step.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages describe them")]
+pub enum Damage {
+    #[error("its heading is missing or fails its checksum")]
+    Heading,
+    #[error("its end fails its checksum")]
+    End,
+    #[error("record {0} is cut short or fails its checksum")]
+    Record(u64),
+    #[error("it has {found} of its {expected} records")]
+    Count { found: u64, expected: u64 },
+    #[error("it names a file outside the shared folders")]
+    Outside,
+    #[error(
+        "the saved content of {file:?} is cut short or fails its checksum (if you delete {saved:?}, 'vmtool undo --force' restores the other files)"
+    )]
+    Content { file: PathBuf, saved: PathBuf },
 }
 
 /// One workspace's steps, as they were when it was opened.
@@ -55,6 +84,7 @@ pub struct Journal {
     /// The only folders that an undo may touch.
     roots: Vec<PathBuf>,
     steps: Vec<Step>,
+    git: Option<PathBuf>,
 }
 
 fn milliseconds(time: SystemTime) -> u64 {
@@ -91,7 +121,13 @@ impl Journal {
             }
         }
         steps.reverse();
-        Ok(Self { path: path.to_owned(), folder, proc_fds, roots, steps })
+        Ok(Self { path: path.to_owned(), folder, proc_fds, roots, steps, git: None })
+    }
+
+    /// Lets an undo ask this program whether a repository will have all its objects. The guest must not control it.
+    #[must_use]
+    pub fn with_git(self, git: Option<PathBuf>) -> Self {
+        Self { git, ..self }
     }
 
     /// Oldest first.
@@ -141,20 +177,47 @@ impl Journal {
     }
 
     /// Where a plain undo goes back to: the start of the latest call that changed something and is still in effect, or
-    /// where an undo that was cut short meant to go.
-    pub fn latest(&self) -> Result<Option<&Step>, JournalError> {
-        let in_effect = self.in_effect_since(0);
+    /// where an undo that was cut short meant to go. Only the calls that `counts` accepts are looked at.
+    pub fn latest(&self, counts: impl Fn(&Owner) -> bool) -> Result<Option<&Step>, JournalError> {
+        let (in_effect, mut seen) = (self.in_effect_since(0), HashSet::new());
         for step in &in_effect {
             if let Some((from, _)) = step.heading.undoes {
                 return Ok(self.steps.iter().find(|step| step.number >= from));
             }
+            if !counts(step.owner()) || !seen.insert(&step.owner().call) {
+                continue;
+            }
             let own: Vec<_> = in_effect.iter().rev().copied().filter(|other| other.owner() == step.owner()).collect();
             let (changes, is_incomplete) = self.summarize(&own)?;
-            if is_incomplete || !changes.is_empty() {
+            if is_incomplete || !self.only_refresh_indexes(&changes, &own)? {
                 return Ok(own.first().copied());
             }
         }
         Ok(None)
+    }
+
+    /// Whether `changes`, which `steps` made, are none but git's rewriting of an index with the same entries.
+    fn only_refresh_indexes(&self, changes: &[FileChange], steps: &[&Step]) -> Result<bool, JournalError> {
+        if !changes.iter().all(|change| change.fate == Fate::Changed && git_index::is_at(&change.path)) {
+            return Ok(false);
+        }
+        // For each index, what the call found and what it left.
+        let mut digests = HashMap::new();
+        for step in steps {
+            for record in self.read(step)?.changes {
+                if let Record::Renamed { to, staged, .. } = record {
+                    let (before, after) = staged.map(|staged| (staged.before, staged.after)).unzip();
+                    digests.entry(to.0).or_insert((before.flatten(), None)).1 = after;
+                }
+            }
+        }
+        let is_same = |(before, after): &(Option<String>, Option<String>)| before.is_some() && before == after;
+        Ok(changes.iter().all(|change| digests.get(&change.path).is_some_and(is_same)))
+    }
+
+    /// The first of the undos that were cut short, if the journal ends with any. A redo has to go back to before it.
+    pub fn unfinished_undo(&self) -> Option<&Step> {
+        self.steps.iter().rev().take_while(|step| step.is_undo() && step.cancels().is_none()).last()
     }
 
     /// What a call changed, from its records alone, and whether too little was kept to undo that.

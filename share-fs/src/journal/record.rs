@@ -2,7 +2,9 @@
 //! may be missing.
 //!
 //! A journal is a folder of numbered steps. Each holds the changes of one call, up to the next step's start:
-//! `records` (a [`Heading`] and then [`Record`]s, a line of JSON each), numbered files of saved content, and `end`.
+//! `records` (a [`Heading`] and then [`Record`]s, a line each), numbered files of saved content, and `end` (one line).
+//! Each step has its own version. Version 1 has no checksums, no count of records, no extended attributes and
+//! no values of refs.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -11,9 +13,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
+use super::xattrs::Xattrs;
 use crate::host::{Stat, Time};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const RECORDS: &str = "records";
 pub const END: &str = "end";
 
@@ -44,14 +47,18 @@ pub struct Heading {
 }
 
 /// Missing if the writer was killed, or still writes.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct End {
     pub bytes: u64,
+    /// How many lines follow the heading.
+    pub records: Option<u64>,
+    /// Names the step if its heading is damaged.
+    pub call: Option<String>,
     /// False for an undo that failed half-way.
     pub finished: bool,
 }
 
-/// Each but `After` and `Restamped` is written before its change is made, and is taken out again if that fails.
+/// Each but `After`, `Restamped` and `Restored` is written before its change is made, and is taken out again if that fails.
 /// Paths are the host's at that moment. A `run` numbers a file's changes from this record to its next.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -71,6 +78,9 @@ pub enum Record {
     Removed {
         path: Text,
         saved: Saved,
+        /// If it was a loose ref or `packed-refs`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        refs: Option<Vec<Update>>,
     },
     Renamed {
         from: Text,
@@ -78,9 +88,12 @@ pub enum Record {
         moved: State,
         replaced: Option<Saved>,
         exchange: bool,
-        /// If `to` is git's index. The first journals of this version lack it.
+        /// If `to` is git's index. Version 1 may lack it.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         staged: Option<Staged>,
+        /// If `to` is a loose ref or `packed-refs`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        refs: Option<Vec<Update>>,
     },
     /// Without a path if it is written through a descriptor, and we know none of its remaining names.
     Changed {
@@ -103,8 +116,22 @@ pub enum Record {
     Restamped {
         state: State,
     },
+    /// Ends an undo: what its changes to the files of a git directory have done to the refs and the index.
+    Restored {
+        git_dir: Text,
+        updates: Vec<Update>,
+    },
     /// Too many records: the rest of the call has none.
     Abandoned,
+}
+
+/// A change of a ref's value, or of the digest of what an index stages. A missing value means that there is no such ref.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Update {
+    /// From the git directory.
+    pub name: Text,
+    pub before: Option<String>,
+    pub after: Option<String>,
 }
 
 /// Digests of what an index stages, which tell the user's staging from git's own refreshing.
@@ -118,6 +145,11 @@ pub struct Staged {
 pub struct Saved {
     pub state: State,
     pub content: Content,
+    /// Of the first `state.size` bytes of a [`Content::File`], as `files::checksum` defines it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub crc: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub xattrs: Option<Xattrs>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -188,7 +220,7 @@ impl From<State> for Fields {
     }
 }
 
-/// A path: a string if it is UTF-8, and else its bytes.
+/// A path or a value: a string if it is UTF-8, and else its bytes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Spelling", into = "Spelling")]
 pub struct Text(pub PathBuf);

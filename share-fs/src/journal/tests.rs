@@ -62,10 +62,10 @@ fn a_forged_journal_reaches_nothing_outside_its_roots() {
     let scene = Scene::new();
     for path in ["outside/f", "share/../outside/f"] {
         let forged = json!({"created": {"path": scene.path(path), "run": 1, "folder": false}});
-        assert!(matches!(scene.undo(&[forged]), Err(JournalError::Damaged(1))));
+        assert!(matches!(scene.undo(&[forged]), Err(JournalError::Damaged { step: 1, .. })));
     }
     let whole_share = json!({"created": {"path": scene.path("share"), "run": 1, "folder": true}});
-    assert!(matches!(scene.undo(&[whole_share]), Err(JournalError::Damaged(1))));
+    assert!(matches!(scene.undo(&[whole_share]), Err(JournalError::Damaged { step: 1, .. })));
 
     std::os::unix::fs::symlink(scene.path("outside"), scene.path("share/link")).unwrap();
     std::os::unix::fs::symlink(scene.path("outside/f"), scene.path("steps/0000000001/1")).unwrap();

@@ -6,13 +6,15 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
-use super::record::{RECORDS, step_name};
+use super::record::step_name;
 use super::step::Step;
 use super::{Journal, JournalError, lock, milliseconds, now, writer};
 use crate::host::ProcFds;
 
 /// A step without a heading may be one that is just being made.
 const SETTLING_MS: u64 = 60_000;
+/// The name of a step while it is being removed, so that what a kill leaves is no step at all.
+const DROPPED: &str = "dropped";
 
 /// What a journal may keep.
 #[derive(Debug, Clone, Copy)]
@@ -60,12 +62,11 @@ impl Journal {
         if !doomed.is_empty() {
             note_loss(lost_until);
         }
+        let dropped = path.join(DROPPED);
+        let remove = |place: &Path| fs::remove_dir_all(place).or_else(|_| fs::remove_file(place));
+        remove(&dropped).ok();
         for place in doomed {
-            // First, so that what a kill leaves is no step at all.
-            if place.symlink_metadata()?.is_dir() {
-                fs::remove_file(place.join(RECORDS)).ok();
-            }
-            fs::remove_dir_all(&place).or_else(|_| fs::remove_file(&place))?;
+            fs::rename(&place, &dropped).and_then(|()| remove(&dropped)).or_else(|_| remove(&place))?;
         }
         Ok((total - kept, kept))
     }

@@ -5,14 +5,18 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::fs::{self, AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
 use serde::Serialize;
 
+use super::line::Position;
 use super::record::{END, End, Heading, RECORDS, step_name};
 use crate::host;
+
+/// How long the record of a deletion may wait for a sync.
+const SYNC_DELAY: Duration = Duration::from_secs(1);
 
 /// The numbers of a journal's steps, in order.
 pub fn step_numbers(journal: BorrowedFd<'_>) -> io::Result<Vec<u64>> {
@@ -27,7 +31,7 @@ fn exists(journal: BorrowedFd<'_>, step: u64) -> bool {
 }
 
 pub fn create_in(folder: impl AsFd, name: &str) -> io::Result<File> {
-    let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+    let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
     Ok(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?.into())
 }
 
@@ -35,8 +39,13 @@ pub struct StepWriter {
     pub number: u64,
     pub folder: OwnedFd,
     records: File,
-    /// Of the whole lines in `records`.
-    pub length: u64,
+    /// The end of the whole lines in `records`.
+    pub position: Position,
+    pub heading: Heading,
+    /// Whether its own name and that of `records` have been synced.
+    is_anchored: bool,
+    /// When its records must be synced, if they must.
+    sync_due: Option<Instant>,
     /// What its saved content takes.
     pub saved_bytes: u64,
 }
@@ -54,13 +63,17 @@ impl StepWriter {
             // Another session has taken that number.
             number = number.checked_add(1).filter(|_| errno == Errno::EXIST).ok_or(errno)?;
         }
-        let folder = host::open_beneath(journal, step_name(number).as_ref())?;
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let folder = fs::openat(journal, step_name(number), flags, Mode::empty())?;
         let start = || {
             let mut step = Self {
                 number,
                 records: create_in(&folder, RECORDS)?,
                 folder: folder.try_clone()?,
-                length: 0,
+                position: Position::default(),
+                heading: heading.clone(),
+                is_anchored: false,
+                sync_due: None,
                 saved_bytes: 0,
             };
             step.records.lock()?;
@@ -74,18 +87,34 @@ impl StepWriter {
 
     /// All or nothing, but for a kill, which can leave part of a line.
     pub fn append(&mut self, lines: impl IntoIterator<Item = impl Serialize>) -> io::Result<()> {
-        let mut bytes = Vec::new();
-        for line in lines {
-            serde_json::to_writer(&mut bytes, &line)?;
-            bytes.push(b'\n');
-        }
-        self.records.write_all_at(&bytes, self.length).inspect_err(|_| drop(self.records.set_len(self.length)))?;
-        self.length += bytes.len() as u64;
+        let (mut bytes, mut next, start) = (Vec::new(), self.position, self.position.bytes);
+        lines.into_iter().try_for_each(|line| next.encode(line, &mut bytes))?;
+        self.records.write_all_at(&bytes, start).inspect_err(|_| drop(self.records.set_len(start)))?;
+        self.position = next;
         Ok(())
     }
 
-    pub fn cut_back_to(&mut self, length: u64) -> io::Result<()> {
-        self.records.set_len(length).map(|()| self.length = length)
+    pub fn cut_back_to(&mut self, position: Position) -> io::Result<()> {
+        self.records.set_len(position.bytes).map(|()| self.position = position)
+    }
+
+    /// Makes the records so far survive a power cut.
+    pub fn sync(&mut self, journal: BorrowedFd<'_>) -> io::Result<()> {
+        self.records.sync_data()?;
+        if !self.is_anchored {
+            fs::fsync(&self.folder).and_then(|()| fs::fsync(journal))?;
+        }
+        (self.is_anchored, self.sync_due) = (true, None);
+        Ok(())
+    }
+
+    /// Lets one sync serve all the records of the next moments.
+    pub fn sync_soon(&mut self) {
+        self.sync_due.get_or_insert_with(|| Instant::now() + SYNC_DELAY);
+    }
+
+    pub fn sync_if_due(&mut self, journal: BorrowedFd<'_>) -> io::Result<()> {
+        if self.sync_due.is_some_and(|due| due <= Instant::now()) { self.sync(journal) } else { Ok(()) }
     }
 
     /// After a kill, the time of `records` tells our last changes from the user's.
@@ -99,10 +128,19 @@ impl StepWriter {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.length + self.saved_bytes
+        self.position.bytes + self.saved_bytes
     }
 
-    pub fn end(self, finished: bool) -> io::Result<()> {
-        create_in(&self.folder, END)?.write_all(&serde_json::to_vec(&End { bytes: self.bytes(), finished })?)
+    pub fn end(mut self, journal: BorrowedFd<'_>, finished: bool) -> io::Result<()> {
+        const PARTIAL_END: &str = "end.partial";
+        if self.sync_due.is_some() {
+            self.sync(journal)?;
+        }
+        let (records, call) = (Some(self.position.lines - 1), Some(self.heading.owner.call.clone()));
+        let mut line = Vec::new();
+        Position::default().encode(End { bytes: self.bytes(), records, call, finished }, &mut line)?;
+        // A kill must not leave part of an end, which would look like damage.
+        create_in(&self.folder, PARTIAL_END)?.write_all(&line)?;
+        Ok(fs::renameat(&self.folder, PARTIAL_END, &self.folder, END)?)
     }
 }

@@ -116,6 +116,11 @@ impl Server {
         self.tree.journal().as_mut().map(|journal| journal.hand_over(owner, running)).unwrap_or_default()
     }
 
+    /// Lets an undo know that the files which this call has just written may be written again.
+    pub fn expect_changes(&mut self, owner: &Owner) {
+        self.tree.journal().iter_mut().for_each(|journal| journal.expect_changes(owner));
+    }
+
     /// Completes the journal's step, as the guest has gone.
     pub fn end_step(&mut self) {
         self.tree.journal().iter_mut().for_each(|journal| journal.end_step(true));
@@ -154,6 +159,7 @@ impl Server {
                 }
                 Ok(Answer::Silence)
             }
+            opcode::SYNCFS => self.tree.sync_file_systems().map(|()| Answer::EMPTY),
             _ if header.node == wire::ROOT => self.answer_for_top(header, request),
             _ if self.is_replay(header) => self.answer_replay(header, request),
             opcode::READ | opcode::WRITE | opcode::READDIR | opcode::READDIRPLUS => {

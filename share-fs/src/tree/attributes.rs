@@ -54,16 +54,31 @@ impl Tree {
 
     pub fn setattr(&mut self, id: NodeId, wanted: &wire::SetattrIn) -> Result<wire::Attr> {
         let has = |bit: u32| wanted.valid & bit != 0;
-        let kind = self.nodes.get(id)?.identity.kind();
-        let file = self.modifiable(id)?;
+        let identity = self.nodes.get(id)?.identity;
+        let mut file = self.modifiable(id)?;
         self.check_modifying(id, Modification::Attributes(has(set::MODE).then_some(wanted.mode)))?;
         let writer = has(set::SIZE).then(|| self.writer(id, Modification::Resize(wanted.size))).transpose()?;
         if has(set::MODE) {
-            match kind {
+            match identity.kind() {
                 FileType::Symlink => return Err(Errno::OPNOTSUPP),
                 FileType::RegularFile => refuse_setuid_root(wanted.mode)?,
                 _ => {}
             }
+        }
+        if has(set::MODE | set::UID | set::GID) {
+            let now = self.stat(id)?;
+            let differs = |bit, wanted: u32, now: u32| has(bit) && wanted != now && wanted != u32::MAX;
+            let changes_access = differs(set::MODE, wanted.mode & 0o7777, now.stamp.permissions)
+                || differs(set::UID, wanted.uid, now.uid)
+                || differs(set::GID, wanted.gid, now.gid);
+            // A copy would be ours to change, where the file itself is not.
+            let is_ours = [0, now.uid].contains(&rustix::process::geteuid().as_raw());
+            if changes_access && is_ours && writer.is_none() {
+                self.copy_up_if_linked_outside(id, &file)?;
+            }
+        }
+        if self.nodes.get(id)?.identity != identity {
+            file = self.pinned(id)?.file;
         }
         self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
             tree.save_before_changing(id, &file, has(set::SIZE).then_some(wanted.size))?;

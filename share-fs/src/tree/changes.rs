@@ -77,6 +77,8 @@ impl Tree {
         if let Some(guard) = self.guard.as_mut().filter(|_| poll) {
             guard.expire();
         }
+        // It is large, so it is not kept from one call to the next.
+        self.link_survey.take_if(|_| poll);
         self.watcher.drain(&self.nodes, Own::default());
         let everything = std::mem::take(&mut self.watcher.lost_events) || (poll && self.is_strict());
         let suspects: Vec<_> = match (everything, poll) {

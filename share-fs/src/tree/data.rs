@@ -1,5 +1,6 @@
 //! Requests that read or change a file's content. They carry no handle: the node says which file.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -86,6 +87,17 @@ impl Tree {
         if data_only { fs::fdatasync(file) } else { fs::fsync(file) }
     }
 
+    /// Syncs the host file systems that hold a writable share.
+    pub fn sync_file_systems(&self) -> Result<()> {
+        let mut synced = HashSet::new();
+        for open in self.shares.iter().filter(|open| !open.share.layers.iter().any(|layer| layer.is_read_only())) {
+            if synced.insert(open.stat(&open.root)?.identity.device) {
+                fs::syncfs(self.proc_fds.reopen(&open.root, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Lets the host execute what the guest wrote, and tells the host's watchers that it is complete.
     pub fn close_writers(&mut self) {
         let written = self.descriptors.written_nodes();
@@ -125,7 +137,11 @@ impl Tree {
         let named = self.modifiable(id)?;
         let oversight = self.oversight(id)?;
         self.check_modifying(id, how)?;
-        let file = self.open_regular(id, &named, OFlags::WRONLY, libc::S_IWUSR)?;
+        let mut file = self.open_regular(id, &named, OFlags::WRONLY, libc::S_IWUSR)?;
+        if self.copy_up_if_linked_outside(id, &named)? {
+            let copy = self.pinned(id)?.file;
+            file = self.open_regular(id, &copy, OFlags::WRONLY, libc::S_IWUSR)?;
+        }
         if oversight == Oversight::Once {
             self.descriptors.add_writer(id, file.clone());
         }
@@ -156,6 +172,6 @@ impl Tree {
     }
 }
 
-fn errno_of(error: io::Error) -> Errno {
+pub(super) fn errno_of(error: io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
 }

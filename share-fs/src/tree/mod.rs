@@ -6,6 +6,7 @@
 
 mod attributes;
 mod changes;
+mod copy_up;
 mod data;
 mod descriptors;
 mod entries;
@@ -101,6 +102,7 @@ pub(crate) struct Tree {
     watcher: Watcher,
     guard: Option<Guard>,
     journal: Option<Recorder>,
+    link_survey: Option<copy_up::LinkSurvey>,
     stat_walk: StatWalk,
     proc_fds: ProcFds,
     /// Host devices in the order first seen; see `attributes`.
@@ -117,6 +119,7 @@ impl Tree {
             watcher: Watcher::new(options.watch_budget, options.strict),
             guard: None,
             journal: None,
+            link_survey: None,
             stat_walk: StatWalk::default(),
             proc_fds: ProcFds::open().map_err(|errno| failed(Path::new("/proc/self/fd"), errno))?,
             devices: Vec::new(),

@@ -135,6 +135,15 @@ impl Nodes {
         }
     }
 
+    /// For a file that has been swapped for a copy, which the guest need not know.
+    pub fn set_identity(&mut self, id: NodeId, identity: Identity) {
+        self.retire(id);
+        if let Some(node) = self.by_id.get_mut(&id) {
+            node.identity = identity;
+            self.by_identity.insert((node.share, identity), id);
+        }
+    }
+
     pub fn attach(&mut self, parent: NodeId, name: &Name, id: NodeId) {
         if self.child(parent, name) == Some(id) {
             return;

@@ -1,7 +1,7 @@
 //! `log`, `diff`, `undo` and `gc` as a user meets them.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Project, run, wait_until};
+use vmtool_tests::{Project, run, setting, wait_until};
 
 use super::{assert_conflict, tree, undo, vmtool};
 
@@ -29,12 +29,11 @@ fn a_wiped_project_comes_back_with_git_and_ignored_files() {
     assert_eq!(project.host("git fsck; git status -s; du -k target/sparse | cut -f1"), " M src/a\n?? .env\n0\n");
     assert_eq!(vmtool(&project, "undo --yes").ok(), "There is nothing to undo.\n");
 
-    // Git's refreshing of its index is nobody's work, but staging is. Nor is a file that the user has put back.
+    // A call that only refreshed git's index leaves the user's staging alone. A file that they have put back is no conflict.
     project.exec(&[], "touch .gitignore; git status -s; rm link").ok();
     project.host("git checkout -q link; touch -d @1000 .gitignore; git status -s; git add src/a");
-    assert_conflict(&project, "", "1 conflict; --force goes ahead anyway:\n  .git/index has been changed since");
-    project.host("git reset -q");
     undo(&project, "");
+    assert_eq!(project.host("git diff --cached --name-only; git reset -q"), "src/a\n");
 
     undo(&project, &format!("--force --to {first}"));
     assert_eq!(project.host("ls -A"), ".env\n");
@@ -145,4 +144,62 @@ fn gits_refreshing_of_what_a_call_has_staged_is_no_conflict_but_the_users_stagin
     assert_conflict(&project, "", ".git/index has been changed since");
     session.sh("git add b");
     assert_conflict(&project, "--to 3", ".git/index has been changed since");
+}
+
+#[test]
+fn a_job_that_still_writes_is_a_conflict_but_another_session_in_turn_is_none() {
+    let project = Project::default();
+    project.write("f", "0\n");
+    let (mut one, mut other) = (project.serve(&[]), project.serve(&[]));
+    other.sh("true");
+    let take_turns = |own: u32, last: u32| {
+        format!(
+            "echo ready; for n in $(seq {own} 2 {last}); do until read seen < turn && [ $seen = $n ]; do :; done 2>&-
+             echo $n >> f; echo $((n + 1)) > turn; done"
+        )
+    };
+    let running = [one.begin_until_ready(&take_turns(1, 12)), other.begin_until_ready(&take_turns(2, 12))];
+    project.write("turn", "1\n");
+    one.finish(running[0]);
+    other.finish(running[1]);
+    assert_eq!(project.read("f"), project.host("seq 0 12"));
+    let id = one.call("info", json!({}))["id"].as_str().unwrap().to_owned();
+    undo(&project, &format!("--to {id}:1"));
+    assert_eq!(project.read("f"), "0\n");
+
+    one.sh("(while :; do echo a; sleep .5; done) > tick 2>&- & echo $! > /tmp/job; sleep .1");
+    let outcome = vmtool(&project, "undo --yes");
+    assert!(outcome.code == Some(1) && outcome.stderr.contains("tick is still being written"), "{outcome:?}");
+    one.sh("kill $(cat /tmp/job); sleep .2");
+    undo(&project, &format!("--to {id}:2"));
+    project.host("test ! -e tick");
+}
+
+#[test]
+fn a_wipe_is_told_loudly_and_its_undo_restores_extended_attributes() {
+    let mut project = Project::default();
+    project.workspace = project.outside("home/project");
+    project.write("folder/file", "text\n");
+    project.write("replaced", "text\n");
+    let each = "python3 -c \"import os\nfor path in 'folder', 'folder/file', 'replaced':";
+    project.host(&format!("{each} os.setxattr(path, 'user.note', path.encode() + b'\\xff')\""));
+    let attributes = format!("{each} print(os.getxattr(path, 'user.note'))\"");
+    let before = project.host(&attributes);
+    let outcome = project.exec(&[], "sed -i s/text/other/ replaced; rm -rf ~/*");
+    assert!(outcome.stderr.contains("WARNING: THIS CALL EMPTIED THE WORKSPACE (2 files)"), "{outcome:?}");
+    undo(&project, "");
+    assert_eq!(project.host(&attributes), before);
+}
+
+#[test]
+fn a_diff_takes_the_memory_of_one_file() {
+    let project = Project::default();
+    project.host("for n in $(seq 40); do yes $(printf %0999d $n) | head -c 3M > $n; done");
+    project.exec(&[], "rm *").ok();
+    let peak = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)";
+    for option in ["--stat", "--json"] {
+        let mebibytes = run(project.command("python3").args(["-c", peak, &setting("VMTOOL_BIN"), "diff", option])).ok();
+        assert!(mebibytes.trim().parse::<u32>().unwrap() < 60, "{option} took {mebibytes} MiB");
+    }
 }

@@ -24,6 +24,7 @@ fn kill_during_a_call_and_during_its_undo(rounds: u32) {
         vmm.map(|(pid, _)| *pid).chain([session.child.id()]).for_each(kill);
         wait_until("all has ended", 60, || !helpers.iter().any(|(pid, _)| is_alive(*pid)));
 
+        let changed = tree(&project);
         let mut undoing = project.vmtool(&["undo", "--yes", "--to", "1"]).stdout(Stdio::null()).spawn().unwrap();
         let midway = project.workspace.join(format!("{}/1", 29 - round % 10));
         while !midway.exists() {
@@ -31,8 +32,11 @@ fn kill_during_a_call_and_during_its_undo(rounds: u32) {
         }
         undoing.kill().and_then(|()| undoing.wait()).unwrap();
         assert_ne!(tree(&project), before, "it was killed too late");
-        undo(&project, "");
+        let redo = undo(&project, "");
         assert_eq!(tree(&project), before, "round {round}");
+        let again = undo(&project, &format!("--to {redo}"));
+        assert_eq!(tree(&project), changed, "round {round}, taken back");
+        undo(&project, &format!("--to {again}"));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Journals that earlier releases wrote. `tests/journals/README.md` says how each was made.
 
-use vmtool_tests::{Project, setting};
+use vmtool_tests::{Project, run, setting};
 
 use super::{undo, vmtool};
 
@@ -30,8 +30,24 @@ fn a_journal_of_version_1_opens_and_undoes() {
                     moved f 644 1000 \none\nremoved\nmoved\n";
     assert_eq!(found, expected);
 
-    project.host(r#"sed -i '1s/"version":1/"version":2/' ~/.local/state/vmtool/journal/*/steps/*1/records"#);
+    project.host(r#"sed -i '1s/"version":1/"version":3/' ~/.local/state/vmtool/journal/*/steps/*1/records"#);
     for command in ["undo --yes", "gc --all"] {
         vmtool(&project, command).refused("upgrade vmtool");
     }
+}
+
+#[test]
+fn a_journal_of_version_2_opens_and_undoes() {
+    let project = Project::default();
+    let script = r#"mount --bind .. /mnt; cd /mnt/project
+        journal=~/.local/state/vmtool/journal/$(printf %s "$PWD" | sha256sum | cut -d' ' -f1)
+        mkdir -p "${journal%/*}"; cp -r $1/journal "$journal"; cp -r $1/workspace/. .; chmod -R u+w,go-w . "$journal"
+        touch -d @1000 renamed; $0 undo --yes --force --to "$(grep -om1 '[0-9a-f]\{8\}:1' "$journal"/steps/*1/records)" >&2
+        ls -m . folder; cat edited folder/link moved store/packed-refs; stat -c '%a %Y' folder folder/removed
+        python3 -c 'import os; print(os.getxattr("folder/removed", "user.note"))'"#;
+    let fixture = setting("VMTOOL_TEST_SOURCE") + "/tests/journals/2";
+    let namespace =
+        ["--map-current-user", "--keep-caps", "--mount", "bash", "-ec", script, &setting("VMTOOL_BIN"), &fixture];
+    let expected = ".:\nedited, folder, moved, store\n\nfolder:\nlink, removed\none\nremoved\nmoved\n750 1000\n600 1000\nb'noted'\n";
+    assert_eq!(run(project.command("unshare").args(namespace)).ok(), expected);
 }

@@ -1,8 +1,11 @@
 //! The undo journal, through real guests and the real commands.
 
 mod commands;
+mod damage;
 mod failures;
 mod fixture;
+mod git;
+mod git_model;
 mod random;
 
 use vmtool_tests::{Outcome, Project, run};

@@ -80,6 +80,7 @@ impl Shares {
             }
             Command::EndCall => report.denials = mounts.end_call(),
             Command::HandOver(owner, running) => report.journal = mounts.hand_over(owner, &running),
+            Command::ExpectChanges(owner) => mounts.expect_changes(&owner),
             Command::Approve(path) => mounts.approve(&path),
         }
         report

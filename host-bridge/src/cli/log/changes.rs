@@ -3,10 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::json;
+use vmtool_share_fs::journal::JournalError;
 
 use crate::audit::record::VERSION;
+use crate::cli::tell;
 use crate::journal::summary::{self, Entry};
-use crate::journal::{HistoryError, Store};
+use crate::journal::{HistoryError, Store, session_of};
 use crate::text;
 
 /// How many calls of other sessions are shown.
@@ -31,11 +33,17 @@ pub fn of(store: &Store, session: &str, with_others: bool) -> Result<Vec<Changed
     let (undone, mut others, mut all) = (journal.undone_calls(), 0, Vec::new());
     for step in journal.calls().into_iter().rev() {
         let owner = step.owner();
-        let is_own = owner.call.split(':').next() == Some(session);
+        let is_own = session_of(&owner.call) == session;
         if !is_own && (!with_others || others >= MAX_OTHERS) {
             continue;
         }
-        let (changes, is_incomplete) = journal.changes_of(&owner.call)?;
+        let (changes, is_incomplete) = match journal.changes_of(&owner.call) {
+            Err(damage @ JournalError::Damaged { .. }) => {
+                tell(&text::describe(&damage));
+                (Vec::new(), true)
+            }
+            found => found?,
+        };
         if changes.is_empty() && !is_incomplete {
             continue;
         }

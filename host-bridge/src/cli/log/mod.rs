@@ -42,7 +42,7 @@ pub fn run(Arguments { session, workspace, list, json }: Arguments, user: User) 
             format!("there is no log of session {id:?}; 'vmtool log --list' shows those of this workspace")
         })?
     } else {
-        let workspace = workspace.find(&user)?;
+        let workspace = workspace.store(&user)?.workspace;
         let mut logs = audit::logs_of(&folder, &workspace)?;
         if list {
             logs.iter().try_for_each(|(file, heading)| show(file, [Ok(heading.clone())], json, |_, _| Vec::new()))?;

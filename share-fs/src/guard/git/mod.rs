@@ -6,6 +6,7 @@
 mod allowlist;
 mod config;
 mod survey;
+mod worktrees;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -109,13 +110,13 @@ impl Repositories {
     pub fn breaches(&mut self, disk: &Disk, rules: &Rules, edit: Edit<'_>, arrivals: &[Arrival]) -> Vec<Breach> {
         self.look_around(disk, rules, edit.paths());
         let mut affected: BTreeSet<_> = edit.paths().flat_map(|path| self.depending_on(path)).cloned().collect();
+        let mut breaches = Vec::from_iter(worktrees::breach(disk, edit, arrivals));
         // Taking something away gives git nothing to run.
         if let Edit::Remove(_) = edit {
             self.due.extend(affected);
-            return Vec::new();
+            return breaches;
         }
-        let mut breaches: Vec<_> =
-            edit.paths().filter(|path| self.is_hook(path)).map(|path| Rule::GitHook.at(path)).collect();
+        breaches.extend(edit.paths().filter(|path| self.is_hook(path)).map(|path| Rule::GitHook.at(path)));
         if let Edit::Modify { path, stat, how } = edit {
             let is_concealed = edit.conceals().is_some() && !affected.is_empty();
             breaches.extend(is_concealed.then(|| Rule::Uninspectable.at(path)));

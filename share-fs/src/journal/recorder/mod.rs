@@ -2,6 +2,7 @@
 
 mod content;
 mod names;
+mod refs;
 
 use std::collections::HashMap;
 use std::io;
@@ -85,6 +86,7 @@ pub(crate) struct Recorder {
     shown_life: Instant,
     /// Deleted files that live on as the saved content of this step and number, and that the guest may have open.
     adopted: HashMap<Identity, (u64, u64)>,
+    packed: Option<refs::PackedRefs>,
     trouble: Trouble,
 }
 
@@ -105,6 +107,7 @@ impl Recorder {
             restamps: Vec::new(),
             shown_life: Instant::now(),
             adopted: HashMap::new(),
+            packed: None,
             trouble: Trouble::default(),
         })
     }
@@ -115,6 +118,13 @@ impl Recorder {
         self.accounts.retain(|call, _| running.iter().chain([&owner]).any(|other| other.call == *call));
         self.owner = owner;
         std::mem::take(&mut self.trouble)
+    }
+
+    /// Opens a step ahead of any change, since an open step is what tells an undo that its call is not over.
+    pub fn expect_changes(&mut self, owner: &Owner) {
+        if self.owner == *owner {
+            self.step().ok();
+        }
     }
 
     pub fn finish(mut self) -> Trouble {
@@ -128,7 +138,7 @@ impl Recorder {
         if let Some(step) = self.step.take() {
             self.account().bytes += step.bytes();
             self.trouble.bytes += step.bytes();
-            is_whole.then(|| step.end(finished));
+            is_whole.then(|| step.end(self.journal.as_fd(), finished));
             (self.known, self.afters) = Default::default();
         }
     }
@@ -136,8 +146,24 @@ impl Recorder {
     /// To be called at short intervals. Steps keep the order of the changes in them, as closely as that.
     pub fn tick(&mut self) {
         self.flush().ok();
+        if let Some(step) = &mut self.step {
+            step.sync_if_due(self.journal.as_fd()).ok();
+        }
         if self.known.len() > MAX_KNOWN
             || self.step.as_ref().is_some_and(|step| step.is_overtaken(self.journal.as_fd()))
+        {
+            self.end_step(true);
+        }
+    }
+
+    /// Ends the step at once if this file may have been changed in a later one, so that its changes stay in order.
+    fn follow_other_writers(&mut self, stat: &Stat) {
+        let Some(start) = self.step.as_ref().map(|step| step.heading.time) else { return };
+        // File times come from a coarser clock, so they are compared to the second.
+        let is_recent = stat.stamp.changed.0.unsigned_abs() + 1 >= start / 1000;
+        if is_recent
+            && self.current(stat).is_none()
+            && self.step.as_ref().is_some_and(|step| step.is_overtaken(self.journal.as_fd()))
         {
             self.end_step(true);
         }
@@ -193,7 +219,7 @@ impl Recorder {
         let attempt = || {
             let is_spent = |this: &mut Self| {
                 let (earlier, budget) = (this.account().bytes, this.budget);
-                this.step().map(|step| earlier + step.bytes() > budget || step.length > MAX_RECORDS)
+                this.step().map(|step| earlier + step.bytes() > budget || step.position.bytes > MAX_RECORDS)
             };
             if !self.account().is_abandoned && self.undoes.is_none() && is_spent(self)? {
                 self.step()?.append([Record::Abandoned])?;

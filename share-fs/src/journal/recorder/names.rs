@@ -5,6 +5,7 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 
+use super::content::Threat;
 use super::{Known, Recorder, Subject};
 use crate::git_index::{self, Index};
 use crate::host::{self, Stat};
@@ -48,17 +49,19 @@ impl Recorder {
         intent: Intent<'_>,
         change: impl FnOnce() -> crate::Result<T>,
     ) -> crate::Result<T> {
+        let touched = folders.iter().map(|(_, stat)| *stat).chain(intent.subjects().map(|subject| subject.stat));
+        touched.collect::<Vec<_>>().into_iter().for_each(|stat| self.follow_other_writers(stat));
         let written = self.ahead(|this| {
             folders.iter().try_for_each(|(path, stat)| this.enter(path, stat))?;
-            let (length, number) = (this.step()?.length, this.next_number());
+            let (position, number) = (this.step()?.position, this.next_number());
             let written = this.describe(intent, number).and_then(|record| this.step()?.append([record]));
-            written.inspect_err(|_| this.discard_content(intent, number)).map(|()| (length, number))
+            written.inspect_err(|_| this.discard_content(intent, number)).map(|()| (position, number))
         })?;
         let outcome = change();
         match (written, &outcome, intent.victim()) {
-            (Some((length, number)), Err(_), _) => {
+            (Some((position, number)), Err(_), _) => {
                 // A record that cannot be taken out must at least be the last, which a reader checks.
-                if self.step().and_then(|step| step.cut_back_to(length)).is_err() {
+                if self.step().and_then(|step| step.cut_back_to(position)).is_err() {
                     (self.step, self.known, self.afters) = Default::default();
                 }
                 self.discard_content(intent, number);
@@ -96,11 +99,13 @@ impl Recorder {
             }
             Intent::Link { source, path } => Record::Linked { from: source.path.into(), path: path.into() },
             Intent::Remove(victim) => {
-                Record::Removed { path: victim.path.into(), saved: self.save_removed(victim, number)? }
+                let refs = self.ref_updates(victim.path, Some(victim), None);
+                Record::Removed { path: victim.path.into(), saved: self.save_removed(victim, number)?, refs }
             }
             Intent::Rename { source, to, target, is_exchange } => {
                 let after = git_index::is_at(to).then(|| self.staged_in(source)).flatten();
                 let staged = after.map(|after| Staged { before: target.and_then(|old| self.staged_in(old)), after });
+                let refs = if is_exchange { None } else { self.ref_updates(to, target, Some(source)) };
                 let replaced = intent.victim().map(|victim| self.save_removed(victim, number)).transpose()?;
                 Record::Renamed {
                     from: source.path.into(),
@@ -109,6 +114,7 @@ impl Recorder {
                     replaced,
                     exchange: is_exchange,
                     staged,
+                    refs,
                 }
             }
         })
@@ -124,12 +130,12 @@ impl Recorder {
         let is_last_name = victim.stat.links == 1;
         let is_settled =
             self.current(victim.stat).is_some_and(|known| known.is_new || (is_last_name && known.intact == 0));
-        let content = match victim.stat.identity.kind() {
-            FileType::Symlink => Content::Target(read_link(victim.file)?),
-            FileType::RegularFile if !is_settled => self.keep(victim, number, is_last_name)?,
-            _ => Content::None,
-        };
-        Ok(Saved { state: victim.stat.into(), content })
+        let threat = if is_last_name { Threat::Deletion } else { Threat::None };
+        Ok(match victim.stat.identity.kind() {
+            FileType::Symlink => self.describe_file(victim, Content::Target(read_link(victim.file)?)),
+            FileType::RegularFile if !is_settled => self.keep(victim, number, threat)?,
+            _ => self.describe_file(victim, Content::None),
+        })
     }
 
     fn discard_content(&mut self, intent: Intent<'_>, number: u64) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::picture::{Id, Listed, Picture, Source, TOP, Version};
+use super::picture::{Id, Listed, Picture, Source, TOP, Version, When};
 
 /// What became of a path.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -60,7 +60,7 @@ fn differ(one: &Version, other: &Version) -> bool {
 
 /// By path. A folder that was renamed is one change, whatever it holds.
 pub fn between(picture: &Picture<'_>) -> Vec<FileChange> {
-    let (after, before) = (picture.list(|slot| slot.base), picture.list(|slot| slot.now));
+    let (after, before) = (picture.list(When::Present), picture.list(When::Wanted));
     let ids = |side: &[Listed]| side.iter().map(|listed| listed.id).chain([TOP]).collect::<HashSet<_>>();
     let (ids_after, ids_before) = (ids(&after), ids(&before));
     let stays = |listed: &Listed| {

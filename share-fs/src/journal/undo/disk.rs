@@ -1,11 +1,9 @@
 //! The host's files, by paths that the guest chose. No symlink is followed, in any part of a path.
 
-use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, Dir, Mode, OFlags};
@@ -72,19 +70,4 @@ impl<'j> Disk<'j> {
         let names = Dir::new(opened)?.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
         names.filter(|name| !name.as_ref().is_ok_and(|name| name == "." || name == "..")).collect()
     }
-}
-
-/// A name for each inode below `roots` that is no folder. Only a hint: the caller must find it again.
-pub fn names_by_inode(roots: &[PathBuf]) -> HashMap<u64, Vec<PathBuf>> {
-    let (mut names, mut folders) = (HashMap::<_, Vec<_>>::new(), roots.to_vec());
-    while let Some(folder) = folders.pop() {
-        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                folders.push(entry.path());
-            } else {
-                names.entry(entry.ino()).or_default().push(entry.path());
-            }
-        }
-    }
-    names
 }

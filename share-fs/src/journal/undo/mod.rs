@@ -3,24 +3,24 @@
 
 mod changes;
 mod disk;
+mod git;
+mod git_history;
 mod harmless;
 mod picture;
 mod restore;
 mod rewind;
+mod saved;
 
 use std::collections::HashSet;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
+use std::io;
 use std::path::PathBuf;
-
-use rustix::fs::OFlags;
 
 pub use changes::{Fate, FileChange, Side};
 
-use super::{Journal, JournalError, Owner, Recorder, Step, files, step};
+use super::record::Record;
+use super::{Journal, JournalError, Owner, Recorder, Step};
 use disk::Disk;
-use picture::{Picture, Source, Version};
+use picture::{Picture, Source, When};
 use restore::Restorer;
 use rewind::Rewind;
 
@@ -31,8 +31,12 @@ pub enum Problem {
     Changed,
     Created,
     Removed,
+    /// A command in a live session is still writing it.
+    Busy,
     /// Its earlier content is not in the journal.
     NotKept,
+    /// It is a ref or an index, and git has pruned objects that it pointed to.
+    Pruned,
 }
 
 /// Why only a forced undo will go ahead.
@@ -49,6 +53,7 @@ pub struct Plan<'j> {
     journal: &'j Journal,
     picture: Picture<'j>,
     span: (u64, u64),
+    last_records: Vec<Record>,
     /// The calls that it takes back, oldest first.
     pub calls: Vec<&'j Step>,
     /// What they have changed.
@@ -81,9 +86,9 @@ impl Journal {
     }
 
     /// The files as they were before step `first`, and the calls on the way there that are not wholly kept.
-    fn rewind_to(&self, first: u64, joins_links: bool) -> Result<(Rewind<'_>, Vec<Owner>), JournalError> {
+    fn rewind_to(&self, first: u64, is_for_undo: bool) -> Result<(Rewind<'_>, Vec<Owner>), JournalError> {
         let mut rewind = Rewind::new(self, Picture::new(Some(Disk::new(&self.proc_fds)?)));
-        rewind.joins_links = joins_links;
+        (rewind.joins_links, rewind.git) = (is_for_undo, is_for_undo.then(Default::default));
         let (in_effect, mut incomplete) = (self.in_effect_since(first), Vec::new());
         let numbers: HashSet<_> = in_effect.iter().map(|step| step.number).collect();
         for step in self.steps.iter().rev().take_while(|step| step.number >= first) {
@@ -102,20 +107,17 @@ impl Journal {
 
     /// What it takes to put the files back as they were before `first`. It changes nothing yet.
     pub fn plan(&self, first: &Step) -> Result<Plan<'_>, JournalError> {
-        let (Rewind { mut picture, mut problems, .. }, mut incomplete) = self.rewind_to(first.number, true)?;
+        let (Rewind { mut picture, mut problems, git, .. }, mut incomplete) = self.rewind_to(first.number, true)?;
         if self.has_lost_its_start(first) && !incomplete.contains(first.owner()) {
             incomplete.push(first.owner().clone());
         }
-        for listed in picture.list(|slot| slot.now) {
+        for listed in picture.list(When::Wanted) {
             let source = &mut picture.objects[listed.id].now.source;
-            if let Source::Saved(step, number) = *source
-                && step::open_in(self.folder.as_fd(), &self.proc_fds, step, &number.to_string()).is_err()
-            {
-                *source = Source::Lost;
-            }
+            self.check_source(source, &listed.path)?;
             problems.extend((*source == Source::Lost).then_some((listed.path, Problem::NotKept)));
         }
-        self.drop_harmless(&mut problems, &picture, first.number)?;
+        self.drop_harmless(&mut problems, &picture)?;
+        let last_records = self.amend_for_git(&mut picture, &mut problems, git.unwrap_or_default())?;
         let mut seen = HashSet::new();
         let mut calls: Vec<_> = self.in_effect_since(first.number).into_iter().rev().collect();
         calls.retain(|step| seen.insert(&step.owner().call));
@@ -123,25 +125,12 @@ impl Journal {
         Ok(Plan {
             journal: self,
             span: (first.number, self.steps.last().map_or(first.number, |last| last.number)),
+            last_records,
             calls,
             changes: changes::between(&picture),
             obstacles: incomplete.into_iter().map(Obstacle::Call).chain(of_files).collect(),
             picture,
         })
-    }
-
-    fn content(&self, disk: &Disk<'_>, version: &Version) -> io::Result<Option<Vec<u8>>> {
-        let file = match &version.source {
-            Source::None => return Ok(Some(Vec::new())),
-            Source::Lost => return Ok(None),
-            Source::Target(target) => return Ok(Some(target.0.as_os_str().as_bytes().to_vec())),
-            Source::Disk(path) => files::reopen(&self.proc_fds, disk.find(path)?.file, OFlags::RDONLY)?,
-            Source::Saved(step, number) => {
-                step::open_in(self.folder.as_fd(), &self.proc_fds, *step, &number.to_string())?
-            }
-        };
-        let mut bytes = Vec::new();
-        file.take(version.state.size).read_to_end(&mut bytes).map(|_| Some(bytes))
     }
 
     /// Only earlier states are saved, so the later ones come from the later calls and from the disk.
@@ -151,10 +140,17 @@ impl Journal {
         rewind.picture.rebase();
         rewind.problems.clear();
         steps.iter().rev().try_for_each(|step| rewind.reverse(step, &self.read(step)?))?;
+        let mut changes = changes::between(&rewind.picture);
+        for FileChange { path, before, after, .. } in &mut changes {
+            before
+                .iter_mut()
+                .chain(after)
+                .try_for_each(|Side(version)| self.check_source(&mut version.source, path))?;
+        }
         Ok(Comparison {
             journal: self,
             disk: Disk::new(&self.proc_fds)?,
-            changes: changes::between(&rewind.picture),
+            changes,
             blurred: rewind.problems.into_keys().collect(),
         })
     }
@@ -167,7 +163,8 @@ impl Plan<'_> {
         let mut recorder = Recorder::new(&self.journal.path, u64::MAX, owner, Some(self.span))?;
         // Even if there turns out to be nothing to change, the calls are then undone.
         recorder.step()?;
-        let outcome = Restorer::run(self.journal, &self.picture, &disk, &mut recorder);
+        let outcome = Restorer::run(self.journal, &self.picture, &disk, &mut recorder)
+            .and_then(|()| Ok(recorder.step()?.append(&self.last_records)?));
         recorder.end_step(outcome.is_ok());
         outcome
     }

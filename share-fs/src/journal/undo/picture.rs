@@ -4,27 +4,40 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::FileType;
 
 use super::disk::Disk;
 use crate::journal::files::read_link;
 use crate::journal::record::{State, Text};
+use crate::journal::xattrs::Xattrs;
 
 pub type Id = usize;
 pub const TOP: Id = 0;
 /// A folder, and a name in it.
 pub type Place = (Id, OsString);
 
+/// A numbered file in a step, and what its record says of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SavedFile {
+    pub step: u64,
+    pub number: u64,
+    pub size: u64,
+    /// Version 1 has none.
+    pub crc: Option<u32>,
+}
+
 /// Where a file's content is to be had. It is as long as the state says.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Source {
     None,
     Disk(PathBuf),
-    /// A step, and the number of its file.
-    Saved(u64, u64),
+    Saved(SavedFile),
     Target(Text),
+    /// What the undo has composed itself.
+    Bytes(Arc<[u8]>),
     Lost,
 }
 
@@ -40,6 +53,21 @@ pub struct Slot {
     pub now: Option<Id>,
 }
 
+/// One of a picture's two versions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum When {
+    /// Its base.
+    Present,
+    /// What it has become.
+    Wanted,
+}
+
+impl Slot {
+    fn at(self, when: When) -> Option<Id> {
+        if when == When::Present { self.base } else { self.now }
+    }
+}
+
 /// A file or folder, whatever its names.
 pub struct Object {
     pub base: Version,
@@ -49,6 +77,8 @@ pub struct Object {
     pub entries: BTreeMap<OsString, Slot>,
     /// A folder gets its time back only if nobody else has changed its entries.
     pub restores_time: bool,
+    /// What it gets if it has to be made again.
+    pub xattrs: Option<Xattrs>,
 }
 
 /// A name in the picture.
@@ -89,6 +119,7 @@ impl<'j> Picture<'j> {
             on_disk,
             entries: BTreeMap::new(),
             restores_time: false,
+            xattrs: None,
         });
         id
     }
@@ -127,12 +158,12 @@ impl<'j> Picture<'j> {
         Ok(Some(self.add(Version { state, source }, Some(path))))
     }
 
-    /// `None` if a folder on the way is missing, or is no folder. `side` picks the version to go by.
-    pub fn place_of(&mut self, path: &Path, side: fn(Slot) -> Option<Id>) -> io::Result<Option<Place>> {
+    /// `None` if a folder on the way is missing, or is no folder.
+    pub fn place_of(&mut self, path: &Path, when: When) -> io::Result<Option<Place>> {
         let mut names = path.iter().skip(1).map(OsStr::to_owned);
         let mut place = (TOP, names.next().unwrap_or_default());
         for name in names {
-            match side(self.slot(&place, Some(folder_state()))?).filter(|id| self.state(*id).is_folder()) {
+            match self.slot(&place, Some(folder_state()))?.at(when).filter(|id| self.state(*id).is_folder()) {
                 Some(folder) => place = (folder, name),
                 None => return Ok(None),
             }
@@ -140,25 +171,46 @@ impl<'j> Picture<'j> {
         Ok(Some(place))
     }
 
+    /// What has this absolute path in the wanted version.
+    pub fn find(&mut self, path: &Path) -> io::Result<Option<Id>> {
+        self.find_below(TOP, path.strip_prefix("/").unwrap_or(path), When::Wanted)
+    }
+
+    pub fn find_below(&mut self, mut id: Id, path: &Path, when: When) -> io::Result<Option<Id>> {
+        for part in path.components() {
+            let (Component::Normal(name), true) = (part, self.state(id).is_folder()) else { return Ok(None) };
+            let Some(next) = self.slot(&(id, name.to_owned()), None)?.at(when) else { return Ok(None) };
+            id = next;
+        }
+        Ok(Some(id))
+    }
+
     pub fn set(&mut self, (folder, name): &Place, id: Option<Id>) {
         self.objects[*folder].entries.entry(name.clone()).or_default().now = id;
     }
 
-    /// All that a folder holds now, at any depth, by its path from there.
-    pub fn load_all_below(&mut self, folder: Id) -> io::Result<Vec<PathBuf>> {
+    /// Adds all the names that a folder has on the disk.
+    pub fn load_entries(&mut self, folder: Id) -> io::Result<()> {
+        let on_disk = self.objects[folder].on_disk.as_ref().filter(|_| self.state(folder).is_folder());
+        let names = self.disk.as_ref().zip(on_disk).map(|(disk, path)| disk.names_in(path)).transpose()?;
+        names.into_iter().flatten().try_for_each(|name| self.slot(&(folder, name), None).map(drop))
+    }
+
+    /// All that a folder holds, at any depth, by its path from there.
+    pub fn load_all_below(&mut self, folder: Id, when: When) -> io::Result<Vec<PathBuf>> {
         let (mut found, mut folders) = (Vec::new(), vec![(folder, PathBuf::new())]);
         while let Some((folder, path)) = folders.pop() {
-            if let Some((disk, on_disk)) = self.disk.as_ref().zip(self.objects[folder].on_disk.as_ref()) {
-                for name in disk.names_in(on_disk)? {
-                    self.slot(&(folder, name), None)?;
-                }
-            }
-            for (name, id) in self.objects[folder].entries.iter().filter_map(|(name, slot)| Some((name, slot.now?))) {
+            self.load_entries(folder)?;
+            for (name, id) in self.entries(folder, when) {
                 found.push(path.join(name));
                 folders.extend(self.state(id).is_folder().then(|| (id, path.join(name))));
             }
         }
         Ok(found)
+    }
+
+    fn entries(&self, folder: Id, when: When) -> impl Iterator<Item = (&OsString, Id)> {
+        self.objects[folder].entries.iter().filter_map(move |(name, slot)| Some((name, slot.at(when)?)))
     }
 
     /// Makes what it has become its base.
@@ -170,11 +222,15 @@ impl<'j> Picture<'j> {
     }
 
     /// Every name of one version, each folder before its entries.
-    pub fn list(&self, side: fn(Slot) -> Option<Id>) -> Vec<Listed> {
-        let (mut all, mut folders) = (Vec::new(), vec![(TOP, PathBuf::from("/"))]);
+    pub fn list(&self, when: When) -> Vec<Listed> {
+        self.list_below(TOP, "/".as_ref(), when)
+    }
+
+    /// The same for one folder, whose own path is `path`.
+    pub fn list_below(&self, folder: Id, path: &Path, when: When) -> Vec<Listed> {
+        let (mut all, mut folders) = (Vec::new(), vec![(folder, path.to_owned())]);
         while let Some((folder, path)) = folders.pop() {
-            for (name, id) in self.objects[folder].entries.iter().filter_map(|(name, slot)| Some((name, side(*slot)?)))
-            {
+            for (name, id) in self.entries(folder, when) {
                 all.push(Listed { place: (folder, name.clone()), id, path: path.join(name) });
                 folders.extend(self.state(id).is_folder().then(|| (id, path.join(name))));
             }

@@ -4,17 +4,16 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
 use super::disk::{Disk, Found};
-use super::picture::{Id, Listed, Object, Picture, Place, Source, TOP, Version};
+use super::picture::{Id, Listed, Object, Picture, Place, Source, TOP, Version, When};
 use crate::journal::record::State;
-use crate::journal::{Intent, Journal, JournalError, Recorder, files, step};
+use crate::journal::{Intent, Journal, JournalError, Recorder, files, xattrs};
 
 pub struct Restorer<'r> {
     journal: &'r Journal,
@@ -39,7 +38,7 @@ impl<'r> Restorer<'r> {
         recorder: &'r mut Recorder,
     ) -> Result<(), JournalError> {
         let mut this = Self { journal, picture, disk, recorder, names: HashMap::new(), parked: HashSet::new() };
-        let (present, mut wanted) = (picture.list(|slot| slot.base), picture.list(|slot| slot.now));
+        let (present, mut wanted) = (picture.list(When::Present), picture.list(When::Wanted));
         wanted.retain(|listed| {
             picture.objects[listed.id].on_disk.is_some() || picture.objects[listed.id].now.source != Source::Lost
         });
@@ -169,41 +168,53 @@ impl<'r> Restorer<'r> {
     }
 
     /// In place, so that the file keeps its other names, and whatever else the host has attached to it.
-    fn restore_file(&mut self, path: &Path, Object { base, now, .. }: &Object, is_new: bool) -> io::Result<()> {
+    fn restore_file(&mut self, path: &Path, Object { base, now, xattrs, .. }: &Object, is_new: bool) -> io::Result<()> {
         if (!is_new && base == now) || now.source == Source::Lost {
             return Ok(());
         }
         let found = self.disk.find(path)?;
-        let saved = match now.source {
-            Source::Saved(step, number) => {
-                Some(step::open_in(self.journal.folder.as_fd(), self.disk.proc_fds, step, &number.to_string())?)
-            }
+        let saved = match &now.source {
+            Source::Saved(saved) => Some(self.journal.open_saved(saved)?),
             _ => None,
         };
         let is_cut = now.state.kind() == FileType::RegularFile && now.state.size != found.stat.stamp.size;
-        let from = if saved.is_some() { Some(0) } else { is_cut.then_some(now.state.size) };
+        let from = if matches!(now.source, Source::Saved(_) | Source::Bytes(_)) {
+            Some(0)
+        } else {
+            is_cut.then_some(now.state.size)
+        };
         self.recorder.before_changing(found.subject(), from)?;
         if let Some(length) = from {
-            let file: File = files::reopen(self.disk.proc_fds, &found.file, OFlags::WRONLY)?;
+            let mut file: File = files::reopen(self.disk.proc_fds, &found.file, OFlags::WRONLY)?;
             file.set_len(length)?;
+            if let Source::Bytes(bytes) = &now.source {
+                file.write_all(bytes)?;
+            }
             saved
                 .iter()
                 .try_for_each(|saved| files::copy(saved, &file, now.state.size, || self.recorder.show_life()))?;
         }
+        self.set_xattrs(&found, xattrs.as_ref().filter(|_| is_new))?;
         self.set_attributes(&found, &now.state, true)
     }
 
     fn restore_folder(
         &mut self,
         path: &Path,
-        Object { base, now, on_disk, restores_time, .. }: &Object,
+        Object { base, now, on_disk, restores_time, xattrs, .. }: &Object,
     ) -> io::Result<()> {
         if on_disk.is_some() && base == now && !restores_time {
             return Ok(());
         }
         let found = self.disk.find(path)?;
         self.recorder.before_changing(found.subject(), None)?;
+        self.set_xattrs(&found, xattrs.as_ref().filter(|_| on_disk.is_none()))?;
         self.set_attributes(&found, &now.state, *restores_time)
+    }
+
+    fn set_xattrs(&self, found: &Found, saved: Option<&xattrs::Xattrs>) -> io::Result<()> {
+        let restore = |saved| xattrs::restore(&files::reopen(self.disk.proc_fds, &found.file, OFlags::RDONLY)?, saved);
+        saved.map_or(Ok(()), restore)
     }
 
     fn set_attributes(&mut self, found: &Found, state: &State, with_time: bool) -> io::Result<()> {

@@ -20,7 +20,8 @@ pub const DESCRIPTOR_SYSTEM_CALLS: &[i64] = &[
 pub const VMM_SYSTEM_CALLS: &[i64] = &[
     // Data
     SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_pwritev2, SYS_lseek, SYS_copy_file_range,
-    SYS_fallocate, SYS_ftruncate, SYS_fsync, SYS_fdatasync, SYS_flock,
+    SYS_fallocate, SYS_ftruncate, SYS_fsync, SYS_fdatasync, SYS_syncfs, SYS_flock, SYS_flistxattr, SYS_fgetxattr,
+    SYS_fsetxattr, SYS_fremovexattr,
     // Files, within what Landlock allows
     SYS_openat, SYS_openat2, SYS_statx, SYS_fstat, SYS_newfstatat, SYS_fstatfs, SYS_getdents64, SYS_readlinkat,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat, SYS_renameat2, SYS_fchmodat,

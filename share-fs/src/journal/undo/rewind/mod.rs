@@ -10,21 +10,26 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::FileType;
 
 use super::Problem;
-use super::picture::{Id, Picture, Place, Source, Version, folder_state};
+use super::git_history::GitHistory;
+use super::picture::{Id, Picture, Place, SavedFile, Source, Version, When, folder_state};
 use crate::host::Time;
 use crate::journal::record::{Content, Record, Saved, State, Text};
 use crate::journal::step::{Records, Step};
-use crate::journal::{Journal, JournalError};
+use crate::journal::{Damage, Journal, JournalError};
 
 pub struct Rewind<'j> {
     journal: &'j Journal,
     pub picture: Picture<'j>,
     /// The first that each path has.
     pub problems: BTreeMap<PathBuf, Problem>,
+    /// Only an undo needs it.
+    pub git: Option<GitHistory>,
     /// Some change has no record, or no saved content.
     pub is_incomplete: bool,
     /// Those of [`Records::stamps`] for all steps that bear on the files.
     own_stamps: HashSet<(u64, Time)>,
+    /// The calls that have an open step.
+    live_calls: HashSet<&'j str>,
     /// Whether to search the disk for a file's other names, so that hard links are made again.
     pub joins_links: bool,
     /// The inodes of files that have been removed and brought back since, each with its new one.
@@ -46,7 +51,9 @@ impl<'j> Rewind<'j> {
             journal,
             picture,
             problems,
+            git: None,
             is_incomplete: false,
+            live_calls: journal.steps.iter().filter(|step| step.is_open).map(|step| &*step.owner().call).collect(),
             own_stamps,
             reborn,
             removed_from,
@@ -57,6 +64,8 @@ impl<'j> Rewind<'j> {
 
     pub fn reverse(&mut self, step: &Step, records: &Records) -> Result<(), JournalError> {
         self.own_stamps.extend(&records.stamps);
+        self.is_incomplete |= records.are_partial;
+        self.git.iter_mut().for_each(GitHistory::start_step);
         let context = Context { step, afters: &records.afters };
         for (age, record) in records.changes.iter().rev().enumerate() {
             let paths = paths_in(record);
@@ -64,12 +73,16 @@ impl<'j> Rewind<'j> {
             if !paths.iter().all(|path| {
                 self.is_below_a_root(path) || (may_be_a_root && self.journal.roots.iter().any(|root| root == path))
             }) {
-                return Err(JournalError::Damaged(step.number));
+                return Err(step.damaged(Damage::Outside));
             }
             let mut reverse = || {
                 // Its writer may have been killed between the record and the change.
                 let was_not_made = age == 0 && step.end.is_none() && self.is_still_to_come(record)?;
-                if was_not_made { Ok(()) } else { self.reverse_one(record, &context) }
+                if was_not_made {
+                    return Ok(());
+                }
+                self.git.iter_mut().try_for_each(|git| git.observe(record, &paths, &mut self.picture))?;
+                self.reverse_one(record, &context)
             };
             reverse().map_err(|error| {
                 JournalError::File(paths.first().copied().unwrap_or(Path::new("")).to_owned(), error)
@@ -84,7 +97,7 @@ impl<'j> Rewind<'j> {
     }
 
     fn find(&mut self, path: &Path, suggested: Option<State>) -> io::Result<Option<(Place, Id)>> {
-        let Some(place) = self.picture.place_of(path, |slot| slot.now)? else { return Ok(None) };
+        let Some(place) = self.picture.place_of(path, When::Wanted)? else { return Ok(None) };
         Ok(self.picture.slot(&place, suggested)?.now.map(|id| (place, id)))
     }
 
@@ -103,8 +116,10 @@ impl<'j> Rewind<'j> {
                     return Ok(());
                 };
                 let state = self.picture.state(id);
-                if state.is_folder() != *folder || (!folder && !self.is_as_left(state, *run, context)) {
+                if state.is_folder() != *folder {
                     self.note(&self.last_name(id, path), Problem::Changed);
+                } else if !folder {
+                    self.check_as_left(id, path, *run, context);
                 }
                 self.take_away(path, &place, id)?;
             }
@@ -118,7 +133,7 @@ impl<'j> Rewind<'j> {
                 }
                 self.take_away(path, &place, id)?;
             }
-            Record::Removed { path: Text(path), saved } => self.bring_back(path, saved, context.step)?,
+            Record::Removed { path: Text(path), saved, .. } => self.bring_back(path, saved, context.step)?,
             Record::Renamed { from: Text(from), to: Text(to), moved, replaced, exchange, .. } => {
                 let arrived = self.find(to, Some(*moved))?;
                 let other = if *exchange { self.find(from, Some(file_state))? } else { None };
@@ -144,7 +159,7 @@ impl<'j> Rewind<'j> {
                 }
             }
             Record::Abandoned => self.is_incomplete = true,
-            Record::After { .. } | Record::Restamped { .. } => {}
+            Record::After { .. } | Record::Restamped { .. } | Record::Restored { .. } => {}
         }
         Ok(())
     }
@@ -162,7 +177,7 @@ impl<'j> Rewind<'j> {
 
     fn take_away(&mut self, path: &Path, place: &Place, id: Id) -> io::Result<()> {
         if self.picture.state(id).is_folder() {
-            for foreign in self.picture.load_all_below(id)? {
+            for foreign in self.picture.load_all_below(id, When::Wanted)? {
                 self.note(&self.last_name(id, path).join(foreign), Problem::Created);
             }
         }
@@ -174,7 +189,7 @@ impl<'j> Rewind<'j> {
     fn put(&mut self, path: &Path, id: Id) -> io::Result<()> {
         let mut missing = Vec::new();
         for ancestor in path.ancestors() {
-            if let Some(place) = self.picture.place_of(ancestor, |slot| slot.now)? {
+            if let Some(place) = self.picture.place_of(ancestor, When::Wanted)? {
                 if !self.is_below_a_root(ancestor) {
                     return Err(io::Error::other("its shared folder is gone, or is now reached through a symlink"));
                 }
@@ -197,28 +212,32 @@ impl<'j> Rewind<'j> {
         Ok(())
     }
 
-    fn source_of(&mut self, content: &Content, step: &Step) -> Source {
+    fn source_of(&mut self, Saved { state, content, crc, .. }: &Saved, step: &Step) -> Source {
         self.is_incomplete |= *content == Content::Lost;
         match content {
             Content::None => Source::None,
-            Content::File(number) => Source::Saved(step.number, *number),
+            Content::File(number) => {
+                Source::Saved(SavedFile { step: step.number, number: *number, size: state.size, crc: *crc })
+            }
             Content::Target(target) => Source::Target(target.clone()),
             Content::Intact | Content::Lost => Source::Lost,
         }
     }
 
-    fn bring_back(&mut self, path: &Path, Saved { state, content }: &Saved, step: &Step) -> io::Result<()> {
+    fn bring_back(&mut self, path: &Path, saved: &Saved, step: &Step) -> io::Result<()> {
+        let state = &saved.state;
         // A folder that someone has made again will do.
         if state.is_folder() && self.find(path, None)?.is_some_and(|(_, id)| self.picture.state(id).is_folder()) {
             return Ok(());
         }
-        let source = self.source_of(content, step);
+        let source = self.source_of(saved, step);
         // All names of a file that its step has made are about to go anyway.
         let is_new = source == Source::None && state.kind() == FileType::RegularFile;
         let has_other_names = state.links > 1 && !state.is_folder();
         let twin = if has_other_names { self.identify(state, !is_new)? } else { None };
         let id = twin.unwrap_or_else(|| self.picture.add(Version { state: *state, source }, None));
         self.picture.objects[id].restores_time = true;
+        self.picture.objects[id].xattrs.clone_from(&saved.xattrs);
         self.removed_from.entry(id).or_insert_with(|| path.to_owned());
         self.put(path, id)
     }
@@ -235,9 +254,7 @@ impl<'j> Rewind<'j> {
             return if saved.content == Content::Intact { Ok(()) } else { self.bring_back(path, saved, context.step) };
         };
         let now = self.picture.state(id);
-        if !self.is_as_left(now, run, context) {
-            self.note(&self.last_name(id, path.unwrap_or(Path::new(""))), Problem::Changed);
-        }
+        self.check_as_left(id, path.unwrap_or(Path::new("")), run, context);
         let holds_our_start = left.is_some_and(|left| now.has_content_of(&left))
             || (context.step.may_explain(now.changed) && now.size >= before.size);
         let source = match &saved.content {
@@ -254,7 +271,7 @@ impl<'j> Rewind<'j> {
                 }
                 return Ok(());
             }
-            content => self.source_of(content, context.step),
+            _ => self.source_of(saved, context.step),
         };
         self.picture.objects[id].now = Version { state: before, source };
         Ok(())
@@ -266,6 +283,6 @@ fn paths_in(record: &Record) -> Vec<&Path> {
         Record::Created { path, .. } | Record::Removed { path, .. } | Record::Entered { path, .. } => vec![&path.0],
         Record::Linked { from, path } | Record::Renamed { from, to: path, .. } => vec![&path.0, &from.0],
         Record::Changed { path, .. } => path.iter().map(|path| &*path.0).collect(),
-        Record::After { .. } | Record::Restamped { .. } | Record::Abandoned => Vec::new(),
+        Record::After { .. } | Record::Restamped { .. } | Record::Restored { .. } | Record::Abandoned => Vec::new(),
     }
 }

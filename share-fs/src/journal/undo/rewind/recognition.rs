@@ -2,12 +2,15 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::{Context, Rewind};
+use crate::hard_links::names_by_inode;
 use crate::journal::record::{Record, Saved, State};
-use crate::journal::step::Records;
-use crate::journal::undo::disk::names_by_inode;
-use crate::journal::undo::picture::{Id, Picture};
+use crate::journal::step::{Records, Step, in_milliseconds};
+use crate::journal::undo::Problem;
+use crate::journal::undo::picture::{Id, Picture, When};
+use crate::journal::{self, QUIET_PERIOD};
 
 impl Rewind<'_> {
     /// For a step that another has cancelled out. The files look as before, but their inodes and change times do not.
@@ -22,8 +25,8 @@ impl Rewind<'_> {
     }
 
     pub(super) fn is_still_to_come(&mut self, record: &Record) -> io::Result<bool> {
-        let (Record::Removed { path, saved: Saved { state, .. } } | Record::Renamed { from: path, moved: state, .. }) =
-            record
+        let (Record::Removed { path, saved: Saved { state, .. }, .. }
+        | Record::Renamed { from: path, moved: state, .. }) = record
         else {
             return Ok(false);
         };
@@ -37,8 +40,20 @@ impl Rewind<'_> {
         self.picture.objects[id].on_disk.as_ref().or(self.removed_from.get(&id)).map_or(path, |last| last).to_owned()
     }
 
-    /// Whether a file is as its run left it.
-    pub(super) fn is_as_left(&self, now: State, run: u64, context: &Context<'_>) -> bool {
+    /// Notes a conflict unless a file is as its run left it, and the run is over.
+    pub(super) fn check_as_left(&mut self, id: Id, path: &Path, run: u64, context: &Context<'_>) {
+        let now = self.picture.state(id);
+        let is_recent =
+            Duration::from_millis(journal::now().saturating_sub(in_milliseconds(now.changed))) < QUIET_PERIOD;
+        if !now.is_folder() && is_recent && self.live_calls.contains(context.step.owner().call.as_str()) {
+            self.note(&self.last_name(id, path), Problem::Busy);
+        } else if !self.is_as_left(now, run, context) {
+            self.note(&self.last_name(id, path), Problem::Changed);
+        }
+    }
+
+    fn is_as_left(&self, now: State, run: u64, context: &Context<'_>) -> bool {
+        let was_cut_off = |step: &Step| !step.is_open && step.may_explain(now.changed);
         // The change time gives away an edit that hides its traces. But it also moves when a link comes or goes,
         // and when we read a file that is closed to us.
         let is_tampered_with = |left: &State| {
@@ -47,10 +62,10 @@ impl Rewind<'_> {
                 && left.links == 1
                 && now.mode & libc::S_IRUSR != 0
                 && !self.own_stamps.contains(&(now.inode, now.changed))
-                && !self.journal.steps.iter().any(|step| step.may_explain(now.changed))
+                && !self.journal.steps.iter().any(was_cut_off)
         };
         context.afters.get(&run).is_some_and(|left| now.looks_like(left) && !is_tampered_with(left))
-            || context.step.may_explain(now.changed)
+            || was_cut_off(context.step)
     }
 
     /// The file that had this state, under whatever name. Inode numbers are used again, so it must also look the same.
@@ -72,7 +87,7 @@ impl Rewind<'_> {
     fn search_disk(&mut self, inode: u64) -> io::Result<Option<Id>> {
         let names = self.names_by_inode.get_or_insert_with(|| names_by_inode(&self.journal.roots));
         let Some(path) = names.get(&inode).and_then(|paths| paths.first()) else { return Ok(None) };
-        let Some(place) = self.picture.place_of(path, |slot| slot.base)? else { return Ok(None) };
+        let Some(place) = self.picture.place_of(path, When::Present)? else { return Ok(None) };
         Ok(self.picture.slot(&place, None)?.base)
     }
 }
