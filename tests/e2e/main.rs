@@ -35,4 +35,5 @@ mod terminal;
 mod toolchains;
 mod tools;
 mod undo;
+mod unseen;
 mod workspace;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::catalog::{BROAD_FOLDERS, PRIVATE_TREES};
 use super::route::{Resolver, Route};
+use super::windows;
 
 pub(super) struct Host<'a> {
     pub resolver: Resolver<'a>,
@@ -26,9 +27,11 @@ impl<'a> Host<'a> {
         let real_places = |places: &str| {
             places.split_whitespace().filter_map(|place| expand_place(place, env, home)).map(canonical).collect()
         };
+        let drives = windows::drives(&std::fs::read_to_string("/proc/self/mounts").unwrap_or_default());
+        let is_usable = |at: &Route| at.real.is_dir() && !windows::is_on_a_drive(&at.real, &drives);
         Self {
             resolver,
-            path: path_entries(env).filter_map(|entry| resolver.resolve(entry)).filter(|at| at.real.is_dir()).collect(),
+            path: path_entries(env).filter_map(|entry| resolver.resolve(entry)).filter(is_usable).collect(),
             real_home: canonical(home.to_owned()),
             home,
             env,

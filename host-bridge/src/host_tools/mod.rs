@@ -10,6 +10,7 @@ mod route;
 #[cfg(test)]
 mod tests;
 mod toolchains;
+mod windows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

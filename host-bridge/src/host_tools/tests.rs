@@ -197,3 +197,12 @@ fn programs_are_never_taken_from_the_workspace() {
     assert_eq!(find("../good/prog"), None);
     assert_eq!(find("no-such-program"), None);
 }
+
+#[test]
+fn the_windows_folders_that_wsl_puts_on_path_are_not_shared() {
+    let fixture = Fixture::new("/mnt/c/Windows/cmd.exe /mnt/c/Users/ada/bin/tool /mnt/d/linux/bin/tool");
+    for folder in ["/mnt/c/Windows", "/mnt/c/Users/ada/bin"] {
+        fs::set_permissions(fixture.at(folder), fs::Permissions::from_mode(0o777)).unwrap();
+    }
+    fixture.assert_shares("PATH=/mnt/c/Windows:/mnt/c/Users/ada/bin:/mnt/d/linux/bin", "", "/mnt/d/linux/bin");
+}

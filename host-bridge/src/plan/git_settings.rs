@@ -47,6 +47,10 @@ impl GitSettings {
         self.entries.iter().rfind(|(key, _)| key == wanted).map(|(_, value)| value.as_str())
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(|(key, _)| key.as_str())
+    }
+
     /// Every value of a key that names a path.
     pub fn paths(&self, wanted: &str, home: &Path) -> impl Iterator<Item = PathBuf> {
         let values = self.entries.iter().filter(move |(key, value)| key == wanted && !value.is_empty());

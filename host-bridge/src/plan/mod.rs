@@ -1,5 +1,6 @@
 //! Decides what of the host a guest sees, and where.
 
+mod git_config;
 mod git_layout;
 mod git_settings;
 mod guard_rules;
