@@ -1,6 +1,7 @@
 // Runs one command in the VM, by the conventions of Pi's `BashOperations`.
 
 import type { BashOperations } from "@earendil-works/pi-coding-agent";
+import { withoutPreload } from "./child-pi.ts";
 import { OutputCap } from "./output-cap.ts";
 import { parseExecReply } from "./replies.ts";
 import type { Sandbox } from "./sandbox.ts";
@@ -18,7 +19,7 @@ export async function exec(
   const output = new OutputCap(onData);
   const options = { signal, awaitCancel: true, onOutput: (data: Buffer) => output.push(data) };
   const answer = await sandbox
-    .call("exec", { command, timeout, env }, options)
+    .call("exec", { command, timeout, env: env && withoutPreload(env) }, options)
     .catch((error: unknown) => Promise.reject(signal?.aborted ? new Error("aborted") : error))
     .finally(() => notes.push(...output.finish()));
   const reply = parseExecReply(answer);

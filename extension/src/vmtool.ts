@@ -4,11 +4,14 @@
 // things, and whatever can go wrong goes wrong in a call.
 
 import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
+import { sandboxChildren } from "./child-pi.ts";
 import { skillAndDocPaths } from "./cited-paths.ts";
 import { registerFileTools } from "./file-tools.ts";
 import { registerRewinding } from "./history.ts";
 import { hostWarnings } from "./host-side.ts";
+import { blockAllCalls, isTooOld } from "./pi-version.ts";
 import { describeSandbox } from "./prompt.ts";
+import { otherOptionsWarning, registerResuming } from "./resume.ts";
 import { Session } from "./session.ts";
 import { registerShell } from "./shell.ts";
 import { COMMAND, registerCommand } from "./ui.ts";
@@ -16,6 +19,8 @@ import { COMMAND, registerCommand } from "./ui.ts";
 const ROLL_CALL = "vmtool:roll-call";
 
 export default function vmtool(pi: ExtensionAPI): void {
+  sandboxChildren();
+  if (isTooOld(pi)) return blockAllCalls(pi);
   const session = new Session();
   if (isFirstCopy(pi)) {
     register(pi, session);
@@ -33,7 +38,7 @@ export default function vmtool(pi: ExtensionAPI): void {
 
 function start(pi: ExtensionAPI, session: Session, ctx: ExtensionContext): void {
   session.start(ctx);
-  session.sandbox(ctx).warnOnce(hostWarnings(pi));
+  session.sandbox(ctx).warnOnce([...hostWarnings(pi), ...otherOptionsWarning(ctx)]);
 }
 
 function isFirstCopy(pi: ExtensionAPI): boolean {
@@ -45,6 +50,8 @@ function isFirstCopy(pi: ExtensionAPI): boolean {
 
 function register(pi: ExtensionAPI, session: Session): void {
   registerFileTools(pi, session);
+  // Pi calls no further handler of a `!` command once the shell's has answered.
+  registerResuming(pi);
   registerShell(pi, session);
   registerCommand(pi, session);
   registerRewinding(pi, session);

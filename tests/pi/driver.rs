@@ -128,6 +128,11 @@ impl Pi {
         reply["data"].clone()
     }
 
+    /// The model makes these calls when it is next asked, by whichever Pi.
+    pub fn queue(&mut self, calls: Value) {
+        self.driver.call("queue", json!({"calls": calls}));
+    }
+
     /// Needs `reload.mjs`.
     pub fn reload(&mut self) {
         self.prompt("/reload-now");

@@ -12,6 +12,7 @@ mod network;
 mod packages;
 mod parity;
 mod remote;
+mod resume;
 mod sessions;
 mod slow;
 mod terminal;

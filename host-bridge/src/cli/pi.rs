@@ -37,8 +37,12 @@ pub fn start(Arguments { for_pi, options }: Arguments, user: User) -> Exit {
     };
     let mut pi = pi_command(&settings)?;
     pi.arg("-e").arg(unpack(&settings.user)?).args(for_pi);
-    pi.env("VMTOOL_BIN", std::env::current_exe()?)
-        .env("VMTOOL_SERVE_ARGS", serde_json::to_string(&options.to_flags()?)?);
+    let flags = options.to_flags()?;
+    pi.env("VMTOOL_BIN", std::env::current_exe()?).env("VMTOOL_SERVE_ARGS", serde_json::to_string(&flags)?);
+    if !flags.is_empty() {
+        // With this, Pi tells the terminal how to bring it back after a restart, which would be without our options.
+        pi.env_remove("OSC7577_TOKEN");
+    }
     // Pi's own folder is the workspace.
     if is_here && std::env::current_dir()? != settings.workspace {
         pi.current_dir(&settings.workspace).env("PWD", &settings.workspace);
