@@ -62,7 +62,8 @@ fn the_workspaces_file_system_can_be_synced() {
 fn a_workspace_that_is_replaced_gets_a_new_vm_and_its_backup_stays_as_it_was() {
     let project = Project::default();
     let mut session = project.serve(&[]);
-    let running = session.begin_until_ready("exec 3> log; echo ready; while echo line >&3; do sleep .05; done");
+    let running = session
+        .begin_until_ready("exec 3> log; echo ready; for n in $(seq 400); do echo line >&3 || break; sleep .05; done");
     project.host("cd ..; mv project backup; mkdir project; cp backup/log log-then");
     let answer = session.finish(running);
     assert!(answer["result"]["exitCode"] == 0 || answer["error"].to_string().contains("moved or replaced"), "{answer}");

@@ -149,20 +149,23 @@ fn gits_refreshing_of_what_a_call_has_staged_is_no_conflict_but_the_users_stagin
 #[test]
 fn a_job_that_still_writes_is_a_conflict_but_another_session_in_turn_is_none() {
     let project = Project::default();
-    project.write("f", "0\n");
+    project.host("echo 0 > f; echo 1 > turn");
     let (mut one, mut other) = (project.serve(&[]), project.serve(&[]));
-    other.sh("true");
-    let take_turns = |own: u32, last: u32| {
+    // `turn` is read past the guest's cache, so that each write follows the other's within milliseconds.
+    let take_turns = |first: u32| {
         format!(
-            "echo ready; for n in $(seq {own} 2 {last}); do until read seen < turn && [ $seen = $n ]; do :; done 2>&-
-             echo $n >> f; echo $((n + 1)) > turn; done"
+            r#"python3 -ISuc 'import os, time
+turn, log = os.open("turn", os.O_RDWR | os.O_DIRECT), os.open("f", os.O_WRONLY | os.O_APPEND)
+print("ready")
+for n in range({first}, 10, 2):
+    while os.pread(turn, 1, 0) != b"%d" % n: pass
+    time.sleep(.03); os.write(log, b"%d\n" % n); os.pwrite(turn, b"%d" % ((n + 1) % 10), 0)'"#
         )
     };
-    let running = [one.begin_until_ready(&take_turns(1, 12)), other.begin_until_ready(&take_turns(2, 12))];
-    project.write("turn", "1\n");
-    one.finish(running[0]);
-    other.finish(running[1]);
-    assert_eq!(project.read("f"), project.host("seq 0 12"));
+    let running = [other.begin_until_ready(&take_turns(2)), one.begin_until_ready(&take_turns(1))];
+    other.finish(running[0]);
+    one.finish(running[1]);
+    assert_eq!(project.read("f"), project.host("seq 0 9"));
     let id = one.call("info", json!({}))["id"].as_str().unwrap().to_owned();
     undo(&project, &format!("--to {id}:1"));
     assert_eq!(project.read("f"), "0\n");
