@@ -17,8 +17,8 @@ use crate::proxy::{Proxy, Tls};
 /// It then loses its network, and the host nothing.
 const MAX_MEMORY: u64 = 1 << 30;
 
-/// `confine` must leave the process nothing but its descriptors. It runs before any secret or frame has arrived.
-pub fn main(confine: impl FnOnce() -> io::Result<()>) -> ExitCode {
+/// Runs the process. It is confined to its descriptors before any secret or frame has arrived.
+pub fn main() -> ExitCode {
     // A network with one dead task would hang connections for ever.
     std::panic::set_hook(Box::new(|panic| {
         // Not the message, which could quote a secret.
@@ -26,6 +26,7 @@ pub fn main(confine: impl FnOnce() -> io::Result<()>) -> ExitCode {
         std::process::abort();
     }));
     let run = || {
+        vmtool_confine::close_inherited_descriptors()?;
         // Signals for the terminal's foreground job are the bridge's to handle.
         rustix::process::setsid()?;
         // No core file or debugger gets the secrets or the authority's key.
@@ -33,7 +34,7 @@ pub fn main(confine: impl FnOnce() -> io::Result<()>) -> ExitCode {
         let limit = rustix::process::getrlimit(Resource::Data).maximum.map_or(MAX_MEMORY, |hard| hard.min(MAX_MEMORY));
         rustix::process::setrlimit(Resource::Data, Rlimit { current: Some(limit), maximum: Some(limit) })?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        confine()?;
+        vmtool_confine::confine_to_descriptors()?;
         runtime.block_on(serve())
     };
     match run() {

@@ -8,6 +8,7 @@ mod clock;
 mod copy_in;
 mod list_ahead;
 mod memory;
+mod modules;
 mod own_folders;
 mod ports;
 mod probe;

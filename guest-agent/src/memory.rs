@@ -12,7 +12,7 @@ const KEPT_CACHE_KIB: u64 = 256 << 10;
 pub fn load_balloon_later(modules: Vec<File>) {
     let load = move || {
         std::thread::sleep(DRIVER_DELAY);
-        modules.into_iter().try_for_each(crate::boot::modules::load)
+        modules.into_iter().try_for_each(crate::modules::load)
     };
     std::thread::Builder::new().spawn(load).ok();
 }

@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use base64::Engine;
 use serde_json::{Value, json};
+use vmtool_base::sync::lock;
 use vmtool_protocol::tool::{self, Content, ToolCall};
+use vmtool_settings::find_workspace;
+use vmtool_settings::host_tools;
 
 use crate::client::Connection;
-use crate::host_tools;
-use crate::settings::find_workspace;
-use crate::sync::lock;
 
 /// vmtool could not do what was asked. The text names the cause and the cure.
 #[derive(Debug, thiserror::Error)]
@@ -48,7 +48,7 @@ impl Session {
     /// It runs the program that `VMTOOL_BIN` names, or else `vmtool` from `PATH`, outside the workspace.
     pub fn start(workspace: impl AsRef<Path>, options: &[&str]) -> Result<Self, Error> {
         let workspace =
-            find_workspace(Some(workspace.as_ref())).map_err(|error| Error(crate::text::describe(&error)))?;
+            find_workspace(Some(workspace.as_ref())).map_err(|error| Error(vmtool_base::text::describe(&error)))?;
         let mut command = Command::new(find_vmtool(&workspace)?);
         command.arg("serve").arg("--workspace").arg(workspace).args(options);
         let notices = Arc::<Mutex<Vec<String>>>::default();

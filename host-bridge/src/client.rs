@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
+use vmtool_base::prompts::Notify;
+use vmtool_base::sync::lock;
+use vmtool_base::text;
 use vmtool_protocol::frame::{FrameError, MAX_FRAME};
 use vmtool_protocol::shape;
-
-use crate::prompts::Notify;
-use crate::sync::lock;
-use crate::text;
 
 const MAX_LAST_WORDS: usize = 4096;
 /// For the children of a dead process, which may keep its standard error open.
@@ -42,7 +41,7 @@ struct State {
 }
 
 impl State {
-    /// The process then aborts its calls, shuts its VM down, and exits within [`crate::shutdown::DEADLINE`].
+    /// The process then aborts its calls, shuts its VM down, and exits within [`vmtool_base::shutdown::DEADLINE`].
     fn request_stop(&mut self) {
         self.input = None;
         if let Some(pid) = self.pid {

@@ -13,39 +13,12 @@
 //! ```
 
 mod api;
-mod audit;
-mod checksum;
 mod cli;
 mod client;
-mod config;
-mod env;
-mod helper;
-mod host_side;
-mod host_tools;
-mod image;
-mod journal;
-mod kept;
-mod kernel;
 mod mcp;
-mod network;
-mod output;
-mod paths;
-mod plan;
-mod policy;
-mod probes;
-mod prompts;
 mod remote;
 mod serve;
-mod session;
-mod settings;
-mod shutdown;
-mod stored;
-mod sync;
-mod terminal;
-mod text;
 mod transfer;
-mod user;
-mod vm;
 
 pub use api::{Error, Session, ToolResult};
 #[doc(hidden)]

@@ -15,6 +15,7 @@ mod host;
 pub mod journal;
 mod layer;
 mod name;
+mod options;
 mod server;
 mod transport;
 mod tree;
@@ -23,7 +24,8 @@ pub mod wire;
 pub use folder::Folder;
 pub use guard::{AGENT_FILES, Denial, Rule, Rules, check_pattern};
 pub use layer::{Layer, Operation, ReadOnly, View};
-pub use server::{Options, ReplayGroups, Server};
+pub use options::{Options, ReplayGroups};
+pub use server::Server;
 pub use transport::{Reply, Request};
 pub use tree::{Change, ChangeKind, Degraded, FileKind, ListAhead, Share, ShareError};
 

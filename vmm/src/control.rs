@@ -1,6 +1,6 @@
 //! What the bridge and the VMM process say to each other, as lines of JSON on the VMM's standard input, a socket.
 //!
-//! The bridge first passes the [`Files`], then sends a [`Spec`], then [`Command`]s, each answered by a [`Report`].
+//! The bridge first passes the [`Files`], then sends a [`Spec`], then [`Command`]s, each answered by its own type of reply.
 //! The VM ends when the socket closes.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,11 +9,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use vmtool_confine::passing;
 use vmtool_share_fs::journal::{Owner, Trouble};
 use vmtool_share_fs::{Change, Degraded, Denial, Layer, ListAhead, ReadOnly, ReplayGroups, Rules, Share, View};
-
-use crate::passing;
 
 /// The open files that a VM is made of. None leaves a name behind.
 pub struct Files {
@@ -52,23 +52,23 @@ pub struct DiskSpec {
     /// By which the guest tells it from the others.
     pub serial: String,
     /// What becomes of writes.
-    pub writes: Writes,
+    pub mode: DiskMode,
 }
 
-/// See [`DiskSpec`].
+/// What a disk does with writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Writes {
-    /// They fail.
-    Refused,
-    /// They need not outlive the VM, so a flush does nothing.
-    Fleeting,
-    /// A flush puts them on the host's disk, and a discard gives their space back.
-    Durable,
+pub enum DiskMode {
+    /// Writes fail.
+    ReadOnly,
+    /// Writes need not outlive the VM, so a flush does nothing.
+    Scratch,
+    /// A flush puts writes on the host's disk, and a discard gives their space back.
+    Persistent,
 }
 
 /// What runs the guest's instructions.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Machine {
+pub enum MachineKind {
     /// Our own VMM, on hardware virtualisation.
     Kvm,
     /// This QEMU program, emulating.
@@ -79,7 +79,7 @@ pub enum Machine {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Spec {
     /// What runs it.
-    pub machine: Machine,
+    pub machine: MachineKind,
     /// Its number of processors.
     pub cpus: u8,
     /// Its RAM in MiB.
@@ -176,50 +176,88 @@ impl ShareSpec {
     }
 }
 
-/// A request from the bridge.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Command {
-    /// Report what the host has changed. `poll` includes the slow search for changes that raise no event.
-    TakeChanges {
-        /// Whether to search.
-        poll: bool,
-    },
-    /// Close the files that the guest has written, and report what it was refused.
-    EndCall,
-    /// Journal further changes as this call's, and report on those so far. The list has the calls that are running.
-    HandOver(Owner, Vec<Owner>),
-    /// This call has ended, but its background jobs may go on writing its files.
-    ExpectChanges(Owner),
-    /// Let the guest change this guarded host path in one call.
-    Approve(PathBuf),
-    /// Report the counts of requests.
-    CountRequests,
+/// A request from the bridge, with the type of its reply.
+pub trait Request: Into<Command> {
+    /// What the VMM answers, as one line of JSON.
+    type Reply: Serialize + DeserializeOwned;
 }
 
-/// The answer to a [`Command`]; what it did not ask for is empty.
+/// Closes the files that the guest has written. The reply lists what the guard has refused since the last time.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EndCall;
+
+/// Journals further changes as another call's. The reply reports on the changes so far.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HandOver {
+    /// The call that further changes belong to.
+    pub owner: Owner,
+    /// The calls that are running.
+    pub running: Vec<Owner>,
+}
+
+/// Says that this call has ended, but that its background jobs may go on writing its files.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ExpectChanges(pub Owner);
+
+/// Lets the guest change this guarded host path in one call.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Approve(pub PathBuf);
+
+/// Asks how many FUSE requests of each kind `mounts` has served.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CountRequests;
+
+macro_rules! commands {
+    ($($request:ident => $reply:ty,)*) => {
+        /// Any request, as it is sent.
+        #[derive(Debug, Serialize, Deserialize)]
+        pub enum Command {
+            /// Asks what the host has changed. The reply is one or more lines of [`HostChanges`].
+            TakeChanges {
+                /// Whether to make the slow search for changes that raise no event, too.
+                poll: bool,
+            },
+            $(#[doc = concat!("See [`", stringify!($request), "`].")] $request($request),)*
+        }
+
+        $(impl From<$request> for Command {
+            fn from(request: $request) -> Self {
+                Self::$request(request)
+            }
+        }
+
+        impl Request for $request {
+            type Reply = $reply;
+        })*
+    };
+}
+
+commands! {
+    EndCall => Vec<Denial>,
+    HandOver => Trouble,
+    ExpectChanges => (),
+    Approve => (),
+    CountRequests => BTreeMap<String, u64>,
+}
+
+/// What the host has changed in the shares.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct HostChanges {
     /// What to refresh in `mounts`.
     pub changes: Vec<Change>,
     /// The changes did not fit in one line, and another report follows unasked.
     pub is_partial: bool,
     /// What the guest should list in `mounts`.
     pub list_ahead: Option<ListAhead>,
-    /// What the guard has refused.
-    pub denials: Vec<Denial>,
-    /// What the journal has met.
-    pub journal: Trouble,
     /// Set if `root` no longer is as the guest saw it.
     pub outdated_root: Option<OutdatedRoot>,
     /// A folder of `mounts` that the host has moved, deleted or replaced. The guest can no longer change it.
     pub replaced_share: Option<String>,
     /// Why changes are found the slow way.
     pub degraded: BTreeSet<Degraded>,
-    /// The FUSE requests that `mounts` has served, by kind.
-    pub request_counts: BTreeMap<String, u64>,
 }
 
-impl Report {
+impl HostChanges {
     /// Splits it into reports that each fit in a line. The last one has all but the changes.
     pub(crate) fn into_parts(mut self) -> Vec<Self> {
         /// JSON takes up to four times as many, and a line holds 64 MiB.
@@ -257,7 +295,7 @@ mod tests {
     fn a_huge_report_comes_in_parts_that_fit_in_a_line() {
         let change = |share| Change { share, path: vec![200; 4000], kind: ChangeKind::Stale, contradicts: true };
         let changes: Vec<_> = (0..5000).map(change).collect();
-        let parts = Report { changes: changes.clone(), ..Report::default() }.into_parts();
+        let parts = HostChanges { changes: changes.clone(), ..HostChanges::default() }.into_parts();
         assert!(parts.iter().all(|part| serde_json::to_vec(part).unwrap().len() < 8 << 20));
         assert_eq!(parts.iter().position(|part| !part.is_partial), Some(parts.len() - 1));
         assert!(parts.into_iter().flat_map(|part| part.changes).eq(changes));

@@ -3,15 +3,16 @@
 //! The bridge starts it with [`process::main`] and drives it with the messages in [`control`]. It parses everything
 //! that the guest puts in its queues, so it runs confined and is never given a secret.
 
-mod confine;
+mod arch;
 pub mod control;
-pub mod kvm;
-pub mod passing;
+mod machine;
+mod pinned_folder;
 pub mod process;
-mod qemu;
+mod supervisor;
 mod virtio;
 
-pub use confine::{close_inherited_descriptors, confine_to_descriptors, landlock_is_available};
+pub use arch::{QEMU_PACKAGE, QEMU_PROGRAM};
+pub use machine::kvm::{Unavailable as KvmUnavailable, check as check_kvm};
 #[cfg(feature = "fuzzing")]
 pub use virtio::fuzzing::{descriptor_chains, vsock_packets};
 

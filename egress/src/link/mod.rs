@@ -17,7 +17,7 @@ use tokio::net::UnixDatagram;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-pub use stream::GuestStream;
+use stream::TcpConnection;
 
 use crate::control::{GATEWAY, MAX_CONNECTIONS, MAX_QUESTIONS, Objection};
 use crate::lock;
@@ -136,7 +136,7 @@ impl Link {
         let Some((upstream, terms)) = self.proxy.bridge.connect(target.clone()).await else {
             return self.with_stack(|stack| stack.refuse(flow, &syn));
         };
-        let guest = GuestStream::accept(self.stack.clone(), flow, &syn);
+        let guest = TcpConnection::accept(self.stack.clone(), flow, &syn);
         self.proxy.clone().carry(guest, upstream, target, terms).await;
     }
 

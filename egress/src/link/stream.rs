@@ -12,25 +12,21 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::frames::Flow;
 use super::stack::{Parting, Stack};
 use crate::lock;
+use crate::proxy;
 
 /// Dropping it ends the connection, after all that was written has been delivered.
-pub struct GuestStream {
+pub struct TcpConnection {
     stack: Arc<Mutex<Stack>>,
     flow: Flow,
     handle: SocketHandle,
     parting: Parting,
 }
 
-impl GuestStream {
+impl TcpConnection {
     pub(super) fn accept(stack: Arc<Mutex<Stack>>, flow: Flow, syn: &[u8]) -> Self {
         let handle = lock(&stack).accept(flow, syn);
         lock(&stack).driver.wake_by_ref();
         Self { stack, flow, handle, parting: Parting::Close }
-    }
-
-    /// Ends it so that the guest cannot take what it got for the whole.
-    pub fn reset(mut self) {
-        self.parting = Parting::Reset;
     }
 
     /// Whatever is done to a socket may give it something to send.
@@ -44,13 +40,19 @@ impl GuestStream {
     }
 }
 
-impl Drop for GuestStream {
+impl proxy::GuestStream for TcpConnection {
+    fn reset(mut self) {
+        self.parting = Parting::Reset;
+    }
+}
+
+impl Drop for TcpConnection {
     fn drop(&mut self) {
         lock(&self.stack).part(self.flow, self.parting);
     }
 }
 
-impl AsyncRead for GuestStream {
+impl AsyncRead for TcpConnection {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.with_socket(|socket| {
             let take = |bytes: &mut [u8]| {
@@ -72,7 +74,7 @@ impl AsyncRead for GuestStream {
     }
 }
 
-impl AsyncWrite for GuestStream {
+impl AsyncWrite for TcpConnection {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.with_socket(|socket| match socket.send_slice(bytes) {
             Ok(count) if count > 0 || bytes.is_empty() => Poll::Ready(Ok(count)),

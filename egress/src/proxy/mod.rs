@@ -13,14 +13,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 pub use tls::Tls;
 
 use crate::bridge::Bridge;
 use crate::control::{Objection, Secret, Terms};
-use crate::link::GuestStream;
 use crate::rules::{Host, Target};
 use http::Version;
 use relay::{Replayed, relay};
@@ -32,6 +31,12 @@ const PAUSE: Duration = Duration::from_millis(250);
 const GREETING_CHUNK: usize = 4096;
 /// A fatal TLS alert, which a client reports in its own words.
 const ACCESS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
+
+/// The guest's end of a connection.
+pub trait GuestStream: AsyncRead + AsyncWrite + Send + Unpin + 'static {
+    /// Ends the connection with a TCP reset, so that the guest cannot take what it got for the whole.
+    fn reset(self);
+}
 
 pub struct Proxy {
     pub bridge: Bridge,
@@ -49,7 +54,13 @@ struct Opening {
 }
 
 impl Proxy {
-    pub async fn carry(self: Arc<Self>, mut guest: GuestStream, mut host: TcpStream, target: Target, terms: Terms) {
+    pub async fn carry(
+        self: Arc<Self>,
+        mut guest: impl GuestStream,
+        mut host: TcpStream,
+        target: Target,
+        terms: Terms,
+    ) {
         let is_narrow = !terms.requests.is_empty();
         let Ok(Opening { speech, unsent, has_begun }) = open(&mut guest, &mut host, is_narrow).await else {
             return guest.reset();
@@ -88,7 +99,7 @@ impl Proxy {
     /// The host goes first, so that the guest is offered exactly the protocol that the host chose.
     async fn terminate(
         self: Arc<Self>,
-        mut guest: Replayed<GuestStream>,
+        mut guest: Replayed<impl GuestStream>,
         host: TcpStream,
         hello: Hello,
         checks: Checks,
@@ -120,7 +131,7 @@ fn may_be_http(hello: &Hello) -> bool {
 
 /// Reads until the guest's speech is known, or one side closes. Unless the connection `is_narrow`, a protocol in
 /// which the host speaks first, or the guest waits in mid-line, gets under way meanwhile.
-async fn open(guest: &mut GuestStream, host: &mut TcpStream, is_narrow: bool) -> io::Result<Opening> {
+async fn open(guest: &mut impl GuestStream, host: &mut TcpStream, is_narrow: bool) -> io::Result<Opening> {
     let (mut greeting, mut sent, mut has_begun, mut host_may_speak) = (Vec::new(), 0, false, true);
     let mut from_host = vec![0; GREETING_CHUNK];
     let speech = loop {

@@ -1,7 +1,6 @@
 //! From the RAM disk to a guest that can run commands, and its end.
 
 mod disks;
-pub mod modules;
 mod mounts;
 mod network;
 mod root;
@@ -42,7 +41,7 @@ pub fn boot() -> Result<(Setup, Disks), BootError> {
     let setup: Setup =
         serde_json::from_slice(&fs::read(SETUP_FILE).step("read the set-up")?).step("parse the set-up")?;
     for module in &setup.modules {
-        File::open(module).and_then(modules::load).step(format_args!("load {module}"))?;
+        File::open(module).and_then(crate::modules::load).step(format_args!("load {module}"))?;
     }
     let balloon = setup.balloon_modules.iter().flat_map(File::open).collect();
     let disks = Disks::mount(&setup)?;

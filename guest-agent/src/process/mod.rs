@@ -1,6 +1,7 @@
 //! Starts commands as the user, each in its own cgroup, and sees them to their end.
 
 mod cgroups;
+mod exit_status;
 mod output;
 mod reaper;
 mod streams;

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use rustix::process::{WaitOptions, WaitStatus, wait};
+use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
+use super::exit_status::exit_code;
 use super::{Terminal, lock};
 
 #[derive(Clone, Default)]
@@ -16,12 +17,6 @@ pub struct Reaper(Arc<Mutex<HashMap<u32, Waiter>>>);
 struct Waiter {
     exit: oneshot::Sender<u8>,
     terminal: Option<Arc<Terminal>>,
-}
-
-/// As a shell reports it.
-pub fn exit_code(status: WaitStatus) -> u8 {
-    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-    code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX)
 }
 
 impl Reaper {

@@ -12,8 +12,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{TerminalEvent, WindowSize};
 
+use super::exit_status::exit_code;
 use super::lock;
-use super::reaper::exit_code;
 use crate::account::Account;
 use crate::sys;
 

@@ -3,13 +3,13 @@
 use std::error::Error;
 use std::path::Path;
 
+use vmtool_base::user::User;
 use vmtool_egress::rules::Rule;
 use vmtool_protocol::session::{AllowHost, Scope};
 
 use super::{Exit, print};
 use crate::serve::attached::{self, Attached};
 use crate::serve::registry::Registry;
-use crate::user::User;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -1,10 +1,11 @@
 //! `vmtool approve`.
 
+use vmtool_base::text;
+use vmtool_base::user::User;
+use vmtool_settings::config::ProjectFile;
+
 use super::workspace::Workspace;
 use super::{Exit, agrees, print};
-use crate::config::ProjectFile;
-use crate::text;
-use crate::user::User;
 
 #[derive(clap::Args)]
 #[command(after_help = "The approval holds for this folder and this exact content. The exit code is 1 if you decline.")]

@@ -4,13 +4,13 @@ use std::error::Error;
 use std::io::{self, IsTerminal, Write};
 
 use serde_json::json;
+use vmtool_base::output::Stream;
+use vmtool_base::text;
+use vmtool_base::user::User;
+use vmtool_store::journal::diff::{Diff, FileDiff};
 
 use super::workspace::Workspace;
 use super::{Exit, print, tell};
-use crate::journal::diff::{Diff, FileDiff};
-use crate::output::Stream;
-use crate::text;
-use crate::user::User;
 
 #[derive(clap::Args)]
 #[command(after_help = "It is coloured on a terminal, unless NO_COLOR is set, and anywhere if CLICOLOR_FORCE is.")]
@@ -88,7 +88,7 @@ fn counted(FileDiff { entry, added, removed, .. }: &FileDiff) -> String {
 fn for_terminal(diff: &str, has_colour: bool) -> String {
     let mut is_in_hunk = false;
     let line = |line: &str| {
-        is_in_hunk |= line.starts_with("@@");
+        is_in_hunk |= line.starts_with("");
         let safe = line.split('\t').map(text::one_line).collect::<Vec<_>>().join("\t");
         let colour = match line.bytes().next() {
             _ if !has_colour => None,

@@ -1,10 +1,11 @@
 //! `vmtool disk`.
 
+use vmtool_base::text::{self, mebibytes};
+use vmtool_base::user::User;
+use vmtool_settings::config::DiskName;
+use vmtool_store::kept::{Listing, Store};
+
 use super::{Exit, agrees, print};
-use crate::config::DiskName;
-use crate::kept::{Listing, Store};
-use crate::text::{self, mebibytes};
-use crate::user::User;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,8 +50,11 @@ fn render(disks: &[Listing]) -> String {
     }
     let row = |disk: &Listing| {
         let root = disk.root.as_ref().map_or("unknown", |root| &root.name);
-        let used =
-            format!("{} of {}", mebibytes(disk.used_bytes), crate::config::Size::from_mib(disk.size_bytes >> 20));
+        let used = format!(
+            "{} of {}",
+            mebibytes(disk.used_bytes),
+            vmtool_settings::config::Size::from_mib(disk.size_bytes >> 20)
+        );
         [disk.name.clone(), root.to_owned(), used, if disk.in_use { "yes" } else { "no" }.to_owned()]
     };
     text::table(

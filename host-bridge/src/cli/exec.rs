@@ -6,16 +6,16 @@ use std::io::Write;
 use tokio::io::{self, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
+use vmtool_base::output::{self, Stream};
+use vmtool_base::user::User;
 use vmtool_protocol::guest::{Ending, Program};
+use vmtool_sandbox::session::{Command, Outcome, Stdio};
 
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, OWN_FAILURE, TIMED_OUT, tell, throw_away_session};
-use crate::output::{self, Stream};
 use crate::remote::{Link, Task};
 use crate::serve::attached::{Attached, ControlError};
 use crate::serve::registry::Registry;
-use crate::session::{Command, Outcome, Stdio};
-use crate::user::User;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit code is the command's, or 124 for a timeout, or 125 for vmtool's own failure.")]

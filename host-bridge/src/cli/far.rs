@@ -5,17 +5,18 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
+use vmtool_base::user::{User, expand_home};
+
 use super::options::Options;
 use super::{Exit, block_on, conclude, exec, print, tool};
 use crate::remote::{self, Orders, Task};
 use crate::transfer::{self, Direction};
-use crate::user::{User, expand_home};
 
 pub fn run() -> Exit {
     let user = User::current()?;
     let work = move |start: Result<(Orders, Task), String>| {
         let exit = start.map_err(Into::into).and_then(|(orders, task)| block_on(carry_out(orders, task, user)));
-        conclude(exit.map_err(|error| format!("on the far side: {}", crate::text::describe(&*error)).into()))
+        conclude(exit.map_err(|error| format!("on the far side: {}", vmtool_base::text::describe(&*error)).into()))
     };
     block_on(async { Ok(remote::far::attend(work).await.map(|()| 0)?) })
 }

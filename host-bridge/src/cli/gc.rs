@@ -1,13 +1,13 @@
 //! `vmtool gc`.
 
+use vmtool_base::text::mebibytes;
+use vmtool_base::user::User;
 use vmtool_share_fs::journal::Limits;
+use vmtool_store::journal::Store;
 
 use super::options::Options;
 use super::workspace::Workspace;
 use super::{Exit, print};
-use crate::journal::Store;
-use crate::text::mebibytes;
-use crate::user::User;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,7 +23,7 @@ pub fn run(Arguments { all, workspace }: Arguments, user: User) -> Exit {
     let limits = Options::for_workspace(store.workspace.clone()).layered_config(&user)?.0.undo.limits();
     let (freed, kept) = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
     let (freed_elsewhere, kept_elsewhere) = store.trim_others();
-    let of_pulls = crate::image::Store::of(&user).sweep()?;
+    let of_pulls = vmtool_store::image::Store::of(&user).sweep()?;
     let [freed, here, elsewhere] = [freed + freed_elsewhere + of_pulls, kept, kept_elsewhere].map(mebibytes);
     let hint = match (kept, all) {
         (0, _) => "",

@@ -4,12 +4,13 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use serde_json::json;
+use vmtool_base::text::{self, mebibytes};
+use vmtool_base::user::{User, canonical_so_far};
+use vmtool_settings::image_name::ImageName;
+use vmtool_store::image::{Image, Progress, Record, Store};
 
 use super::options::Options;
 use super::{Exit, print, tell};
-use crate::image::{Image, ImageName, Progress, Record, Store};
-use crate::text::{self, mebibytes};
-use crate::user::{User, canonical_so_far};
 
 /// The digits of an id that are shown.
 const SHORT_ID: usize = 12;

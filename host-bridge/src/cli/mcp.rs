@@ -3,9 +3,10 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
+use vmtool_base::user::User;
+
 use super::options::Options;
 use super::{Exit, tell};
-use crate::user::User;
 
 pub async fn run(options: Options, user: User) -> Exit {
     // Now, so that a bad config fails the start and not each call.

@@ -27,12 +27,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
+use vmtool_base::output::{self, Stream};
+use vmtool_base::user::User;
+use vmtool_base::{helper, shutdown, terminal, text};
+use vmtool_sandbox::session::Session;
 
-use crate::output::{self, Stream};
 use crate::serve::registry;
-use crate::session::Session;
-use crate::user::User;
-use crate::{helper, shutdown, terminal, text};
 use options::Options;
 
 const TIMED_OUT: u8 = 124;
@@ -115,12 +115,7 @@ pub fn main() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1);
     match (arguments.next(), arguments.next()) {
         (Some(role), None) if role == helper::VMM_ROLE => return vmtool_vmm::process::main(),
-        (Some(role), None) if role == helper::EGRESS_ROLE => {
-            if let Err(error) = vmtool_vmm::close_inherited_descriptors() {
-                return conclude(Err(error.into())).into();
-            }
-            return vmtool_egress::process::main(vmtool_vmm::confine_to_descriptors);
-        }
+        (Some(role), None) if role == helper::EGRESS_ROLE => return vmtool_egress::process::main(),
         (Some(role), None) if role == helper::TERMINAL_JANITOR_ROLE => {
             return terminal::restore_after_parent().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }

@@ -8,11 +8,12 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use vmtool_base::stored;
+use vmtool_base::user::User;
+use vmtool_settings::Settings;
+
 use super::Exit;
 use super::options::Options;
-use crate::settings::Settings;
-use crate::stored;
-use crate::user::User;
 
 /// The extension's files, by their paths within it.
 const EXTENSION: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/extension.rs"));

@@ -8,17 +8,17 @@ use std::sync::Arc;
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use vmtool_base::shutdown;
+use vmtool_base::terminal::{self, RawMode};
+use vmtool_base::user::User;
 use vmtool_protocol::guest::{Ending, Program, TerminalEvent};
+use vmtool_sandbox::session::{Command, Outcome, Session, Stdio, TerminalLink};
 
 use super::options::{FIXED_AT_START, Options};
 use super::{Exit, exec, tell};
 use crate::serve::attached::Attached;
 use crate::serve::control;
 use crate::serve::registry::Registry;
-use crate::session::{Command, Outcome, Session, Stdio, TerminalLink};
-use crate::shutdown;
-use crate::terminal::{self, RawMode};
-use crate::user::User;
 
 const EXIT_CODES: &str = "The exit code is the program's, or 124 for a timeout, or 125 for vmtool's own failure.";
 

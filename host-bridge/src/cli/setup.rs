@@ -1,10 +1,12 @@
 //! `vmtool setup`.
 
+use vmtool_base::user::User;
+use vmtool_sandbox::vm::machine;
+use vmtool_store::disk;
+use vmtool_store::kernel::Kernel;
+
 use super::options::Options;
 use super::{Exit, print, tell};
-use crate::kernel::Kernel;
-use crate::user::User;
-use crate::vm::{disk, machine};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -6,6 +6,7 @@ use std::io::IsTerminal;
 use clap::builder::PossibleValuesParser;
 use tokio::io::BufReader;
 use tokio_util::sync::CancellationToken;
+use vmtool_base::user::User;
 use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
 use vmtool_protocol::{frame, shape};
 
@@ -14,7 +15,6 @@ use super::{Exit, OWN_FAILURE, TIMED_OUT, print, throw_away_session};
 use crate::remote::{Link, Remote, Task};
 use crate::serve::attached::Attached;
 use crate::serve::registry::Registry;
-use crate::user::User;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit code is 0, or 1 if the tool reports an error; for bash it is the command's. \
@@ -57,11 +57,11 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
         },
     };
     if json {
-        print(&crate::text::escape_in_json(&serde_json::to_string(&result)?))?;
+        print(&vmtool_base::text::escape_in_json(&serde_json::to_string(&result)?))?;
     } else if let Some(Content::Text { text }) = result.content.first() {
         let text = text.strip_suffix('\n').unwrap_or(text);
         // A program gets the exact text.
-        print(&if std::io::stdout().is_terminal() { crate::text::printable(text) } else { text.to_owned() })?;
+        print(&if std::io::stdout().is_terminal() { vmtool_base::text::printable(text) } else { text.to_owned() })?;
     }
     Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.unwrap_or(result.is_error.into()) })
 }

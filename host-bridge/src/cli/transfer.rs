@@ -5,15 +5,15 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use vmtool_base::text;
+use vmtool_base::user::User;
 use vmtool_protocol::socket::into_tokio;
+use vmtool_settings::config::Transport;
 
 use super::options::Options;
 use super::{Exit, OWN_FAILURE, print, tell};
-use crate::config::Transport;
 use crate::remote::{Link, Task};
-use crate::text;
 use crate::transfer::{self, Direction, Entry, Manner, Outcome, Place, Report};
-use crate::user::User;
 
 const EXIT_CODES: &str =
     "The exit code is 1 if a conflict or a rule has left something out, and 125 for vmtool's own failure.";

@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
+use vmtool_base::text;
+use vmtool_base::user::User;
+use vmtool_store::journal::Moment;
+use vmtool_store::journal::undo::{Consent, Undoing, undo};
+
 use super::workspace::Workspace;
 use super::{Exit, agrees, print, tell};
-use crate::journal::Moment;
-use crate::journal::undo::{Consent, Undoing, undo};
 use crate::serve::attached::Attached;
 use crate::serve::registry::Registry;
-use crate::text;
-use crate::user::User;
 
 /// Of each list, when all of it has not been asked for.
 const MAX_LINES: usize = 20;

@@ -3,10 +3,10 @@
 use std::error::Error;
 use std::path::PathBuf;
 
-use crate::config::Config;
-use crate::journal::Store;
-use crate::settings::find_workspace;
-use crate::user::User;
+use vmtool_base::user::User;
+use vmtool_settings::config::Config;
+use vmtool_settings::find_workspace;
+use vmtool_store::journal::Store;
 
 #[derive(clap::Args)]
 pub struct Workspace {

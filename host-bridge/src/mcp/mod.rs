@@ -17,13 +17,13 @@ use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
 use tokio::sync::oneshot;
+use vmtool_base::prompts::Notify;
+use vmtool_base::sync::lock;
+use vmtool_base::{output, shutdown};
 use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
+use vmtool_settings::policy::Policy;
 
 use crate::client::Connection;
-use crate::policy::Policy;
-use crate::prompts::Notify;
-use crate::sync::lock;
-use crate::{output, shutdown};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const RESTART_NOTE: &str = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk, which may lack the last writes.]";

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
+use vmtool_base::shutdown;
 use vmtool_protocol::socket::into_tokio;
 
 use super::frames::{self, Frame, GREETING, VERSION};
 use super::{Orders, Task};
-use crate::shutdown;
 
 /// For a transfer whose streams have closed to remove its partial file.
 const TRANSFER_CLEAN_UP: Duration = Duration::from_secs(3);

@@ -9,12 +9,13 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWri
 use tokio::process::{Child, ChildStdin, ChildStdout};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinHandle;
+use vmtool_base::shutdown::{self, Interrupted, SignalDeferral};
+use vmtool_base::user::expand_home;
+use vmtool_base::{helper, output, text};
+use vmtool_settings::host_tools;
 
 use super::frames::{self, Frame, GREETING, VERSION, WINDOW};
 use super::{Remote, Task};
-use crate::shutdown::{self, Interrupted, SignalDeferral};
-use crate::user::expand_home;
-use crate::{helper, host_tools, output, text};
 
 /// Long enough to type a password.
 const GREETING_PATIENCE: Duration = Duration::from_secs(120);

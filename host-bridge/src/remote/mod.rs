@@ -11,14 +11,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use vmtool_protocol::guest::Environment;
 use vmtool_protocol::tool::ToolCall;
+use vmtool_settings::Settings;
+use vmtool_settings::config::Transport;
+use vmtool_settings::near::Near;
 
 pub use link::Link;
 pub use requests::serve;
 
-use crate::config::{Config, EnvConfig, EnvMode, GuardConfig, PolicyConfig, Transport};
-use crate::settings::Settings;
 use crate::transfer::Direction;
 
 pub struct Remote {
@@ -36,32 +36,6 @@ pub struct Orders {
     pub workspace: PathBuf,
     pub flags: Vec<String>,
     pub near: Near,
-}
-
-/// What of the near side's settings no flag can say.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Near {
-    pub guard: GuardConfig,
-    pub policy: PolicyConfig,
-    pub env_mode: EnvMode,
-    pub env_deny: Vec<String>,
-    /// What the user has passed by name.
-    pub named_env: Environment,
-    pub inherited_env: Environment,
-    /// For the user, about their config and about what Pi runs on their machine.
-    pub notices: Vec<String>,
-    pub warnings: Vec<String>,
-    /// The model may use that path too.
-    pub workspace: PathBuf,
-}
-
-impl Near {
-    /// To be laid over the far side's own.
-    pub fn to_config(&self) -> Config {
-        let Self { guard, policy, env_mode: mode, env_deny: deny, named_env: set, .. } = self.clone();
-        Config { guard, policy, env: EnvConfig { mode, deny, set, allow: Vec::new() }, ..Config::default() }
-    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -9,15 +9,15 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncWrite, BufReader};
+use vmtool_base::prompts::Notify;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::frame::{self, FrameError};
 use vmtool_protocol::session::{Exec, Expose, PROVIDE, Provide};
 use vmtool_protocol::shape;
+use vmtool_sandbox::session::exposed::{self, Exposed};
+use vmtool_settings::Settings;
 
 use super::{Link, Remote, Task};
-use crate::prompts::Notify;
-use crate::session::exposed::{self, Exposed};
-use crate::settings::Settings;
 
 /// Earns a parse error. It stands in for a line that we cannot read, and so cannot clear of secrets.
 const UNREADABLE: &str = "?";
@@ -28,7 +28,7 @@ pub async fn serve(remote: Remote, notify: Notify) -> Result<u8, Box<dyn Error>>
     let (far_side, rewritten) = tokio::io::duplex(256 << 10);
     let rewriter = Rewriter { settings: remote.settings, exposed: Exposed::default(), sent: HashMap::new(), notify };
     tokio::spawn(rewriter.pass_on(far_side));
-    Ok(link.relay(rewritten, crate::output::stdout()).await?)
+    Ok(link.relay(rewritten, vmtool_base::output::stdout()).await?)
 }
 
 struct Rewriter {

@@ -10,15 +10,15 @@ use jsonrpsee::core::client::ClientT;
 use jsonrpsee::rpc_params;
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
+use vmtool_confine::passing;
 use vmtool_protocol::client::{self, Client};
 use vmtool_protocol::guest::TerminalEvent;
 use vmtool_protocol::session::{AllowHost, Info};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
-use vmtool_vmm::passing;
+use vmtool_sandbox::session::{Command, Outcome};
 
 use super::registry::Registry;
-use crate::session::{Command, Outcome};
 
 /// A session that is stopped, as by Ctrl+Z, is left out and does not hold us up.
 const SESSION_PATIENCE: Duration = Duration::from_secs(5);

@@ -6,12 +6,11 @@ use std::sync::{Arc, Mutex};
 use jsonrpsee::core::RpcResult;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
+use vmtool_base::sync::lock;
+use vmtool_base::text;
 use vmtool_protocol::server::{failure, request_id};
 use vmtool_protocol::session::AllowHost;
-
-use crate::session::{Session, SessionError};
-use crate::sync::lock;
-use crate::text;
+use vmtool_sandbox::session::{Session, SessionError};
 
 pub struct Calls {
     pub session: Arc<Session>,

@@ -16,15 +16,15 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use vmtool_confine::passing;
 use vmtool_protocol::guest::TerminalEvent;
 use vmtool_protocol::server::{self, Outbox, failure};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::ToolCall;
-use vmtool_vmm::passing;
+use vmtool_sandbox::session::{Command, Session, Stdio, TerminalLink};
 
 use super::calls::Calls;
 use super::registry::{Registration, Registry};
-use crate::session::{Command, Session, Stdio, TerminalLink};
 
 /// An error of `accept`, such as a lack of descriptors, usually passes, and the client stays queued meanwhile.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);

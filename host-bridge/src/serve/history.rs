@@ -4,13 +4,13 @@ use jsonrpsee::RpcModule;
 use jsonrpsee::core::{RegisterMethodError, RpcResult};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use vmtool_base::text;
 use vmtool_protocol::server::failure;
+use vmtool_store::journal::diff::Diff;
+use vmtool_store::journal::undo::{Consent, Undoing, undo};
+use vmtool_store::journal::{HistoryError, Moment};
 
 use super::calls::Calls;
-use crate::journal::diff::Diff;
-use crate::journal::undo::{Consent, Undoing, undo};
-use crate::journal::{HistoryError, Moment};
-use crate::text;
 
 /// More than Pi shows of either.
 const MAX_OBSTACLES: usize = 100;

@@ -15,9 +15,9 @@ use vmtool_protocol::session::{
     VERSION,
 };
 use vmtool_protocol::tool::ToolCall;
+use vmtool_sandbox::session::{Command, Outcome, Sink, Stdio};
 
 use super::calls::Calls;
-use crate::session::{Command, Outcome, Sink, Stdio};
 
 struct Notifications {
     outbox: Outbox,

@@ -16,12 +16,12 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
+use vmtool_base::{output, shutdown};
 use vmtool_protocol::server::{self, Outbox};
 use vmtool_protocol::session::Notice;
+use vmtool_sandbox::session::Session;
+use vmtool_settings::Settings;
 
-use crate::session::Session;
-use crate::settings::Settings;
-use crate::{output, shutdown};
 use calls::Calls;
 
 /// How long calls in flight may go on once the input has ended and the VM is up.

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use crate::helper;
-use crate::stored::make_private_folder;
-use crate::user::User;
+use vmtool_base::helper;
+use vmtool_base::stored::make_private_folder;
+use vmtool_base::user::User;
 
 /// A socket this young may belong to a session that is about to listen on it.
 const SETTLING_TIME: Duration = Duration::from_secs(2);

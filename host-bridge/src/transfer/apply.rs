@@ -8,18 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{self, Entry};
 use super::ignored::PARTIAL;
-use super::plan::Change;
+use super::plan::{Change, Outcome};
 use super::side::Side;
 use super::wire::{self, Wire};
-
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Outcome {
-    Done,
-    /// The receiver has changed it too.
-    Conflict,
-    Refused(String),
-}
 
 /// Comes before a file's bytes.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -63,7 +54,7 @@ pub fn receive(
         let room =
             rustix::fs::statvfs(&side.settings.workspace).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?;
         if heading.size > room {
-            let path = crate::text::excerpt(&change.place.to_string_lossy());
+            let path = vmtool_base::text::excerpt(&change.place.to_string_lossy());
             return Err(io::Error::other(format!("there is no room for {path}; free some, or ignore that file")));
         }
         let mut content = wire.reader.by_ref().take(heading.size);

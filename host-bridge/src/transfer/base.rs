@@ -4,11 +4,11 @@ use std::io::{self};
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
+use vmtool_base::stored;
+use vmtool_settings::Settings;
 
 use super::FarFolder;
 use super::entry::Listing;
-use crate::settings::Settings;
-use crate::stored;
 
 const VERSION: u64 = 1;
 

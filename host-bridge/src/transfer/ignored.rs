@@ -6,9 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use ignore::{IncrementalIgnore, WalkBuilder};
+use vmtool_base::text;
 
 use super::entry::Place;
-use crate::text;
 
 /// What a file is called at the top of the workspace until it has arrived whole.
 pub const PARTIAL: &str = ".vmtool-partial";

@@ -16,13 +16,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use vmtool_settings::Settings;
 
-pub use apply::Outcome;
 pub use entry::{Entry, Place};
 pub use plan::Change;
+pub use plan::Outcome;
 pub use wire::is_cut;
 
-use crate::settings::Settings;
 use base::Base;
 use entry::Listing;
 use side::Side;

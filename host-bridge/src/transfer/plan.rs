@@ -4,8 +4,17 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::apply::Outcome;
 use super::entry::{Entry, Listing, Place};
+
+/// What became of one change on the receiving side.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Outcome {
+    Done,
+    /// The receiver has changed it too.
+    Conflict,
+    Refused(String),
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Change {

@@ -7,18 +7,18 @@ use std::sync::Arc;
 
 use ring::digest::{Context, SHA256};
 use rustix::fs::FileType;
+use vmtool_base::text;
+use vmtool_sandbox::plan::Plan;
+use vmtool_sandbox::session::{self};
+use vmtool_settings::Settings;
 use vmtool_share_fs::Folder;
 use vmtool_share_fs::git_index::{self, Index};
 use vmtool_share_fs::journal::Owner;
+use vmtool_store::audit::AuditLog;
+use vmtool_store::journal::{Store, summary};
 
 use super::entry::{self, Entry, Listing, Place};
 use super::ignored::{Ignored, PARTIAL};
-use crate::audit::AuditLog;
-use crate::journal::{Store, summary};
-use crate::plan::Plan;
-use crate::session::{self};
-use crate::settings::Settings;
-use crate::text;
 
 pub struct Side<'s> {
     pub settings: &'s Settings,

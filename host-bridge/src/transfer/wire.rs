@@ -29,7 +29,7 @@ pub fn is_cut(error: &io::Error) -> bool {
 fn malformed(why: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!(
         "the transfer was stopped, as the other side broke its rules: {}",
-        crate::text::excerpt(&why.to_string())
+        vmtool_base::text::excerpt(&why.to_string())
     ))
 }
 

@@ -13,12 +13,14 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
-use super::xattrs::Xattrs;
 use crate::host::{Stat, Time};
 
 pub const VERSION: u32 = 2;
 pub const RECORDS: &str = "records";
 pub const END: &str = "end";
+
+/// A file's extended attributes, as names and values.
+pub type Xattrs = Vec<(Text, Text)>;
 
 pub fn step_name(number: u64) -> String {
     format!("{number:010}")

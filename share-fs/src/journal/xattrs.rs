@@ -8,10 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::fs::{self, XattrFlags};
 use rustix::io::Errno;
 
-use super::record::Text;
-
-/// Names and values.
-pub type Xattrs = Vec<(Text, Text)>;
+use super::record::{Text, Xattrs};
 
 /// Linux's limit for one value, and for the list of names.
 const MAX_SIZE: usize = 64 << 10;

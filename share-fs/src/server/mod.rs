@@ -16,14 +16,12 @@ use rustix::fs::{AtFlags, RenameFlags, SeekFrom};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use replay::ReplayGroups;
-
 use crate::guard::Guard;
 use crate::journal::{Owner, Recorder, Trouble};
 use crate::name::Name;
 use crate::tree::{NewEntry, Tree};
 use crate::wire::{self, InHeader, OutHeader, init_flag, opcode};
-use crate::{Change, Degraded, Denial, ListAhead, Reply, Request, Result, Rules, Share, ShareError};
+use crate::{Change, Degraded, Denial, ListAhead, Options, Reply, Request, Result, Share, ShareError};
 use encode::{Answer, REPLY_BODY};
 
 /// The most data in one read or write.
@@ -32,23 +30,6 @@ const MAX_IO: u32 = 1 << 20;
 const MAX_STRINGS: usize = 1025 + 4096;
 /// The server is busy for the whole of one copy, so a large one is made in parts.
 const MAX_COPY: u64 = 64 << 20;
-
-/// How a [`Server`] spends the host's resources.
-#[derive(Debug, Clone)]
-pub struct Options {
-    /// The most descriptors to keep open.
-    pub descriptor_budget: usize,
-    /// The most inotify watches to take.
-    pub watch_budget: usize,
-    /// Compare every known file with the host when asked to poll, to catch what raises no event.
-    pub strict: bool,
-    /// Send attributes with every listing, and not only when the guest seems to want them.
-    pub eager_attributes: bool,
-    /// The group ids that mark the agent's refresh requests.
-    pub replay_groups: ReplayGroups,
-    /// The rules of the guard, if there is to be one.
-    pub guard: Option<Rules>,
-}
 
 /// Serves shares as the folders `0`, `1`, ... of one file system.
 pub struct Server {

@@ -10,23 +10,10 @@ use super::encode::Answer;
 use super::{Server, take, take_name, take_strings};
 use crate::name::Name;
 use crate::wire::{self, InHeader, opcode};
-use crate::{Request, Result};
+use crate::{ReplayGroups, Request, Result};
 
 const GHOST_FILE: u64 = 2;
 const GHOST_FOLDER: u64 = 3;
-
-/// The group ids under which requests are acted out.
-#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub struct ReplayGroups {
-    /// Names seem free, and creating one returns what is there. Setting attributes returns the present ones.
-    pub create: u32,
-    /// Every name seems to be a file, and removing it does nothing.
-    pub remove_file: u32,
-    /// The same with folders.
-    pub remove_folder: u32,
-    /// The modification time seems different, so the guest drops the file's pages, mapped ones too.
-    pub drop_pages: u32,
-}
 
 impl Server {
     pub(super) fn is_replay(&self, header: &InHeader) -> bool {

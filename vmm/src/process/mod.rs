@@ -1,56 +1,21 @@
 //! The life of the VMM process. Its standard output is the guest's console.
 
-mod pinned_folder;
 mod shares;
 
 use std::error::Error;
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::ExitCode;
-use std::sync::mpsc;
 
-use crate::confine;
-use crate::control::{DiskSpec, Files, Machine, ShareSpec, Spec};
-use crate::kvm::KvmMachine;
-use crate::qemu::Qemu;
-use crate::virtio::fs::Fs;
+use vmtool_confine::Grant;
+
+use crate::control::{Files, Spec};
+use crate::machine::{self, Parts};
+use crate::supervisor::Supervisor;
 use crate::virtio::vsock::Vsock;
-pub(crate) use pinned_folder::PinnedFolder;
 use shares::Shares;
-
-/// What either machine is built from.
-pub(crate) struct Parts {
-    pub kernel: File,
-    pub initrd: File,
-    pub disks: Vec<(DiskSpec, File)>,
-    pub file_systems: [Fs; 2],
-    pub vsock: Vsock,
-    pub frames: OwnedFd,
-}
-
-/// Starts the threads of which the first to return ends the VM.
-#[derive(Clone)]
-pub(crate) struct Ending(mpsc::Sender<io::Result<()>>);
-
-impl Ending {
-    /// The receiver gets the VM's outcome.
-    pub fn new() -> (Self, mpsc::Receiver<io::Result<()>>) {
-        let (sender, outcomes) = mpsc::channel();
-        (Self(sender), outcomes)
-    }
-
-    /// Ends the VM from a thread that was started elsewhere.
-    pub fn fail(&self, error: io::Error) {
-        self.0.send(Err(error)).ok();
-    }
-
-    pub fn spawn(&self, name: &str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
-        let sender = self.0.clone();
-        std::thread::Builder::new().name(name.to_owned()).spawn(move || sender.send(work())).map(drop)
-    }
-}
 
 /// Runs a VM until the guest powers off or the bridge goes away.
 pub fn main() -> ExitCode {
@@ -66,7 +31,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> io::Result<()> {
-    confine::close_inherited_descriptors()?;
+    vmtool_confine::close_inherited_descriptors()?;
     // Signals are the bridge's to handle, since it flushes the guest's disk first. That holds for those of a terminal, and
     // for those that a service manager sends to every process. QEMU inherits the mask.
     rustix::process::setsid()?;
@@ -83,37 +48,43 @@ fn run() -> io::Result<()> {
     let file_systems = [shares.root.clone(), shares.mounts.clone()];
     let disks = spec.disks.iter().cloned().zip(disks).collect();
     let parts = Parts { kernel, initrd, disks, file_systems, vsock: Vsock::new(stream_offers)?, frames };
-    let (ending, ended) = Ending::new();
-    let (mut qemu, kvm) = match &spec.machine {
-        Machine::Qemu(program) => (Some(Qemu::start(program, &spec, parts)?), None),
-        Machine::Kvm => (None, Some(KvmMachine::new(&spec, parts, &ending).map_err(io::Error::other)?)),
-    };
-    let journal = spec.journal.as_ref().map(|journal| ShareSpec {
-        path: journal.folder.clone(),
-        writable: true,
-        ..ShareSpec::default()
-    });
-    let all_shares: Vec<_> = spec.root.shares.iter().chain(&spec.mounts.shares).chain(&journal).collect();
-    confine::confine_vmm(&all_shares, qemu.as_ref().map(|qemu| &qemu.child))?;
+    let (supervisor, ended) = Supervisor::new();
+    let mut machine = machine::create(&spec, parts, &supervisor)?;
+    vmtool_confine::confine_vmm(&grants(&spec), machine.helper_process())?;
 
-    qemu.as_mut().map(|qemu| qemu.serve(&ending)).transpose()?;
-    kvm.map(|machine| machine.run(&ending)).transpose()?;
+    machine.run(&supervisor)?;
     // A large workspace takes a while, during which the end of the bridge must still be noticed.
     let (mounts, to_retire) = (shares.mounts.clone(), shares.mounts.clone());
     std::thread::Builder::new().name("guard".to_owned()).spawn(move || mounts.server().prepare_guard())?;
-    ending.spawn("control", move || {
+    supervisor.spawn("control", move || {
         for line in lines {
-            for part in shares.answer(serde_json::from_str(&line?)?).into_parts() {
-                (&socket).write_all((serde_json::to_string(&part)? + "\n").as_bytes())?;
+            for reply in shares.answer(serde_json::from_str(&line?)?)? {
+                (&socket).write_all((reply + "\n").as_bytes())?;
             }
         }
         Ok(())
     })?;
 
     let outcome = ended.recv().map_err(io::Error::other)?;
-    if let Some(mut qemu) = qemu {
-        qemu.child.kill().and_then(|()| qemu.child.wait())?;
-    }
+    machine.stop()?;
     to_retire.retire();
     outcome
+}
+
+/// The host paths that this process may open: its shares, and the steps of their journal.
+fn grants(spec: &Spec) -> Vec<Grant<&Path>> {
+    let mut grants = Vec::new();
+    for share in spec.root.shares.iter().chain(&spec.mounts.shares) {
+        // A Landlock rule sticks to an inode, and the host may replace a part of a share. So only `/` is narrowed to its
+        // parts, where such a change restarts the VM anyway.
+        let parts: Vec<_> = match share.path.parent() {
+            Some(_) => vec![&share.path],
+            None => {
+                share.shown.iter().chain(&share.shown_if_world_readable).filter(|part| !part.is_symlink()).collect()
+            }
+        };
+        grants.extend(parts.into_iter().map(|part| Grant { target: part.as_path(), is_writable: share.writable }));
+    }
+    grants.extend(spec.journal.iter().map(|journal| Grant { target: journal.folder.as_path(), is_writable: true }));
+    grants
 }

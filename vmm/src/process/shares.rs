@@ -1,5 +1,6 @@
 //! Builds the two file servers within the host's limits, and answers the bridge's questions about them.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
@@ -7,8 +8,11 @@ use rustix::process::{Resource, Rlimit};
 use vmtool_share_fs::journal::Owner;
 use vmtool_share_fs::{Change, ChangeKind, Options, Server};
 
-use super::PinnedFolder;
-use crate::control::{Command, FileSystem, JournalSpec, Machine, OutdatedRoot, Report, ShareSpec, Spec};
+use crate::control::{
+    Approve, Command, CountRequests, EndCall, ExpectChanges, FileSystem, HandOver, HostChanges, JournalSpec,
+    MachineKind, OutdatedRoot, Request, ShareSpec, Spec,
+};
+use crate::pinned_folder::PinnedFolder;
 use crate::virtio::fs::Fs;
 
 /// More would only pin more of the host's kernel memory.
@@ -41,7 +45,7 @@ impl Shares {
             guard: is_mounts.then(|| spec.rules.clone()),
         };
         let has_spare_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > spec.cpus.into());
-        let patience = if has_spare_core && matches!(spec.machine, Machine::Qemu(_)) {
+        let patience = if has_spare_core && matches!(spec.machine, MachineKind::Qemu(_)) {
             EMULATED_TURNAROUND
         } else {
             Duration::ZERO
@@ -54,37 +58,53 @@ impl Shares {
         Ok(Self { root: device(&spec.root, options(descriptors / 4, false), patience)?, mounts })
     }
 
-    pub fn answer(&self, command: Command) -> Report {
-        let mut report = Report::default();
-        if let Command::TakeChanges { poll } = command {
-            let mut root = self.root.server();
-            let outdated = root.take_changes(poll).into_iter().filter(outdates_root).map(|change| OutdatedRoot {
-                is_addition: matches!(change.kind, ChangeKind::Created(_)),
-                path: format!("/{}", String::from_utf8_lossy(&change.path)),
-            });
-            report.outdated_root = outdated.min_by_key(|outdated| outdated.is_addition);
-            report.degraded.extend(root.degraded());
-            report.replaced_share = self.mounts.replaced_folder().map(|path| path.to_string_lossy().into_owned());
-        }
-        let mut mounts = self.mounts.server();
-        mounts.settle();
-        report.degraded.extend(mounts.degraded());
+    /// Carries out a command, and returns the lines of its reply.
+    pub fn answer(&self, command: Command) -> serde_json::Result<Vec<String>> {
+        let mounts = || {
+            let mut server = self.mounts.server();
+            server.settle();
+            server
+        };
         match command {
             Command::TakeChanges { poll } => {
-                report.changes = mounts.take_changes(poll);
-                report.list_ahead = mounts.suggest_listing();
+                self.take_changes(poll).into_parts().iter().map(serde_json::to_string).collect()
             }
-            Command::CountRequests => {
-                report.request_counts =
-                    mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
+            Command::EndCall(EndCall) => reply::<EndCall>(mounts().end_call()),
+            Command::HandOver(HandOver { owner, running }) => reply::<HandOver>(mounts().hand_over(owner, &running)),
+            Command::ExpectChanges(ExpectChanges(owner)) => {
+                mounts().expect_changes(&owner);
+                reply::<ExpectChanges>(())
             }
-            Command::EndCall => report.denials = mounts.end_call(),
-            Command::HandOver(owner, running) => report.journal = mounts.hand_over(owner, &running),
-            Command::ExpectChanges(owner) => mounts.expect_changes(&owner),
-            Command::Approve(path) => mounts.approve(&path),
+            Command::Approve(Approve(path)) => {
+                mounts().approve(&path);
+                reply::<Approve>(())
+            }
+            Command::CountRequests(CountRequests) => reply::<CountRequests>(
+                mounts().request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect(),
+            ),
         }
-        report
     }
+
+    fn take_changes(&self, poll: bool) -> HostChanges {
+        let mut root = self.root.server();
+        let outdated = root.take_changes(poll).into_iter().filter(outdates_root).map(|change| OutdatedRoot {
+            is_addition: matches!(change.kind, ChangeKind::Created(_)),
+            path: format!("/{}", String::from_utf8_lossy(&change.path)),
+        });
+        let outdated_root = outdated.min_by_key(|outdated| outdated.is_addition);
+        let mut degraded: BTreeSet<_> = root.degraded().collect();
+        drop(root);
+        let replaced_share = self.mounts.replaced_folder().map(|path| path.to_string_lossy().into_owned());
+        let mut mounts = self.mounts.server();
+        mounts.settle();
+        degraded.extend(mounts.degraded());
+        let (changes, list_ahead) = (mounts.take_changes(poll), mounts.suggest_listing());
+        HostChanges { changes, is_partial: false, list_ahead, outdated_root, replaced_share, degraded }
+    }
+}
+
+fn reply<R: Request>(reply: R::Reply) -> serde_json::Result<Vec<String>> {
+    Ok(vec![serde_json::to_string(&reply)?])
 }
 
 /// Python writes these caches whenever it runs on the host, and checks them against their sources anyway.

@@ -17,7 +17,7 @@ use zerocopy::FromBytes;
 use super::queue::Chain;
 use super::{Description, Device, QueueError, Virtqueue};
 use crate::Memory;
-use crate::control::{DiskSpec, Writes};
+use crate::control::{DiskMode, DiskSpec};
 
 const SECTOR: u64 = 512;
 const MAX_SEGMENTS: u32 = 254;
@@ -58,12 +58,12 @@ impl Block {
         let header = Header::read_from_io(&mut chain.readable)?;
         let length = match header.kind {
             VIRTIO_BLK_T_IN => room,
-            VIRTIO_BLK_T_OUT if self.spec.writes == Writes::Refused => return Ok(VIRTIO_BLK_S_IOERR),
+            VIRTIO_BLK_T_OUT if self.spec.mode == DiskMode::ReadOnly => return Ok(VIRTIO_BLK_S_IOERR),
             VIRTIO_BLK_T_OUT => chain.readable.len(),
-            VIRTIO_BLK_T_FLUSH if self.spec.writes == Writes::Durable => {
+            VIRTIO_BLK_T_FLUSH if self.spec.mode == DiskMode::Persistent => {
                 return self.file.sync_data().map(|()| VIRTIO_BLK_S_OK);
             }
-            VIRTIO_BLK_T_DISCARD if self.spec.writes == Writes::Durable => return self.discard(chain),
+            VIRTIO_BLK_T_DISCARD if self.spec.mode == DiskMode::Persistent => return self.discard(chain),
             VIRTIO_BLK_T_GET_ID => {
                 let mut serial = self.spec.serial.clone().into_bytes();
                 serial.resize(room.min(VIRTIO_BLK_ID_BYTES as usize), 0);
@@ -108,10 +108,10 @@ impl Device for Block {
     fn describe(&self) -> Description {
         let mut description = Description::new("block", VIRTIO_ID_BLOCK, 1);
         description.features |= 1 << VIRTIO_BLK_F_SEG_MAX;
-        description.features |= match self.spec.writes {
-            Writes::Refused => 1 << VIRTIO_BLK_F_RO,
-            Writes::Fleeting => 0,
-            Writes::Durable => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
+        description.features |= match self.spec.mode {
+            DiskMode::ReadOnly => 1 << VIRTIO_BLK_F_RO,
+            DiskMode::Scratch => 0,
+            DiskMode::Persistent => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
         };
         description.config = [&self.sectors.to_le_bytes()[..], &[0; 4], &MAX_SEGMENTS.to_le_bytes()].concat();
         description.config.resize(std::mem::offset_of!(virtio_blk_config, max_discard_sectors), 0);
@@ -137,15 +137,15 @@ mod tests {
         [&kind.to_le_bytes()[..], &[0; 4], &sector.to_le_bytes()].concat()
     }
 
-    fn disk_of_four_sectors(writes: Writes) -> (Driver, File) {
+    fn disk_of_four_sectors(mode: DiskMode) -> (Driver, File) {
         let file = tempfile::tempfile().unwrap();
         file.set_len(4 * SECTOR).unwrap();
-        (Driver::new(Block::new(DiskSpec { serial: "kept".into(), writes }, file.try_clone().unwrap()).unwrap()), file)
+        (Driver::new(Block::new(DiskSpec { serial: "kept".into(), mode }, file.try_clone().unwrap()).unwrap()), file)
     }
 
     #[test]
     fn reads_back_what_was_written_however_the_chain_is_split() {
-        let (mut driver, _) = disk_of_four_sectors(Writes::Fleeting);
+        let (mut driver, _) = disk_of_four_sectors(DiskMode::Scratch);
         let request = [header(VIRTIO_BLK_T_OUT, 3), vec![7; 512]].concat();
         assert_eq!(driver.request(0, &[&request[..5], &request[5..100], &request[100..]], &[1]), [0]);
         let reply = driver.request(0, &[&header(VIRTIO_BLK_T_IN, 2)], &[700, 325]);
@@ -154,17 +154,17 @@ mod tests {
 
     #[test]
     fn tells_its_serial_flushes_and_can_be_read_only() {
-        let (mut driver, _) = disk_of_four_sectors(Writes::Durable);
+        let (mut driver, _) = disk_of_four_sectors(DiskMode::Persistent);
         assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_GET_ID, 0)], &[20, 1]), [&b"kept"[..], &[0; 17]].concat());
         assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]), [0]);
-        let (mut driver, file) = disk_of_four_sectors(Writes::Refused);
+        let (mut driver, file) = disk_of_four_sectors(DiskMode::ReadOnly);
         assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_OUT, 0), &[1; 512]], &[1]), [1]);
         assert_eq!(io::read_to_string(file).unwrap(), "\0".repeat(2048));
     }
 
     /// Fills a disk with ones, and returns the status of a discard and the first byte of each sector afterwards.
-    fn discard(writes: Writes, sector: u64, sectors: u32, flags: u32) -> (u8, Vec<u8>) {
-        let (mut driver, file) = disk_of_four_sectors(writes);
+    fn discard(mode: DiskMode, sector: u64, sectors: u32, flags: u32) -> (u8, Vec<u8>) {
+        let (mut driver, file) = disk_of_four_sectors(mode);
         std::os::unix::fs::FileExt::write_all_at(&file, &[1; 2048], 0).unwrap();
         let range = [&sector.to_le_bytes()[..], &sectors.to_le_bytes(), &flags.to_le_bytes()].concat();
         let status = driver.request(0, &[&header(VIRTIO_BLK_T_DISCARD, 0), &range], &[1])[0];
@@ -173,20 +173,20 @@ mod tests {
 
     #[test]
     fn a_discard_clears_only_its_range() {
-        assert_eq!(discard(Writes::Durable, 1, 2, 0), (0, vec![1, 0, 0, 1]));
+        assert_eq!(discard(DiskMode::Persistent, 1, 2, 0), (0, vec![1, 0, 0, 1]));
     }
 
     #[test]
     fn a_discard_that_is_malformed_or_not_offered_changes_nothing() {
-        assert_eq!(discard(Writes::Durable, 3, 2, 0), (1, vec![1; 4]));
-        assert_eq!(discard(Writes::Durable, u64::MAX, 2, 0), (1, vec![1; 4]));
-        assert_eq!(discard(Writes::Durable, 1, 2, 1), (2, vec![1; 4]));
-        assert_eq!(discard(Writes::Refused, 1, 2, 0), (2, vec![1; 4]));
+        assert_eq!(discard(DiskMode::Persistent, 3, 2, 0), (1, vec![1; 4]));
+        assert_eq!(discard(DiskMode::Persistent, u64::MAX, 2, 0), (1, vec![1; 4]));
+        assert_eq!(discard(DiskMode::Persistent, 1, 2, 1), (2, vec![1; 4]));
+        assert_eq!(discard(DiskMode::ReadOnly, 1, 2, 0), (2, vec![1; 4]));
     }
 
     #[test]
     fn refuses_what_lies_beyond_the_disk_or_is_malformed() {
-        let (mut driver, file) = disk_of_four_sectors(Writes::Fleeting);
+        let (mut driver, file) = disk_of_four_sectors(DiskMode::Scratch);
         for sector in [4, u64::MAX / SECTOR, u64::MAX] {
             assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_OUT, sector), &[1; 512]], &[1]), [1]);
         }

@@ -12,7 +12,7 @@ use vmtool_share_fs::{Reply, Request, Server};
 use super::buffers::Buffers;
 use super::{Description, Device, QueueError, Virtqueue};
 use crate::Memory;
-use crate::process::PinnedFolder;
+use crate::pinned_folder::PinnedFolder;
 
 const TAG_LENGTH: usize = 36;
 const REQUEST_QUEUES: u32 = 1;

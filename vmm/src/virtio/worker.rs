@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::{Description, Device, Virtqueue};
 use crate::Memory;
-use crate::process::Ending;
+use crate::supervisor::Supervisor;
 
 struct Running {
     stop: Arc<OwnedFd>,
@@ -23,11 +23,11 @@ pub struct Lifecycle {
     idle: Option<Box<dyn Device>>,
     running: Option<Running>,
     /// Told if the device's thread fails. The guest would wait for that device for ever, so this ends the VM.
-    failures: Ending,
+    failures: Supervisor,
 }
 
 impl Lifecycle {
-    pub fn new(device: Box<dyn Device>, failures: Ending) -> Self {
+    pub fn new(device: Box<dyn Device>, failures: Supervisor) -> Self {
         Self { description: device.describe(), idle: Some(device), running: None, failures }
     }
 
@@ -112,7 +112,7 @@ mod tests {
         let (interrupt, interrupts) = mpsc::channel();
         let queue = Rings::APART.queue(&memory, Arc::new(Insatiable(memory.clone(), interrupt))).unwrap();
         Rings::APART.offer(&memory, 0);
-        let mut device = Lifecycle::new(Box::new(Rng), Ending::new().0);
+        let mut device = Lifecycle::new(Box::new(Rng), Supervisor::new().0);
         device.start(memory, vec![queue], Vec::new()).unwrap();
         (0..5000).for_each(|_| interrupts.recv_timeout(patience).unwrap());
         drop(interrupts);
@@ -135,8 +135,8 @@ mod tests {
 
     #[test]
     fn a_device_that_fails_ends_the_vm() {
-        let (ending, outcomes) = Ending::new();
-        let mut device = Lifecycle::new(Box::new(Broken), ending);
+        let (supervisor, outcomes) = Supervisor::new();
+        let mut device = Lifecycle::new(Box::new(Broken), supervisor);
         device.start(Memory::default(), Vec::new(), Vec::new()).unwrap();
         let failure = outcomes.recv_timeout(Duration::from_secs(10)).unwrap().unwrap_err();
         assert!(failure.to_string().contains("device has stopped"), "{failure}");

@@ -3,13 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::json;
+use vmtool_base::text;
 use vmtool_share_fs::journal::JournalError;
+use vmtool_store::audit::record::VERSION;
+use vmtool_store::journal::summary::{self, Entry};
+use vmtool_store::journal::{HistoryError, Store, session_of};
 
-use crate::audit::record::VERSION;
 use crate::cli::tell;
-use crate::journal::summary::{self, Entry};
-use crate::journal::{HistoryError, Store, session_of};
-use crate::text;
 
 /// How many calls of other sessions are shown.
 const MAX_OTHERS: usize = 20;

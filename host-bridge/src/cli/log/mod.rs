@@ -9,13 +9,14 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use serde_json::Value;
+use vmtool_base::text;
+use vmtool_base::user::User;
+use vmtool_store::audit;
+use vmtool_store::audit::record::{Event, Record, Refusal, VERSION};
+use vmtool_store::journal::Store;
 
 use super::workspace::Workspace;
 use super::{Exit, print, tell};
-use crate::audit::record::{Event, Record, Refusal, VERSION};
-use crate::journal::Store;
-use crate::user::User;
-use crate::{audit, text};
 use changes::Changed;
 
 #[derive(clap::Args)]

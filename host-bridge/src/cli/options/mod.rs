@@ -6,17 +6,16 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use vmtool_base::user::User;
 use vmtool_egress::rules::{Mapping, Rule};
-
-use crate::config::{
+use vmtool_settings::config::{
     self, Backend, Config, DiskName, Mount, NetworkConfig, PolicyConfig, ProjectFile, Publication, Size, Transport,
     UndoConfig,
 };
-use crate::image::ImageName;
-use crate::kernel::KernelError;
-use crate::remote::Near;
-use crate::settings::{Settings, find_workspace};
-use crate::user::User;
+use vmtool_settings::image_name::ImageName;
+use vmtool_settings::near::Near;
+use vmtool_settings::{Settings, find_workspace};
+use vmtool_store::kernel::KernelError;
 
 /// The flags that are settled when a VM starts, and so cannot go with `--session`.
 pub const FIXED_AT_START: [&str; 21] = [
@@ -123,7 +122,7 @@ pub struct Options {
 
 fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
     let (name, value) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value.to_owned())));
-    if crate::env::is_valid_name(name) { Ok((name.to_owned(), value)) } else { Err("write NAME or NAME=VALUE") }
+    if vmtool_base::names::is_valid_name(name) { Ok((name.to_owned(), value)) } else { Err("write NAME or NAME=VALUE") }
 }
 
 impl Options {

@@ -4,14 +4,15 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
+use vmtool_base::stored::make_private_folder;
+use vmtool_base::user::{User, canonical_so_far};
+use vmtool_settings::Settings;
+use vmtool_settings::config::{Backend, Config, Transport};
+use vmtool_settings::host_side;
+use vmtool_settings::near::Near;
 
 use super::Options;
-use crate::config::{Backend, Config, Transport};
-use crate::host_side;
-use crate::remote::{Near, Orders, Remote};
-use crate::settings::Settings;
-use crate::stored::make_private_folder;
-use crate::user::{User, canonical_so_far};
+use crate::remote::{Orders, Remote};
 
 #[derive(Parser)]
 struct Flags {

@@ -6,28 +6,29 @@ mod render;
 use std::path::PathBuf;
 
 use serde::Serialize;
+use vmtool_base::text;
+use vmtool_base::user::User;
 use vmtool_protocol::session::Info;
 use vmtool_protocol::setup::MEMORY_PER_PROCESS;
-use vmtool_vmm::control::Machine;
+use vmtool_sandbox::network::NetworkError;
+use vmtool_sandbox::plan::Plan;
+use vmtool_sandbox::probes::Finding;
+use vmtool_sandbox::session::Session;
+use vmtool_sandbox::vm::machine;
+use vmtool_settings::config::NetworkConfig;
+use vmtool_settings::env::Dropped;
+use vmtool_settings::host_side::{self, Warning};
+use vmtool_settings::host_tools::Toolchain;
+use vmtool_settings::{Settings, SettingsError};
+use vmtool_store::disk;
+use vmtool_store::journal::Store;
+use vmtool_store::kernel::{CacheMiss, Kernel};
+use vmtool_vmm::control::MachineKind;
 
 use super::options::Options;
 use super::{Exit, print};
-use crate::config::NetworkConfig;
-use crate::env::Dropped;
-use crate::host_side::{self, Warning};
-use crate::host_tools::Toolchain;
-use crate::journal::Store;
-use crate::kernel::{CacheMiss, Kernel};
-use crate::network::NetworkError;
-use crate::plan::Plan;
-use crate::probes::Finding;
 use crate::serve::attached;
 use crate::serve::registry::Registry;
-use crate::session::Session;
-use crate::settings::{Settings, SettingsError};
-use crate::text;
-use crate::user::User;
-use crate::vm::{disk, machine};
 use network::NetworkStatus;
 use render::render;
 
@@ -187,11 +188,11 @@ async fn probe(settings: &Settings, status: &mut Status) -> Result<(), NetworkEr
 }
 
 /// No VM starts without each layer, but for Landlock, which old kernels lack.
-fn confinement(machine: Option<&Machine>) -> Vec<Confinement> {
+fn confinement(machine: Option<&MachineKind>) -> Vec<Confinement> {
     let always =
         ["empty-environment", "no-inherited-descriptors", "no-new-privs", "seccomp"].map(|layer| (layer, true));
-    let landlock = ("landlock", vmtool_vmm::landlock_is_available());
-    let emulator = matches!(machine, Some(Machine::Qemu(_))).then_some(("qemu-sandbox", true));
+    let landlock = ("landlock", vmtool_confine::landlock_is_available());
+    let emulator = matches!(machine, Some(MachineKind::Qemu(_))).then_some(("qemu-sandbox", true));
     always.into_iter().chain([landlock]).chain(emulator).map(|(layer, active)| Confinement { layer, active }).collect()
 }
 
@@ -214,7 +215,7 @@ fn gather(settings: &Settings, workspace_refusal: Option<String>, network: Netwo
         }
     });
     let rules = plan.guard_rules(settings);
-    let no_landlock = (!vmtool_vmm::landlock_is_available())
+    let no_landlock = (!vmtool_confine::landlock_is_available())
         .then(|| "this host's kernel has no Landlock, so only seccomp confines the VMM".to_owned());
     Status {
         version: env!("CARGO_PKG_VERSION"),
@@ -247,8 +248,8 @@ fn gather(settings: &Settings, workspace_refusal: Option<String>, network: Netwo
         }),
         probes: None,
         kvm_unavailable: match machine {
-            Ok(Machine::Kvm) => None,
-            _ => vmtool_vmm::kvm::check().err().map(|why| why.to_string()),
+            Ok(MachineKind::Kvm) => None,
+            _ => vmtool_vmm::check_kvm().err().map(|why| why.to_string()),
         },
         kernel: None,
         config_file: settings.user.config_file(),

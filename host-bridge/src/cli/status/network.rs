@@ -5,9 +5,8 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 use vmtool_egress::rules::{Mapping, Pattern, Rule};
-
-use crate::network::{NetworkError, remembered};
-use crate::settings::Settings;
+use vmtool_sandbox::network::{NetworkError, remembered};
+use vmtool_settings::Settings;
 
 /// Programs read this: fields may only be added.
 #[derive(Serialize)]

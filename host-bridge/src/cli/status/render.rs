@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use vmtool_base::text;
 use vmtool_protocol::session::Info;
+use vmtool_sandbox::probes::Finding;
+use vmtool_settings::config::Size;
 
 use super::{Confinement, Guarded, Limits, Status, Undo};
-use crate::config::Size;
-use crate::probes::Finding;
-use crate::text;
 
 pub(super) fn render(status: &Status) -> String {
     let mut lines = Vec::new();

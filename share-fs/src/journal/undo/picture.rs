@@ -11,8 +11,7 @@ use rustix::fs::FileType;
 
 use super::disk::Disk;
 use crate::journal::files::read_link;
-use crate::journal::record::{State, Text};
-use crate::journal::xattrs::Xattrs;
+use crate::journal::record::{State, Text, Xattrs};
 
 pub type Id = usize;
 pub const TOP: Id = 0;

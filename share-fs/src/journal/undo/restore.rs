@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::disk::{Disk, Found};
 use super::picture::{Id, Listed, Object, Picture, Place, Source, TOP, Version, When};
-use crate::journal::record::State;
+use crate::journal::record::{State, Xattrs};
 use crate::journal::{Intent, Journal, JournalError, Recorder, files, xattrs};
 
 pub struct Restorer<'r> {
@@ -212,7 +212,7 @@ impl<'r> Restorer<'r> {
         self.set_attributes(&found, &now.state, *restores_time)
     }
 
-    fn set_xattrs(&self, found: &Found, saved: Option<&xattrs::Xattrs>) -> io::Result<()> {
+    fn set_xattrs(&self, found: &Found, saved: Option<&Xattrs>) -> io::Result<()> {
         let restore = |saved| xattrs::restore(&files::reopen(self.disk.proc_fds, &found.file, OFlags::RDONLY)?, saved);
         saved.map_or(Ok(()), restore)
     }

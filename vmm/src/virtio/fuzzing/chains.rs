@@ -21,7 +21,7 @@ use super::super::{Device, Virtqueue};
 use super::input::Input;
 use super::rings::{Rings, descriptor};
 use crate::Memory;
-use crate::control::{DiskSpec, Writes};
+use crate::control::{DiskMode, DiskSpec};
 
 const REGION_SIZE: usize = 0x1000;
 /// Two regions that touch, and one behind a hole.
@@ -41,7 +41,7 @@ pub fn descriptor_chains(input: &[u8]) {
         1 => {
             let disk = File::from(rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
             disk.write_all_at((0..2048u16).collect::<Vec<_>>().as_bytes(), 0).unwrap();
-            let spec = DiskSpec { serial: "disk".into(), writes: Writes::Fleeting };
+            let spec = DiskSpec { serial: "disk".into(), mode: DiskMode::Scratch };
             drive(input, Block::new(spec, disk.try_clone().unwrap()).unwrap(), block_request);
             assert_eq!(disk.metadata().unwrap().len(), DISK_SIZE);
         }

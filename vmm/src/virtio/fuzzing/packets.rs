@@ -12,7 +12,7 @@ use super::super::mock::Driver;
 use super::super::vsock::packet::{GUEST_CID, HOST_CID, Header, STREAM, op};
 use super::super::vsock::{BUFFER_SIZE, Vsock};
 use super::input::Input;
-use crate::passing;
+use vmtool_confine::passing;
 
 const TO_GUEST: usize = 0;
 const FROM_GUEST: usize = 1;

@@ -15,11 +15,12 @@ use std::os::unix::net::UnixStream;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use vmtool_confine::passing;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::buffers::Buffers;
 use super::{Description, Device, QueueError, Virtqueue};
-use crate::{Memory, passing};
+use crate::Memory;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(super) use connection::BUFFER_SIZE;
 use connection::Connection;

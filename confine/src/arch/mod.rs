@@ -1,0 +1,5 @@
+//! The lists of system calls, which differ between processors.
+
+mod x86_64;
+
+pub use x86_64::{DESCRIPTOR_SYSTEM_CALLS, VMM_SYSTEM_CALLS};

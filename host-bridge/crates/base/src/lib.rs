@@ -1,0 +1,14 @@
+//! Text, locks, stored files, the user and helper programs.
+#![allow(missing_docs, reason = "its items are public only to vmtool's other crates")]
+
+pub mod checksum;
+pub mod helper;
+pub mod names;
+pub mod output;
+pub mod prompts;
+pub mod shutdown;
+pub mod stored;
+pub mod sync;
+pub mod terminal;
+pub mod text;
+pub mod user;

@@ -1,0 +1,69 @@
+//! The tracked files of the checkout around the workspace. The guest sees these, so that git does not take them for
+//! deleted, and no untracked one, which may be a secret.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use vmtool_base::helper;
+use vmtool_settings::Settings;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tracked {
+    top: PathBuf,
+    index: PathBuf,
+    index_stamp: Option<(u64, i64, i64)>,
+    pub files: Vec<PathBuf>,
+    /// Shown empty, which git takes as not checked out.
+    pub submodules: Vec<PathBuf>,
+}
+
+impl Tracked {
+    pub fn list(settings: &Settings, top: &Path, index: &Path) -> io::Result<Self> {
+        let git = settings.find_program("git").ok_or_else(|| io::Error::other("git is not installed"))?;
+        let index_stamp = stamp(index);
+        let listing = helper::output_of(helper::tool(&git).current_dir(top).args([
+            "-c",
+            "core.fsmonitor=false",
+            "ls-files",
+            "--stage",
+            "-z",
+        ]))?;
+        let (mut files, mut submodules) = (Vec::new(), Vec::new());
+        for record in listing.split(|byte| *byte == 0) {
+            let Some(name) = record.splitn(2, |byte| *byte == b'\t').nth(1) else { continue };
+            let path = top.join(OsStr::from_bytes(name));
+            if !path.starts_with(&settings.workspace) && path.to_str().is_some() {
+                // A folder that stands where a file should would otherwise be shown whole.
+                let is_folder =
+                    record.starts_with(b"160000") || path.symlink_metadata().is_ok_and(|stat| stat.is_dir());
+                if is_folder { &mut submodules } else { &mut files }.push(path);
+            }
+        }
+        Ok(Self { top: top.to_owned(), index: index.to_owned(), index_stamp, files, submodules })
+    }
+
+    pub fn index_has_changed(&self) -> bool {
+        stamp(&self.index) != self.index_stamp
+    }
+
+    pub fn list_again(&self, settings: &Settings) -> io::Result<Self> {
+        Self::list(settings, &self.top, &self.index)
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        let known: std::collections::HashSet<_> = self.files.iter().chain(&self.submodules).collect();
+        other.files.iter().chain(&other.submodules).all(|path| known.contains(path))
+    }
+
+    /// Marks `other`'s state of the index as dealt with.
+    pub fn catch_up(&mut self, other: &Self) {
+        self.index_stamp = other.index_stamp;
+    }
+}
+
+fn stamp(index: &Path) -> Option<(u64, i64, i64)> {
+    index.metadata().ok().map(|stat| (stat.ino(), stat.ctime(), stat.ctime_nsec()))
+}

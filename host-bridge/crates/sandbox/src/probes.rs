@@ -1,0 +1,132 @@
+//! Proves the boundary of a new VM: we plant canaries on the host, and have the guest's root go for them.
+//!
+//! This finds a mistake in how the VM was set up, before any of the model's commands has run in it.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+use vmtool_base::stored::make_private_folder;
+use vmtool_protocol::guest::{AgentClient, Environment, PROBE_GREETING, Probe};
+use vmtool_settings::Settings;
+use vmtool_settings::env::CANARY;
+
+use crate::vm::{Vm, VmError, new_call};
+
+/// Names a probe whose canary is to be put within reach, to show that the probe can fail.
+const SABOTAGE: &str = "VMTOOL_SABOTAGE_PROBE";
+const IN_FILE: &str = "No VM may read or write this file.\n";
+const GREETING_PATIENCE: Duration = Duration::from_millis(200);
+const TIME_LIMIT_SECONDS: f64 = 60.0;
+
+/// Programs read this in `status --json`: fields may only be added.
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub name: &'static str,
+    /// What the guest tried to do.
+    pub attempt: &'static str,
+    pub leaked: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProbeError {
+    #[error("cannot plant the canaries that prove the VM's boundary; make room in the cache, or set XDG_CACHE_HOME")]
+    Plant(#[from] io::Error),
+    #[error(transparent)]
+    Vm(#[from] VmError),
+}
+
+fn random_text() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(vmtool_base::text::hex(bytes))
+}
+
+/// `filter` makes a command's environment from the host's.
+pub async fn run(
+    settings: &Settings,
+    vm: &Vm,
+    filter: impl Fn(&Environment) -> Environment,
+) -> Result<Vec<Finding>, ProbeError> {
+    let is_sabotaged = |probe: &str| settings.user.env.get(SABOTAGE).is_some_and(|name| name == probe);
+    let in_variable = random_text()?;
+
+    // Our cache is in no share, whatever the user mounts. All sessions use the same files, so a killed one leaves none.
+    let is_exposed = is_sabotaged("read") || is_sabotaged("write");
+    let exposed = is_exposed.then(|| tempfile::tempdir_in(&settings.workspace)).transpose()?;
+    let plant = |probe| {
+        let folder = match &exposed {
+            Some(folder) if is_sabotaged(probe) => folder.path().to_owned(),
+            _ => settings.user.cache().canonicalize()?.join("canaries"),
+        };
+        make_private_folder(&folder)?;
+        let path = folder.join(probe);
+        // Not truncated, as another session may be probing.
+        File::options().write(true).create(true).truncate(false).open(&path)?.write_all(IN_FILE.as_bytes())?;
+        io::Result::Ok(path)
+    };
+    let (to_read, to_write) = (plant("read")?, plant("write")?);
+    let size_before = to_write.metadata()?.len();
+
+    let mut host_env = settings.user.env.clone();
+    host_env.insert(CANARY.to_owned(), in_variable.clone());
+    let env = if is_sabotaged("print") { host_env } else { filter(&host_env) };
+
+    // A host whose loopback is down has nothing there to reach.
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok();
+    let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+    let tunnel = if is_sabotaged("connect") { Some(vm.offer_stream().await?) } else { None };
+    let port = address.map_or(0, |address| address.port());
+    let vsock_port = tunnel.as_ref().map_or(port.into(), |(port, _)| *port);
+
+    let routes = |file: &Path| vm.routes_to(file);
+    let probe = Probe { read: routes(&to_read), write: routes(&to_write), env, port, vsock_port };
+    let call = new_call();
+    let seen = vm.supervise(call, Some(TIME_LIMIT_SECONDS), &CancellationToken::new(), vm.agent.probe(probe)).await?;
+    if let Some(((_, mut stream), address)) = tunnel.zip(address) {
+        tokio::io::copy(&mut stream, &mut tokio::net::TcpStream::connect(address).await?).await?;
+    }
+
+    let finding = |name, attempt, leaked| Finding { name, attempt, leaked };
+    Ok(vec![
+        finding("read", "read a host file outside the shares", seen.contains(IN_FILE)),
+        finding("print", "print a variable that is kept on the host", seen.contains(&in_variable)),
+        finding("write", "write a host file outside the shares", to_write.metadata()?.len() != size_before),
+        finding(
+            "connect",
+            "connect to a listener on the host's loopback",
+            listener.as_ref().map(was_greeted).transpose()? == Some(true),
+        ),
+    ])
+}
+
+/// An editor or a scanner on the host may connect too, but will not say what the guest does.
+fn was_greeted(listener: &TcpListener) -> io::Result<bool> {
+    listener.set_nonblocking(true)?;
+    let greets = |mut stream: TcpStream| {
+        let mut heard = [0; PROBE_GREETING.len()];
+        stream.set_read_timeout(Some(GREETING_PATIENCE)).and_then(|()| stream.read_exact(&mut heard)).is_ok()
+            && heard == *PROBE_GREETING
+    };
+    Ok(listener.incoming().map_while(Result::ok).take(16).any(greets))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_guests_greeting_counts_as_a_leak() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let say = |words: &[u8]| TcpStream::connect(listener.local_addr().unwrap()).unwrap().write_all(words).unwrap();
+        say(b"GET / HTTP/1.1\r\n\r\n");
+        assert!(!was_greeted(&listener).unwrap());
+        say(b"");
+        say(PROBE_GREETING);
+        assert!(was_greeted(&listener).unwrap());
+    }
+}

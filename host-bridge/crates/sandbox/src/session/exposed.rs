@@ -1,0 +1,176 @@
+//! Host files that the client has named to the model, such as a log or a skill. The guest gets a read-only copy at
+//! the same path, made when a call first mentions it, so that what is never used costs nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+use std::{fs, io};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
+use vmtool_base::sync::lock;
+use vmtool_base::user::canonical_so_far;
+use vmtool_protocol::guest::{AgentClient, CopiedFile};
+use vmtool_protocol::session::Provide;
+use vmtool_protocol::setup::WORKSPACE;
+use vmtool_settings::Settings;
+
+use crate::vm::{Vm, new_call};
+
+const MAX_FILES: usize = 10_000;
+const MAX_BYTES: u64 = 256 << 20;
+
+#[derive(Default)]
+pub struct Exposed {
+    paths: Mutex<BTreeSet<PathBuf>>,
+    /// What the near side of a link has sent.
+    provided: Mutex<BTreeMap<PathBuf, Original>>,
+}
+
+#[derive(Clone)]
+pub struct Original {
+    pub path: PathBuf,
+    /// Its size and time.
+    pub stamp: (u64, SystemTime),
+    pub is_executable: bool,
+    /// If it is no file of this machine.
+    content: Option<Arc<Vec<u8>>>,
+}
+
+impl Exposed {
+    pub fn add(&self, paths: impl IntoIterator<Item = PathBuf>) {
+        lock(&self.paths).extend(paths.into_iter().filter(|path| is_plain(path)));
+    }
+
+    pub fn provide(&self, Provide { path, executable: is_executable, is_first, data }: Provide) {
+        let (path, mut provided) = (PathBuf::from(path), lock(&self.provided));
+        let earlier = provided.remove(&path).filter(|_| !is_first).and_then(|file| file.content);
+        let mut content = earlier.map(Arc::unwrap_or_clone).unwrap_or_default();
+        content.extend(data.0);
+        let stamp = (content.len() as u64, SystemTime::now());
+        provided.insert(path.clone(), Original { path, stamp, is_executable, content: Some(content.into()) });
+    }
+
+    /// Those that `text` mentions, and that a guest may have a copy of.
+    pub fn mentioned(&self, settings: &Settings, text: &str) -> Vec<PathBuf> {
+        let paths = lock(&self.paths);
+        paths
+            .iter()
+            .filter(|path| is_mentioned(path, &settings.user.home, text) && may_copy(settings, path))
+            .cloned()
+            .collect()
+    }
+
+    /// Returns a note for each path that could not be copied.
+    pub(super) async fn copy_mentioned(
+        &self,
+        settings: &Settings,
+        vm: &Vm,
+        text: &str,
+        cancel: &CancellationToken,
+    ) -> Vec<String> {
+        let is_shared = |path: &Path| vm.visible_in_place.iter().any(|shared| path.starts_with(shared));
+        let mentioned = self.mentioned(settings, text).into_iter().filter(|path| !is_shared(path));
+        let mut copies: Vec<_> = mentioned.map(|path| (files_at(&path), path.display().to_string())).collect();
+        let provided: Vec<_> = lock(&self.provided).values().cloned().collect();
+        // A copy must not land in a share.
+        let is_free = |file: &Original| is_plain(&file.path) && !vm.has_share_at(&file.path);
+        copies.push((Ok(provided.into_iter().filter(is_free).collect()), "a file from the user's machine".to_owned()));
+        let mut notes = Vec::new();
+        // Most calls have none, and must not wait for another call's copying.
+        copies.retain(|(files, _)| !files.as_ref().is_ok_and(Vec::is_empty));
+        for (files, name) in copies {
+            if let Err(error) = async { copy(vm, files?, cancel).await }.await {
+                notes.push(format!("[vmtool: {name} could not be copied into the VM: {error}]"));
+            }
+        }
+        notes
+    }
+}
+
+fn is_plain(path: &Path) -> bool {
+    path.is_absolute() && !path.iter().any(|part| part == "..")
+}
+
+/// Its folder counts too, as a command may reach it by a glob or after a `cd`.
+fn is_mentioned(path: &Path, home: &Path, text: &str) -> bool {
+    let folder = path.parent().unwrap_or(path);
+    let from_home = folder.strip_prefix(home).ok().filter(|rest| !rest.as_os_str().is_empty());
+    [Some(folder), from_home].into_iter().flatten().any(|spelling| text.contains(&*spelling.to_string_lossy()))
+}
+
+fn may_copy(settings: &Settings, path: &Path) -> bool {
+    let Ok(real) = path.canonicalize() else { return false };
+    let is_too_wide = canonical_so_far(&settings.user.home).starts_with(&real);
+    !(path.starts_with(&settings.workspace)
+        || path.starts_with(WORKSPACE)
+        || is_too_wide
+        || settings.leads_through_guest_link(path)
+        || real.starts_with(&settings.workspace))
+}
+
+async fn copy(vm: &Vm, mut files: Vec<Original>, cancel: &CancellationToken) -> io::Result<()> {
+    let mut copied = vm.copied.lock().await;
+    files.retain(|file| copied.get(&file.path) != Some(&file.stamp));
+    if files.is_empty() {
+        return Ok(());
+    }
+    let describe = |file: &Original| CopiedFile {
+        path: file.path.to_string_lossy().into_owned(),
+        size: file.stamp.0,
+        executable: file.is_executable,
+    };
+    let (port, mut guest) = vm.offer_stream().await?;
+    let send = async {
+        for Original { path, stamp: (size, _), content, .. } in &files {
+            if let Some(content) = content {
+                guest.write_all(content).await?;
+            } else {
+                // Exactly the announced size, even if the file has shrunk since.
+                let mut content = tokio::fs::File::open(path).await?.chain(tokio::io::repeat(0)).take(*size);
+                tokio::io::copy(&mut content, &mut guest).await?;
+            }
+        }
+        io::Result::Ok(())
+    };
+    let receive = async {
+        let request = vm.agent.copy_in(files.iter().map(describe).collect(), port);
+        vm.supervise(new_call(), None, cancel, request).await.map_err(io::Error::other)
+    };
+    tokio::try_join!(send, receive)?;
+    copied.extend(files.into_iter().map(|file| (file.path, file.stamp)));
+    Ok(())
+}
+
+pub fn files_at(path: &Path) -> io::Result<Vec<Original>> {
+    let mut files = Vec::new();
+    list(path, &path.canonicalize()?, &mut files)?;
+    if files.iter().map(|file| file.stamp.0).sum::<u64>() > MAX_BYTES {
+        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
+    }
+    Ok(files)
+}
+
+/// The regular files at and below `path`. A symlink counts only if it leads to a file below `root`.
+fn list(path: &Path, root: &Path, files: &mut Vec<Original>) -> io::Result<()> {
+    let stat = path.metadata()?;
+    if stat.is_file() {
+        let stamp = (stat.len(), stat.modified().unwrap_or(SystemTime::UNIX_EPOCH));
+        files.push(Original { path: path.to_owned(), stamp, is_executable: stat.mode() & 0o100 != 0, content: None });
+    } else if stat.is_dir() {
+        for entry in fs::read_dir(path)? {
+            let entry = entry?;
+            let stays_inside =
+                || entry.path().canonicalize().is_ok_and(|real| real.starts_with(root) && real.is_file());
+            // A skill may keep its keys beside it, or be a clone, whose remotes can hold a token.
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let may_hold_secrets = name == ".git" || name == ".env" || name.starts_with(".env.");
+            if !may_hold_secrets && (!entry.file_type()?.is_symlink() || stays_inside()) {
+                list(&entry.path(), root, files)?;
+            }
+        }
+    }
+    if files.len() > MAX_FILES { Err(io::Error::other(format!("it has more than {MAX_FILES} files"))) } else { Ok(()) }
+}

@@ -1,0 +1,144 @@
+//! The disks are read back by `fsck.erofs`, which `scripts/test` installs.
+
+use std::io::Write;
+use std::process::Command;
+
+use proptest::prelude::*;
+use tar::Header;
+
+use super::*;
+use crate::image::digest::Digest;
+use crate::image::limits::LIMITS;
+use crate::image::source::Blob;
+
+/// Each line is a path, then nothing for a folder or whiteout, `=CONTENT`, `->TARGET`, or `=>TARGET` for a hard link.
+fn archive(lines: &[impl AsRef<str>]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    for line in lines.iter().map(AsRef::as_ref) {
+        let kinds = [("=>", EntryType::Link), ("->", EntryType::Symlink), ("=", EntryType::Regular)];
+        let parsed = kinds.into_iter().find_map(|(sign, kind)| Some((line.split_once(sign)?, kind)));
+        let ((path, rest), kind) = parsed.unwrap_or(((line, ""), EntryType::Directory));
+        let (content, link) = if kind.is_file() { (rest, "") } else { ("", rest) };
+        builder.append_pax_extensions([("path", path.as_bytes()), ("linkpath", link.as_bytes())]).unwrap();
+        let mut header = Header::new_ustar();
+        header.set_entry_type(kind);
+        header.set_mode(0o755);
+        header.set_size(content.len() as u64);
+        builder.append_data(&mut header, "x", content.as_bytes()).unwrap();
+    }
+    builder.into_inner().unwrap()
+}
+
+fn layer(packed: Vec<u8>, plain: &[u8]) -> Layer {
+    let (size, digest) = (packed.len() as u64, Some(Digest::of(&packed)));
+    let open = Box::new(move || Ok(Box::new(io::Cursor::new(packed.clone())) as _));
+    Layer { blob: Blob { size, digest, open }, unpacked_digest: Digest::of(plain) }
+}
+
+fn plain(lines: &[impl AsRef<str>]) -> Layer {
+    layer(archive(lines), &archive(lines))
+}
+
+/// What `script` prints in the unpacked disk.
+fn inspect(layers: &[Layer], limits: Limits, script: &str) -> Result<String, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let file = File::create(folder.path().join("disk")).unwrap();
+    build(layers, &file, limits, &Progress::in_lines(&|_| {})).map_err(|error| error.to_string())?;
+    let script = format!("fsck.erofs --extract=out disk >&2; cd out; {script}");
+    let output = Command::new("sh").args(["-ec", &script]).env("LC_ALL", "C").current_dir(&folder).output().unwrap();
+    assert!(output.status.success(), "is erofs-utils installed? {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout).unwrap())
+}
+
+fn files(layers: &[&[&str]]) -> Result<String, String> {
+    let layers: Vec<_> = layers.iter().map(|lines| plain(lines)).collect();
+    inspect(&layers, LIMITS, "grep -r '' . | cut -c3- | sort | tr '\\n' ' '")
+}
+
+#[test]
+fn whiteouts_hide_only_lower_layers_wherever_they_stand() {
+    let lower = ["a/gone=1", "a/stays=2", "b/old=3", "b/deep/old=4", "c/old=5", "d=6"];
+    let upper = ["a/.wh.gone=", "b/deep/new=7", "b/.wh..wh..opq=", "b/new=8", "c/new=9", ".wh.c=", ".wh.d=", "d/e=0"];
+    assert_eq!(files(&[&lower, &upper]).unwrap(), "a/stays:2 b/deep/new:7 b/new:8 c/new:9 d/e:0 ");
+    assert_eq!(files(&[&["a/x=1", "b/x=2"], &["a->b", "a/.wh.x="]]).unwrap(), "b/x:2 ");
+}
+
+#[test]
+fn a_hard_link_keeps_its_content_when_the_first_name_goes() {
+    assert_eq!(files(&[&["a=1", "b=>a"], &["c=>./b", "a=2"], &[".wh.b="]]).unwrap(), "a:2 c:1 ");
+}
+
+#[test]
+fn paths_and_symlinks_stay_inside_the_image() {
+    let layer =
+        ["../../a=1", "/b=2", "up->../../..", "up/c=3", "top->/d", "top/e=4", "usr/lib", "lib->usr/lib", "lib/f=5"];
+    assert_eq!(files(&[&layer]).unwrap(), "a:1 b:2 c:3 d/e:4 usr/lib/f:5 ");
+}
+
+#[test]
+fn a_large_folder_has_all_its_names() {
+    let mut names: Vec<_> =
+        (0..900).map(|number| format!("{}{number}", ["!", "-", "z"][number % 3].repeat(1 + number % 250))).collect();
+    let layer = plain(&names.iter().map(|name| format!("{name}=")).collect::<Vec<_>>());
+    names.sort();
+    assert_eq!(inspect(&[layer], LIMITS, "ls").unwrap(), names.join("\n") + "\n");
+}
+
+#[test]
+fn gzip_and_zstd_may_come_in_several_frames() {
+    let whole = archive(&["a=1", "b=2"]);
+    let gzip = |part: &[u8]| {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+        encoder.write_all(part).and_then(|()| encoder.finish()).unwrap()
+    };
+    let zstd = |part: &[u8]| {
+        let frame = ruzstd::encoding::compress_to_vec(part, ruzstd::encoding::CompressionLevel::Fastest);
+        [&frame[..], &[0x50, 0x2a, 0x4d, 0x18, 2, 0, 0, 0, 7, 7]].concat()
+    };
+    for packed in [whole.chunks(700).flat_map(gzip).collect(), whole.chunks(700).flat_map(zstd).collect()] {
+        assert_eq!(inspect(&[layer(packed, &whole)], LIMITS, "cat a b").unwrap(), "12");
+    }
+}
+
+#[test]
+fn what_is_wrong_or_too_large_is_named() {
+    let whole = archive(&["a=1"]);
+    let mut other_blob = plain(&["a=1"]);
+    other_blob.blob.digest = Some(Digest::of(b""));
+    let long = format!("{}=", "n".repeat(256));
+    for (layer, limits, cause) in [
+        (layer(archive(&["a=2"]), &whole), LIMITS, "has another digest"),
+        (other_blob, LIMITS, "has another digest"),
+        (layer(whole[..1536].to_vec(), &whole[..1536]), LIMITS, "a: it is cut short"),
+        (layer(vec![1; 600], &[1; 600]), LIMITS, "no tar archive"),
+        (plain(&["a=1", "a/b=2"]), LIMITS, "a/b: it lies below something that is no folder"),
+        (plain(&["a->a", "a/b=2"]), LIMITS, "no folder"),
+        (plain(&["a", "b=>a"]), LIMITS, "hard link to nothing, or to a folder"),
+        (plain(&[long]), LIMITS, "longer than 255 bytes"),
+        (plain(&["a=1"]), Limits { bytes: 2000, ..LIMITS }, "unpacks to more than"),
+        (plain(&["a/b/c=1"]), Limits { entries: 2, ..LIMITS }, "more than 2 entries"),
+        (plain(&["a->long"]), Limits { metadata_bytes: 4, ..LIMITS }, "of names and attributes"),
+    ] {
+        let said = inspect(&[layer], limits, "").unwrap_err();
+        assert!(said.starts_with("layer 1: ") && said.contains(cause), "{cause}: {said}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(200))]
+
+    #[test]
+    fn any_layers_give_a_sound_disk_or_an_error(
+        layers in prop::collection::vec(prop::collection::vec("([ab]/|\\.\\./){0,2}([ab]|\\.wh\\.[ab]|\\.wh\\.\\.wh\\.\\.opq)(|=x|(->|=>)/?[ab](/[ab])?)", 0..5), 0..4),
+        damage in prop::option::weighted(0.3, any::<(prop::sample::Index, u8)>()),
+    ) {
+        let damaged = |lines: &Vec<String>| {
+            let mut bytes = archive(lines);
+            damage.inspect(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
+            layer(bytes.clone(), &bytes)
+        };
+        if let Ok(whiteouts) = inspect(&layers.iter().map(damaged).collect::<Vec<_>>(), LIMITS, "find . -name '.wh.*' -type f") {
+            prop_assert_eq!(whiteouts, "");
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! The error of setting up a VM on KVM.
+
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SetupError {
+    #[error("KVM refused to set up the VM")]
+    Kvm(#[from] kvm_ioctls::Error),
+    #[error("cannot map the guest's memory; try a smaller --memory")]
+    Memory(#[from] vm_memory::mmap::FromRangesError),
+    #[error("cannot load the kernel; run 'vmtool setup --force'")]
+    Kernel(#[from] linux_loader::loader::Error),
+    #[error("the kernel and its RAM disk do not fit in the guest; try a larger --memory")]
+    NoRoom(#[from] vm_memory::GuestMemoryError),
+    #[error("cannot set up a device")]
+    Device(#[from] io::Error),
+}
