@@ -15,7 +15,7 @@ use vmtool_protocol::guest::{
     AgentServer, Call, CopiedFile, Ending, Environment, Finished, Probe, Program, Pulse, Refresh, Streams,
     TerminalEvent,
 };
-use vmtool_protocol::server::failure;
+use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::setup::{SHARES, Setup, WORKSPACE};
 use vmtool_protocol::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
 
@@ -64,7 +64,7 @@ impl Service {
         let result = work(cancel).await;
         lock(&self.running).remove(&call.id);
         lock(&self.idleness).begin();
-        result.map_err(|error| failure(error.to_string()))
+        result.map_err(|error| failure(ErrorKind::Other, error.to_string()))
     }
 
     async fn file_tool<A: Send + 'static>(
@@ -195,7 +195,7 @@ impl AgentServer for Service {
         self.shares.refresh(&changes);
         // Going on would put the guest's files into the host's folder.
         if let Err(error) = self.own_folders.cover() {
-            return Err(failure(error.to_string()));
+            return Err(failure(ErrorKind::Other, error.to_string()));
         }
         Ok(())
     }
@@ -206,7 +206,7 @@ impl AgentServer for Service {
     }
 
     async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()> {
-        copy_in::receive(&files, port).await.map_err(|error| failure(error.to_string()))
+        copy_in::receive(&files, port).await.map_err(|error| failure(ErrorKind::Other, error.to_string()))
     }
 
     async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<Pulse> {
@@ -220,7 +220,7 @@ impl AgentServer for Service {
     }
 
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()> {
-        ports::forward(port, stream).await.map_err(|error| failure(error.to_string()))
+        ports::forward(port, stream).await.map_err(|error| failure(ErrorKind::Other, error.to_string()))
     }
 
     async fn shut_down(&self) -> RpcResult<()> {
@@ -233,6 +233,6 @@ impl AgentServer for Service {
             }
         };
         tokio::time::timeout(EXIT_DEADLINE, end_calls).await.ok();
-        self.disks.close().map_err(|error| failure(error.to_string()))
+        self.disks.close().map_err(|error| failure(ErrorKind::Other, error.to_string()))
     }
 }

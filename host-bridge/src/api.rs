@@ -13,11 +13,7 @@ use vmtool_settings::find_workspace;
 use vmtool_settings::host_tools;
 
 use crate::client::Connection;
-
-/// vmtool could not do what was asked. The text names the cause and the cure.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
+use crate::error::{Error, ErrorKind};
 
 /// What a tool gives the model.
 #[derive(Debug, Clone)]
@@ -47,14 +43,14 @@ impl Session {
     ///
     /// It runs the program that `VMTOOL_BIN` names, or else `vmtool` from `PATH`, outside the workspace.
     pub fn start(workspace: impl AsRef<Path>, options: &[&str]) -> Result<Self, Error> {
-        let workspace =
-            find_workspace(Some(workspace.as_ref())).map_err(|error| Error(vmtool_base::text::describe(&error)))?;
+        let workspace = find_workspace(Some(workspace.as_ref()))
+            .map_err(|error| Error::new(ErrorKind::StartFailed, vmtool_base::text::describe(&error)))?;
         let mut command = Command::new(find_vmtool(&workspace)?);
         command.arg("serve").arg("--workspace").arg(workspace).args(options);
         let notices = Arc::<Mutex<Vec<String>>>::default();
         let kept = notices.clone();
         let keep = move |notice: &str| lock(&kept).push(notice.to_owned());
-        let session = Self { connection: Connection::start(command, Arc::new(keep)).map_err(Error)?, notices };
+        let session = Self { connection: Connection::start(command, Arc::new(keep))?, notices };
         session.request("info", json!({})).map(|_| session)
     }
 
@@ -62,9 +58,12 @@ impl Session {
     /// and blocks until it ends. A tool that runs and fails is a result, and not an `Err`.
     pub fn call(&self, tool: &str, arguments: Value) -> Result<ToolResult, Error> {
         if !ToolCall::NAMES.contains(&tool) {
-            return Err(Error(format!("there is no tool {tool:?}; the tools are {}", ToolCall::NAMES.join(", "))));
+            let message = format!("there is no tool {tool:?}; the tools are {}", ToolCall::NAMES.join(", "));
+            return Err(Error::new(ErrorKind::InvalidRequest, message));
         }
-        let malformed = |error: &dyn fmt::Display| Error(format!("the result of {tool} is malformed: {error}"));
+        let malformed = |error: &dyn fmt::Display| {
+            Error::new(ErrorKind::Other, format!("the result of {tool} is malformed: {error}"))
+        };
         let tool::ToolResult { content, is_error, exit_code, .. } =
             serde_json::from_value(self.request(tool, arguments)?).map_err(|error| malformed(&error))?;
         let mut result = ToolResult { text: String::new(), is_error, exit_code, image: None };
@@ -87,13 +86,13 @@ impl Session {
 
     /// Shuts the VM down, and waits until it has gone.
     pub fn stop(self) -> Result<(), Error> {
-        self.connection.close().map_err(Error)
+        self.connection.close()
     }
 
     fn request(&self, method: &str, params: Value) -> Result<Value, Error> {
         let (sender, answer) = mpsc::channel();
         self.connection.begin(method, params, move |result| drop(sender.send(result)));
-        answer.recv().map_err(|error| Error(error.to_string()))?.map_err(Error)
+        answer.recv().map_err(|error| Error::new(ErrorKind::SessionEnded, error.to_string()))?
     }
 }
 
@@ -106,7 +105,10 @@ impl fmt::Debug for Session {
 fn find_vmtool(workspace: &Path) -> Result<PathBuf, Error> {
     let env = std::env::var("PATH").map(|path| ("PATH".to_owned(), path)).into_iter().collect();
     let named = std::env::var_os("VMTOOL_BIN").filter(|path| !path.is_empty()).map(PathBuf::from);
-    named
-        .or_else(|| host_tools::find_program("vmtool", &env, &[workspace.to_owned()]))
-        .ok_or_else(|| Error("vmtool was not found; put it on PATH, outside the workspace, or set VMTOOL_BIN".into()))
+    named.or_else(|| host_tools::find_program("vmtool", &env, &[workspace.to_owned()])).ok_or_else(|| {
+        Error::new(
+            ErrorKind::StartFailed,
+            "vmtool was not found; put it on PATH, outside the workspace, or set VMTOOL_BIN",
+        )
+    })
 }

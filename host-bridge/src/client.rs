@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStderr, Command, Stdio};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -12,105 +12,97 @@ use serde_json::{Value, json};
 use vmtool_base::prompts::Notify;
 use vmtool_base::sync::lock;
 use vmtool_base::text;
+use vmtool_protocol::error::kind_of;
 use vmtool_protocol::frame::{FrameError, MAX_FRAME};
 use vmtool_protocol::shape;
+use vmtool_trace::OrTrace;
 
-const MAX_LAST_WORDS: usize = 4096;
-/// For the children of a dead process, which may keep its standard error open.
-const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(500);
+use crate::error::{Error, ErrorKind};
+
+const MAX_STDERR_TAIL: usize = 4096;
+/// How long to wait for the end of a dead process's standard error, which its children may keep open.
+const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
 const ORDERLY_END: &str = "the session has ended";
 
-/// A result, or a message that names the cause.
-pub type Answer = Result<Value, String>;
+type ReplyHandler = Box<dyn FnOnce(Result<Value, Error>) + Send>;
 
 pub struct Connection {
-    state: Arc<Mutex<State>>,
-    reading: Mutex<Option<JoinHandle<()>>>,
+    state: Arc<Mutex<ConnectionState>>,
+    reader: Mutex<Option<JoinHandle<()>>>,
 }
 
-struct State {
-    /// The process ends when this is dropped.
+#[derive(Default)]
+struct ConnectionState {
+    /// The queue of lines for the process, which ends when this is dropped.
     input: Option<mpsc::Sender<String>>,
     /// Cleared before the process is reaped, after which its id could be another's.
     pid: Option<Pid>,
     last_id: u64,
-    waiting: HashMap<u64, Box<dyn FnOnce(Answer) + Send>>,
+    pending: HashMap<u64, ReplyHandler>,
+    /// Whether the process has answered any request. If it dies before that, it has failed to start.
+    has_answered: bool,
     /// Why the process has gone, once it has.
-    end: Option<String>,
-    last_words: Vec<u8>,
+    end_cause: Option<String>,
+    stderr_tail: Vec<u8>,
 }
 
-impl State {
-    /// The process then aborts its calls, shuts its VM down, and exits within [`vmtool_base::shutdown::DEADLINE`].
+impl ConnectionState {
+    /// Asks the process to abort its calls, shut its VM down, and exit within [`vmtool_base::shutdown::DEADLINE`].
     fn request_stop(&mut self) {
         self.input = None;
         if let Some(pid) = self.pid {
-            rustix::process::kill_process(pid, Signal::TERM).ok();
+            rustix::process::kill_process(pid, Signal::TERM).ok_or_trace("stop vmtool serve");
         }
+    }
+
+    /// The error for a request that can no longer be answered.
+    fn end_error(&self) -> Error {
+        let cause = self.end_cause.as_deref().unwrap_or(ORDERLY_END);
+        let has_started = self.has_answered || cause == ORDERLY_END;
+        Error::new(if has_started { ErrorKind::SessionEnded } else { ErrorKind::StartFailed }, cause)
     }
 }
 
 impl Connection {
-    pub fn start(mut command: Command, notify: Notify) -> Result<Self, String> {
+    /// Starts `command`, which must run `vmtool serve`. `notify` gets its notices.
+    pub fn start(mut command: Command, notify: Notify) -> Result<Self, Error> {
         let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = spawned.map_err(|error| format!("cannot run {}: {error}", command.get_program().display()))?;
-        let (mut stdin, mut stderr) = child.stdin.take().zip(child.stderr.take()).ok_or(ORDERLY_END)?;
+        let mut child = spawned.map_err(|error| {
+            Error::new(ErrorKind::StartFailed, format!("cannot run {}: {error}", command.get_program().display()))
+        })?;
+        let (mut stdin, stderr) = child.stdin.take().zip(child.stderr.take()).expect("both were piped");
         let (input, lines) = mpsc::channel::<String>();
         thread::spawn(move || lines.iter().try_for_each(|line| stdin.write_all((line + "\n").as_bytes())));
 
-        let state = State {
-            input: Some(input),
-            pid: Some(Pid::from_child(&child)),
-            last_id: 0,
-            waiting: HashMap::new(),
-            end: None,
-            last_words: Vec::new(),
-        };
+        let state = ConnectionState { input: Some(input), pid: Some(Pid::from_child(&child)), ..Default::default() };
         let state = Arc::new(Mutex::new(state));
-        let (for_words, for_answers, (is_speaking, has_spoken)) = (state.clone(), state.clone(), mpsc::channel::<()>());
+        let (stderr_open, stderr_closed) = mpsc::channel::<()>();
+        let for_stderr = state.clone();
         thread::spawn(move || {
-            let (_is_speaking, mut chunk) = (is_speaking, [0; MAX_LAST_WORDS]);
-            while let Ok(count @ 1..) = stderr.read(&mut chunk) {
-                let words = &mut lock(&for_words).last_words;
-                words.drain(..(words.len() + count).saturating_sub(MAX_LAST_WORDS));
-                words.extend(&chunk[..count]);
-            }
+            read_stderr(stderr, &for_stderr);
+            drop(stderr_open);
         });
-        let reading = thread::spawn(move || {
-            let is_well_formed = read_messages(&mut child, &for_answers, &*notify).is_some();
-            if !is_well_formed {
-                lock(&for_answers).request_stop();
-            }
-            lock(&for_answers).pid = None;
-            let status = child.wait();
-            has_spoken.recv_timeout(LAST_WORDS_PATIENCE).ok();
-            let mut state = lock(&for_answers);
-            let words = text::printable(String::from_utf8_lossy(&state.last_words).trim());
-            let end = match status {
-                _ if !is_well_formed => "vmtool serve broke the protocol, and was stopped".to_owned(),
-                Ok(status) if status.success() => ORDERLY_END.to_owned(),
-                Ok(status) if words.is_empty() => format!("vmtool serve has ended ({status})"),
-                _ => words,
-            };
-            state.waiting.drain().for_each(|(_, reply)| reply(Err(end.clone())));
-            (state.input, state.end) = (None, Some(end));
-        });
-        Ok(Self { state, reading: Mutex::new(Some(reading)) })
+        let for_reader = state.clone();
+        let reader = thread::spawn(move || read_until_exit(child, &for_reader, &*notify, &stderr_closed));
+        Ok(Self { state, reader: Mutex::new(Some(reader)) })
     }
 
     /// Sends a request, and returns its id. `reply` is called once, and must not block.
-    pub fn begin(&self, method: &str, params: Value, reply: impl FnOnce(Answer) + Send + 'static) -> u64 {
+    pub fn begin(&self, method: &str, params: Value, reply: impl FnOnce(Result<Value, Error>) + Send + 'static) -> u64 {
         let mut state = lock(&self.state);
         state.last_id += 1;
         let id = state.last_id;
         let line = json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}).to_string();
         match &state.input {
             // The server's refusal would have no id.
-            _ if line.len() >= MAX_FRAME => reply(Err(FrameError::TooLong.to_string())),
-            None => reply(Err(state.end.as_deref().unwrap_or(ORDERLY_END).to_owned())),
+            _ if line.len() >= MAX_FRAME => {
+                reply(Err(Error::new(ErrorKind::InvalidRequest, FrameError::TooLong.to_string())));
+            }
+            None => reply(Err(state.end_error())),
             Some(input) => {
+                // If the process has gone, the reader is about to fail every pending request.
                 input.send(line).ok();
-                state.waiting.insert(id, Box::new(reply));
+                state.pending.insert(id, Box::new(reply));
             }
         }
         id
@@ -121,31 +113,78 @@ impl Connection {
     }
 
     pub fn has_ended(&self) -> bool {
-        lock(&self.state).end.is_some()
+        lock(&self.state).end_cause.is_some()
     }
 
-    /// Like [`close`](Self::close), but waits for neither calls in flight nor a boot.
-    pub fn terminate(&self) -> Result<(), String> {
+    /// Like [`close`](Self::close), but waits for neither running calls nor a boot.
+    pub fn terminate(&self) -> Result<(), Error> {
         lock(&self.state).request_stop();
         self.close()
     }
 
-    /// Waits until the process has gone.
-    pub fn close(&self) -> Result<(), String> {
+    /// Closes the process's input, and waits until it has exited.
+    pub fn close(&self) -> Result<(), Error> {
         lock(&self.state).input = None;
-        lock(&self.reading).take().map(JoinHandle::join);
-        lock(&self.state).end.clone().filter(|end| end != ORDERLY_END).map_or(Ok(()), Err)
+        if let Some(reader) = lock(&self.reader).take() {
+            // A panic has been printed already.
+            reader.join().ok();
+        }
+        let state = lock(&self.state);
+        if state.end_cause.as_ref().is_some_and(|cause| cause != ORDERLY_END) { Err(state.end_error()) } else { Ok(()) }
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.close().ok();
+        self.close().ok_or_trace("end vmtool serve in order");
     }
 }
 
-/// Until the output ends. `None` for a malformed message, which a far side could send.
-fn read_messages(child: &mut Child, state: &Mutex<State>, notify: &dyn Fn(&str)) -> Option<()> {
+/// Copies the process's traces into our log, and keeps the end of what else it prints.
+fn read_stderr(stderr: ChildStderr, state: &Mutex<ConnectionState>) {
+    let mut stderr = BufReader::new(stderr);
+    let mut line = Vec::new();
+    while let Ok(1..) = stderr.by_ref().take(MAX_STDERR_TAIL as u64).read_until(b'\n', &mut line) {
+        if !vmtool_trace::relay("serve", &String::from_utf8_lossy(&line)) {
+            let tail = &mut lock(state).stderr_tail;
+            tail.extend(&line);
+            tail.drain(..tail.len().saturating_sub(MAX_STDERR_TAIL));
+        }
+        line.clear();
+    }
+}
+
+/// Delivers the process's messages until it exits, and then fails the requests that it has left unanswered.
+fn read_until_exit(
+    mut child: Child,
+    state: &Mutex<ConnectionState>,
+    notify: &dyn Fn(&str),
+    stderr_closed: &mpsc::Receiver<()>,
+) {
+    let is_well_formed = read_messages(&mut child, state, notify).is_some();
+    if !is_well_formed {
+        lock(state).request_stop();
+    }
+    lock(state).pid = None;
+    let status = child.wait();
+    // Nothing is ever sent: this returns when the sender is dropped, or at the timeout.
+    stderr_closed.recv_timeout(STDERR_TIMEOUT).ok();
+    let mut state = lock(state);
+    let printed = text::printable(String::from_utf8_lossy(&state.stderr_tail).trim());
+    state.input = None;
+    state.end_cause = Some(match status {
+        _ if !is_well_formed => "vmtool serve broke the protocol, and was stopped".to_owned(),
+        Ok(status) if status.success() => ORDERLY_END.to_owned(),
+        Ok(status) if printed.is_empty() => format!("vmtool serve has ended ({status})"),
+        _ => printed,
+    });
+    for reply in std::mem::take(&mut state.pending).into_values() {
+        reply(Err(state.end_error()));
+    }
+}
+
+/// Reads until the output ends. Returns `None` for a malformed message, which a remote machine could send.
+fn read_messages(child: &mut Child, state: &Mutex<ConnectionState>, notify: &dyn Fn(&str)) -> Option<()> {
     let mut output = BufReader::new(child.stdout.take()?);
     loop {
         let mut line = Vec::new();
@@ -157,9 +196,12 @@ fn read_messages(child: &mut Child, state: &Mutex<State>, notify: &dyn Fn(&str))
         let mut message: Value = serde_json::from_slice(&line).ok().filter(Value::is_object)?;
         if message["method"] == "notice" {
             notify(&text::printable(message["params"]["message"].as_str()?));
-        } else if let Some(reply) = message["id"].as_u64().and_then(|id| lock(state).waiting.remove(&id)) {
-            let failure = message["error"]["message"].as_str().map(text::printable);
-            reply(failure.map_or_else(|| Ok(message["result"].take()), Err));
+        } else if let Some(reply) = message["id"].as_u64().and_then(|id| lock(state).pending.remove(&id)) {
+            lock(state).has_answered = true;
+            reply(match message["error"]["message"].as_str() {
+                Some(cause) => Err(Error::new(kind_of(&message["error"]), text::printable(cause))),
+                None => Ok(message["result"].take()),
+            });
         }
     }
 }

@@ -15,11 +15,13 @@
 mod api;
 mod cli;
 mod client;
+mod error;
 mod mcp;
 mod remote;
 mod serve;
 mod transfer;
 
-pub use api::{Error, Session, ToolResult};
+pub use api::{Session, ToolResult};
 #[doc(hidden)]
 pub use cli::main;
+pub use error::{Error, ErrorKind};

@@ -2,6 +2,7 @@
 
 pub mod bytes;
 pub mod client;
+pub mod error;
 pub mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;

@@ -15,18 +15,16 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use crate::error::{ErrorKind, failure};
 use crate::frame::{self, FrameError, MAX_FRAME};
 use crate::shape;
 
-/// The code of every error that is ours and not JSON-RPC's own.
-pub const FAILURE: i32 = -32000;
 /// With so many messages unwritten, their senders wait: a slow reader slows the commands that it watches.
 const OUTBOX_SIZE: usize = 8;
 /// With so many frames unanswered, the next one stays unread.
 const MAX_RUNNING: usize = 4096;
 /// Two bytes of a batch can earn a response forty times as long.
 const MAX_BATCH: usize = 1024;
-const NAMELESS: &str = r#"{"jsonrpc":"2.0","id":null,"#;
 
 tokio::task_local! {
     static REQUEST_ID: Value;
@@ -35,11 +33,6 @@ tokio::task_local! {
 /// The id of the request that the calling method serves.
 pub fn request_id() -> Value {
     REQUEST_ID.try_with(Value::clone).unwrap_or_default()
-}
-
-/// An error of ours.
-pub fn failure(message: impl Into<String>) -> ErrorObjectOwned {
-    ErrorObjectOwned::owned(FAILURE, message, None::<()>)
 }
 
 /// Where messages for the peer go.
@@ -121,7 +114,7 @@ pub async fn serve_until(
 
 async fn answer_frame(methods: &Methods, frame: &[u8]) -> Option<String> {
     if let Err(error) = shape::check(frame, shape::REQUEST) {
-        return Some(error_response(&plain_id(frame).unwrap_or_default(), failure(error.to_string())));
+        return Some(error_response(&plain_id(frame).unwrap_or_default(), failure(ErrorKind::InvalidRequest, error.to_string())));
     }
     let refuse = |code: ErrorCode| Some(error_response(&Value::Null, code.into()));
     let Ok(message) = serde_json::from_slice::<&RawValue>(frame) else { return refuse(ErrorCode::ParseError) };
@@ -132,7 +125,8 @@ async fn answer_frame(methods: &Methods, frame: &[u8]) -> Option<String> {
         return refuse(ErrorCode::InvalidRequest);
     }
     if batch.len() > MAX_BATCH {
-        return Some(error_response(&Value::Null, failure(format!("a batch holds more than {MAX_BATCH} calls"))));
+        let error = failure(ErrorKind::InvalidRequest, format!("a batch holds more than {MAX_BATCH} calls"));
+        return Some(error_response(&Value::Null, error));
     }
     let (mut responses, mut room) = (Vec::new(), MAX_FRAME);
     for request in batch {
@@ -158,8 +152,9 @@ fn plain_id(frame: &[u8]) -> Option<Value> {
     if id.starts_with(['[', '{']) { None } else { serde_json::from_str(id).ok() }
 }
 
-#[derive(Deserialize)]
-struct Envelope<'a> {
+/// A request. Its parameters stay as text, because not all JSON fits in a `Value`.
+#[derive(Serialize, Deserialize)]
+struct Request<'a> {
     jsonrpc: String,
     method: String,
     #[serde(default, deserialize_with = "present")]
@@ -168,35 +163,54 @@ struct Envelope<'a> {
     params: Option<&'a RawValue>,
 }
 
-/// Tells `"id": null` from no id, which marks a notification.
-fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
-    Value::deserialize(deserializer).map(Some)
+/// A response, which has either a result or an error.
+#[derive(Serialize, Deserialize)]
+struct Response<'a> {
+    jsonrpc: &'a str,
+    id: Value,
+    #[serde(borrow, default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    result: Option<&'a RawValue>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    error: Option<&'a RawValue>,
 }
 
-/// A result that does not fit in `room` bytes becomes an error.
+/// Deserialises a field in which `null` is a value. A null id marks a request, while a missing id marks a notification.
+fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
+/// Serves one request, and returns its response unless it is a notification. A response that does not fit in `room` bytes
+/// is replaced by an error.
 async fn answer(methods: &Methods, request: &RawValue, room: usize) -> Option<String> {
     let invalid = |id: &Value| error_response(id, ErrorCode::InvalidRequest.into());
-    let envelope = serde_json::from_str::<Envelope<'_>>(request.get()).ok().filter(|envelope| {
-        let has_plain_id = !matches!(envelope.id, Some(Value::Bool(_) | Value::Array(_) | Value::Object(_)));
-        // serde would take an array for the fields in order.
-        envelope.jsonrpc == "2.0" && has_plain_id && request.get().starts_with('{')
+    let parsed = serde_json::from_str::<Request<'_>>(request.get()).ok().filter(|parsed| {
+        let has_plain_id = !matches!(parsed.id, Some(Value::Bool(_) | Value::Array(_) | Value::Object(_)));
+        // serde would also take an array that holds the fields in order.
+        parsed.jsonrpc == "2.0" && has_plain_id && request.get().starts_with('{')
     });
-    let Some(Envelope { method, id, params, .. }) = envelope else { return Some(invalid(&Value::Null)) };
-    // jsonrpsee takes no notification, and no id that is negative or has a fraction. So it never sees the id.
-    // The parameters stay text: not all JSON fits in a `Value`.
-    let (method, params) = (Value::from(method), params.map_or("null", RawValue::get));
-    let nameless = format!(r#"{NAMELESS}"method":{method},"params":{params}}}"#);
-    let response = REQUEST_ID.scope(id.clone().unwrap_or_default(), methods.raw_json_request(&nameless, 1)).await;
+    let Some(mut request) = parsed else { return Some(invalid(&Value::Null)) };
+    // jsonrpsee takes no notification, and no id that is negative or has a fraction, so it always gets a null id.
+    let id = request.id.take();
+    let response = REQUEST_ID.scope(id.clone().unwrap_or_default(), call_method(methods, &request)).await;
     let id = id?;
-    let Some(rest) = response.as_ref().ok().and_then(|(response, _)| response.get().strip_prefix(NAMELESS)) else {
-        return Some(invalid(&id));
-    };
-    let response = format!(r#"{{"jsonrpc":"2.0","id":{id},{rest}"#);
-    Some(if response.len() < room { response } else { too_long(&id) })
+    Some(match response.and_then(|response| with_id(&response, id.clone())) {
+        Ok(response) if response.len() < room => response,
+        Ok(_) => too_long(&id),
+        Err(_) => invalid(&id),
+    })
+}
+
+async fn call_method(methods: &Methods, request: &Request<'_>) -> serde_json::Result<Box<RawValue>> {
+    let (response, _subscription) = methods.raw_json_request(&serde_json::to_string(request)?, 1).await?;
+    Ok(response)
+}
+
+fn with_id(response: &RawValue, id: Value) -> serde_json::Result<String> {
+    serde_json::to_string(&Response { id, ..serde_json::from_str(response.get())? })
 }
 
 fn too_long(id: &Value) -> String {
-    error_response(id, failure(FrameError::TooLong.to_string()))
+    error_response(id, failure(ErrorKind::InvalidRequest, FrameError::TooLong.to_string()))
 }
 
 fn error_response(id: &Value, error: ErrorObjectOwned) -> String {

@@ -67,6 +67,8 @@ pub struct Setup {
     pub is_kept: bool,
     /// Subfolders of the workspace that the guest has its own of.
     pub own_folders: Vec<OwnFolder>,
+    /// The level at which the agent traces to the console, if tracing is on.
+    pub trace_level: Option<String>,
 }
 
 /// See [`Setup::own_folders`].

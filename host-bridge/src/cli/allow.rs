@@ -7,7 +7,7 @@ use vmtool_base::user::User;
 use vmtool_egress::rules::Rule;
 use vmtool_protocol::session::{AllowHost, Scope};
 
-use super::{Exit, print};
+use super::{Exit, block_on, print};
 use crate::serve::attached::{self, Attached};
 use crate::serve::registry::Registry;
 
@@ -24,14 +24,15 @@ pub struct Arguments {
     always: bool,
 }
 
-pub async fn run(Arguments { host, session, always }: Arguments, user: User) -> Exit {
+pub fn run(Arguments { host, session, always }: Arguments, user: User) -> Exit {
     let registry = Registry::open(&user)?;
     let id = match session {
         Some(id) => id,
-        None => session_here(&registry).await?,
+        None => session_here(&registry)?,
     };
     let scope = if always { Scope::Project } else { Scope::Session };
-    Attached::new(registry.connect(&id)?)?.0.allow_host(AllowHost { host: host.to_string(), scope }).await?;
+    let socket = registry.connect(&id)?;
+    block_on(async { Ok(Attached::new(socket)?.0.allow_host(AllowHost { host: host.to_string(), scope }).await?) })?;
     print(&format!(
         "Allowed {host} in session {id}{}.",
         if always { ", and in this project from now on" } else { "" }
@@ -39,9 +40,10 @@ pub async fn run(Arguments { host, session, always }: Arguments, user: User) -> 
     Ok(0)
 }
 
-async fn session_here(registry: &Registry) -> Result<String, Box<dyn Error>> {
+fn session_here(registry: &Registry) -> Result<String, Box<dyn Error>> {
     let here = std::env::current_dir()?;
-    let mut sessions = attached::describe_all(registry).await;
+    let sockets = registry.live_sessions();
+    let mut sessions = block_on(async { Ok(attached::describe_all(sockets).await) })?;
     sessions.retain(|info| here.starts_with(Path::new(&info.host_workspace)));
     let ids: Vec<_> = sessions.into_iter().map(|info| info.id).collect();
     match &ids[..] {

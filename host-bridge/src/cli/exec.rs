@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::sync::Arc;
 
 use tokio::io::{self, AsyncWrite};
 use tokio::net::UnixStream;
@@ -9,10 +10,10 @@ use tokio_util::sync::CancellationToken;
 use vmtool_base::output::{self, Stream};
 use vmtool_base::user::User;
 use vmtool_protocol::guest::{Ending, Program};
-use vmtool_sandbox::session::{Command, Outcome, Stdio};
+use vmtool_sandbox::session::{Command, Outcome, Session, Stdio};
+use vmtool_settings::{Options, Placement, Purpose, Settings, env};
 
-use super::options::{FIXED_AT_START, Options};
-use super::{Exit, OWN_FAILURE, TIMED_OUT, tell, throw_away_session};
+use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, tell};
 use crate::remote::{Link, Task};
 use crate::serve::attached::{Attached, ControlError};
 use crate::serve::registry::Registry;
@@ -21,7 +22,7 @@ use crate::serve::registry::Registry;
 #[command(after_help = "The exit code is the command's, or 124 for a timeout, or 125 for vmtool's own failure.")]
 pub struct Arguments {
     /// Use the VM of this live session
-    #[arg(long, value_name = "ID", conflicts_with_all = FIXED_AT_START)]
+    #[arg(long, value_name = "ID", conflicts_with_all = Options::fixed_at_start())]
     session: Option<String>,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -30,32 +31,46 @@ pub struct Arguments {
     options: Options,
 }
 
-pub async fn run(Arguments { session, words, options }: Arguments, user: User) -> Exit {
+pub fn run(Arguments { session, words, options }: Arguments, user: User) -> Exit {
     if let Some(id) = session {
-        let (session, streams) = Attached::new(Registry::open(&user)?.connect(&id)?)?;
+        let socket = Registry::open(&user)?.connect(&id)?;
         let command = command_for(Program::Direct(words), &options, &user);
-        return Ok(conclude(in_live_session(&session, streams, command).await?));
+        return block_on(async {
+            let (session, streams) = Attached::new(socket)?;
+            Ok(conclude(in_live_session(&session, streams, command).await?))
+        });
     }
-    match options.to_remote(&user)? {
-        Some(remote) => Ok(Link::open(&remote, Task::Exec(words)).await?.relay(io::stdin(), output::stdout()).await?),
-        None => in_new_vm(words, options, user).await,
+    match Placement::resolve(&options, user, Purpose::Session)? {
+        Placement::Remote(remote) => block_on(async {
+            Ok(Link::open(remote.into(), Task::Exec(words)).await?.relay(io::stdin(), output::stdout()).await?)
+        }),
+        Placement::Local(settings) => in_new_vm(words, *settings),
     }
 }
 
-pub async fn in_new_vm(words: Vec<OsString>, options: Options, user: User) -> Exit {
-    let command = Command { env: None, ..command_for(Program::Direct(words), &options, &user) };
-    let session = throw_away_session(options, user)?;
-    Ok(conclude(session.end_after(session.run(command, own_stdio(), &CancellationToken::new())).await?))
+/// Runs a program in a VM of its own. The session's settings already hold `--env` and `--timeout`.
+pub fn in_new_vm(words: Vec<OsString>, settings: Settings) -> Exit {
+    let command = Command {
+        program: Program::Direct(words),
+        env: None,
+        explicit_env: settings.env().flag_variables().clone(),
+        timeout: None,
+        is_open_ended: false,
+        merges_errors: false,
+    };
+    block_on(async {
+        let session = Session::new(settings, Arc::new(tell)).await?;
+        Ok(conclude(session.end_after(session.run(command, own_stdio(), &CancellationToken::new())).await?))
+    })
 }
 
+/// Returns a command that carries this process's environment, `--env` and `--timeout` with it.
 pub fn command_for(program: Program, options: &Options, user: &User) -> Command {
-    let value_of =
-        |(name, value): &(String, Option<String>)| Some((name.clone(), value.as_ref().or(user.env.get(name))?.clone()));
     Command {
         program,
         env: Some(user.env.clone()),
-        explicit_env: options.env.iter().filter_map(value_of).collect(),
-        timeout: options.timeout,
+        explicit_env: env::values_of_flags(options.env(), &user.env),
+        timeout: options.timeout(),
         is_open_ended: false,
         merges_errors: false,
     }

@@ -1,40 +1,42 @@
-//! What vmtool does at the far end of `--remote`.
+//! What vmtool does at the remote end of `--remote`.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use vmtool_base::user::{User, expand_home};
+use vmtool_base::text;
+use vmtool_base::user::User;
+use vmtool_settings::{Purpose, RemoteRequest};
 
-use super::options::Options;
 use super::{Exit, block_on, conclude, exec, print, tool};
-use crate::remote::{self, Orders, Task};
+use crate::remote::{self, Task};
 use crate::transfer::{self, Direction};
 
 pub fn run() -> Exit {
     let user = User::current()?;
-    let work = move |start: Result<(Orders, Task), String>| {
-        let exit = start.map_err(Into::into).and_then(|(orders, task)| block_on(carry_out(orders, task, user)));
-        conclude(exit.map_err(|error| format!("on the far side: {}", vmtool_base::text::describe(&*error)).into()))
+    let work = move |start: Result<(RemoteRequest, Task), String>| {
+        let exit = start.map_err(Into::into).and_then(|(request, task)| run_task(request, task, user));
+        conclude(exit.map_err(|error| format!("on the far side: {}", text::describe(&*error)).into()))
     };
     block_on(async { Ok(remote::far::attend(work).await.map(|()| 0)?) })
 }
 
-async fn carry_out(Orders { workspace, flags, near }: Orders, task: Task, user: User) -> Exit {
-    let workspace = user.home.join(expand_home(workspace, &user.home));
-    provide(&workspace, &task)?;
-    let options = Options::from_near_side(workspace, flags, near)?;
+fn run_task(request: RemoteRequest, task: Task, user: User) -> Exit {
+    ensure_workspace(&request.workspace_for(&user), &task)?;
+    let purpose = if matches!(task, Task::Transfer(_)) { Purpose::Transfer } else { Purpose::Session };
+    let settings = request.resolve(user, purpose)?;
     match task {
-        Task::Serve => crate::serve::serve(options.resolve(user)?).await.map(|()| 0),
-        Task::Exec(words) => exec::in_new_vm(words, options, user).await,
+        Task::Serve => block_on(crate::serve::serve(settings)).map(|()| 0),
+        Task::Exec(words) => exec::in_new_vm(words, settings),
         Task::Tool(call) => {
-            Ok(print(&serde_json::to_string(&tool::in_new_vm(call, options, user).await?)?).map(|()| 0)?)
+            print(&serde_json::to_string(&tool::in_new_vm(call, settings)?)?)?;
+            Ok(0)
         }
         Task::Transfer(direction) => {
-            // Past the standard output's buffer, which goes by lines.
+            // This bypasses the buffer of standard output, which is flushed by lines.
             let streams = (io::stdin(), File::from(io::stdout().as_fd().try_clone_to_owned()?));
-            match transfer::follow(&options.resolve(user)?, direction, streams) {
+            match transfer::follow(&settings, direction, streams) {
                 Err(error) if !transfer::is_cut(&error) => Err(error.into()),
                 _ => Ok(0),
             }
@@ -42,8 +44,8 @@ async fn carry_out(Orders { workspace, flags, near }: Orders, task: Task, user: 
     }
 }
 
-/// Only an upload makes the folder.
-fn provide(workspace: &Path, task: &Task) -> Result<(), String> {
+/// Checks that the workspace exists. Only an upload makes it.
+fn ensure_workspace(workspace: &Path, task: &Task) -> Result<(), String> {
     let path = workspace.display();
     match task {
         _ if workspace.is_dir() => Ok(()),

@@ -5,7 +5,6 @@ use vmtool_base::user::User;
 use vmtool_share_fs::journal::Limits;
 use vmtool_store::journal::Store;
 
-use super::options::Options;
 use super::workspace::Workspace;
 use super::{Exit, print};
 
@@ -20,7 +19,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { all, workspace }: Arguments, user: User) -> Exit {
     let store = Store::of(&user, &workspace.find(&user)?);
-    let limits = Options::for_workspace(store.workspace.clone()).layered_config(&user)?.0.undo.limits();
+    let limits = vmtool_settings::undo_config(&store.workspace, &user)?.limits();
     let (freed, kept) = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
     let (freed_elsewhere, kept_elsewhere) = store.trim_others();
     let of_pulls = vmtool_store::image::Store::of(&user).sweep()?;

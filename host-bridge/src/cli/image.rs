@@ -7,9 +7,9 @@ use serde_json::json;
 use vmtool_base::text::{self, mebibytes};
 use vmtool_base::user::{User, canonical_so_far};
 use vmtool_settings::image_name::ImageName;
+use vmtool_settings::{Options, Settings};
 use vmtool_store::image::{Image, Progress, Record, Store};
 
-use super::options::Options;
 use super::{Exit, print, tell};
 
 /// The digits of an id that are shown.
@@ -38,9 +38,9 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, user: User) -> Exit {
+pub fn run(command: Command, user: User) -> Exit {
     match command {
-        Command::Pull { name } => pull(name, user).await,
+        Command::Pull { name } => pull(name, user),
         Command::List { json } => list(&Store::of(&user), json),
         Command::Rm { names } => remove(&Store::of(&user), &names),
     }
@@ -50,20 +50,19 @@ fn short_id(record: &Record) -> &str {
     &record.id.hex()[..SHORT_ID]
 }
 
-async fn pull(name: ImageName, user: User) -> Exit {
-    let settings = Options::default().resolve_without_workspace(user)?;
-    let pull = move || {
-        if !io::stderr().is_terminal() {
-            return Image::obtain(&name, &settings, true, &Progress::in_lines(&tell));
-        }
-        // Without wrapping, so that each report replaces all of the last.
+fn pull(name: ImageName, user: User) -> Exit {
+    let settings = Settings::resolve_base(&Options::default(), user)?;
+    let pulled = if io::stderr().is_terminal() {
+        // Line wrapping is turned off, so that each report replaces all of the last.
         let overwrite =
             |line: &str| write!(io::stderr(), "\r\x1b[K\x1b[?7l{}\x1b[?7h", text::one_line(line)).unwrap_or_default();
         let pulled = Image::obtain(&name, &settings, true, &Progress::new(&overwrite, Duration::from_millis(100)));
         overwrite("");
         pulled
+    } else {
+        Image::obtain(&name, &settings, true, &Progress::in_lines(&tell))
     };
-    let Image { record, .. } = tokio::task::spawn_blocking(pull).await??;
+    let Image { record, .. } = pulled?;
     print(&format!("{} is ready ({}).", text::one_line(&record.name), short_id(&record)))?;
     Ok(0)
 }

@@ -1,25 +1,18 @@
 //! `vmtool mcp`.
 
-use std::ffi::OsString;
 use std::sync::Arc;
 
 use vmtool_base::user::User;
+use vmtool_settings::{Options, Placement, Purpose};
 
-use super::options::Options;
-use super::{Exit, tell};
+use super::{Exit, block_on, tell};
 
-pub async fn run(options: Options, user: User) -> Exit {
-    // Now, so that a bad config fails the start and not each call.
-    let (settings, workspace) = match options.to_remote(&user)? {
-        Some(remote) => (remote.settings, options.workspace.clone()),
-        None => {
-            // By its path, since our current folder follows the workspace if that is moved away.
-            let settings = options.clone().resolve(user)?;
-            let workspace = settings.workspace.clone();
-            (settings, Some(workspace))
-        }
-    };
-    let workspace = workspace.into_iter().flat_map(|folder| ["--workspace".into(), folder.into()]);
-    let flags = options.to_flags()?.into_iter().map(OsString::from).chain(workspace).collect();
-    crate::mcp::serve(flags, &settings.policy, Arc::new(tell)).await.map(|()| 0)
+pub fn run(mut options: Options, user: User) -> Exit {
+    // The settings are resolved here too, so that a bad config fails the start and not each call.
+    let placement = Placement::resolve(&options, user, Purpose::Session)?;
+    if let Placement::Local(settings) = &placement {
+        // The workspace is passed by its path, because our current folder would follow it if it were moved away.
+        options = options.with_workspace(Some(settings.workspace().to_owned()));
+    }
+    block_on(crate::mcp::serve(options.to_arguments()?, placement.base().policy(), Arc::new(tell))).map(|()| 0)
 }

@@ -10,7 +10,6 @@ mod gc;
 mod image;
 mod log;
 mod mcp;
-mod options;
 mod pi;
 mod reference;
 mod run;
@@ -26,14 +25,14 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use vmtool_base::output::{self, Stream};
 use vmtool_base::user::User;
 use vmtool_base::{helper, shutdown, terminal, text};
-use vmtool_sandbox::session::Session;
+use vmtool_settings::{Options, Placement, Purpose};
+use vmtool_trace::OrTrace;
 
 use crate::serve::registry;
-use options::Options;
 
 const TIMED_OUT: u8 = 124;
 const OWN_FAILURE: u8 = 125;
@@ -46,7 +45,9 @@ type Exit = Result<u8, Box<dyn Error>>;
 #[command(
     name = "vmtool",
     version,
-    after_help = "Settings are read from $XDG_CONFIG_HOME/vmtool/config.toml. vmtool's own failures exit with 125."
+    after_help = "To begin, run 'vmtool pi' in a project's folder, or 'vmtool status' to see what the VM would get.\n\n\
+        Most options also have a key in ~/.config/vmtool/config.toml. vmtool's own failures exit with 125.\n\
+        Set VMTOOL_LOG=debug for a trace on standard error, or in the file that VMTOOL_LOG_FILE names."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -112,25 +113,16 @@ enum Command {
 
 /// Runs vmtool with this process's arguments.
 pub fn main() -> ExitCode {
-    let mut arguments = std::env::args_os().skip(1);
-    match (arguments.next(), arguments.next()) {
-        (Some(role), None) if role == helper::VMM_ROLE => return vmtool_vmm::process::main(),
-        (Some(role), None) if role == helper::EGRESS_ROLE => return vmtool_egress::process::main(),
-        (Some(role), None) if role == helper::TERMINAL_JANITOR_ROLE => {
-            return terminal::restore_after_parent().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
-        }
-        (Some(role), None) if role == helper::FAR_ROLE => return conclude(far::run()).into(),
-        (Some(role), Some(socket)) if role == helper::JANITOR_ROLE => {
-            registry::clean_up_after_session(socket.as_ref());
-            return ExitCode::SUCCESS;
-        }
-        _ => {}
+    if let Some(code) = run_as_helper() {
+        return code;
     }
-    let code = match Cli::try_parse() {
-        Ok(cli) => run_to_exit(cli.command),
+    let matches = Cli::command().try_get_matches();
+    let code = match matches.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
+        Ok((cli, matches)) => run_to_exit(cli.command, matches.subcommand_name().unwrap_or_default()),
         Err(usage) if usage.use_stderr() => {
+            // If standard error cannot be written, there is nowhere to report that.
             usage.print().ok();
-            // Not the usual 2, which a caller could not tell from the command's own.
+            // Not the usual 2, which a caller could not tell from the command's own exit code.
             OWN_FAILURE
         }
         Err(help) => conclude(Stream::Stdout.check(help.print()).map(|()| 0).map_err(Into::into)),
@@ -138,56 +130,82 @@ pub fn main() -> ExitCode {
     code.into()
 }
 
-/// Runs a command and returns its exit code. If a signal has stopped it, that decides how this process ends.
-fn run_to_exit(command: Command) -> u8 {
+/// If the first argument names one of this binary's helper roles, runs that, and returns its exit code.
+fn run_as_helper() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    let role = arguments.next()?.into_string().ok()?;
+    let run: Box<dyn FnOnce() -> ExitCode> = match (role.as_str(), arguments.next()) {
+        (helper::VMM_ROLE, None) => Box::new(vmtool_vmm::process::main),
+        (helper::EGRESS_ROLE, None) => Box::new(vmtool_egress::process::main),
+        (helper::FAR_ROLE, None) => Box::new(|| conclude(far::run()).into()),
+        (helper::TERMINAL_JANITOR_ROLE, None) => Box::new(|| {
+            let restored = terminal::restore_after_parent().ok_or_trace("restore the terminal");
+            restored.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        }),
+        (helper::JANITOR_ROLE, Some(socket)) => Box::new(move || {
+            registry::clean_up_after_session(socket.as_ref());
+            ExitCode::SUCCESS
+        }),
+        _ => return None,
+    };
+    Some(match vmtool_trace::start_from_environment(role.trim_start_matches('_')) {
+        Ok(()) => run(),
+        Err(error) => conclude(Err(error.into())).into(),
+    })
+}
+
+/// Runs the command called `name`, and returns its exit code. If a signal has stopped it, this process dies of that signal.
+fn run_to_exit(command: Command, name: &str) -> u8 {
     // These two stand in for a shell, and so report a signal as a shell does.
     let exits_with_code = matches!(command, Command::Run(_) | Command::Shell(_));
-    let exit = run(command);
+    let exit = run(command, name);
     if !exits_with_code {
         shutdown::reraise_signal();
     }
     shutdown::signal_exit_code().unwrap_or_else(|| conclude(exit))
 }
 
-fn run(command: Command) -> Exit {
+/// Each command reads its settings first, and only then starts an async runtime, if it needs one.
+fn run(command: Command, name: &str) -> Exit {
+    vmtool_trace::start_from_environment(name)?;
+    tracing::info!("vmtool {} has started", env!("CARGO_PKG_VERSION"));
     let user = User::current()?;
-    block_on(async {
-        match command {
-            Command::Setup(arguments) => setup::run(arguments, user),
-            Command::Status(arguments) => status::run(arguments, user).await,
-            Command::Exec(arguments) => exec::run(arguments, user).await,
-            Command::Run(arguments) => run::program(arguments, user).await,
-            Command::Shell(arguments) => run::shell(arguments, user).await,
-            Command::Image(command) => image::run(command, user).await,
-            Command::Disk(command) => disk::run(command, &user),
-            Command::Tool(arguments) => tool::run(arguments, user).await,
-            Command::Serve(options) => match options.to_remote(&user)? {
-                Some(remote) => crate::remote::serve(remote, Arc::new(tell)).await,
-                None => crate::serve::serve(options.resolve(user)?).await.map(|()| 0),
-            },
-            Command::Mcp(options) => mcp::run(options, user).await,
-            Command::Upload(arguments) => transfer::upload(arguments, user).await,
-            Command::Download(arguments) => transfer::download(arguments, user).await,
-            Command::Pi(arguments) => pi::start(arguments, user),
-            Command::InstallExtension => pi::install(user),
-            Command::Log(arguments) => log::run(arguments, user),
-            Command::Diff(arguments) => diff::run(arguments, user),
-            Command::Undo(arguments) => undo::run(arguments, user).await,
-            Command::Gc(arguments) => gc::run(arguments, user),
-            Command::Allow(arguments) => allow::run(arguments, user).await,
-            Command::Completions { shell } => reference::completions(shell),
-            Command::Man { folder } => reference::man(&folder),
-            Command::Approve(arguments) => approve::run(arguments, user),
-        }
-    })
+    match command {
+        Command::Setup(arguments) => setup::run(arguments, user),
+        Command::Status(arguments) => status::run(arguments, user),
+        Command::Exec(arguments) => exec::run(arguments, user),
+        Command::Run(arguments) => run::program(arguments, user),
+        Command::Shell(arguments) => run::shell(arguments, user),
+        Command::Image(command) => image::run(command, user),
+        Command::Disk(command) => disk::run(command, &user),
+        Command::Tool(arguments) => tool::run(arguments, user),
+        Command::Serve(options) => match Placement::resolve(&options, user, Purpose::Session)? {
+            Placement::Remote(remote) => block_on(crate::remote::serve(*remote, Arc::new(tell))),
+            Placement::Local(settings) => block_on(crate::serve::serve(*settings)).map(|()| 0),
+        },
+        Command::Mcp(options) => mcp::run(options, user),
+        Command::Upload(arguments) => transfer::upload(arguments, user),
+        Command::Download(arguments) => transfer::download(arguments, user),
+        Command::Pi(arguments) => pi::start(arguments, user),
+        Command::InstallExtension => pi::install(user),
+        Command::Log(arguments) => log::run(arguments, user),
+        Command::Diff(arguments) => diff::run(arguments, user),
+        Command::Undo(arguments) => undo::run(arguments, user),
+        Command::Gc(arguments) => gc::run(arguments, user),
+        Command::Allow(arguments) => allow::run(arguments, user),
+        Command::Completions { shell } => reference::completions(shell),
+        Command::Man { folder } => reference::man(&folder),
+        Command::Approve(arguments) => approve::run(arguments, user),
+    }
 }
 
-fn block_on(command: impl Future<Output = Exit>) -> Exit {
+/// Runs `work` on an async runtime of one thread.
+fn block_on<T>(work: impl Future<Output = Result<T, Box<dyn Error>>>) -> Result<T, Box<dyn Error>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let exit = runtime.block_on(command);
-    // A thread may be blocked on our input for ever.
+    let result = runtime.block_on(work);
+    // A thread may be blocked on standard input for ever.
     runtime.shutdown_background();
-    exit
+    result
 }
 
 fn conclude(exit: Exit) -> u8 {
@@ -218,8 +236,4 @@ fn agrees(question: &str, instead: &str) -> io::Result<bool> {
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
-}
-
-fn throw_away_session(options: Options, user: User) -> Result<Session, Box<dyn Error>> {
-    Ok(Session::new(options.resolve(user)?, Arc::new(tell))?)
 }

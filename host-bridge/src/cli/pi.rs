@@ -2,18 +2,17 @@
 
 use std::error::Error;
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{fs, io};
 
 use vmtool_base::stored;
 use vmtool_base::user::User;
-use vmtool_settings::Settings;
+use vmtool_settings::{BaseSettings, Options, Placement, Purpose, Settings};
 
-use super::Exit;
-use super::options::Options;
+use super::{Exit, tell};
 
 /// The extension's files, by their paths within it.
 const EXTENSION: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/extension.rs"));
@@ -30,34 +29,51 @@ pub struct Arguments {
     options: Options,
 }
 
-pub fn start(Arguments { for_pi, options }: Arguments, user: User) -> Exit {
-    let is_here = options.workspace.as_ref().is_none_or(|folder| folder.exists());
-    let (settings, options) = match options.to_remote(&user)? {
-        Some(remote) => (remote.settings, options.with_remote_workspace(remote.orders.workspace)),
-        None => (options.clone().resolve(user)?, options),
-    };
-    let mut pi = pi_command(&settings)?;
-    pi.arg("-e").arg(unpack(&settings.user)?).args(for_pi);
-    let flags = options.to_flags()?;
+pub fn start(Arguments { for_pi, mut options }: Arguments, user: User) -> Exit {
+    let placement = Placement::resolve(&options, user, Purpose::Session)?;
+    if let Placement::Remote(remote) = &placement {
+        // The extension passes the local folder as the workspace, so the remote one has to be named.
+        options = options.with_remote_workspace(remote.request().requested_workspace().to_owned());
+    }
+    let settings = placement.base();
+    let mut pi = pi_command(settings)?;
+    pi.arg("-e").arg(unpack(settings.user())?).args(for_pi);
+    if vmtool_trace::level().is_some() {
+        pi.env(vmtool_trace::FILE_VARIABLE, trace_file(settings.user())?);
+    }
+    let flags = options.with_workspace(None).to_arguments()?;
     pi.env("VMTOOL_BIN", std::env::current_exe()?).env("VMTOOL_SERVE_ARGS", serde_json::to_string(&flags)?);
     if !flags.is_empty() {
         // With this, Pi tells the terminal how to bring it back after a restart, which would be without our options.
         pi.env_remove("OSC7577_TOKEN");
     }
     // Pi's own folder is the workspace.
-    if is_here && std::env::current_dir()? != settings.workspace {
-        pi.current_dir(&settings.workspace).env("PWD", &settings.workspace);
+    if let Some(workspace) = placement.local_workspace()
+        && std::env::current_dir()? != workspace
+    {
+        pi.current_dir(workspace).env("PWD", workspace);
     }
     Err(format!("cannot start Pi: {}", pi.exec()).into())
 }
 
 pub fn install(user: User) -> Exit {
-    let settings = Options::default().resolve_without_workspace(user)?;
-    let status = pi_command(&settings)?.arg("install").arg(unpack(&settings.user)?).status()?;
+    let settings = Settings::resolve_base(&Options::default(), user)?;
+    let status = pi_command(&settings)?.arg("install").arg(unpack(settings.user())?).status()?;
     if status.success() { Ok(0) } else { Err(format!("'pi install' failed ({status})").into()) }
 }
 
-fn pi_command(settings: &Settings) -> Result<Command, Box<dyn Error>> {
+/// Returns the absolute path of the file for the session's traces, which cannot go to the terminal that Pi draws on.
+fn trace_file(user: &User) -> io::Result<PathBuf> {
+    if let Some(named) = std::env::var_os(vmtool_trace::FILE_VARIABLE).filter(|path| !path.is_empty()) {
+        return std::path::absolute(named);
+    }
+    stored::make_private_folder(&user.state())?;
+    let file = user.state().join("trace.log");
+    tell(&format!("the trace is appended to {}", file.display()));
+    Ok(file)
+}
+
+fn pi_command(settings: &BaseSettings) -> Result<Command, Box<dyn Error>> {
     let missing =
         "pi is not on PATH (outside the workspace); install it with: npm install -g @earendil-works/pi-coding-agent";
     Ok(Command::new(settings.find_program("pi").ok_or(missing)?))

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use rustix::process::Signal;
@@ -13,13 +14,15 @@ use vmtool_base::terminal::{self, RawMode};
 use vmtool_base::user::User;
 use vmtool_protocol::guest::{Ending, Program, TerminalEvent};
 use vmtool_sandbox::session::{Command, Outcome, Session, Stdio, TerminalLink};
+use vmtool_settings::{Options, Placement, Purpose, Settings};
 
-use super::options::{FIXED_AT_START, Options};
-use super::{Exit, exec, tell};
+use super::{Exit, block_on, exec, tell};
 use crate::serve::attached::Attached;
 use crate::serve::control;
 use crate::serve::registry::Registry;
 
+const NOT_REMOTE: &str =
+    "run and shell cannot use --remote; log in and run them there, or pass --remote '' for this machine";
 const EXIT_CODES: &str = "The exit code is the program's, or 124 for a timeout, or 125 for vmtool's own failure.";
 
 #[derive(clap::Args)]
@@ -36,38 +39,36 @@ pub struct Arguments {
 #[command(after_help = EXIT_CODES)]
 pub struct ShellArguments {
     /// Use the VM of this live session
-    #[arg(long, value_name = "ID", conflicts_with_all = FIXED_AT_START)]
+    #[arg(long, value_name = "ID", conflicts_with_all = Options::fixed_at_start())]
     session: Option<String>,
     #[command(flatten)]
     options: Options,
 }
 
-pub async fn program(Arguments { words, place }: Arguments, user: User) -> Exit {
-    start(Program::Direct(words), place, user).await
+pub fn program(Arguments { words, place }: Arguments, user: User) -> Exit {
+    start(Program::Direct(words), place, user)
 }
 
-pub async fn shell(place: ShellArguments, user: User) -> Exit {
-    start(Program::Interactive, place, user).await
+pub fn shell(place: ShellArguments, user: User) -> Exit {
+    start(Program::Interactive, place, user)
 }
 
-async fn start(program: Program, ShellArguments { session, options }: ShellArguments, user: User) -> Exit {
+fn start(program: Program, ShellArguments { session, options }: ShellArguments, user: User) -> Exit {
     let merges_errors = terminal::size().is_some() && io::stderr().is_terminal();
     let command = Command { is_open_ended: true, merges_errors, ..exec::command_for(program, &options, &user) };
     let outcome = match session {
-        Some(id) => in_live_session(&id, command, &user).await,
-        None => in_new_vm(options, command, user).await,
+        Some(id) => block_on(in_live_session(&id, Registry::open(&user)?.connect(&id)?, command))?,
+        None => match Placement::resolve(&options, user, Purpose::Terminal)? {
+            Placement::Local(settings) => block_on(in_new_vm(*settings, command))?,
+            Placement::Remote(_) => return Err(NOT_REMOTE.into()),
+        },
     };
-    outcome.map(exec::conclude)
+    Ok(exec::conclude(outcome))
 }
 
-async fn in_new_vm(options: Options, command: Command, user: User) -> Result<Outcome, Box<dyn Error>> {
-    if options.to_remote(&user)?.is_some() {
-        return Err(
-            "run and shell cannot use --remote; log in and run them there, or pass --remote '' for this machine".into(),
-        );
-    }
-    let session = Arc::new(Session::new(options.resolve_allowing_secrets_hosts(user)?, Arc::new(tell))?);
-    let (accepting, _registration) = control::listen(session.clone())?;
+async fn in_new_vm(settings: Settings, command: Command) -> Result<Outcome, Box<dyn Error>> {
+    let session = Arc::new(Session::new(settings, Arc::new(tell)).await?);
+    let (accepting, registration) = control::listen(session.clone()).await?;
     tokio::spawn(accepting);
     let run = async {
         // Until then the terminal is the user's, for notices and Ctrl+C.
@@ -79,11 +80,13 @@ async fn in_new_vm(options: Options, command: Command, user: User) -> Result<Out
             None => Ok(run.await?),
         }
     };
-    session.end_after(run).await
+    let outcome = session.end_after(run).await;
+    registration.remove().await;
+    outcome
 }
 
-async fn in_live_session(id: &str, command: Command, user: &User) -> Result<Outcome, Box<dyn Error>> {
-    let (session, streams) = Attached::new(Registry::open(user)?.connect(id)?)?;
+async fn in_live_session(id: &str, socket: UnixStream, command: Command) -> Result<Outcome, Box<dyn Error>> {
+    let (session, streams) = Attached::new(socket)?;
     let run = exec::in_live_session(&session, streams, command);
     // A signal ends the command by way of an error, so that the terminal is restored first.
     let _deferral = shutdown::defer_signals()?;

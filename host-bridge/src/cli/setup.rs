@@ -2,10 +2,10 @@
 
 use vmtool_base::user::User;
 use vmtool_sandbox::vm::machine;
+use vmtool_settings::{Options, Settings};
 use vmtool_store::disk;
 use vmtool_store::kernel::Kernel;
 
-use super::options::Options;
 use super::{Exit, print, tell};
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, user: User) -> Exit {
-    let settings = arguments.options.resolve_without_workspace(user)?;
+    let settings = Settings::resolve_base(&arguments.options, user)?;
     let kernel = Kernel::obtain(&settings, arguments.force, &tell)?;
     print(&format!("kernel: {} (in {})", kernel.name, kernel.folder.display()))?;
     disk::formatter(&settings)?;

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io::IsTerminal;
+use std::sync::Arc;
 
 use clap::builder::PossibleValuesParser;
 use tokio::io::BufReader;
@@ -9,10 +10,11 @@ use tokio_util::sync::CancellationToken;
 use vmtool_base::user::User;
 use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
 use vmtool_protocol::{frame, shape};
+use vmtool_sandbox::session::Session;
+use vmtool_settings::{Options, Placement, Purpose, RemoteSettings, Settings};
 
-use super::options::{FIXED_AT_START, Options};
-use super::{Exit, OWN_FAILURE, TIMED_OUT, print, throw_away_session};
-use crate::remote::{Link, Remote, Task};
+use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print, tell};
+use crate::remote::{Link, Task};
 use crate::serve::attached::Attached;
 use crate::serve::registry::Registry;
 
@@ -30,13 +32,13 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     /// Use the VM of this live session
-    #[arg(long, value_name = "ID", conflicts_with_all = FIXED_AT_START, conflicts_with = "env")]
+    #[arg(long, value_name = "ID", conflicts_with_all = Options::fixed_at_start(), conflicts_with = "env")]
     session: Option<String>,
     #[command(flatten)]
     options: Options,
 }
 
-pub async fn run(Arguments { name, arguments, json, session, options }: Arguments, user: User) -> Exit {
+pub fn run(Arguments { name, arguments, json, session, options }: Arguments, user: User) -> Exit {
     let arguments = if arguments == "-" { std::io::read_to_string(std::io::stdin())? } else { arguments };
     let parsed =
         serde_json::from_str(arguments.trim_start_matches('\u{feff}')).and_then(|value| ToolCall::parse(&name, value));
@@ -44,16 +46,19 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
         format!("bad arguments for {name}: {error}; give a JSON object, as 'vmtool tool --help' shows")
     })?;
     if let ToolCall::Bash(bash) = &mut tool {
-        bash.timeout = bash.timeout.or(options.timeout);
+        bash.timeout = bash.timeout.or(options.timeout());
     }
     let result = match session {
-        Some(id) => Attached::new(Registry::open(&user)?.connect(&id)?)?.0.call_tool(tool).await?,
-        None => match options.to_remote(&user)? {
-            Some(remote) => match on_far_side(tool, &remote).await? {
+        Some(id) => {
+            let socket = Registry::open(&user)?.connect(&id)?;
+            block_on(async { Ok(Attached::new(socket)?.0.call_tool(tool).await?) })?
+        }
+        None => match Placement::resolve(&options, user, Purpose::Session)? {
+            Placement::Remote(remote) => match block_on(on_far_side(tool, remote.into()))? {
                 Some(result) => result,
                 None => return Ok(OWN_FAILURE),
             },
-            None => in_new_vm(tool, options, user).await?,
+            Placement::Local(settings) => in_new_vm(tool, *settings)?,
         },
     };
     if json {
@@ -66,13 +71,15 @@ pub async fn run(Arguments { name, arguments, json, session, options }: Argument
     Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.unwrap_or(result.is_error.into()) })
 }
 
-pub async fn in_new_vm(tool: ToolCall, options: Options, user: User) -> Result<ToolResult, Box<dyn Error>> {
-    let session = throw_away_session(options, user)?;
-    session.end_after(session.call_tool(tool, &CancellationToken::new())).await
+pub fn in_new_vm(tool: ToolCall, settings: Settings) -> Result<ToolResult, Box<dyn Error>> {
+    block_on(async {
+        let session = Session::new(settings, Arc::new(tell)).await?;
+        session.end_after(session.call_tool(tool, &CancellationToken::new())).await
+    })
 }
 
 /// `None` if it has failed there, and said why.
-async fn on_far_side(tool: ToolCall, remote: &Remote) -> Result<Option<ToolResult>, Box<dyn Error>> {
+async fn on_far_side(tool: ToolCall, remote: Arc<RemoteSettings>) -> Result<Option<ToolResult>, Box<dyn Error>> {
     let (output, answer) = tokio::io::duplex(64 << 10);
     let relay = Link::open(remote, Task::Tool(tool)).await?.relay(tokio::io::empty(), output);
     let (code, line) = tokio::join!(relay, async move { frame::read(&mut BufReader::new(answer)).await });

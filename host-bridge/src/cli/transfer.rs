@@ -5,13 +5,14 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use vmtool_base::task::blocking;
 use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_protocol::socket::into_tokio;
 use vmtool_settings::config::Transport;
+use vmtool_settings::{Options, Placement, Purpose, Settings};
 
-use super::options::Options;
-use super::{Exit, OWN_FAILURE, print, tell};
+use super::{Exit, OWN_FAILURE, block_on, print, tell};
 use crate::remote::{Link, Task};
 use crate::transfer::{self, Direction, Entry, Manner, Outcome, Place, Report};
 
@@ -49,31 +50,37 @@ pub struct UploadArguments {
     force: bool,
 }
 
-pub async fn upload(UploadArguments { common, force }: UploadArguments, user: User) -> Exit {
-    run(Direction::Upload, common, force, user).await
+pub fn upload(UploadArguments { common, force }: UploadArguments, user: User) -> Exit {
+    run(Direction::Upload, common, force, user)
 }
 
-pub async fn download(arguments: Arguments, user: User) -> Exit {
-    run(Direction::Download, arguments, false, user).await
+pub fn download(arguments: Arguments, user: User) -> Exit {
+    run(Direction::Download, arguments, false, user)
 }
 
-async fn run(direction: Direction, arguments: Arguments, is_forced: bool, user: User) -> Exit {
+fn run(direction: Direction, arguments: Arguments, is_forced: bool, user: User) -> Exit {
     let Arguments { remote, remote_workspace, workspace, dry_run: is_dry_run } = arguments;
     let options = Options::for_transfer(workspace, remote, remote_workspace);
-    let settings = options.clone().resolve(user.clone())?;
-    let remote = options.to_remote(&user)?.ok_or("name the other machine, as in --remote 'ssh HOST'")?;
-    settings.notices.iter().for_each(|notice| tell(notice));
-    let link = Link::open(&remote, Task::Transfer(direction)).await?;
-
-    let ((ours, theirs), manner) = (UnixStream::pair()?, Manner { is_dry_run, is_forced });
-    let (input, output) = into_tokio(theirs)?.into_split();
-    let relay = tokio::spawn(link.relay(input, output));
-    let lead = move || {
-        let mut report = Report::default();
-        (transfer::lead(&settings, direction, manner, (&ours, &ours), &mut report), report)
+    let settings = Settings::resolve(&options, user.clone(), Purpose::Transfer)?;
+    let Placement::Remote(remote) = Placement::resolve(&options, user, Purpose::Transfer)? else {
+        return Err("name the other machine, as in --remote 'ssh HOST'".into());
     };
-    let (result, report) = tokio::task::spawn_blocking(lead).await?;
-    let ending = tokio::time::timeout(PATIENCE, relay).await;
+    for notice in settings.notices() {
+        tell(notice);
+    }
+    let (result, report, ending) = block_on(async {
+        let link = Link::open(remote.into(), Task::Transfer(direction)).await?;
+        let (ours, theirs) = UnixStream::pair()?;
+        let (input, output) = into_tokio(theirs)?.into_split();
+        let relay = tokio::spawn(link.relay(input, output));
+        let lead = move || {
+            let mut report = Report::default();
+            let manner = Manner { is_dry_run, is_forced };
+            (transfer::lead(&settings, direction, manner, (&ours, &ours), &mut report), report)
+        };
+        let (result, report) = blocking(lead).await;
+        Ok((result, report, tokio::time::timeout(PATIENCE, relay).await))
+    })?;
     if result.is_ok() || !report.done.is_empty() {
         present(&report, direction, is_dry_run)?;
     }

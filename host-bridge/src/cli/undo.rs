@@ -1,14 +1,17 @@
 //! `vmtool undo`.
 
+use std::error::Error;
 use std::path::Path;
 
 use vmtool_base::text;
 use vmtool_base::user::User;
+use vmtool_sandbox::note::Note;
 use vmtool_store::journal::Moment;
 use vmtool_store::journal::undo::{Consent, Undoing, undo};
+use vmtool_trace::OrTrace;
 
 use super::workspace::Workspace;
-use super::{Exit, agrees, print, tell};
+use super::{Exit, agrees, block_on, print, tell};
 use crate::serve::attached::Attached;
 use crate::serve::registry::Registry;
 
@@ -35,7 +38,7 @@ pub struct Arguments {
     workspace: Workspace,
 }
 
-pub async fn run(Arguments { to, yes, dry_run, force, workspace }: Arguments, user: User) -> Exit {
+pub fn run(Arguments { to, yes, dry_run, force, workspace }: Arguments, user: User) -> Exit {
     let (store, moment) = (workspace.store(&user)?, to.map_or(Moment::Latest, Moment::Call));
     let planned = undo(&store, &moment, None)?;
     if planned.calls.is_empty() {
@@ -62,7 +65,8 @@ pub async fn run(Arguments { to, yes, dry_run, force, workspace }: Arguments, us
     let undone = undo(&store, &moment, Some(Consent { calls: &planned.calls, is_forced: force }))?;
     let Some(call) = &undone.done else { return Ok(refuse(&undone, limit)) };
     print(&format!("Done. To take this back: vmtool undo --to {call}"))?;
-    tell_live_sessions(&user, &store.workspace, &undone.note).await;
+    tell_live_sessions(&user, &store.workspace, &Note::Undone { summary: undone.summary })
+        .ok_or_trace("tell the live sessions");
     Ok(0)
 }
 
@@ -81,9 +85,13 @@ fn listed(lines: &[String], limit: usize) -> String {
     lines.iter().take(limit).chain(&more).chain(&none).map(|line| format!("\n  {line}")).collect()
 }
 
-async fn tell_live_sessions(user: &User, workspace: &Path, note: &str) {
-    let sockets = Registry::open(user).map(|registry| registry.live_sessions()).unwrap_or_default();
-    for (session, _) in sockets.into_iter().flat_map(Attached::new) {
-        session.tell_model(workspace, note).await;
-    }
+/// Has each live session of `workspace` give its model the note.
+fn tell_live_sessions(user: &User, workspace: &Path, note: &Note) -> Result<(), Box<dyn Error>> {
+    let sockets = Registry::open(user)?.live_sessions();
+    block_on(async {
+        for (session, _) in sockets.into_iter().flat_map(Attached::new) {
+            session.tell_model(workspace, &note.to_string()).await;
+        }
+        Ok(())
+    })
 }

@@ -3,7 +3,6 @@
 mod catalog;
 
 use std::error::Error;
-use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -19,26 +18,26 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 use vmtool_base::prompts::Notify;
 use vmtool_base::sync::lock;
+use vmtool_base::task::blocking;
 use vmtool_base::{output, shutdown};
 use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
+use vmtool_sandbox::note::Note;
 use vmtool_settings::policy::Policy;
+use vmtool_trace::OrTrace;
 
 use crate::client::Connection;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
-const RESTART_NOTE: &str = "[vmtool: A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk, which may lack the last writes.]";
-/// A provider that is sent one refuses the whole conversation.
-const BITMAP_NOTE: &str = "[vmtool: Models do not take BMP images; convert it to PNG.]";
 
 struct Server {
-    serve_options: Vec<OsString>,
+    serve_options: Vec<String>,
     tools: Vec<Tool>,
     connection: Mutex<Arc<Connection>>,
     notify: Notify,
 }
 
 /// Serves on standard input and output, for as long as that input is open.
-pub async fn serve(serve_options: Vec<OsString>, policy: &Policy, notify: Notify) -> Result<(), Box<dyn Error>> {
+pub async fn serve(serve_options: Vec<String>, policy: &Policy, notify: Notify) -> Result<(), Box<dyn Error>> {
     let tools = catalog::tools()?.into_iter().filter(|tool| policy.check_tool(&tool.name).is_ok()).collect();
     let _deferral = shutdown::defer_signals()?;
     let connection = Mutex::new(connect(&serve_options, &notify)?);
@@ -55,15 +54,17 @@ pub async fn serve(serve_options: Vec<OsString>, policy: &Policy, notify: Notify
         () = shutdown::requested() => Ok(()),
         () = output::failed() => Ok(()),
     };
-    // The calls that it failed have told of any trouble.
-    lock(&server.connection).terminate().ok();
+    let connection = lock(&server.connection).clone();
+    // If the process has failed, the client has had the cause with its calls' results.
+    blocking(move || connection.terminate()).await.ok_or_trace("end vmtool serve in order");
     result
 }
 
-fn connect(options: &[OsString], notify: &Notify) -> Result<Arc<Connection>, String> {
+fn connect(options: &[String], notify: &Notify) -> Result<Arc<Connection>, String> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("vmtool").arg("serve").args(options);
-    Connection::start(command, notify.clone()).map(Arc::new)
+    vmtool_trace::request_relay(&mut command);
+    Connection::start(command, notify.clone()).map(Arc::new).map_err(|error| error.to_string())
 }
 
 impl Server {
@@ -87,7 +88,7 @@ impl Server {
         let (sender, answer) = oneshot::channel();
         let id = connection.begin(name, arguments, move |result| drop(sender.send(result)));
         let answer = tokio::select! {
-            answer = answer => answer.map_err(|error| error.to_string())??,
+            answer = answer => answer.map_err(|error| error.to_string())?.map_err(|error| error.to_string())?,
             () = report_progress(name, context) => {
                 connection.cancel(id);
                 return Err("the call was cancelled".to_owned());
@@ -95,7 +96,7 @@ impl Server {
         };
         let mut result: ToolResult = serde_json::from_value(answer).map_err(|error| error.to_string())?;
         if is_new {
-            result.append_paragraph(RESTART_NOTE);
+            result.append_paragraph(&Note::SessionRestarted.to_string());
         }
         Ok(result)
     }
@@ -139,11 +140,14 @@ impl ServerHandler for Server {
         }
         // As a result, since a client need not show the model a protocol's error.
         let called = self.call(&name, arguments.unwrap_or_default().into(), &context).await;
-        let result = called
-            .unwrap_or_else(|cause| ToolResult::error(format!("[vmtool: {}]", cause.trim_start_matches("vmtool: "))));
+        let result = called.unwrap_or_else(|cause| {
+            ToolResult::error(Note::CallFailed { cause: cause.trim_start_matches("vmtool: ").to_owned() }.to_string())
+        });
         let block = |content| match content {
             Content::Text { text } => ContentBlock::text(text),
-            Content::Image { mime_type, .. } if mime_type == "image/bmp" => ContentBlock::text(BITMAP_NOTE),
+            Content::Image { mime_type, .. } if mime_type == "image/bmp" => {
+                ContentBlock::text(Note::UnsupportedBitmap.to_string())
+            }
             Content::Image { data, mime_type } => ContentBlock::image(data, mime_type),
         };
         let content = result.content.into_iter().map(block).collect();

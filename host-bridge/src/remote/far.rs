@@ -10,9 +10,10 @@ use tokio::io::{AsyncRead, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
 use vmtool_base::shutdown;
 use vmtool_protocol::socket::into_tokio;
+use vmtool_settings::RemoteRequest;
 
+use super::Task;
 use super::frames::{self, Frame, GREETING, VERSION};
-use super::{Orders, Task};
 
 /// For a transfer whose streams have closed to remove its partial file.
 const TRANSFER_CLEAN_UP: Duration = Duration::from_secs(3);
@@ -20,7 +21,7 @@ const TRANSFER_CLEAN_UP: Duration = Duration::from_secs(3);
 const STACK: usize = 8 << 20;
 
 /// `work` runs on a thread of its own, and gives the exit code. It is told if the orders cannot be understood.
-pub async fn attend(work: impl FnOnce(Result<(Orders, Task), String>) -> u8 + Send + 'static) -> io::Result<()> {
+pub async fn attend(work: impl FnOnce(Result<(RemoteRequest, Task), String>) -> u8 + Send + 'static) -> io::Result<()> {
     let copy = |stream: BorrowedFd<'_>| stream.try_clone_to_owned().map(|copy| tokio::fs::File::from_std(copy.into()));
     let (mut reader, writer) =
         (BufReader::with_capacity(256 << 10, copy(io::stdin().as_fd())?), copy(io::stdout().as_fd())?);
@@ -28,7 +29,7 @@ pub async fn attend(work: impl FnOnce(Result<(Orders, Task), String>) -> u8 + Se
     // On a line of its own, whatever a login script has printed.
     writeln!(io::stdout(), "\n{GREETING}{VERSION} {ours}")?;
     let Frame::Start(start) = frames::read(&mut reader).await? else { return Err(frames::garbled()) };
-    let start: Result<(Orders, Task), _> = serde_json::from_slice(&start);
+    let start: Result<(RemoteRequest, Task), _> = serde_json::from_slice(&start);
     let is_command = matches!(start, Ok((_, Task::Exec(_))));
     let last_steps = if matches!(start, Ok((_, Task::Transfer(_)))) { TRANSFER_CLEAN_UP } else { shutdown::DEADLINE };
     let start = start.map_err(|error| format!("the versions do not match: the far side's vmtool, {ours}, cannot follow its orders ({error}); install the same on both"));

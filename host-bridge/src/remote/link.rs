@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -10,12 +11,13 @@ use tokio::process::{Child, ChildStdin, ChildStdout};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use vmtool_base::shutdown::{self, Interrupted, SignalDeferral};
+use vmtool_base::task::blocking;
 use vmtool_base::user::expand_home;
 use vmtool_base::{helper, output, text};
-use vmtool_settings::host_tools;
+use vmtool_settings::{BaseSettings, RemoteSettings, host_tools};
 
+use super::Task;
 use super::frames::{self, Frame, GREETING, VERSION, WINDOW};
-use super::{Remote, Task};
 
 /// Long enough to type a password.
 const GREETING_PATIENCE: Duration = Duration::from_secs(120);
@@ -81,9 +83,12 @@ impl Transport {
 
 impl Link {
     /// Nothing is sent until the far side has shown that it is a vmtool that speaks our version.
-    pub async fn open(remote: &Remote, task: Task) -> Result<Self, LinkError> {
-        let (name, (program, arguments)) = (remote.transport.to_string(), remote.transport.program_and_arguments());
-        let mut command = tokio::process::Command::from(helper::tool(&find(program, remote)?));
+    pub async fn open(remote: Arc<RemoteSettings>, task: Task) -> Result<Self, LinkError> {
+        let name = remote.transport().to_string();
+        let (_, arguments) = remote.transport().program_and_arguments();
+        let settings = remote.clone();
+        let program = blocking(move || find(settings.transport().program_and_arguments().0, settings.local())).await?;
+        let mut command = tokio::process::Command::from(helper::tool(&program));
         command.args(arguments).args(["vmtool", helper::FAR_ROLE]).kill_on_drop(true);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
@@ -107,7 +112,7 @@ impl Link {
             }
             Err(_) => return Err(LinkError::Unreached(name, "it stayed silent".to_owned())),
         }
-        let start = serde_json::to_vec(&(&remote.orders, &task)).map_err(io::Error::other)?;
+        let start = serde_json::to_vec(&(remote.request(), &task)).map_err(io::Error::other)?;
         let deferral = if matches!(task, Task::Transfer(_)) { None } else { Some(shutdown::defer_signals()?) };
         Ok(Self { transport, reader, writer, start, has_raw_errors: matches!(task, Task::Exec(_)), deferral })
     }
@@ -169,10 +174,10 @@ impl Link {
 }
 
 /// Not one that a VM, or a download, could have put there.
-fn find(program: &str, Remote { settings, .. }: &Remote) -> Result<PathBuf, LinkError> {
+fn find(program: &str, settings: &BaseSettings) -> Result<PathBuf, LinkError> {
     let named =
-        || std::path::absolute(expand_home(program, &settings.user.home)).ok().filter(|_| program.contains('/'));
-    let is_safe = |path: &PathBuf| host_tools::is_beyond_reach(path, &settings.guest_controlled());
+        || std::path::absolute(expand_home(program, &settings.user().home)).ok().filter(|_| program.contains('/'));
+    let is_safe = |path: &PathBuf| host_tools::is_beyond_reach(path, settings.guest_controlled());
     settings
         .find_program(program)
         .or_else(|| named().filter(is_safe))

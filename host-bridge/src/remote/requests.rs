@@ -3,36 +3,39 @@
 
 use std::collections::HashMap;
 use std::error::Error;
-use std::io::{self, Read};
+use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use tokio::io::{AsyncWrite, BufReader};
+use tokio::io::{AsyncReadExt, AsyncWrite, BufReader};
 use vmtool_base::prompts::Notify;
+use vmtool_base::task::blocking;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::frame::{self, FrameError};
 use vmtool_protocol::session::{Exec, Expose, PROVIDE, Provide};
 use vmtool_protocol::shape;
 use vmtool_sandbox::session::exposed::{self, Exposed};
-use vmtool_settings::Settings;
+use vmtool_settings::RemoteSettings;
 
-use super::{Link, Remote, Task};
+use super::{Link, Task};
 
 /// Earns a parse error. It stands in for a line that we cannot read, and so cannot clear of secrets.
 const UNREADABLE: &str = "?";
 const PIECE: u64 = 4 << 20;
 
-pub async fn serve(remote: Remote, notify: Notify) -> Result<u8, Box<dyn Error>> {
-    let link = Link::open(&remote, Task::Serve).await?;
+pub async fn serve(remote: RemoteSettings, notify: Notify) -> Result<u8, Box<dyn Error>> {
+    let remote = Arc::new(remote);
+    let link = Link::open(remote.clone(), Task::Serve).await?;
     let (far_side, rewritten) = tokio::io::duplex(256 << 10);
-    let rewriter = Rewriter { settings: remote.settings, exposed: Exposed::default(), sent: HashMap::new(), notify };
+    let rewriter = Rewriter { remote, exposed: Exposed::default(), sent: HashMap::new(), notify };
     tokio::spawn(rewriter.pass_on(far_side));
     Ok(link.relay(rewritten, vmtool_base::output::stdout()).await?)
 }
 
 struct Rewriter {
-    settings: Settings,
+    remote: Arc<RemoteSettings>,
     exposed: Exposed,
     /// With each file's size and time then.
     sent: HashMap<PathBuf, (u64, SystemTime)>,
@@ -72,8 +75,10 @@ impl Rewriter {
     /// Parameters that are not valid become none, which earns the same error.
     fn rewrite(&self, request: &mut Value) {
         if request["method"] == "exec" {
-            let filter =
-                |exec: Exec| Exec { env: exec.env.as_ref().map(|env| self.settings.env.for_far_side(env).1), ..exec };
+            let filter = |exec: Exec| Exec {
+                env: exec.env.as_ref().map(|env| self.remote.local().env().for_far_side(env).1),
+                ..exec
+            };
             request["params"] = json!(serde_json::from_value(request["params"].take()).ok().map(filter));
         } else if request["method"] == "expose" {
             let keep = |Expose { paths }| {
@@ -86,9 +91,14 @@ impl Rewriter {
 
     async fn send_mentioned(&mut self, params: &Value, far_side: &mut (impl AsyncWrite + Unpin)) {
         let text = params["command"].as_str().or(params["path"].as_str()).unwrap_or_default();
-        for path in self.exposed.mentioned(&self.settings, text) {
+        for path in self.exposed.mentioned(&self.remote.local().user().home, text) {
+            let (remote, listed) = (self.remote.clone(), path.clone());
+            let list = move || {
+                exposed::may_copy(remote.local(), remote.local_workspace(), &listed).then(|| exposed::files_at(&listed))
+            };
+            let Some(files) = blocking(list).await else { continue };
             let send = async {
-                for file in exposed::files_at(&path)? {
+                for file in files? {
                     if self.sent.get(&file.path) != Some(&file.stamp) {
                         // Until all of it has gone, the far side may hold a part of it.
                         self.sent.remove(&file.path);
@@ -106,10 +116,10 @@ impl Rewriter {
 }
 
 async fn send_file(file: &exposed::Original, far_side: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    let mut content = std::fs::File::open(&file.path)?.take(file.stamp.0);
+    let mut content = tokio::fs::File::open(&file.path).await?.take(file.stamp.0);
     for piece in 0..file.stamp.0.div_ceil(PIECE).max(1) {
         let mut data = Vec::new();
-        content.by_ref().take(PIECE).read_to_end(&mut data)?;
+        (&mut content).take(PIECE).read_to_end(&mut data).await?;
         let path = file.path.to_string_lossy().into_owned();
         let params = Provide { path, executable: file.is_executable, is_first: piece == 0, data: Bytes(data) };
         frame::write(far_side, json!({"jsonrpc": "2.0", "method": PROVIDE, "params": params}).to_string()).await?;

@@ -18,8 +18,6 @@ use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
 use vmtool_sandbox::session::{Command, Outcome};
 
-use super::registry::Registry;
-
 /// A session that is stopped, as by Ctrl+Z, is left out and does not hold us up.
 const SESSION_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -88,9 +86,9 @@ impl Attached {
     }
 }
 
-pub async fn describe_all(registry: &Registry) -> Vec<Info> {
+pub async fn describe_all(sockets: Vec<std::os::unix::net::UnixStream>) -> Vec<Info> {
     let mut sessions = Vec::new();
-    for (session, _) in registry.live_sessions().into_iter().flat_map(Attached::new) {
+    for (session, _) in sockets.into_iter().flat_map(Attached::new) {
         sessions.extend(tokio::time::timeout(SESSION_PATIENCE, session.info()).await.ok().and_then(Result::ok));
     }
     sessions

@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use jsonrpsee::core::RpcResult;
+use jsonrpsee::types::ErrorObjectOwned;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use vmtool_base::sync::lock;
 use vmtool_base::text;
-use vmtool_protocol::server::{failure, request_id};
+use vmtool_protocol::error::failure;
+use vmtool_protocol::server::request_id;
 use vmtool_protocol::session::AllowHost;
 use vmtool_sandbox::session::{Session, SessionError};
 
@@ -34,14 +36,21 @@ impl Calls {
         running().insert(id.clone(), cancel.clone());
         let result = work(cancel).await;
         running().remove(&id);
-        result.map_err(|error| failure(text::describe(&error)))
+        result.map_err(to_rpc_error)
     }
 
-    pub fn allow_host(&self, AllowHost { host, scope }: AllowHost) -> RpcResult<()> {
-        self.session.network.allow(&host, scope).map_err(|error| failure(text::describe(&error)))
+    pub async fn allow_host(&self, AllowHost { host, scope }: AllowHost) -> RpcResult<()> {
+        self.session.network().allow(&host, scope).await.map_err(|error| to_rpc_error(error.into()))
     }
 
     pub fn cancel(&self, id: &Value) {
-        lock(&self.running).get(id).inspect(|cancel| cancel.cancel());
+        if let Some(call) = lock(&self.running).get(id) {
+            call.cancel();
+        }
     }
+}
+
+fn to_rpc_error(error: SessionError) -> ErrorObjectOwned {
+    tracing::debug!(kind = ?error.kind(), "a request has failed");
+    failure(error.kind(), text::describe(&error))
 }

@@ -16,11 +16,14 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use vmtool_base::task::blocking;
 use vmtool_confine::passing;
+use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::TerminalEvent;
-use vmtool_protocol::server::{self, Outbox, failure};
+use vmtool_protocol::server::{self, Outbox};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::ToolCall;
+use vmtool_sandbox::note::Note;
 use vmtool_sandbox::session::{Command, Session, Stdio, TerminalLink};
 
 use super::calls::Calls;
@@ -30,8 +33,11 @@ use super::registry::{Registration, Registry};
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Makes the session a live one until the registration is dropped. Its clients are served while the future is polled.
-pub fn listen(session: Arc<Session>) -> Result<(impl Future<Output = ()>, Registration), Box<dyn Error>> {
-    let (listener, registration) = Registry::open(&session.settings.user)?.register(&session.id)?;
+pub async fn listen(session: Arc<Session>) -> Result<(impl Future<Output = ()>, Registration), Box<dyn Error>> {
+    let (listener, registration) = {
+        let session = session.clone();
+        blocking(move || Registry::open(session.settings().user())?.register(session.id())).await?
+    };
     listener.set_nonblocking(true)?;
     let listener = UnixListener::from_std(listener)?;
     let accepting = async move {
@@ -68,7 +74,8 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
         let stdio = stdio.lock().ok().and_then(|mut stdio| stdio.take());
         let stdio = stdio.map(|stdio| Stdio { terminal: terminal.get().cloned(), ..stdio });
         async move {
-            let (command, stdio) = (command?, stdio.ok_or_else(|| failure("a connection runs one command"))?);
+            let (command, stdio) =
+                (command?, stdio.ok_or_else(|| failure(ErrorKind::InvalidRequest, "a connection runs one command"))?);
             let session = &calls.session;
             calls
                 .serve(|cancel| async move { session.run(command, stdio, &cancel).await })
@@ -88,11 +95,11 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
         .register_async_method("tool", move |params, calls, _| tool(params.one(), calls))
         .map_err(io::Error::other)?;
     module
-        .register_method("allowHost", |params, calls, _| calls.allow_host(params.one()?))
+        .register_async_method("allowHost", |params, calls, _| async move { calls.allow_host(params.one()?).await })
         .map_err(io::Error::other)?;
     let tell_model = |(workspace, note): (PathBuf, String), session: &Session| {
-        if workspace == session.settings.workspace {
-            session.journalling.tell_model(note);
+        if workspace == session.settings().workspace() {
+            session.tell_model(Note::Forwarded(note));
         }
     };
     module

@@ -4,8 +4,10 @@ use jsonrpsee::RpcModule;
 use jsonrpsee::core::{RegisterMethodError, RpcResult};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use vmtool_base::task::blocking;
 use vmtool_base::text;
-use vmtool_protocol::server::failure;
+use vmtool_protocol::error::{ErrorKind, failure};
+use vmtool_sandbox::note::Note;
 use vmtool_store::journal::diff::Diff;
 use vmtool_store::journal::undo::{Consent, Undoing, undo};
 use vmtool_store::journal::{HistoryError, Moment};
@@ -34,8 +36,8 @@ struct Show {
 
 pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError> {
     module.register_async_method("unstable/undo", |params, calls, _| async move {
-        let (Undo { to, since, agreed, force }, store) = (params.parse()?, calls.session.store());
-        let session = calls.session.id.clone();
+        let (Undo { to, since, agreed, force }, store) = (params.parse()?, calls.session.journal());
+        let session = calls.session.id().to_owned();
         let moment = to.map(Moment::Call).or(since.map(Moment::Time)).unwrap_or(Moment::LatestOf(session.clone()));
         off_thread(move || {
             let mut undoing =
@@ -46,6 +48,9 @@ pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError
             let count = undoing.obstacles.len();
             undoing.obstacles.truncate(MAX_OBSTACLES);
             let mut answer = json!(undoing);
+            let note =
+                (!undoing.calls.is_empty()).then(|| Note::Undone { summary: undoing.summary.clone() }.to_string());
+            answer["note"] = note.unwrap_or_default().into();
             answer["obstacleCount"] = count.into();
             answer["foreignCallCount"] = undoing.sessions.iter().filter(|other| **other != session).count().into();
             Ok(answer)
@@ -53,7 +58,7 @@ pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError
         .await
     })?;
     module.register_async_method("unstable/diff", |params, calls, _| async move {
-        let (Show { call }, store) = (params.parse()?, calls.session.store());
+        let (Show { call }, store) = (params.parse()?, calls.session.journal());
         off_thread(move || {
             let (journal, mut text) = (store.open(false)?, String::new());
             let diff = Diff::of(&store, &journal, call.as_deref())?;
@@ -69,6 +74,5 @@ pub fn register(module: &mut RpcModule<Calls>) -> Result<(), RegisterMethodError
 }
 
 async fn off_thread(work: impl FnOnce() -> Result<Value, HistoryError> + Send + 'static) -> RpcResult<Value> {
-    let outcome = tokio::task::spawn_blocking(work).await.map_err(|error| failure(error.to_string()))?;
-    outcome.map_err(|error| failure(text::describe(&error)))
+    blocking(work).await.map_err(|error| failure(ErrorKind::Other, text::describe(&error)))
 }

@@ -8,8 +8,9 @@ use jsonrpsee::types::{ErrorCode, ErrorObjectOwned};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use vmtool_protocol::bytes::Bytes;
+use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::{Ending, Program};
-use vmtool_protocol::server::{Outbox, failure, request_id};
+use vmtool_protocol::server::{Outbox, request_id};
 use vmtool_protocol::session::{
     Approve, Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, PROVIDE, Prompt, Publish, Published,
     VERSION,
@@ -36,10 +37,13 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
     module.register_method("initialize", move |params, calls, _| -> RpcResult<Value> {
         let Initialize { protocol_version, interactive } = params.parse()?;
         if protocol_version == 0 {
-            return Err(failure(format!("there is no protocol version 0; ask for {VERSION}")));
+            return Err(failure(
+                ErrorKind::InvalidRequest,
+                format!("there is no protocol version 0; ask for {VERSION}"),
+            ));
         }
         if interactive {
-            let waiting = calls.session.prompts.attach();
+            let waiting = calls.session.network().prompts.attach();
             tokio::spawn(
                 calls.connection.clone().run_until_cancelled_owned(send_prompts(waiting, for_prompts.clone())),
             );
@@ -48,7 +52,12 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
     })?;
     module.register_async_method("info", |_, calls, _| async move {
         let session = &calls.session;
-        calls.serve(|_| async { Ok(session.info_of(Some(&*session.ready().await?)).await) }).await
+        calls
+            .serve(|_| async {
+                session.ready().await?;
+                Ok(session.info().await)
+            })
+            .await
     })?;
     for name in ToolCall::NAMES {
         module.register_async_method(name, move |params, calls, _| async move {
@@ -67,20 +76,25 @@ pub fn all(calls: Calls, outbox: Outbox) -> Result<RpcModule<Calls>, RegisterMet
     })?;
     module.register_method("cancel", |params, calls, _| params.parse().map(|Cancel { id }| calls.cancel(&id)))?;
     module.register_method("expose", |params, calls, _| {
-        params.parse().map(|Expose { paths }| calls.session.exposed.add(paths.into_iter().map(Into::into)))
+        params.parse().map(|Expose { paths }| calls.session.exposed().add(paths.into_iter().map(Into::into)))
     })?;
     module.register_method(PROVIDE, |params, calls, _| {
-        params.parse().map(|piece| calls.session.exposed.provide(piece))
+        params.parse().map(|piece| calls.session.exposed().provide(piece))
     })?;
     module.register_async_method("approve", |params, calls, _| async move {
         let Approve { paths } = params.parse()?;
         calls.serve(|_| calls.session.approve(paths)).await
     })?;
-    module.register_method("allowHost", |params, calls, _| calls.allow_host(params.parse()?))?;
+    module.register_async_method(
+        "allowHost",
+        |params, calls, _| async move { calls.allow_host(params.parse()?).await },
+    )?;
     module.register_method("publish", |params, calls, _| -> RpcResult<Published> {
         let Publish { port } = params.parse()?;
-        let wanted = port.parse().map_err(|why| failure(format!("cannot publish {port:?}: {why}")))?;
-        calls.session.network.ports.publish(wanted).map_err(|error| failure(error.to_string()))
+        let wanted = port
+            .parse()
+            .map_err(|why| failure(ErrorKind::InvalidRequest, format!("cannot publish {port:?}: {why}")))?;
+        calls.session.network().ports.publish(wanted).map_err(|error| failure(ErrorKind::Other, error.to_string()))
     })?;
     module.register_async_method("unstable/requestCounts", |_, calls, _| async move {
         calls.serve(|_| calls.session.request_counts()).await

@@ -16,11 +16,12 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
-use vmtool_base::{output, shutdown};
+use vmtool_base::{output, shutdown, text};
 use vmtool_protocol::server::{self, Outbox};
 use vmtool_protocol::session::Notice;
 use vmtool_sandbox::session::Session;
 use vmtool_settings::Settings;
+use vmtool_trace::OrTrace;
 
 use calls::Calls;
 
@@ -32,16 +33,19 @@ const WIND_DOWN: Duration = Duration::from_secs(1);
 pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
     let (outbox, writing) = Outbox::start(output::stdout());
     let (notices, mut waiting_notices) = mpsc::unbounded_channel();
-    let session = Arc::new(Session::new(settings, Arc::new(move |message| drop(notices.send(message.to_owned()))))?);
+    let notify = move |message: &str| notices.send(message.to_owned()).unwrap_or_default();
+    let session = Arc::new(Session::new(settings, Arc::new(notify)).await?);
     let _deferral = shutdown::defer_signals()?;
-    let (accepting, _registration) = control::listen(session.clone())?;
+    let (accepting, registration) = control::listen(session.clone()).await?;
 
     let output_closed = output_closed()?;
     let mut background = tokio::task::JoinSet::new();
     background.spawn(accepting);
     let (booting, for_notices) = (session.clone(), outbox.clone());
     // If this fails, so will the first call, which tries again and can say why.
-    let boot = tokio::spawn(async move { drop(booting.ready().await) });
+    let boot = tokio::spawn(async move {
+        booting.ready().await.map_err(|error| text::describe(&error)).ok_or_trace("boot ahead of the first call")
+    });
     background.spawn(async move {
         while let Some(message) = waiting_notices.recv().await {
             for_notices.notify("notice", Notice { message }).await.ok();
@@ -62,6 +66,8 @@ pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
     tokio::time::timeout(WIND_DOWN, running.join_all()).await.ok();
     session.end().await;
     background.shutdown().await;
+    session.flush_audit_log().await;
+    registration.remove().await;
     tokio::time::timeout(WIND_DOWN, writing).await.ok();
     Ok(shutdown::check()?)
 }

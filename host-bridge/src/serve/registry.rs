@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use vmtool_base::helper;
 use vmtool_base::stored::make_private_folder;
+use vmtool_base::task::blocking;
 use vmtool_base::user::User;
 
 /// A socket this young may belong to a session that is about to listen on it.
@@ -96,6 +97,13 @@ impl Registry {
             connected.ok()
         };
         fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(reach).collect()
+    }
+}
+
+impl Registration {
+    /// Like dropping it, but waits for the janitor off the runtime's thread.
+    pub async fn remove(self) {
+        blocking(move || drop(self)).await;
     }
 }
 

@@ -52,7 +52,7 @@ pub fn receive(
     for change in changes {
         let heading: Heading = if has_content(change) { wire.receive()? } else { Heading::default() };
         let room =
-            rustix::fs::statvfs(&side.settings.workspace).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?;
+            rustix::fs::statvfs(side.settings.workspace()).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?;
         if heading.size > room {
             let path = vmtool_base::text::excerpt(&change.place.to_string_lossy());
             return Err(io::Error::other(format!("there is no room for {path}; free some, or ignore that file")));

@@ -20,8 +20,9 @@ pub struct Base {
 
 impl Base {
     pub fn load(settings: &Settings, far: &FarFolder) -> io::Result<Self> {
-        let key = json!([settings.workspace, far.path, far.identity]).to_string();
-        let file = settings.user.state().join("transfers").join(stored::digest(key.as_bytes())).with_extension("json");
+        let key = json!([settings.workspace(), far.path, far.identity]).to_string();
+        let file =
+            settings.user().state().join("transfers").join(stored::digest(key.as_bytes())).with_extension("json");
         let unusable = |why: String| io::Error::other(format!("cannot use {}: {why}", file.display()));
         let damaged = |error: serde_json::Error| {
             unusable(format!("{error}; remove it, and files that differ count as conflicts"))
@@ -42,7 +43,7 @@ impl Base {
         };
         Ok(Self {
             file,
-            heading: json!({"version": VERSION, "workspace": settings.workspace, "farWorkspace": far.path}),
+            heading: json!({"version": VERSION, "workspace": settings.workspace(), "farWorkspace": far.path}),
             entries,
         })
     }

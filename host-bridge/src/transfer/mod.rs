@@ -126,13 +126,13 @@ pub fn follow(settings: &Settings, direction: Direction, (reader, writer): (impl
     if direction == Direction::Upload {
         here.prepare_to_receive("upload")?;
     }
-    let stat = settings.workspace.metadata()?;
+    let stat = settings.workspace().metadata()?;
     let identity = format!(
         "{} {:?}",
         stat.ino(),
         stat.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok())
     );
-    wire.send(&FarFolder { path: settings.workspace.clone(), identity })?;
+    wire.send(&FarFolder { path: settings.workspace().to_owned(), identity })?;
     let known = wire.receive_all()?;
     wire.send_all(&here.list(known)?)?;
     let changes = wire.receive_all()?;

@@ -14,7 +14,7 @@ use vmtool_settings::Settings;
 use vmtool_share_fs::Folder;
 use vmtool_share_fs::git_index::{self, Index};
 use vmtool_share_fs::journal::Owner;
-use vmtool_store::audit::AuditLog;
+use vmtool_store::audit::{AuditLog, CallOutcome};
 use vmtool_store::journal::{Store, summary};
 
 use super::entry::{self, Entry, Listing, Place};
@@ -30,17 +30,17 @@ pub struct Side<'s> {
 
 impl<'s> Side<'s> {
     pub fn open(settings: &'s Settings, is_guarded: bool) -> io::Result<Self> {
-        let plan = Plan::new(&Settings { read_only: false, mounts: Vec::new(), ..settings.clone() });
+        let plan = Plan::new(settings);
         let rules = is_guarded.then(|| plan.guard_rules(settings));
         let mut folder = Folder::open(plan.shares[0].to_share(), rules).map_err(io::Error::other)?;
         let index = folder.open_file(".git/index".as_ref()).and_then(|file| Index::read(&file));
         let tracked = index.ok().flatten().unwrap_or_default().paths.into_iter().filter_map(Place::new).collect();
-        Ok(Self { settings, folder, ignored: Ignored::new(&settings.workspace, tracked)?, receiving: None })
+        Ok(Self { settings, folder, ignored: Ignored::new(settings.workspace(), tracked)?, receiving: None })
     }
 
     /// Keeps other transfers out, and makes this one a call that can be undone.
     pub fn prepare_to_receive(&mut self, label: &'static str) -> io::Result<()> {
-        let Settings { user, workspace, undo, .. } = self.settings;
+        let (user, workspace, undo) = (self.settings.user(), self.settings.workspace(), self.settings.undo());
         let (lock, id) = (File::open(workspace)?, session::new_id());
         if matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
             return Err(io::Error::other(format!(
@@ -52,7 +52,7 @@ impl<'s> Side<'s> {
         self.folder.remove(PARTIAL.as_ref()).ok();
         if undo.is_enabled() {
             let store = Store::of(user, workspace);
-            store.prepare([workspace.clone()].into_iter(), undo.limits()).map_err(io::Error::other)?;
+            store.prepare([workspace.to_owned()].into_iter(), undo.limits()).map_err(io::Error::other)?;
             let owner = Owner { call: format!("{id}:1"), label: label.to_owned() };
             self.folder.keep_journal(&store.steps(), undo.limits().max_bytes, owner)?;
         }
@@ -62,14 +62,16 @@ impl<'s> Side<'s> {
 
     /// Returns a receipt, if it has changed files and kept a journal.
     pub fn close(self) -> Option<String> {
-        let (store, trouble) = (Store::of(&self.settings.user, &self.settings.workspace), self.folder.close());
+        let (store, trouble) = (Store::of(self.settings.user(), self.settings.workspace()), self.folder.close());
         let ((_lock, label, id), call) = self.receiving.zip(trouble.recorded_for)?;
-        let Settings { user, workspace, env, .. } = self.settings;
-        let log = AuditLog::new(user, &id, workspace.to_string_lossy().into_owned(), Arc::new(|_| {}));
-        log.begin(label, serde_json::json!({}), env.redactor(&user.env, &[])).outcome = "ok";
+        let user = self.settings.user();
+        let log = AuditLog::new(user, &id, self.settings.workspace(), Arc::new(|_| {}));
+        let redactor = self.settings.env().redactor(&user.env, &[]);
+        log.begin_call(label, serde_json::json!({}), redactor).outcome = CallOutcome::Ok;
+        log.flush_blocking();
         let (changes, is_incomplete) = store.changes_of(&call).ok()?;
         let receipt = summary::receipt(&store, &changes, is_incomplete).filter(|_| !changes.is_empty());
-        store.trim(self.settings.undo.limits()).ok();
+        store.trim(self.settings.undo().limits()).ok();
         receipt.map(|(receipt, _)| receipt)
     }
 
@@ -79,7 +81,7 @@ impl<'s> Side<'s> {
         while let Some(folder) = folders.pop() {
             // Names only: a folder that has just become a symlink shows some, at which nothing is then found.
             let names =
-                self.settings.workspace.join(&folder).read_dir().and_then(Iterator::collect::<io::Result<Vec<_>>>);
+                self.settings.workspace().join(&folder).read_dir().and_then(Iterator::collect::<io::Result<Vec<_>>>);
             if let (Err(error), Some(place)) = (&names, Place::new(folder.clone())) {
                 listing.insert(place, Entry::Withheld(error.kind().to_string()));
                 continue;

@@ -22,10 +22,12 @@ pub const TERMINAL_JANITOR_ROLE: &str = "__terminal";
 /// The one that makes it the far end of `--remote`. Other releases run it, so it never changes.
 pub const FAR_ROLE: &str = "__far";
 
-/// This very binary, even if its file has been replaced since, with an empty environment.
+/// Prepares to run this very binary, even if its file has been replaced since. Its environment is empty but for the
+/// level of tracing, if that is on.
 pub fn ourselves(role: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("vmtool").arg(role).env_clear().current_dir("/");
+    vmtool_trace::request_relay(&mut command);
     command
 }
 

@@ -9,6 +9,7 @@ pub mod prompts;
 pub mod shutdown;
 pub mod stored;
 pub mod sync;
+pub mod task;
 pub mod terminal;
 pub mod text;
 pub mod user;

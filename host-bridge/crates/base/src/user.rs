@@ -16,6 +16,8 @@ pub struct User {
     /// Without the variables that are not UTF-8.
     pub env: BTreeMap<String, String>,
     pub home: PathBuf,
+    /// The login name.
+    pub name: String,
     umask: u32,
 }
 
@@ -28,11 +30,8 @@ impl User {
         let home = std::env::home_dir().filter(|home| home.is_absolute() && home.to_str().is_some()).ok_or(NoHome)?;
         let umask = process::umask(rustix::fs::Mode::all());
         process::umask(umask);
-        Ok(Self {
-            env: std::env::vars_os().filter_map(text).collect(),
-            home: home.components().collect(),
-            umask: umask.bits(),
-        })
+        let env = std::env::vars_os().filter_map(text).collect();
+        Ok(Self { name: login_name(&env), env, home: home.components().collect(), umask: umask.bits() })
     }
 
     fn folder_in(&self, variable: &str) -> Option<PathBuf> {
@@ -96,19 +95,10 @@ impl User {
         self.private_paths().iter().map(|path| canonical_so_far(path)).collect()
     }
 
-    pub fn name(&self) -> String {
-        let uid = process::geteuid().as_raw().to_string();
-        let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-        let listed =
-            accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid)).and_then(|line| line.split(':').next());
-        let name = listed.or(self.env.get("USER").map(String::as_str));
-        name.filter(|name| !name.is_empty() && !name.contains([':', '\n'])).unwrap_or("user").to_owned()
-    }
-
     /// The same user, to be recreated in the guest.
     pub fn for_guest(&self) -> setup::User {
         setup::User {
-            name: self.name(),
+            name: self.name.clone(),
             uid: process::geteuid().as_raw(),
             gid: process::getegid().as_raw(),
             groups: process::getgroups().unwrap_or_default().into_iter().map(process::Gid::as_raw).collect(),
@@ -116,6 +106,15 @@ impl User {
             umask: self.umask,
         }
     }
+}
+
+/// Returns the user's name from `/etc/passwd`, or else from `USER`.
+fn login_name(env: &BTreeMap<String, String>) -> String {
+    let uid = process::geteuid().as_raw().to_string();
+    let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
+    let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid));
+    let name = account.and_then(|line| line.split(':').next()).or(env.get("USER").map(String::as_str));
+    name.filter(|name| !name.is_empty() && !name.contains([':', '\n'])).unwrap_or("user").to_owned()
 }
 
 /// With `home` in place of a leading `~`.

@@ -7,9 +7,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::Value;
 use vmtool_base::text;
-use vmtool_base::user::{canonical_so_far, expand_home};
-
-use crate::settings::Settings;
+use vmtool_base::user::{User, canonical_so_far, expand_home};
 
 const MAX_FILE: u64 = 1 << 20;
 const MAX_NAMES: usize = 10;
@@ -30,7 +28,7 @@ pub struct Warning {
     pub message: String,
 }
 
-pub fn warnings(settings: &Settings) -> Vec<Warning> {
+pub fn warnings(user: &User, workspace: Option<&Path>) -> Vec<Warning> {
     let mut warnings = Vec::new();
     let mut warn = |kind, names: Vec<String>, what: &str, file: &Path| {
         let shown: Vec<_> = names.iter().take(MAX_NAMES).map(|name| text::excerpt(name)).collect();
@@ -38,8 +36,8 @@ pub fn warnings(settings: &Settings) -> Vec<Warning> {
         let message = format!("{what}: {}{more} (from {})", shown.join(", "), text::one_line(&file.to_string_lossy()));
         warnings.extend((!names.is_empty()).then_some(Warning { kind, message }));
     };
-    let project = settings.workspace.join(".pi");
-    for folder in [settings.user.pi_folder(), project.clone()] {
+    let project = workspace.map(|workspace| workspace.join(".pi"));
+    for folder in [user.pi_folder()].into_iter().chain(project.clone()) {
         let (settings_file, servers_file) = (folder.join("settings.json"), folder.join("mcp.json"));
         let (pi, servers) = (read_json(&settings_file), read_json(&servers_file));
         let listed =
@@ -54,8 +52,8 @@ pub fn warnings(settings: &Settings) -> Vec<Warning> {
             let name = source.trim_start_matches(['-', '!', '+']);
             // An entry of the project's replaces the user's, and any filter in it can leave our one file out.
             let is_filtered = is_excluded || entry.get("extensions").is_some() || entry["autoload"] == false;
-            if is_ours(name, &folder, settings)
-                || (is_excluded && folder == project && name.trim_matches(['*', '/']).is_empty())
+            if is_ours(name, &folder, user)
+                || (is_excluded && Some(&folder) == project.as_ref() && name.trim_matches(['*', '/']).is_empty())
             {
                 unloading.extend(is_filtered.then(|| without_credentials(source)));
             } else if !is_excluded && !name.starts_with("builtin:") && entry["extensions"] != Value::Array(Vec::new()) {
@@ -78,13 +76,13 @@ pub fn warnings(settings: &Settings) -> Vec<Warning> {
 }
 
 /// A client in Pi knows better which extensions have tools.
-pub fn warnings_for_client(settings: &Settings) -> Vec<String> {
-    let others = warnings(settings).into_iter().filter(|warning| warning.kind != Kind::Extensions);
+pub fn warnings_for_client(user: &User, workspace: Option<&Path>) -> Vec<String> {
+    let others = warnings(user, workspace).into_iter().filter(|warning| warning.kind != Kind::Extensions);
     others.map(|warning| warning.message).collect()
 }
 
-fn is_ours(source: &str, base: &Path, settings: &Settings) -> bool {
-    let real = canonical_so_far(&base.join(expand_home(source, &settings.user.home)));
+fn is_ours(source: &str, base: &Path, user: &User) -> bool {
+    let real = canonical_so_far(&base.join(expand_home(source, &user.home)));
     let has_our_entry = real.ancestors().take(3).any(|folder| folder.join("src/vmtool.ts").is_file());
     has_our_entry || source.rsplit(['/', ':']).take(2).any(|part| matches!(part, "vmtool" | "vmtool.ts"))
 }

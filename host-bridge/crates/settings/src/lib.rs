@@ -1,14 +1,30 @@
-//! The config, the environment, the policy and the host's tools.
+//! The user's settings: flags and config files, how they are merged, and the rules that follow from them.
+//!
+//! [`Options`] holds the flags. [`Settings`] is what they and the config files resolve to, and it cannot be changed.
 #![allow(missing_docs, reason = "its items are public only to vmtool's other crates")]
 
+mod base;
 pub mod config;
 pub mod env;
+mod error;
+mod forwarded;
 pub mod host_side;
 pub mod host_tools;
 pub mod image_name;
-pub mod near;
+mod layers;
+mod mounts;
+mod options;
 pub mod paths;
 pub mod policy;
+mod remote;
 mod settings;
+mod workspace;
 
-pub use settings::*;
+pub use base::BaseSettings;
+pub use error::SettingsError;
+pub use forwarded::ForwardedSettings;
+pub use layers::undo_config;
+pub use options::Options;
+pub use remote::{Placement, RemoteRequest, RemoteSettings};
+pub use settings::{Purpose, Settings};
+pub use workspace::find_workspace;

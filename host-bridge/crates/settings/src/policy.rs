@@ -2,7 +2,6 @@
 //! guard are what hold it in.
 
 use regex::Regex;
-use vmtool_base::text;
 use vmtool_protocol::setup::WORKSPACE;
 
 use crate::config::PolicyConfig;
@@ -62,17 +61,4 @@ impl Policy {
 fn first_match(rule: &'static str, regexes: &[Regex], texts: &[&str]) -> Result<(), Blocked> {
     let matching = regexes.iter().find(|regex| texts.iter().any(|text| regex.is_match(text)));
     matching.map_or(Ok(()), |regex| Err(Blocked { rule, detail: regex.to_string() }))
-}
-
-impl Blocked {
-    pub fn note(&self) -> String {
-        let Self { rule, detail } = self;
-        let why = match *rule {
-            "allow-tools" => format!("this session may not use {detail}"),
-            _ => format!("it matches `{}`", text::excerpt(detail)),
-        };
-        format!(
-            "[vmtool: this call was not run, as {why} (rule {rule}). The user can change `{rule}` under [policy] in vmtool's config or the project's .vmtool.toml.]"
-        )
-    }
 }

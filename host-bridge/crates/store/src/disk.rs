@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use vmtool_base::{helper, stored};
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 use vmtool_settings::config::Size;
 
 /// The file is new and sparse, so nothing has to be zeroed, which spares most of the formatting.
@@ -27,18 +27,18 @@ pub enum DiskError {
     Create(PathBuf, #[source] io::Error),
 }
 
-pub fn formatter(settings: &Settings) -> Result<PathBuf, DiskError> {
+pub fn formatter(settings: &BaseSettings) -> Result<PathBuf, DiskError> {
     settings.find_program("mke2fs").ok_or(DiskError::NoFormatter)
 }
 
 /// It has no name, so that it goes with the last process that holds it.
-pub fn create_scratch(settings: &Settings) -> Result<File, DiskError> {
+pub fn create_scratch(settings: &BaseSettings) -> Result<File, DiskError> {
     let formatter = formatter(settings)?;
     // Not in /tmp, which is often in RAM.
-    let folder = settings.user.cache();
+    let folder = settings.user().cache();
     let made = stored::make_private_folder(&folder)
         .and_then(|()| tempfile::tempfile_in(&folder))
-        .and_then(|disk| format(&formatter, &disk, settings.disk, false).map(|()| disk));
+        .and_then(|disk| format(&formatter, &disk, settings.disk(), false).map(|()| disk));
     made.map_err(|error| DiskError::Create(folder, error))
 }
 

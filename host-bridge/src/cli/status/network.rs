@@ -1,17 +1,17 @@
 //! The network's part of the status. It reads no secret.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use vmtool_egress::rules::{Mapping, Pattern, Rule};
 use vmtool_sandbox::network::{NetworkError, remembered};
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 
 /// Programs read this: fields may only be added.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct NetworkStatus {
+pub struct NetworkStatus {
     allow_hosts: Vec<Rule>,
     /// Those that the user has allowed for this project, and the file that holds them.
     remembered_hosts: Vec<Rule>,
@@ -26,7 +26,8 @@ fn joined(items: &[impl ToString]) -> String {
 }
 
 impl NetworkStatus {
-    pub fn of(Settings { network, user, workspace, .. }: &Settings) -> Result<Self, NetworkError> {
+    pub fn of(settings: &BaseSettings, workspace: &Path) -> Result<Self, NetworkError> {
+        let (network, user) = (settings.network(), settings.user());
         Ok(Self {
             allow_hosts: network.allow_hosts.clone(),
             remembered_hosts: remembered::load(user, workspace)?,
@@ -35,6 +36,13 @@ impl NetworkStatus {
             secrets: network.secrets.iter().map(|(name, secret)| (name.clone(), secret.hosts.clone())).collect(),
             publish: network.publish.iter().map(ToString::to_string).collect(),
         })
+    }
+
+    /// How many of each kind of rule there are, which names no host.
+    pub fn counts(&self) -> String {
+        let allowed = self.allow_hosts.len() + self.remembered_hosts.len();
+        let (mapped, secrets, published) = (self.map_hosts.len(), self.secrets.len(), self.publish.len());
+        format!("allowed hosts: {allowed}, mapped hosts: {mapped}, secrets: {secrets}, published ports: {published}")
     }
 
     pub fn rows(&self) -> Vec<String> {

@@ -8,7 +8,7 @@ use vmtool_protocol::session::Info;
 use vmtool_sandbox::probes::Finding;
 use vmtool_settings::config::Size;
 
-use super::{Confinement, Guarded, Limits, Status, Undo};
+use super::model::{Confinement, Guarded, Limits, Status, Undo};
 
 pub(super) fn render(status: &Status) -> String {
     let mut lines = Vec::new();

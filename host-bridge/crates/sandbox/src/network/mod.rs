@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex};
 
 use vmtool_base::prompts::{Notify, Prompts};
 use vmtool_base::sync::lock;
+use vmtool_base::task::blocking;
 use vmtool_egress::rules::{Policy, Rule};
 use vmtool_protocol::guest::Environment;
 use vmtool_protocol::session::Scope;
@@ -77,7 +78,7 @@ struct Refused {
 }
 
 /// A command under way. What the user allowed once lasts until none is.
-pub struct Use<'n> {
+pub struct CommandScope<'n> {
     network: &'n Network,
     number: u64,
 }
@@ -89,8 +90,8 @@ impl Network {
         prompts: Arc<Prompts>,
         notify: Notify,
     ) -> Result<Self, NetworkError> {
-        let config = &settings.network;
-        let rules = [config.allow_hosts.clone(), remembered::load(&settings.user, &settings.workspace)?].concat();
+        let config = settings.network();
+        let rules = [config.allow_hosts.clone(), remembered::load(settings.user(), settings.workspace())?].concat();
         let terminates_tls = !config.secrets.is_empty() || rules.iter().any(|rule| rule.requests.is_some());
         let ports = Ports::default();
         for wanted in &config.publish {
@@ -106,7 +107,7 @@ impl Network {
             gate: Gate::new(Policy { rules, mappings: config.map_hosts.clone() }).into(),
             secrets: Secrets::load(&settings)?,
             trust: Trust::load(&settings, terminates_tls),
-            proxies: UpstreamProxies::new(&settings.user.env),
+            proxies: UpstreamProxies::new(&settings.user().env),
             resolver: Default::default(),
             prompts,
             refused: Mutex::default(),
@@ -120,7 +121,7 @@ impl Network {
 
     /// Gives a command the placeholders, and the certificates.
     pub fn prepare(&self, env: &mut Environment) {
-        self.trust.announce_in(env, &self.settings.user.env);
+        self.trust.announce_in(env, &self.settings.user().env);
         self.secrets.disguise(env);
     }
 
@@ -128,8 +129,8 @@ impl Network {
         lock(&self.gate).policy.rules.iter().map(ToString::to_string).collect()
     }
 
-    /// Takes the user's word on a host.
-    pub fn allow(&self, host: &str, scope: Scope) -> Result<(), NetworkError> {
+    /// Applies and logs the user's decision about a host.
+    pub async fn allow(&self, host: &str, scope: Scope) -> Result<(), NetworkError> {
         let rule: Rule = host.parse().map_err(|why| NetworkError::Malformed(host.to_owned(), why))?;
         if rule.requests.is_some() && !self.terminates_tls {
             return Err(NetworkError::CannotNarrow(rule));
@@ -137,8 +138,10 @@ impl Network {
         lock(&self.gate).settle(&rule, scope);
         self.audit.write(Event::HostDecision { host: rule.to_string(), scope: vmtool_base::text::name_of(scope) });
         if scope == Scope::Project {
-            remembered::add(&self.settings.user, &self.settings.workspace, &rule)?;
+            let settings = self.settings.clone();
+            blocking(move || remembered::add(settings.user(), settings.workspace(), &rule)).await?;
         }
+        self.audit.flush().await;
         Ok(())
     }
 
@@ -151,6 +154,11 @@ impl Network {
             is_new
         };
         if add_to(latest) {
+            tracing::debug!(
+                rule = refusal.rule(),
+                host = refusal.subject,
+                "the network has refused a connection or a request"
+            );
             self.audit.write(Event::NetworkRefusal { rule: refusal.rule().to_owned(), detail: refusal.detail() });
         }
         for list in by_command.values_mut() {
@@ -158,16 +166,16 @@ impl Network {
         }
     }
 
-    pub fn begin_command(&self) -> Use<'_> {
+    pub fn begin_command(&self) -> CommandScope<'_> {
         let Refused { by_command, latest, commands_begun } = &mut *lock(&self.refused);
         let untold = Some(std::mem::take(latest)).filter(|_| by_command.is_empty());
         *commands_begun += 1;
         by_command.insert(*commands_begun, untold.unwrap_or_default());
-        Use { network: self, number: *commands_begun }
+        CommandScope { network: self, number: *commands_begun }
     }
 }
 
-impl Use<'_> {
+impl CommandScope<'_> {
     /// Returns what the command may have met.
     pub fn end(self) -> Vec<Refusal> {
         let mut met = lock(&self.network.refused).by_command.remove(&self.number).unwrap_or_default();
@@ -176,7 +184,7 @@ impl Use<'_> {
     }
 }
 
-impl Drop for Use<'_> {
+impl Drop for CommandScope<'_> {
     fn drop(&mut self) {
         let mut refused = lock(&self.network.refused);
         refused.by_command.remove(&self.number);

@@ -5,18 +5,18 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::sync::Arc;
 
-use tokio::io::AsyncReadExt;
 use tokio::process::Child;
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use vmtool_base::{helper, text};
 use vmtool_egress::channel::{Channel, channel_pair, link_pair};
 use vmtool_egress::control::{FromEgress, MAX_QUESTIONS, ToEgress};
+use vmtool_trace::OrTrace;
 
 use super::Network;
+use crate::helper_output::OutputTail;
 
-const MAX_LAST_WORDS: u64 = 1024;
 const STOPPED: &str = "the network's process has stopped";
 
 /// Dropping it ends the process.
@@ -33,12 +33,18 @@ impl Egress {
     pub async fn start(network: Arc<Network>) -> io::Result<(Self, OwnedFd)> {
         let ((channel, far_channel), (frames, far_frames)) = (channel_pair()?, link_pair()?);
         let mut command = tokio::process::Command::from(helper::ourselves(helper::EGRESS_ROLE));
-        let child =
+        let mut child =
             command.stdin(far_channel).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
         drop(command);
+        let stderr = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let output = tokio::spawn(async move {
+            let tail = OutputTail::default();
+            tail.read("egress", stderr).await;
+            tail.lines()
+        });
         let channel = Channel::new(channel)?;
         let Ok(authority) = brief(&channel, &network, far_frames).await else {
-            return Err(io::Error::other(last_words(child).await.unwrap_or_else(|| STOPPED.to_owned())));
+            return Err(io::Error::other(kill(child, output).await.unwrap_or_else(|| STOPPED.to_owned())));
         };
         let authority = network.terminates_tls.then_some(authority);
         let (stop, gone) = (CancellationToken::new(), CancellationToken::new());
@@ -46,7 +52,9 @@ impl Egress {
         let serving = tokio::spawn(async move {
             let _when_gone = when_gone;
             stopped.run_until_cancelled(serve(Arc::new(channel), &network)).await;
-            last_words(child).await.inspect(|words| (network.notify)(words));
+            if let Some(report) = kill(child, output).await {
+                (network.notify)(&report);
+            }
         });
         Ok((Self { serving: AbortOnDropHandle::new(serving), stop, gone, authority }, frames))
     }
@@ -62,12 +70,11 @@ impl Egress {
     }
 }
 
-/// Ends the process. It has nothing to say if it ended with the VM.
-async fn last_words(mut child: Child) -> Option<String> {
-    let (errors, mut said) = (child.stderr.take(), Vec::new());
-    child.kill().await.ok();
-    errors?.take(MAX_LAST_WORDS).read_to_end(&mut said).await.ok().filter(|count| *count > 0)?;
-    Some(format!("{STOPPED}: {}", text::excerpt(String::from_utf8_lossy(&said).trim())))
+/// Ends the process, and returns a report if it had printed an error. It prints none if it ends with the VM.
+async fn kill(mut child: Child, output: JoinHandle<Vec<String>>) -> Option<String> {
+    child.kill().await.ok_or_trace("kill the egress process");
+    let lines = output.await.ok().filter(|lines| !lines.is_empty())?;
+    Some(format!("{STOPPED}: {}", text::excerpt(&lines.join("\n"))))
 }
 
 async fn brief(channel: &Channel, network: &Network, frames: OwnedFd) -> io::Result<Vec<u8>> {

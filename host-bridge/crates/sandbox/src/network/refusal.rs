@@ -1,13 +1,10 @@
-//! Why the network said no, in words for the model and for the log.
+//! What the network has refused, and why.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use vmtool_base::text::excerpt;
-use vmtool_egress::control::{MAX_CONNECTIONS, Objection};
+use vmtool_egress::control::Objection;
 use vmtool_egress::rules::{Host, Target};
-
-const MAX_SUBJECTS_IN_NOTE: usize = 4;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
@@ -62,53 +59,4 @@ impl Refusal {
             _ => subject.clone(),
         }
     }
-
-    /// Why, and the cure. It holds for each refusal of its kind, but takes its example from this one.
-    fn explain(&self) -> String {
-        let allow = |rule: &str| format!("`vmtool allow {rule}` in a live session, or --allow-host {rule}");
-        let Cause::Objection(objection) = &self.cause else {
-            return match &self.cause {
-                Cause::Declined => "the user said no. Do not look for another way there".to_owned(),
-                Cause::Unanswered => "the user was asked, and has not answered. Try again once they have".to_owned(),
-                Cause::NotPublic(address) => format!(
-                    "that address is not public. The user can allow it with {}, or use --map-host",
-                    allow(&address.to_string())
-                ),
-                Cause::Proxy(_) => {
-                    "the host's proxy gave no tunnel. The user can check https_proxy, http_proxy and no_proxy"
-                        .to_owned()
-                }
-                _ => format!("the VM reaches only allowed hosts. The user can allow one with {}", allow(&self.subject)),
-            };
-        };
-        match objection {
-            Objection::ServerName(_) | Objection::HttpHost(_) => "it names another host than the one connected to. Connect to that host by its own name".to_owned(),
-            Objection::Request(..) => format!("only some methods and paths are allowed there, and never CONNECT. The user can add one with {}", allow("'METHOD HOST/PATH'")),
-            Objection::Unreadable => "vmtool has to check this connection, and cannot read it. Use HTTP or HTTPS, with the request sent at once".to_owned(),
-            Objection::Unverified(_) => "vmtool could not verify the host. The user can add its authority to the host's store, or set SSL_CERT_FILE".to_owned(),
-            Objection::SecretInClear => "a secret goes only over TLS, so its placeholder was sent unchanged. Use https".to_owned(),
-            Objection::CompressedReply => "the reply is compressed, so it could hide the secret that was sent. Ask for it without the secret".to_owned(),
-            Objection::NotTcp => "only TCP leaves the VM, so no ping, UDP or QUIC. Use TCP".to_owned(),
-            Objection::TooManyConnections => format!("the VM has {MAX_CONNECTIONS} connections open. Close some"),
-        }
-    }
-
-    fn kind(&self) -> String {
-        match &self.cause {
-            Cause::NotAllowed | Cause::NotPublic(_) => self.rule().to_owned(),
-            _ => self.explain(),
-        }
-    }
-}
-
-/// One note for each kind.
-pub fn notes(refusals: &[Refusal]) -> Vec<String> {
-    let mut by_kind = BTreeMap::<_, Vec<_>>::new();
-    refusals.iter().for_each(|refusal| by_kind.entry(refusal.kind()).or_default().push(refusal));
-    let note = |alike: Vec<&Refusal>| {
-        let details: Vec<_> = alike.iter().take(MAX_SUBJECTS_IN_NOTE).map(|refusal| refusal.detail()).collect();
-        let more = if alike.len() > details.len() { ", and more" } else { "" };
-        format!("[vmtool: rule {} refused {}{more}: {}.]", alike[0].rule(), details.join(", "), alike[0].explain())
-    };
-    by_kind.into_values().map(note).collect()
 }

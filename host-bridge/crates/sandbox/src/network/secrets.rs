@@ -33,7 +33,7 @@ impl Secrets {
                 load_one(name, config, settings).map_err(|problem| SecretError { name: name.clone(), problem });
             Ok((name.clone(), secret?))
         };
-        settings.network.secrets.iter().map(load).collect::<Result<_, _>>().map(Self)
+        settings.network().secrets.iter().map(load).collect::<Result<_, _>>().map(Self)
     }
 
     /// Wherever a value is, even in a variable that the user has passed by name, its placeholder goes.
@@ -51,7 +51,7 @@ impl Secrets {
 
 fn load_one(name: &str, config: &SecretConfig, settings: &Settings) -> Result<Secret, String> {
     let value = match &config.source {
-        Source::Variable => settings.user.env.get(name).ok_or("that variable is not set; export it first")?.clone(),
+        Source::Variable => settings.user().env.get(name).ok_or("that variable is not set; export it first")?.clone(),
         Source::File(file) => from_file(file, settings)?,
         Source::Command(words) => from_command(words, settings)?,
     };
@@ -74,9 +74,10 @@ fn load_one(name: &str, config: &SecretConfig, settings: &Settings) -> Result<Se
 fn from_file(file: &Path, settings: &Settings) -> Result<String, String> {
     let unreadable = |error| format!("cannot read {}: {error}; check `file` in the config", file.display());
     let real = file.canonicalize().map_err(unreadable)?;
-    let mut shared = [&settings.workspace].into_iter().chain(settings.mounts.iter().map(|mount| &mount.host));
-    let is_private = settings.user.private_folders().iter().any(|folder| real.starts_with(folder));
-    if (shared.any(|share| real.starts_with(share)) && !is_private) || settings.leads_through_guest_link(file) {
+    let is_private = settings.user().private_folders().iter().any(|folder| real.starts_with(folder));
+    if (settings.shared_paths().any(|share| real.starts_with(share)) && !is_private)
+        || settings.leads_through_guest_link(file)
+    {
         return Err(format!(
             "{} is within the VM's reach; move it out of the workspace and the mounts",
             file.display()
@@ -89,9 +90,9 @@ fn from_file(file: &Path, settings: &Settings) -> Result<String, String> {
 fn from_command(words: &[String], settings: &Settings) -> Result<String, String> {
     let (name, arguments) = words.split_first().ok_or("its `command` is empty; name a program")?;
     let controlled = settings.guest_controlled();
-    let path = expand_home(name, &settings.user.home);
+    let path = expand_home(name, &settings.user().home);
     let program = match path.is_absolute() {
-        true => Some(path).filter(|path| host_tools::is_beyond_reach(path, &controlled)),
+        true => Some(path).filter(|path| host_tools::is_beyond_reach(path, controlled)),
         false => settings.find_program(name),
     };
     let program = program

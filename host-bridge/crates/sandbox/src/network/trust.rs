@@ -36,7 +36,7 @@ pub struct Trust {
 
 impl Trust {
     pub fn load(settings: &Settings, terminates_tls: bool) -> Self {
-        let named = |variable| settings.user.env.get(variable).filter(|path| !path.is_empty()).map(Path::new);
+        let named = |variable| settings.user().env.get(variable).filter(|path| !path.is_empty()).map(Path::new);
         let own_files: BTreeSet<_> =
             VARIABLES.split(' ').filter_map(named).filter(|file| !is_system_store(file)).collect();
         if !terminates_tls && own_files.is_empty() && named("SSL_CERT_DIR").is_none_or(is_system_store) {
@@ -95,7 +95,7 @@ fn java_stores(settings: &Settings, plan: &Plan) -> BTreeSet<PathBuf> {
     let of_toolchains =
         plan.tools.toolchains.iter().flat_map(|toolchain| &toolchain.paths).filter_map(|part| part.parent());
     let homes = on_path.into_iter().chain(installed).chain(of_toolchains.map(Path::to_owned));
-    let homes = homes.chain(settings.user.env.get("JAVA_HOME").map(PathBuf::from));
+    let homes = homes.chain(settings.user().env.get("JAVA_HOME").map(PathBuf::from));
     let stores = homes.flat_map(|home| STORES_IN_JDK.map(|store| home.join(store)));
     let real = stores.chain(SYSTEM_JAVA_STORES.map(PathBuf::from)).filter_map(|store| store.canonicalize().ok());
     real.filter(|store| !plan.shares.iter().any(|share| share.shown.iter().any(|shown| store.starts_with(shown))))

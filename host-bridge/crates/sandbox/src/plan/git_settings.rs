@@ -23,7 +23,7 @@ impl GitSettings {
             // Run in the workspace, so that `includeIf` picks the identity for this project. Git does open the
             // repository's config on its way, which could be a FIFO.
             let mut command = helper::tool(&git);
-            command.current_dir(&settings.workspace).args([
+            command.current_dir(settings.workspace()).args([
                 "config",
                 scope,
                 "--includes",
@@ -36,7 +36,7 @@ impl GitSettings {
         let listed = String::from_utf8_lossy(&[list("--system"), list("--global")].concat()).into_owned();
         let mut fields = listed.split('\0');
         while let Some((origin, entry)) = fields.next().zip(fields.next()) {
-            found.files.extend(origin.strip_prefix("file:").map(|file| settings.workspace.join(file)));
+            found.files.extend(origin.strip_prefix("file:").map(|file| settings.workspace().join(file)));
             found.entries.extend(entry.split_once('\n').map(|(key, value)| (key.to_owned(), value.to_owned())));
         }
         found.files.dedup();

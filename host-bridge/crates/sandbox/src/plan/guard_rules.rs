@@ -17,7 +17,7 @@ const EXTENSION_PARTS: [&str; 3] = ["package.json", "src", "vmtool-path"];
 
 /// `writable` holds the folders of the writable shares.
 pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rules {
-    let Settings { user, guard, .. } = settings;
+    let (user, guard) = (settings.user(), settings.guard());
     let named = |variable| user.env.get(variable).and_then(|path| std::path::absolute(path).ok());
     let on_path = std::env::split_paths(user.env.get("PATH").map_or("", String::as_str))
         .filter(|folder| folder.is_absolute())

@@ -21,15 +21,15 @@ pub enum GuestDirError {
 pub fn make_mount_points(settings: &Settings) -> Result<(), GuestDirError> {
     const FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
     let make = |folder: &Path| {
-        folder.iter().try_fold(fs::open(&settings.workspace, FLAGS, Mode::empty())?, |parent, name| {
+        folder.iter().try_fold(fs::open(settings.workspace(), FLAGS, Mode::empty())?, |parent, name| {
             match fs::openat(&parent, name, FLAGS, Mode::empty()) {
-                Err(Errno::NOENT) if !settings.read_only => fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777))?,
+                Err(Errno::NOENT) if !settings.read_only() => fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777))?,
                 found => return found,
             }
             fs::openat(&parent, name, FLAGS, Mode::empty())
         })
     };
-    settings.guest_dirs.iter().try_for_each(|folder| match make(folder) {
+    settings.guest_dirs().iter().try_for_each(|folder| match make(folder) {
         Ok(_) => Ok(()),
         Err(Errno::LOOP | Errno::NOTDIR) => Err(GuestDirError::NoFolder(folder.clone())),
         Err(error) => Err(GuestDirError::Missing(folder.clone(), error.into())),
@@ -38,12 +38,12 @@ pub fn make_mount_points(settings: &Settings) -> Result<(), GuestDirError> {
 
 pub(super) fn for_guest(settings: &Settings, mounts: &[Mount]) -> Vec<OwnFolder> {
     let describe = |folder: &PathBuf| OwnFolder {
-        name: format!("own-{}", stored::name_for(&settings.workspace.join(folder))),
+        name: format!("own-{}", stored::name_for(&settings.workspace().join(folder))),
         places: mounts
             .iter()
             .filter(|mount| mount.share == 0)
             .map(|mount| super::text(&Path::new(&mount.at).join(folder)))
             .collect(),
     };
-    settings.guest_dirs.iter().map(describe).collect()
+    settings.guest_dirs().iter().map(describe).collect()
 }

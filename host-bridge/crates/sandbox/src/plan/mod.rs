@@ -5,6 +5,7 @@ mod git_layout;
 mod git_settings;
 mod guard_rules;
 pub mod guest_dirs;
+pub mod host_view;
 mod tracked;
 mod user_files;
 
@@ -15,8 +16,7 @@ use vmtool_egress::control::{GATEWAY, GUEST};
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::setup::{self, Setup, WORKSPACE};
 use vmtool_settings::Settings;
-use vmtool_settings::config::Source;
-use vmtool_settings::host_tools::{self, HostTools};
+use vmtool_settings::host_tools::HostTools;
 use vmtool_share_fs::Rules;
 use vmtool_store::kernel::Kernel;
 use vmtool_vmm::control::ShareSpec;
@@ -46,51 +46,46 @@ fn text(path: &Path) -> String {
 
 impl Plan {
     pub fn new(settings: &Settings) -> Self {
-        let Settings { user, workspace, .. } = settings;
+        let workspace = settings.workspace();
         let mut plan = Self {
-            tools: match settings.image {
-                Some(_) => HostTools::default(),
-                None => host_tools::discover(&user.env, &user.home, &settings.guest_controlled(), &settings.toolchains),
-            },
+            tools: host_view::tools(settings),
             shares: Vec::new(),
             mounts: Vec::new(),
             links: Vec::new(),
-            hidden: user.private_folders().into_iter().chain(secret_files(settings)).collect(),
+            hidden: host_view::hidden_paths(settings),
             tracked: None,
             git: GitSettings::read(settings),
-            notices: settings.notices.clone(),
+            notices: settings.notices().to_vec(),
         };
         // Mounted over `/`, it would bury the guest's own root.
-        let at_host_path = workspace.parent().map(|_| workspace.as_path());
-        plan.share(whole(workspace, !settings.read_only), at_host_path);
+        let at_host_path = workspace.parent().map(|_| workspace);
+        plan.share(whole(workspace, !settings.read_only()), at_host_path);
         if plan.share_repository(settings) {
             // Git works from the real path of its folder, and would look for the repository above /workspace.
             plan.links.push((WORKSPACE.to_owned(), text(workspace)));
         } else if workspace != Path::new(WORKSPACE) {
             plan.place_workspace(settings);
         }
-        for mount in &settings.mounts {
+        for mount in settings.mounts() {
             let at = mount.guest.as_deref().unwrap_or(&mount.host);
             let folder = mount.host.parent().filter(|_| mount.host.is_file()).unwrap_or(&mount.host);
             plan.share(ShareSpec { shown: vec![mount.host.clone()], ..whole(folder, mount.writable) }, Some(at));
         }
         plan.mounts.sort_by(|a, b| Path::new(&a.at).cmp(Path::new(&b.at)));
-        if settings.image.is_none() {
-            plan.notice_unshared_toolchains(settings);
-        }
+        plan.notices.extend(host_view::toolchain_notices(settings, &plan.tools));
         plan
     }
 
     fn place_workspace(&mut self, settings: &Settings) {
         // A host path below /workspace cannot be mounted there too: that would make folders in the project.
-        if settings.workspace.starts_with(WORKSPACE) {
+        if settings.workspace().starts_with(WORKSPACE) {
             self.mounts.retain(|mount| mount.share != 0);
         }
         self.mounts.push(setup::Mount {
             share: 0,
             file: None,
             at: WORKSPACE.to_owned(),
-            writable: !settings.read_only,
+            writable: !settings.read_only(),
         });
     }
 
@@ -115,14 +110,14 @@ impl Plan {
 
     /// Shares what git needs from outside the workspace, and says whether git has to work at the host's path.
     fn share_repository(&mut self, settings: &Settings) -> bool {
-        let workspace = &settings.workspace;
+        let workspace = settings.workspace();
         let is_mounted = |folder: &Path| {
             settings
-                .mounts
+                .mounts()
                 .iter()
                 .any(|mount| folder.starts_with(&mount.host) && mount.guest.as_ref() == Some(&mount.host))
         };
-        let layout = git_layout::detect(workspace, &canonical_so_far(&settings.user.home));
+        let layout = git_layout::detect(workspace, &canonical_so_far(&settings.user().home));
         if layout != Layout::SelfContained && workspace.starts_with(WORKSPACE) {
             self.notices.push(format!("git will not work in the VM: the repository lies outside {}, under the path that the VM uses for the workspace; start in the repository's top folder", workspace.display()));
             return false;
@@ -131,7 +126,7 @@ impl Plan {
             Layout::SelfContained => false,
             Layout::Linked { git_folder, is_relative } => {
                 if !is_mounted(&git_folder) {
-                    self.share(whole(&git_folder, !settings.read_only), Some(&git_folder));
+                    self.share(whole(&git_folder, !settings.read_only()), Some(&git_folder));
                 }
                 is_relative
             }
@@ -170,16 +165,6 @@ impl Plan {
             self.share(whole(git_folder, false), Some(git_folder));
         }
         self.tracked = Some(tracked);
-    }
-
-    fn notice_unshared_toolchains(&mut self, settings: &Settings) {
-        let shared: Vec<_> = self.tools.toolchains.iter().flat_map(|toolchain| &toolchain.paths).collect();
-        let is_shared =
-            |folder: &Path| folder.canonicalize().is_ok_and(|real| shared.iter().any(|path| real.starts_with(path)));
-        for folder in settings.toolchains.iter().filter(|folder| !is_shared(folder)) {
-            let why = "it is missing, holds your home folder, or leads through the workspace";
-            self.notices.push(format!("{} from the config's `toolchains` is not shared: {why}", folder.display()));
-        }
     }
 
     /// The view of the host that becomes the lower layer of the guest's root.
@@ -228,32 +213,25 @@ impl Plan {
 
     pub fn guest_setup(&self, settings: &Settings, kernel: &Kernel, is_kept: bool) -> Setup {
         let is_at_host_path =
-            self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace);
+            self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace());
         let files =
             user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(WORKSPACE));
         Setup {
             modules: kernel.modules(settings).unwrap_or_default(),
             balloon_modules: kernel.balloon_modules.clone(),
-            user: settings.user.for_guest(),
-            as_root: settings.as_root,
-            host_workspace: if is_at_host_path { text(&settings.workspace) } else { WORKSPACE.to_owned() },
+            user: settings.user().for_guest(),
+            as_root: settings.as_root(),
+            host_workspace: if is_at_host_path { text(settings.workspace()) } else { WORKSPACE.to_owned() },
             mounts: self.mounts.clone(),
             links: self.links.clone(),
             files: files.map(|(path, content)| (text(&path), Bytes(content))).collect(),
             network: setup::Network { address: GUEST, gateway: GATEWAY, trust_stores: Vec::new() },
-            has_image: settings.image.is_some(),
+            has_image: settings.image().is_some(),
             is_kept,
+            trace_level: vmtool_trace::level().map(|level| level.to_string()),
             own_folders: guest_dirs::for_guest(settings, &self.mounts),
         }
     }
-}
-
-/// One may lie in a toolchain's folder.
-fn secret_files(settings: &Settings) -> impl Iterator<Item = PathBuf> {
-    settings.network.secrets.values().filter_map(|secret| match &secret.source {
-        Source::File(file) => file.canonicalize().ok(),
-        _ => None,
-    })
 }
 
 fn whole(folder: &Path, writable: bool) -> ShareSpec {

@@ -1,6 +1,7 @@
 //! The tracked files of the checkout around the workspace. The guest sees these, so that git does not take them for
 //! deleted, and no untracked one, which may be a secret.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use vmtool_base::helper;
 use vmtool_settings::Settings;
+use vmtool_trace::OrTrace;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Tracked {
@@ -35,7 +37,7 @@ impl Tracked {
         for record in listing.split(|byte| *byte == 0) {
             let Some(name) = record.splitn(2, |byte| *byte == b'\t').nth(1) else { continue };
             let path = top.join(OsStr::from_bytes(name));
-            if !path.starts_with(&settings.workspace) && path.to_str().is_some() {
+            if !path.starts_with(settings.workspace()) && path.to_str().is_some() {
                 // A folder that stands where a file should would otherwise be shown whole.
                 let is_folder =
                     record.starts_with(b"160000") || path.symlink_metadata().is_ok_and(|stat| stat.is_dir());
@@ -45,22 +47,20 @@ impl Tracked {
         Ok(Self { top: top.to_owned(), index: index.to_owned(), index_stamp, files, submodules })
     }
 
-    pub fn index_has_changed(&self) -> bool {
-        stamp(&self.index) != self.index_stamp
-    }
-
-    pub fn list_again(&self, settings: &Settings) -> io::Result<Self> {
-        Self::list(settings, &self.top, &self.index)
-    }
-
-    pub fn covers(&self, other: &Self) -> bool {
-        let known: std::collections::HashSet<_> = self.files.iter().chain(&self.submodules).collect();
-        other.files.iter().chain(&other.submodules).all(|path| known.contains(path))
-    }
-
-    /// Marks `other`'s state of the index as dealt with.
-    pub fn catch_up(&mut self, other: &Self) {
-        self.index_stamp = other.index_stamp;
+    /// Whether the repository now tracks a file that is not in this list. git is run only if its index has changed.
+    pub fn has_new_files(&mut self, settings: &Settings) -> bool {
+        if stamp(&self.index) == self.index_stamp {
+            return false;
+        }
+        let Some(now) = Self::list(settings, &self.top, &self.index).ok_or_trace("list the tracked files") else {
+            return false;
+        };
+        let known: HashSet<_> = self.files.iter().chain(&self.submodules).collect();
+        let has_new_files = now.files.iter().chain(&now.submodules).any(|path| !known.contains(path));
+        if !has_new_files {
+            self.index_stamp = now.index_stamp;
+        }
+        has_new_files
     }
 }
 

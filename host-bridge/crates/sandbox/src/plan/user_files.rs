@@ -13,8 +13,8 @@ pub const IGNORE_FILES: [&str; 5] = [".gitignore", ".ignore", ".rgignore", ".fdi
 
 /// Guest paths with their content.
 pub fn collect(settings: &Settings, git: &GitSettings) -> Vec<(PathBuf, Vec<u8>)> {
-    let (home, config_home) = (&settings.user.home, settings.user.config_home());
-    let gitconfig = git_config::for_guest(git, settings.as_root).into_bytes();
+    let (home, config_home) = (&settings.user().home, settings.user().config_home());
+    let gitconfig = git_config::for_guest(git, settings.as_root()).into_bytes();
     let excludes = git.paths("core.excludesfile", home).last();
     let attributes = git.paths("core.attributesfile", home).last();
     let global = [
@@ -23,7 +23,7 @@ pub fn collect(settings: &Settings, git: &GitSettings) -> Vec<(PathBuf, Vec<u8>)
         (home.join(".config/fd/ignore"), config_home.join("fd/ignore")),
     ];
     let outer = settings
-        .workspace
+        .workspace()
         .ancestors()
         .skip(1)
         .flat_map(|folder| IGNORE_FILES.map(|name| (folder.join(name), folder.join(name))));
@@ -31,12 +31,12 @@ pub fn collect(settings: &Settings, git: &GitSettings) -> Vec<(PathBuf, Vec<u8>)
         global.into_iter().chain(outer).filter_map(|(guest, host)| Some((guest, read_ignore_file(settings, &host)?)));
     // With this variable git reads no other global config. A file in a share is the host's own, and is left alone.
     let is_unshared = |path: &PathBuf| {
-        let mounts = settings.mounts.iter().filter_map(|mount| mount.guest.as_ref());
+        let mounts = settings.mounts().iter().filter_map(|mount| mount.guest.as_ref());
         path.is_file()
             && path.is_absolute()
             && !settings.guest_controlled().iter().chain(mounts).any(|share| path.starts_with(share))
     };
-    let named = settings.user.env.get("GIT_CONFIG_GLOBAL").map(PathBuf::from).filter(is_unshared);
+    let named = settings.user().env.get("GIT_CONFIG_GLOBAL").map(PathBuf::from).filter(is_unshared);
     copies.chain(named.into_iter().chain([home.join(".gitconfig")]).map(|path| (path, gitconfig.clone()))).collect()
 }
 

@@ -7,17 +7,20 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{AgentClient, Ending, Environment, Program, Streams};
+use vmtool_protocol::guest::{AgentClient, Ending, Environment, Finished, Program, Streams};
+use vmtool_store::audit::CallOutcome;
+use vmtool_trace::OrTrace;
 
-use super::lease::Reach;
-use super::{Audience, Session, SessionError, TerminalLink};
-use crate::vm::{GRACE, VmError, new_call};
+use super::call::{self, Access, BLOCKED_EXIT_CODE, CallContext};
+use super::denials::DenialScope;
+use super::error::SessionError;
+use super::terminal_link::TerminalLink;
+use crate::vm::{GRACE, Vm, VmError, new_call};
 
-/// The exit code of a command that the policy blocks: a shell's for one that cannot be executed.
-pub const BLOCKED: u8 = 126;
 const CHUNK: usize = 64 << 10;
-/// What can still arrive after a command has ended is a pipe's content and a second of its jobs' output.
-const MAX_AFTERMATH: usize = 1 << 30;
+/// The most output that may arrive after a command has ended. An honest guest sends only what was left in the pipe, and one
+/// more second of its background jobs' output.
+const MAX_LATE_OUTPUT: usize = 1 << 30;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Command {
@@ -62,84 +65,102 @@ pub struct Stdio<S> {
     pub terminal: Option<Arc<TerminalLink>>,
 }
 
-impl Session {
-    pub async fn run(
-        &self,
-        command: Command,
-        mut stdio: Stdio<impl Sink>,
-        cancel: &CancellationToken,
-    ) -> Result<Outcome, SessionError> {
-        let timeout = self.timeout(command.timeout)?.filter(|_| command.timeout.is_some() || !command.is_open_ended);
-        stdio.stderr.take_if(|_| command.merges_errors);
-        let mentions = match &command.program {
-            Program::Shell(script) => script.clone(),
-            Program::Direct(words) => words.join(" ".as_ref()).to_string_lossy().into_owned(),
-            Program::Interactive => "shell".to_owned(),
-        };
-        let envs: Vec<_> = command.env.iter().chain([&command.explicit_env]).collect();
-        let arguments = serde_json::json!({"command": mentions, "timeout": timeout});
-        let mut entry = self.audit.begin("exec", arguments, self.redactor(&envs));
-        if let Err(blocked) = self.settings.policy.check_command(&mentions) {
-            return Ok(Outcome { ending: Ending::Exited(BLOCKED), notes: vec![Self::block(&blocked, &mut entry)] });
-        }
-        let Some(lease) = self.lease(&entry, Reach::Runs, &mentions, cancel).await? else {
-            entry.outcome = "aborted";
-            return Ok(Outcome { ending: Ending::Aborted, notes: Vec::new() });
-        };
-        let vm = &lease.vm;
-        let offer_if = async |wanted: bool| {
-            if wanted { vm.offer_stream().await.map(Some).map_err(VmError::from) } else { Ok(None) }
-        };
-        let (stdout_port, stdout) = vm.offer_stream().await.map_err(VmError::from)?;
-        let (stdin_port, stdin) = offer_if(stdio.stdin.is_some()).await?.unzip();
-        let (stderr_port, stderr) = offer_if(stdio.stderr.is_some()).await?.unzip();
-        let terminal = stdio.terminal.as_ref().map(|terminal| terminal.size());
-        let streams = Streams { stdin: stdin_port, stdout: stdout_port, stderr: stderr_port, terminal };
-        let env = self.environment(vm, command.env.as_ref(), command.explicit_env);
+pub async fn run(
+    context: &CallContext,
+    command: Command,
+    mut stdio: Stdio<impl Sink>,
+    cancel: &CancellationToken,
+) -> Result<Outcome, SessionError> {
+    let timeout = context.timeout(command.timeout)?.filter(|_| command.timeout.is_some() || !command.is_open_ended);
+    if command.merges_errors {
+        stdio.stderr = None;
+    }
+    let text = match &command.program {
+        Program::Shell(script) => script.clone(),
+        Program::Direct(words) => words.join(" ".as_ref()).to_string_lossy().into_owned(),
+        Program::Interactive => "shell".to_owned(),
+    };
+    let envs: Vec<_> = command.env.iter().chain([&command.explicit_env]).collect();
+    let mut record = context.log_call("exec", serde_json::json!({"command": text, "timeout": timeout}), &envs);
+    if let Err(blocked) = context.settings.policy().check_command(&text) {
+        let notes = vec![call::record_blocked(blocked, &mut record)];
+        return Ok(Outcome { ending: Ending::Exited(BLOCKED_EXIT_CODE), notes });
+    }
+    let Some(active) = context.begin(&record, Access::Execute, &text, cancel).await? else {
+        record.outcome = CallOutcome::Aborted;
+        return Ok(Outcome { ending: Ending::Aborted, notes: Vec::new() });
+    };
+    let env = active.environment(command.env.as_ref(), command.explicit_env);
+    let (finished, output_bytes) = run_in_guest(&active.vm, command.program, env, timeout, stdio, cancel).await?;
+    record.exit_code = finished.result.exit_code();
+    record.result_bytes = output_bytes;
+    record.outcome = match finished.result {
+        Ending::Exited(0) => CallOutcome::Ok,
+        Ending::Exited(_) => CallOutcome::Error,
+        Ending::TimedOut => CallOutcome::TimedOut,
+        Ending::Aborted => CallOutcome::Aborted,
+    };
+    let notes = active.end(finished.aftermath, DenialScope::Command, &mut record).await;
+    Ok(Outcome { ending: finished.result, notes })
+}
 
-        let (call, ended) = (new_call(), CancellationToken::new());
-        let run = async {
-            let _ended = ended.clone().drop_guard();
-            vm.supervise(call, timeout, cancel, vm.agent.exec(call, command.program, env, timeout, streams)).await
-        };
-        let feed = async {
-            if let Some((mut source, mut guest)) = stdio.stdin.zip(stdin) {
-                ended.run_until_cancelled(tokio::io::copy(&mut source, &mut guest)).await;
-                // Closing it would withdraw the offer, which the guest may not have taken up yet.
-                guest.shutdown().await.ok();
-                ended.cancelled().await;
-            }
-        };
-        let relay_errors = async {
-            match stderr.zip(stdio.stderr) {
-                Some((guest, sink)) => relay(guest, sink, &ended).await,
-                None => Some(0),
-            }
-        };
-        let attend = async {
-            if let Some(terminal) = &stdio.terminal {
-                ended.run_until_cancelled(terminal.attend(&vm.agent, call.id)).await;
-            }
-        };
-        let carry = async { Ok(tokio::join!(feed, attend, relay(stdout, stdio.stdout, &ended), relay_errors)) };
-        // The call must be on its way before any word about its terminal is.
-        let (finished, ((), (), output, errors)) = tokio::try_join!(biased; run, carry)?;
-        let Some((output, errors)) = output.zip(errors) else { return Err(vm.give_up().await.into()) };
-        (entry.exit_code, entry.result_bytes) = (finished.result.exit_code(), output + errors);
-        entry.outcome = match finished.result {
-            Ending::Exited(0) => "ok",
-            Ending::Exited(_) => "error",
-            Ending::TimedOut => "timed-out",
-            Ending::Aborted => "aborted",
-        };
-        let notes = self.conclude(lease, finished.aftermath, Audience::Command, &mut entry).await;
-        Ok(Outcome { ending: finished.result, notes })
+/// Runs a program and copies its streams. Also returns how many bytes it printed.
+async fn run_in_guest(
+    vm: &Vm,
+    program: Program,
+    env: Environment,
+    timeout: Option<f64>,
+    stdio: Stdio<impl Sink>,
+    cancel: &CancellationToken,
+) -> Result<(Finished<Ending>, u64), VmError> {
+    let offer_if = async |wanted: bool| if wanted { vm.offer_stream().await.map(Some) } else { Ok(None) };
+    let (stdout_port, stdout) = vm.offer_stream().await?;
+    let (stdin_port, stdin) = offer_if(stdio.stdin.is_some()).await?.unzip();
+    let (stderr_port, stderr) = offer_if(stdio.stderr.is_some()).await?.unzip();
+    let terminal = stdio.terminal.as_ref().map(|terminal| terminal.size());
+    let streams = Streams { stdin: stdin_port, stdout: stdout_port, stderr: stderr_port, terminal };
+
+    let call = new_call();
+    let ended = CancellationToken::new();
+    let run = async {
+        let _ended = ended.clone().drop_guard();
+        vm.supervise(call, timeout, cancel, vm.agent.exec(call, program, env, timeout, streams)).await
+    };
+    let copy_input = async {
+        if let Some((mut source, mut guest)) = stdio.stdin.zip(stdin) {
+            ended.run_until_cancelled(tokio::io::copy(&mut source, &mut guest)).await;
+            // Closing the stream would withdraw its offer, which the guest may not have accepted yet.
+            guest.shutdown().await.ok_or_trace("end the command's input");
+            ended.cancelled().await;
+        }
+    };
+    let copy_errors = async {
+        match stderr.zip(stdio.stderr) {
+            Some((guest, sink)) => copy_output(guest, sink, &ended).await,
+            None => Some(0),
+        }
+    };
+    let forward_terminal_events = async {
+        if let Some(terminal) = &stdio.terminal {
+            ended.run_until_cancelled(terminal.attend(&vm.agent, call.id)).await;
+        }
+    };
+    let copy_all = async {
+        Ok(tokio::join!(copy_input, forward_terminal_events, copy_output(stdout, stdio.stdout, &ended), copy_errors))
+    };
+    // The call must be sent before any event of its terminal is.
+    let (finished, ((), (), output, errors)) = tokio::try_join!(biased; run, copy_all)?;
+    match output.zip(errors) {
+        Some((output, errors)) => Ok((finished, output + errors)),
+        None => Err(vm.give_up().await),
     }
 }
 
-/// Returns how many bytes it carried, if the guest ended the stream as it should, soon after the command.
-async fn relay(mut guest: UnixStream, mut sink: impl Sink, ended: &CancellationToken) -> Option<u64> {
-    let (mut chunk, mut aftermath, mut total) = (vec![0; CHUNK], 0, 0);
+/// Copies one output stream, and returns its length. Returns `None` if the guest does not end the stream soon after the
+/// command has `ended`.
+async fn copy_output(mut guest: UnixStream, mut sink: impl Sink, ended: &CancellationToken) -> Option<u64> {
+    let mut chunk = vec![0; CHUNK];
+    let (mut total, mut late_bytes) = (0, 0);
     loop {
         let count = tokio::select! {
             biased;
@@ -151,8 +172,10 @@ async fn relay(mut guest: UnixStream, mut sink: impl Sink, ended: &CancellationT
             return Some(total);
         }
         total += count as u64;
-        aftermath += if ended.is_cancelled() { count } else { 0 };
-        if aftermath > MAX_AFTERMATH {
+        if ended.is_cancelled() {
+            late_bytes += count;
+        }
+        if late_bytes > MAX_LATE_OUTPUT {
             return None;
         }
     }

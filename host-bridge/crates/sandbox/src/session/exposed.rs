@@ -11,12 +11,14 @@ use std::{fs, io};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 use vmtool_base::sync::lock;
+use vmtool_base::task::blocking;
 use vmtool_base::user::canonical_so_far;
 use vmtool_protocol::guest::{AgentClient, CopiedFile};
 use vmtool_protocol::session::Provide;
 use vmtool_protocol::setup::WORKSPACE;
-use vmtool_settings::Settings;
+use vmtool_settings::{BaseSettings, Settings};
 
+use crate::note::Note;
 use crate::vm::{Vm, new_call};
 
 const MAX_FILES: usize = 10_000;
@@ -53,37 +55,39 @@ impl Exposed {
         provided.insert(path.clone(), Original { path, stamp, is_executable, content: Some(content.into()) });
     }
 
-    /// Those that `text` mentions, and that a guest may have a copy of.
-    pub fn mentioned(&self, settings: &Settings, text: &str) -> Vec<PathBuf> {
-        let paths = lock(&self.paths);
-        paths
-            .iter()
-            .filter(|path| is_mentioned(path, &settings.user.home, text) && may_copy(settings, path))
-            .cloned()
-            .collect()
+    /// Returns the exposed paths that `text` mentions. Not all of them may pass [`may_copy`].
+    pub fn mentioned(&self, home: &Path, text: &str) -> Vec<PathBuf> {
+        lock(&self.paths).iter().filter(|path| is_mentioned(path, home, text)).cloned().collect()
     }
 
-    /// Returns a note for each path that could not be copied.
+    /// Copies the files that `text` mentions into the guest, and returns a note for each path that could not be copied.
     pub(super) async fn copy_mentioned(
         &self,
-        settings: &Settings,
+        settings: &Arc<Settings>,
         vm: &Vm,
         text: &str,
         cancel: &CancellationToken,
-    ) -> Vec<String> {
-        let is_shared = |path: &Path| vm.visible_in_place.iter().any(|shared| path.starts_with(shared));
-        let mentioned = self.mentioned(settings, text).into_iter().filter(|path| !is_shared(path));
-        let mut copies: Vec<_> = mentioned.map(|path| (files_at(&path), path.display().to_string())).collect();
+    ) -> Vec<Note> {
+        let mut copies = Vec::new();
+        for path in self.mentioned(&settings.user().home, text) {
+            if vm.visible_in_place.iter().any(|shared| path.starts_with(shared)) {
+                continue;
+            }
+            let name = path.display().to_string();
+            let settings = settings.clone();
+            let list = move || may_copy(&settings, Some(settings.workspace()), &path).then(|| files_at(&path));
+            copies.extend(blocking(list).await.map(|files| (files, name)));
+        }
         let provided: Vec<_> = lock(&self.provided).values().cloned().collect();
         // A copy must not land in a share.
         let is_free = |file: &Original| is_plain(&file.path) && !vm.has_share_at(&file.path);
         copies.push((Ok(provided.into_iter().filter(is_free).collect()), "a file from the user's machine".to_owned()));
-        let mut notes = Vec::new();
-        // Most calls have none, and must not wait for another call's copying.
+        // Most calls have nothing to copy, and must not wait for another call's copying.
         copies.retain(|(files, _)| !files.as_ref().is_ok_and(Vec::is_empty));
+        let mut notes = Vec::new();
         for (files, name) in copies {
             if let Err(error) = async { copy(vm, files?, cancel).await }.await {
-                notes.push(format!("[vmtool: {name} could not be copied into the VM: {error}]"));
+                notes.push(Note::CopyFailed { name, cause: error.to_string() });
             }
         }
         notes
@@ -101,14 +105,12 @@ fn is_mentioned(path: &Path, home: &Path, text: &str) -> bool {
     [Some(folder), from_home].into_iter().flatten().any(|spelling| text.contains(&*spelling.to_string_lossy()))
 }
 
-fn may_copy(settings: &Settings, path: &Path) -> bool {
+/// Whether a guest may have a copy of an exposed path. It must not hold the home folder, or be under a guest's control.
+pub fn may_copy(settings: &BaseSettings, workspace: Option<&Path>, path: &Path) -> bool {
     let Ok(real) = path.canonicalize() else { return false };
-    let is_too_wide = canonical_so_far(&settings.user.home).starts_with(&real);
-    !(path.starts_with(&settings.workspace)
-        || path.starts_with(WORKSPACE)
-        || is_too_wide
-        || settings.leads_through_guest_link(path)
-        || real.starts_with(&settings.workspace))
+    let holds_home = canonical_so_far(&settings.user().home).starts_with(&real);
+    let is_in_workspace = workspace.is_some_and(|workspace| path.starts_with(workspace) || real.starts_with(workspace));
+    !(holds_home || is_in_workspace || path.starts_with(WORKSPACE) || settings.leads_through_guest_link(path))
 }
 
 async fn copy(vm: &Vm, mut files: Vec<Original>, cancel: &CancellationToken) -> io::Result<()> {

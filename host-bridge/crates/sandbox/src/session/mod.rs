@@ -1,92 +1,67 @@
-//! A session: one workspace, and a VM that is started when needed and replaced when it dies or is out of date.
+//! A session: one workspace, and a VM that is started when it is needed and replaced when it dies or is out of date.
 //!
-//! When no VM can be had, a call fails. Nothing is ever run on the host instead.
+//! If no VM can be had, a call fails. Nothing is ever run on the host instead.
 
-mod approval;
-mod chores;
+mod call;
 mod command;
+mod denials;
+mod environment;
+mod error;
 pub mod exposed;
-mod info;
-mod journalling;
-mod lease;
-mod lifetime;
-mod pulse;
-pub mod refusals;
+mod heartbeat;
+mod journal_tracker;
+mod journal_worker;
+mod launcher;
 mod terminal_link;
 mod tools;
 
-use std::sync::{Arc, MutexGuard, Weak};
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
-use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, field};
 use vmtool_base::prompts::{Notify, Prompts};
 use vmtool_base::sync::lock;
-use vmtool_protocol::guest::Environment;
+use vmtool_base::task::blocking;
+use vmtool_base::{shutdown, text};
+use vmtool_protocol::session::Info;
 use vmtool_protocol::setup::WORKSPACE;
-use vmtool_settings::Settings;
-use vmtool_settings::env::Redactor;
-use vmtool_settings::policy::Blocked;
-use vmtool_store::audit::{AuditLog, Entry};
+use vmtool_protocol::tool::{ToolCall, ToolResult};
+use vmtool_settings::{Settings, host_side};
+use vmtool_store::audit::AuditLog;
+use vmtool_store::audit::record::Event;
 use vmtool_store::journal::Store;
+use vmtool_vmm::control;
 
 pub use command::{Command, Outcome, Sink, Stdio};
+pub use error::SessionError;
 pub use terminal_link::TerminalLink;
 
+use crate::lifecycle::{AcquireError, Lifecycle};
 use crate::network::{Network, NetworkError};
-use crate::plan::guest_dirs::GuestDirError;
-use crate::probes::ProbeError;
-use crate::vm::{BootError, Vm, VmError, VmGroup};
-use chores::Chores;
+use crate::note::{Loss, Note};
+use crate::probes::Finding;
+use crate::vm::machine;
+use call::CallContext;
 use exposed::Exposed;
-use journalling::Journalling;
-use lifetime::State;
-use refusals::{Audience, Refusals};
+use journal_tracker::JournalTracker;
+use journal_worker::JournalWorker;
+use launcher::Launcher;
+use tools::ToolRunner;
 
-const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-
-#[derive(Debug, thiserror::Error)]
-pub enum SessionError {
-    #[error(transparent)]
-    Boot(#[from] BootError),
-    #[error(transparent)]
-    Vm(#[from] VmError),
-    #[error(transparent)]
-    Probe(#[from] ProbeError),
-    #[error(transparent)]
-    Network(#[from] NetworkError),
-    #[error(transparent)]
-    GuestDir(#[from] GuestDirError),
-    #[error(
-        "the sandbox leaks: the VM could {0}. It was destroyed, and this session runs nothing more. See 'vmtool status --check', and report this as a bug"
-    )]
-    Leak(String),
-    #[error("cannot approve {0:?}; name a file or folder in a share, without `..`")]
-    BadApproval(String),
-    #[error("{0}")]
-    BadTimeout(&'static str),
-}
-
+/// What the front ends use. It only puts the parts together, and passes each request on to one of them.
 pub struct Session {
-    pub id: String,
-    pub settings: Arc<Settings>,
+    context: CallContext,
+    tools: ToolRunner,
     notify: Notify,
-    state: Mutex<State>,
-    /// The VM in `state`, for those who must not wait for that lock.
-    current_vm: std::sync::Mutex<Weak<Vm>>,
-    vms: VmGroup,
-    /// Held by write and edit. It is fair, so they take effect in the order in which they were called.
-    mutation_turn: Mutex<()>,
-    pub exposed: Exposed,
-    pub network: Arc<Network>,
-    pub prompts: Arc<Prompts>,
-    pub journalling: Journalling,
-    chores: Chores,
-    audit: Arc<AuditLog>,
-    refusals: std::sync::Mutex<Refusals>,
 }
 
+/// Returns a random id for a session.
 pub fn new_id() -> String {
     let mut random = [0; 4];
-    // Only has to differ from the user's other live sessions, for which the process id would do.
+    // It only has to differ from the user's other live sessions, for which the process id would do.
     if rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()).is_err() {
         random = std::process::id().to_be_bytes();
     }
@@ -94,90 +69,199 @@ pub fn new_id() -> String {
 }
 
 impl Session {
-    pub fn new(settings: Settings, notify: Notify) -> Result<Self, NetworkError> {
-        let id = new_id();
-        let settings = Arc::new(settings);
-        let audit = Arc::new(AuditLog::new(
-            &settings.user,
-            &id,
-            settings.workspace.to_string_lossy().into_owned(),
-            notify.clone(),
-        ));
+    /// Reads the session's secrets and publishes its ports. No VM is started until a call needs one.
+    pub async fn new(settings: Settings, notify: Notify) -> Result<Self, NetworkError> {
+        blocking(move || Self::assemble(Arc::new(settings), notify)).await
+    }
+
+    fn assemble(settings: Arc<Settings>, notify: Notify) -> Result<Self, NetworkError> {
+        let session_id = new_id();
+        tracing::info!(id = session_id, workspace = %settings.workspace().display(), "a session begins");
+        let audit = Arc::new(AuditLog::new(settings.user(), &session_id, settings.workspace(), notify.clone()));
         let prompts = Arc::<Prompts>::default();
-        let store = Store::of(&settings.user, &settings.workspace);
-        Ok(Self {
-            chores: Chores::start(store, settings.undo.limits(), prompts.clone(), notify.clone()),
-            network: Arc::new(Network::new(settings.clone(), audit.clone(), prompts.clone(), notify.clone())?),
-            prompts,
-            journalling: Journalling::default(),
-            audit,
-            refusals: Default::default(),
-            id,
-            settings,
-            notify,
-            state: Mutex::default(),
-            current_vm: Default::default(),
-            vms: VmGroup::default(),
-            mutation_turn: Mutex::default(),
-            exposed: Exposed::default(),
-        })
-    }
-
-    /// Logs a call that the policy keeps from running, and returns its note.
-    fn block(blocked: &Blocked, entry: &mut Entry<'_>) -> String {
-        entry.outcome = "blocked";
-        entry.add_denial(blocked.rule, None, Some(&blocked.detail));
-        blocked.note()
-    }
-
-    fn refusals(&self) -> MutexGuard<'_, Refusals> {
-        lock(&self.refusals)
-    }
-
-    /// A command's environment: `given`, or else our own, filtered and made to fit the guest. `explicit` is not filtered.
-    fn environment(&self, vm: &Vm, given: Option<&Environment>, explicit: Environment) -> Environment {
-        let Settings { user, env, near, as_root, .. } = &*self.settings;
-        let mut kept = match near {
-            // The near side's has no `PATH`, nor anything else that describes a machine.
-            Some(near) => {
-                env.apply(&user.env.clone().into_iter().chain(given.unwrap_or(&near.inherited_env).clone()).collect())
-                    .kept
-            }
-            None => env.apply(given.unwrap_or(&user.env)).kept,
+        let network = Arc::new(Network::new(settings.clone(), audit.clone(), prompts.clone(), notify.clone())?);
+        let store = Store::of(settings.user(), settings.workspace());
+        let worker = JournalWorker::start(store, settings.undo().limits(), prompts, notify.clone());
+        let pending_notes = Arc::<Mutex<_>>::default();
+        let launcher = Launcher {
+            settings: settings.clone(),
+            network: network.clone(),
+            audit: audit.clone(),
+            notify: notify.clone(),
+            pending_notes: pending_notes.clone(),
+            findings: Mutex::default(),
         };
-        if let Some(of_image) = &vm.image_env {
-            env.fit_to_image(&mut kept, of_image);
-        }
-        let name = if *as_root { "root".to_owned() } else { user.name() };
-        kept.extend(
-            [("HOME", &*user.home.to_string_lossy()), ("USER", &name), ("LOGNAME", &name), ("PWD", WORKSPACE)]
-                .map(|(name, value)| (name.to_owned(), value.to_owned())),
-        );
-        kept.entry("PATH".to_owned()).or_insert_with(|| DEFAULT_PATH.to_owned());
-        // In a new home npm would look for its own update, and so have the user asked about a host for a mere `npm test`.
-        kept.entry("NPM_CONFIG_UPDATE_NOTIFIER".to_owned()).or_insert_with(|| "false".to_owned());
-        // The agent knows which shell the guest has.
-        kept.remove("SHELL");
-        kept.extend(explicit);
-        self.network.prepare(&mut kept);
-        kept
+        let context = CallContext {
+            session_id,
+            settings,
+            lifecycle: Lifecycle::new(launcher),
+            network,
+            audit,
+            journal: JournalTracker::new(worker),
+            exposed: Exposed::default(),
+            denials: Mutex::default(),
+            pending_notes,
+        };
+        Ok(Self { context, tools: ToolRunner::default(), notify })
     }
 
-    /// Knows the secrets in `envs`, besides the session's.
-    fn redactor(&self, envs: &[&Environment]) -> Redactor {
-        self.settings.env.redactor(&self.settings.user.env, envs).also(self.network.secrets.values())
+    pub fn id(&self) -> &str {
+        &self.context.session_id
     }
 
-    /// The limit for a command, with Pi's words for one that is not valid.
-    fn timeout(&self, given: Option<f64>) -> Result<Option<f64>, SessionError> {
-        match given {
-            Some(seconds) if seconds.is_nan() || seconds <= 0.0 => {
-                Err(SessionError::BadTimeout("Invalid timeout: must be a finite number of seconds"))
-            }
-            Some(seconds) if seconds > 2_147_483.647 => {
-                Err(SessionError::BadTimeout("Invalid timeout: maximum is 2147483.647 seconds"))
-            }
-            _ => Ok(given.or(self.settings.timeout)),
+    pub fn settings(&self) -> &Settings {
+        &self.context.settings
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.context.network
+    }
+
+    pub fn exposed(&self) -> &Exposed {
+        &self.context.exposed
+    }
+
+    /// The workspace's undo journal.
+    pub fn journal(&self) -> Store {
+        Store::of(self.settings().user(), self.settings().workspace())
+    }
+
+    /// Adds a note to the result of the next call.
+    pub fn tell_model(&self, note: Note) {
+        lock(&self.context.pending_notes).push(note);
+    }
+
+    /// Waits until a VM is up and sees all that the host has changed so far.
+    pub async fn ready(&self) -> Result<(), SessionError> {
+        self.context.lifecycle.acquire().await?;
+        Ok(())
+    }
+
+    /// Calls one of the seven tools. A tool that runs and fails is a result, not an error.
+    pub async fn call_tool(&self, tool: ToolCall, cancel: &CancellationToken) -> Result<ToolResult, SessionError> {
+        self.logged(tool.name(), self.tools.call(&self.context, tool, cancel)).await
+    }
+
+    /// Runs a command with its input and output on streams.
+    pub async fn run(
+        &self,
+        command: Command,
+        stdio: Stdio<impl Sink>,
+        cancel: &CancellationToken,
+    ) -> Result<Outcome, SessionError> {
+        self.logged("exec", command::run(&self.context, command, stdio, cancel)).await
+    }
+
+    /// Runs a call in a trace span of its own, and returns when its result is in the audit log.
+    async fn logged<T>(&self, tool: &str, call: impl Future<Output = T>) -> T {
+        let result = call.instrument(tracing::debug_span!("call", tool, number = field::Empty)).await;
+        self.flush_audit_log().await;
+        result
+    }
+
+    /// Lets the guest change guarded paths. Each approval ends with the first call that changes its path.
+    pub async fn approve(&self, paths: Vec<String>) -> Result<(), SessionError> {
+        let workspace = self.settings().workspace();
+        let paths: Vec<_> = paths.into_iter().map(|path| to_host_path(path, workspace)).collect::<Result<_, _>>()?;
+        let vm = self.context.lifecycle.acquire().await?;
+        for path in paths {
+            vm.ask_vmm(control::Approve(path.clone())).await?;
+            lock(&self.context.denials).mark_approved(&path);
+            self.context.audit.write(Event::Approval { path: path.to_string_lossy().into_owned() });
+        }
+        self.flush_audit_log().await;
+        Ok(())
+    }
+
+    /// Starts a VM if there is none, and returns what the probes found in it, including any leak.
+    pub async fn findings(&self) -> Result<Vec<Finding>, SessionError> {
+        match self.context.lifecycle.acquire().await {
+            Ok(_) | Err(AcquireError::Leak(_)) => Ok(lock(&self.context.lifecycle.driver().findings).clone()),
+            Err(error) => Err(error.into()),
         }
     }
+
+    /// Returns how many FUSE requests of each kind the workspace's server has had.
+    pub async fn request_counts(&self) -> Result<BTreeMap<String, u64>, SessionError> {
+        Ok(self.context.lifecycle.acquire().await?.ask_vmm(control::CountRequests).await?)
+    }
+
+    /// Describes the session as it is, without waiting for a VM or starting one.
+    pub async fn info(&self) -> Info {
+        let vm = self.context.lifecycle.current();
+        let mut degraded = Vec::new();
+        if let Some(vm) = &vm
+            && let Ok(reasons) = vm.refresh(false).await
+        {
+            degraded.extend(reasons.iter().map(text::name_of));
+        }
+        let settings = self.context.settings.clone();
+        let running_machine = vm.as_ref().map(|vm| vm.machine);
+        let (machine, warnings) = blocking(move || {
+            let next_machine = || machine::choose(&settings).as_ref().map_or("none", machine::name);
+            let warnings = match settings.forwarded() {
+                Some(forwarded) => forwarded.warnings.clone(),
+                None => host_side::warnings_for_client(settings.user(), Some(settings.workspace())),
+            };
+            (running_machine.unwrap_or_else(next_machine), warnings)
+        })
+        .await;
+        Info {
+            id: self.id().to_owned(),
+            pid: std::process::id(),
+            machine: machine.to_owned(),
+            host_workspace: self.settings().workspace().to_string_lossy().into_owned(),
+            guest_workspace: WORKSPACE.to_owned(),
+            shell: vm.map(|vm| vm.shell.clone()),
+            degraded,
+            allowed_hosts: self.network().allowed_hosts(),
+            published: self.network().ports.published(),
+            refused: lock(&self.context.denials).approvable(),
+            warnings,
+        }
+    }
+
+    /// Runs `work` and then ends the session. A request to shut down ends it at once, and is returned as an error.
+    pub async fn end_after<T, E: Into<Box<dyn Error>>>(
+        &self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Box<dyn Error>> {
+        let _deferral = shutdown::defer_signals()?;
+        let mut work = Box::pin(work);
+        let result = shutdown::unless_requested(&mut work).await;
+        self.end().await;
+        // If it were dropped before the VM has gone, a command would take that for the end of its input, and carry on.
+        drop(work);
+        self.flush_audit_log().await;
+        result?.map_err(Into::into)
+    }
+
+    /// Stops the session's VMs, whatever its calls are doing.
+    pub async fn end(&self) {
+        if self.context.lifecycle.end().await == Some(Loss::KeptDiskNotFlushed)
+            && let Some(name) = self.settings().keep()
+        {
+            (self.notify)(&format!(
+                "the disk {name} could not be flushed, so the files that were last written to it may be missing or incomplete; check that the host's disk has room"
+            ));
+        }
+        self.context.journal.finish().await;
+        self.flush_audit_log().await;
+        tracing::info!(id = self.id(), "the session has ended");
+    }
+
+    /// Waits until the audit log holds all events so far. Dropping a running call adds one.
+    pub async fn flush_audit_log(&self) {
+        self.context.audit.flush().await;
+    }
+}
+
+/// Returns the host path for a path that the user wants to approve. They may have pasted the guest's spelling of it.
+fn to_host_path(given: String, workspace: &Path) -> Result<PathBuf, SessionError> {
+    let path = Path::new(&given);
+    if given.is_empty() || path.iter().any(|part| part == "..") {
+        return Err(SessionError::BadApproval(given));
+    }
+    let relative = path.strip_prefix(workspace).or_else(|_| path.strip_prefix(WORKSPACE));
+    Ok(workspace.join(relative.unwrap_or(path)).components().collect())
 }

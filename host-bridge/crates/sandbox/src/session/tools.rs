@@ -1,73 +1,92 @@
-//! The seven tools. The host checks the policy, translates the path and filters the environment; the agent does the rest.
+//! Runs one of the seven tools. The host checks the policy, translates the path and filters the environment, and the agent
+//! does the rest.
 
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, Environment, Finished};
 use vmtool_protocol::tool::{BashArgs, ToolCall, ToolResult};
-use vmtool_store::audit::Entry;
+use vmtool_store::audit::{CallOutcome, CallRecord};
 
-use super::command::BLOCKED;
-use super::lease::Reach;
-use super::{Audience, Session, SessionError};
+use super::call::{self, Access, BLOCKED_EXIT_CODE, CallContext};
+use super::denials::DenialScope;
+use super::error::SessionError;
 use crate::vm::new_call;
 
-impl Session {
-    pub async fn call_tool(&self, tool: ToolCall, cancel: &CancellationToken) -> Result<ToolResult, SessionError> {
-        let redactor = self.redactor(&[]);
-        let mut entry = self.audit.begin(tool.name(), serde_json::json!(tool)["args"].take(), redactor);
-        let result = self.carry_out(tool, cancel, &mut entry).await?;
-        (entry.exit_code, entry.result_bytes) = (result.exit_code, result.size() as u64);
-        if entry.outcome != "blocked" {
-            entry.outcome = match &result {
-                ToolResult { timed_out: true, .. } => "timed-out",
-                ToolResult { is_error: false, .. } => "ok",
-                _ if cancel.is_cancelled() => "aborted",
-                _ => "error",
+#[derive(Default)]
+pub struct ToolRunner {
+    /// Held by write and edit. It is fair, so they take effect in the order in which they were called.
+    write_order: Mutex<()>,
+}
+
+impl ToolRunner {
+    pub async fn call(
+        &self,
+        context: &CallContext,
+        tool: ToolCall,
+        cancel: &CancellationToken,
+    ) -> Result<ToolResult, SessionError> {
+        let mut record = context.log_call(tool.name(), serde_json::json!(tool)["args"].take(), &[]);
+        let result = self.run(context, tool, cancel, &mut record).await?;
+        record.exit_code = result.exit_code;
+        record.result_bytes = result.size() as u64;
+        if record.outcome != CallOutcome::Blocked {
+            record.outcome = match &result {
+                ToolResult { timed_out: true, .. } => CallOutcome::TimedOut,
+                ToolResult { is_error: false, .. } => CallOutcome::Ok,
+                _ if cancel.is_cancelled() => CallOutcome::Aborted,
+                _ => CallOutcome::Error,
             };
         }
         Ok(result)
     }
 
-    async fn carry_out(
+    async fn run(
         &self,
+        context: &CallContext,
         mut tool: ToolCall,
         cancel: &CancellationToken,
-        entry: &mut Entry<'_>,
+        record: &mut CallRecord<'_>,
     ) -> Result<ToolResult, SessionError> {
-        let target = match self.settings.paths.to_guest(tool.path()) {
+        let target = match context.settings.paths().to_guest(tool.path()) {
             Ok(target) => target,
             Err(error) => return Ok(ToolResult::error(error.to_string())),
         };
+        let access = match tool {
+            ToolCall::Bash(_) => Access::Execute,
+            ToolCall::Write(_) | ToolCall::Edit(_) => Access::Write,
+            _ => Access::Read,
+        };
         let verdict = match &tool {
-            ToolCall::Bash(args) => self.settings.policy.check_command(&args.command),
-            _ => self.settings.policy.check_path(tool.name(), &target),
+            ToolCall::Bash(args) => context.settings.policy().check_command(&args.command),
+            _ => context.settings.policy().check_path(tool.name(), &target),
         };
         if let Err(blocked) = verdict {
-            let exit_code = matches!(tool, ToolCall::Bash(_)).then_some(BLOCKED);
-            return Ok(ToolResult { exit_code, ..ToolResult::error(Self::block(&blocked, entry)) });
+            let exit_code = (access == Access::Execute).then_some(BLOCKED_EXIT_CODE);
+            return Ok(ToolResult { exit_code, ..ToolResult::error(call::record_blocked(blocked, record)) });
         }
-        let (mut mentions, mut timeout) = (target.clone(), None);
-        if let ToolCall::Bash(BashArgs { command, timeout: given }) = &mut tool {
-            match self.timeout(*given) {
-                Ok(limit) => (mentions, timeout, *given) = (command.clone(), limit, limit),
-                Err(error) => return Ok(ToolResult::error(error.to_string())),
+        let (text, timeout) = match &mut tool {
+            ToolCall::Bash(BashArgs { command, timeout }) => {
+                *timeout = match context.timeout(*timeout) {
+                    Ok(limit) => limit,
+                    Err(error) => return Ok(ToolResult::error(error.to_string())),
+                };
+                (command.as_str(), *timeout)
             }
-        }
-        let is_mutation = matches!(tool, ToolCall::Write(_) | ToolCall::Edit(_));
-        let _turn = if is_mutation { cancel.run_until_cancelled(self.mutation_turn.lock()).await } else { None };
-        let reach = match tool {
-            ToolCall::Bash(_) => Reach::Runs,
-            _ if is_mutation => Reach::Writes,
-            _ => Reach::Reads,
+            _ => (target.as_str(), None),
         };
-        let Some(lease) = self.lease(entry, reach, &mentions, cancel).await? else {
+        let _in_order =
+            if access == Access::Write { cancel.run_until_cancelled(self.write_order.lock()).await } else { None };
+        let Some(active) = context.begin(record, access, text, cancel).await? else {
             return Ok(ToolResult::error("Operation aborted"));
         };
 
-        let (agent, call, name) = (&lease.vm.agent, new_call(), tool.name());
+        let is_search = matches!(tool, ToolCall::Grep(_));
+        let agent = &active.vm.agent;
+        let call = new_call();
         let request = async {
             let result = match tool {
                 ToolCall::Bash(args) => {
-                    return agent.bash(call, self.environment(&lease.vm, None, Environment::new()), args).await;
+                    return agent.bash(call, active.environment(None, Environment::new()), args).await;
                 }
                 ToolCall::Read(args) => agent.read(call, target, args).await,
                 ToolCall::Write(args) => agent.write(call, target, args).await,
@@ -78,14 +97,14 @@ impl Session {
             };
             result.map(|result| Finished { result, aftermath: Default::default() })
         };
-        let Finished { mut result, aftermath } = lease.vm.supervise(call, timeout, cancel, request).await?;
-        let audience = match name {
-            "bash" => Audience::Command,
-            _ if result.is_error => Audience::FailedTool,
-            "grep" => Audience::Search,
-            _ => Audience::Nobody,
+        let Finished { mut result, aftermath } = active.vm.supervise(call, timeout, cancel, request).await?;
+        let scope = match access {
+            Access::Execute => DenialScope::Command,
+            _ if result.is_error => DenialScope::FailedTool,
+            _ if is_search => DenialScope::Search,
+            _ => DenialScope::None,
         };
-        for note in self.conclude(lease, aftermath, audience, entry).await {
+        for note in active.end(aftermath, scope, record).await {
             result.append_paragraph(&note);
         }
         Ok(result)

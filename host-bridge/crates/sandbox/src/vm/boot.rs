@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use vmtool_base::prompts::Notify;
+use vmtool_base::task::blocking;
 use vmtool_confine::passing;
 use vmtool_egress::control::{GUEST_MAC, MTU};
 use vmtool_protocol::guest::{AgentClient, Environment};
@@ -23,11 +24,12 @@ use vmtool_store::image::{Image, ImageError, Progress};
 use vmtool_store::journal::Store;
 use vmtool_store::kept::{self, KeptError, Root};
 use vmtool_store::kernel::{Kernel, KernelError};
+use vmtool_trace::{OrTrace, Stopwatch};
 use vmtool_vmm::control::{DiskMode, DiskSpec, FileSystem, Files, JournalSpec, Link, MachineKind, Spec};
 
 use super::coherence::Coherence;
 use super::process::VmmProcess;
-use super::stop::{Running, StopHandle, VmGroup};
+use super::stop::{Running, StopHandle};
 use super::{Vm, initrd, machine, new_call};
 use crate::network::{Egress, Network};
 use crate::plan::Plan;
@@ -60,25 +62,24 @@ pub enum BootError {
 }
 
 impl Vm {
-    pub async fn boot(
-        settings: Arc<Settings>,
-        network: Arc<Network>,
-        notify: Notify,
-        group: &VmGroup,
-    ) -> Result<Self, BootError> {
-        let (offers, far_offers) = passing::offer_channel()?;
+    /// Starts the egress process and the VMM, and returns when the guest's agent answers.
+    pub async fn boot(settings: Arc<Settings>, network: Arc<Network>, notify: Notify) -> Result<Self, BootError> {
+        let mut stopwatch = Stopwatch::start("boot");
+        let (offers, vmms_offers) = passing::offer_channel()?;
         let (egress, frames) = Egress::start(network.clone()).await?;
+        stopwatch.lap("start the egress process");
         let authority = egress.authority.clone();
-        let (disk_name, kept_disks) = (settings.keep.clone(), kept::Store::of(&settings.user));
-        let prepared = tokio::task::spawn_blocking(move || {
+        let disk_name = settings.keep().cloned();
+        let prepared = blocking(move || {
             let add_trust = |plan: &Plan, image: Option<&Image>, setup: &mut Setup| {
                 network.trust.install(authority.as_ref(), &settings, plan, image, setup)
             };
-            prepare(&settings, [far_offers, frames], add_trust, &*notify)
+            prepare(&settings, [vmms_offers, frames], add_trust, &*notify)
         });
-        let Prepared { spec, files, plan, image_env, is_kept } = prepared.await.map_err(io::Error::other)??;
-        let disk_name = disk_name.filter(|_| is_kept);
-        let cure = disk_name
+        let Prepared { spec, files, plan, image_env, is_kept } = prepared.await?;
+        stopwatch.lap("prepare the shares, disks and kernel");
+        let kept_disk = disk_name.filter(|_| is_kept);
+        let cure = kept_disk
             .as_ref()
             .map(|name| format!("\nIf what the kept disk holds is to blame, 'vmtool disk reset {name}' empties it."));
 
@@ -87,34 +88,39 @@ impl Vm {
         files.send(&control)?;
         drop(files);
         let mut control = into_tokio(control)?;
+        stopwatch.lap("start the VMM");
         let greet = async {
-            frame::write(&mut control, serde_json::to_string(&spec).ok()?).await.ok()?;
-            agent.hello(new_call()).await.ok()
+            let spec = serde_json::to_string(&spec).ok_or_trace("serialise the VM's specification")?;
+            frame::write(&mut control, spec).await.ok_or_trace("send the VM's specification")?;
+            agent.hello(new_call()).await.ok_or_trace("greet the agent")
         };
         let shell = match tokio::time::timeout(BOOT_DEADLINE, greet).await {
             Ok(Some(shell)) => vmtool_base::text::excerpt(&shell),
             Ok(None) => return Err(BootError::Stopped(process.end().await + cure.as_deref().unwrap_or_default())),
             Err(_) => return Err(BootError::Hung(process.end().await + cure.as_deref().unwrap_or_default())),
         };
-        // Nothing of the user's has been written yet, so a boot that is cut short leaves no marker.
-        let dirty_marker = disk_name.map(|name| kept_disks.mark_dirty(&name)).transpose()?;
-        let running = Arc::new(Running { agent: agent.clone(), process, egress, dirty_marker });
-        let (stop, is_busy) = (StopHandle::new(running.clone(), group), watch::Sender::new(true));
+        stopwatch.lap("boot the guest");
+        let machine = machine::name(&spec.machine);
+        tracing::info!(machine, cpus = spec.cpus, memory_mib = spec.memory_mib, "a VM has booted");
+
+        let running = Arc::new(Running { agent: agent.clone(), process, egress, dirty_marker: Arc::default() });
+        let stop_handle = StopHandle::new(running.clone());
+        let is_busy = watch::Sender::new(true);
         Ok(Self {
-            machine: machine::name(&spec.machine),
-            coherence: Coherence::start(control, agent.clone(), is_busy.subscribe(), stop.clone()),
+            machine,
+            coherence: Coherence::start(control, agent.clone(), is_busy.subscribe(), stop_handle.clone()),
             is_busy,
             visible_in_place: plan.visible_in_place(),
             places: plan.places(),
-            tracked: plan.tracked.into(),
+            tracked: plan.tracked.map(|tracked| Arc::new(tracked.into())),
             copied: Default::default(),
             shell,
             image_env,
-            is_kept,
+            kept_disk,
             agent,
             offers,
             running,
-            stop,
+            stop_handle,
         })
     }
 }
@@ -133,10 +139,12 @@ fn prepare(
     add_trust: impl FnOnce(&Plan, Option<&Image>, &mut Setup),
     notify: &dyn Fn(&str),
 ) -> Result<Prepared, BootError> {
+    let mut stopwatch = Stopwatch::start("prepare");
     check_shares(settings)?;
     let machine = machine::choose(settings)?;
     let pull = |name| Image::obtain(name, settings, false, &Progress::in_lines(notify));
-    let image = settings.image.as_ref().map(pull).transpose()?;
+    let image = settings.image().map(pull).transpose()?;
+    stopwatch.lap("choose the machine and the image");
     // Verifying the kernel reads all of it, so that runs beside other work.
     let (verified, plan, scratch_disk) = std::thread::scope(|scope| {
         let verifying = std::thread::Builder::new().spawn_scoped(scope, || Kernel::cached(settings).ok());
@@ -144,8 +152,9 @@ fn prepare(
         (verifying.ok().and_then(|thread| thread.join().ok()?), plan, scratch_disk)
     });
     let kernel = verified.map_or_else(|| Kernel::obtain(settings, false, notify), Ok)?;
-    let take = |name| kept::Store::of(&settings.user).take(name, Root::of(image.as_ref()), settings, notify);
-    let kept_disk = settings.keep.as_ref().map(take).transpose()?.flatten();
+    stopwatch.lap("plan the shares, format the scratch disk and verify the kernel");
+    let take = |name| kept::Store::of(settings.user()).take(name, Root::of(image.as_ref()), settings, notify);
+    let kept_disk = settings.keep().map(take).transpose()?.flatten();
     let is_kept = kept_disk.is_some();
     plan.notices.iter().for_each(|notice| notify(notice));
     let mut setup = plan.guest_setup(settings, &kernel, is_kept);
@@ -167,13 +176,14 @@ fn prepare(
         stream_offers,
         frames,
     };
+    stopwatch.lap("take the kept disk and build the RAM disk");
     let spec = Spec {
-        cpus: settings.cpus.unwrap_or_else(|| machine::default_cpus(&machine)),
-        memory_mib: u32::try_from(settings.memory.bytes() >> 20).map_err(io::Error::other)?,
+        cpus: settings.cpus().unwrap_or_else(|| machine::default_cpus(&machine)),
+        memory_mib: u32::try_from(settings.memory().bytes() >> 20).map_err(io::Error::other)?,
         disks: disk_specs,
         root: FileSystem { tag: ROOT_TAG.to_owned(), shares: vec![plan.root()] },
         mounts: FileSystem { tag: MOUNTS_TAG.to_owned(), shares: plan.shares.clone() },
-        strict: settings.strict_sync,
+        strict: settings.strict_sync(),
         rules: plan.guard_rules(settings),
         replay_groups: ReplayGroups {
             create: replay_group::CREATE,
@@ -190,16 +200,17 @@ fn prepare(
 
 /// These paths were canonical when the session began. A symlink that has appeared since could be an earlier guest's.
 fn check_shares(settings: &Settings) -> Result<(), BootError> {
-    let mut paths = [&settings.workspace].into_iter().chain(settings.mounts.iter().map(|mount| &mount.host));
-    let gone = paths.find(|path| !path.canonicalize().is_ok_and(|real| real == **path));
-    gone.map_or(Ok(()), |path| Err(BootError::ShareGone(path.clone())))
+    match settings.shared_paths().find(|path| !path.canonicalize().is_ok_and(|real| real == *path)) {
+        Some(gone) => Err(BootError::ShareGone(gone.to_owned())),
+        None => Ok(()),
+    }
 }
 
 /// A state folder that cannot be used at all does not keep the user from working, but they are told.
 fn prepare_journal(settings: &Settings, plan: &Plan, notify: &dyn Fn(&str)) -> Option<JournalSpec> {
     let mut roots = plan.shares.iter().filter(|share| share.writable).map(|share| share.path.clone()).peekable();
-    roots.peek().filter(|_| settings.undo.is_enabled())?;
-    let (store, limits) = (Store::of(&settings.user, &settings.workspace), settings.undo.limits());
+    roots.peek().filter(|_| settings.undo().is_enabled())?;
+    let (store, limits) = (Store::of(settings.user(), settings.workspace()), settings.undo().limits());
     if let Err(error) = store.prepare(roots, limits) {
         notify(&format!("this session's calls cannot be undone: {}", vmtool_base::text::describe(&error)));
         return None;

@@ -18,6 +18,7 @@ use vmtool_protocol::client::Client;
 use vmtool_protocol::frame;
 use vmtool_protocol::guest::{Action, AgentClient, Refresh};
 use vmtool_share_fs::{Change, ChangeKind, Degraded, FileKind, ListAhead};
+use vmtool_trace::OrTrace;
 use vmtool_vmm::control::{Command, HostChanges, Request};
 
 use super::stop::{StopCause, StopHandle};
@@ -55,7 +56,10 @@ impl Coherence {
             stop: stop.clone(),
         };
         tokio::spawn(async move {
-            stop.requested.run_until_cancelled(task.run(waiting)).await;
+            if let Some(result) = stop.requested.run_until_cancelled(task.run(waiting)).await {
+                // A parse error could quote a line of the VMM's, so only its kind is traced.
+                result.map_err(|error| error.kind()).ok_or_trace("keep the guest up to date");
+            }
             // A guest that can no longer be kept up to date must not go on.
             stop.request(StopCause::Failed);
         });
@@ -159,6 +163,9 @@ impl ControlTask {
             if !outdated.is_addition {
                 return Err(self.stop_vm(StopCause::ToolChanged(text::one_line(&outdated.path))));
             }
+        }
+        if !report.changes.is_empty() {
+            tracing::trace!(count = report.changes.len(), "delivering the host's changes");
         }
         for batch in std::mem::take(&mut report.changes).chunks(BATCH) {
             let refreshed = self.agent.refresh(batch.iter().map(refresh_for).collect());

@@ -1,6 +1,6 @@
 //! Chooses between the kvm and the qemu machine.
 
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 use vmtool_settings::config::Backend;
 use vmtool_vmm::control::MachineKind;
 use vmtool_vmm::{QEMU_PACKAGE, QEMU_PROGRAM};
@@ -19,10 +19,10 @@ pub enum MachineError {
     Neither(vmtool_vmm::KvmUnavailable),
 }
 
-pub fn choose(settings: &Settings) -> Result<MachineKind, MachineError> {
+pub fn choose(settings: &BaseSettings) -> Result<MachineKind, MachineError> {
     let qemu = || settings.find_program(QEMU_PROGRAM).map(MachineKind::Qemu);
     let kvm = || vmtool_vmm::check_kvm().map(|()| MachineKind::Kvm);
-    match settings.backend {
+    match settings.backend() {
         Backend::Kvm => kvm().map_err(MachineError::NoKvm),
         Backend::Qemu => qemu().ok_or(MachineError::NoQemu),
         Backend::Auto => kvm().or_else(|why_not| qemu().ok_or(MachineError::Neither(why_not))),

@@ -20,16 +20,22 @@ use jsonrpsee::core::ClientError;
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
+use vmtool_base::task::blocking;
 use vmtool_base::text;
+use vmtool_base::user::User;
 use vmtool_protocol::client::Client;
+use vmtool_protocol::error::ErrorKind;
 use vmtool_protocol::guest::{AgentClient, Call, Environment};
 use vmtool_protocol::setup::{CONTROL_PORT, WORKSPACE};
 use vmtool_protocol::socket::into_tokio;
+use vmtool_settings::config::DiskName;
 use vmtool_share_fs::Degraded;
+use vmtool_store::kept;
+use vmtool_trace::OrTrace;
 use vmtool_vmm::control::Request;
 
 pub use boot::BootError;
-pub use stop::{StopCause, Stopped, VmGroup};
+pub use stop::{StopCause, Stopped};
 
 use crate::network::ports::GuestDialer;
 use crate::plan::Tracked;
@@ -61,17 +67,29 @@ pub enum VmError {
     Stream(#[from] io::Error),
 }
 
-/// Dropping it stops the VM.
+impl VmError {
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Stopped(_) | Self::ToolChanged(_) | Self::ShareReplaced(_) | Self::Unresponsive => {
+                ErrorKind::VmStopped
+            }
+            Self::SessionEnded => ErrorKind::SessionEnded,
+            Self::Refused(_) | Self::Stream(_) => ErrorKind::Other,
+        }
+    }
+}
+
+/// A VM that has booted. Dropping it stops the VM.
 pub struct Vm {
     /// `kvm` or `qemu`.
     pub machine: &'static str,
     pub agent: Arc<Client>,
     pub shell: String,
     pub image_env: Option<Environment>,
-    /// Whether it has the kept disk, which is not so if another VM had that.
-    pub is_kept: bool,
+    /// The kept disk that it has. It has none if another VM was using the one that the settings name.
+    pub kept_disk: Option<DiskName>,
     pub visible_in_place: Vec<PathBuf>,
-    pub tracked: Mutex<Option<Tracked>>,
+    pub tracked: Option<Arc<std::sync::Mutex<Tracked>>>,
     /// The host files of which the guest has a copy, with their size and time then.
     pub copied: Mutex<HashMap<PathBuf, (u64, SystemTime)>>,
     /// Set by each call, and cleared once nothing runs in the guest, which is then woken less often.
@@ -81,12 +99,12 @@ pub struct Vm {
     coherence: Coherence,
     offers: OwnedFd,
     running: Arc<Running>,
-    stop: StopHandle,
+    pub(crate) stop_handle: StopHandle,
 }
 
 impl Drop for Vm {
     fn drop(&mut self) {
-        self.stop.request(StopCause::Released);
+        self.stop_handle.request(StopCause::Released);
     }
 }
 
@@ -107,14 +125,28 @@ pub fn new_call() -> Call {
 }
 
 impl Vm {
-    pub fn is_alive(&self) -> bool {
+    /// Why the VM has stopped or is stopping. It is `None` while the VM is alive.
+    pub fn stop_cause(&self) -> Option<StopCause> {
         let Running { process, agent, egress, .. } = &*self.running;
-        self.stop.cause().is_none() && !process.is_ending() && agent.is_connected() && egress.is_alive()
+        let has_failed = process.is_ending() || !agent.is_connected() || !egress.is_alive();
+        self.stop_handle.cause().or(has_failed.then_some(StopCause::Failed))
     }
 
-    /// Why it has stopped or is stopping, if it is.
-    pub fn stop_cause(&self) -> Option<StopCause> {
-        self.stop.cause().or_else(|| (!self.is_alive()).then_some(StopCause::Failed))
+    /// Marks the kept disk, if the VM has one, as possibly holding unflushed writes. This must come before the first call.
+    /// It does not come earlier, so that a boot which is cut short leaves no marker.
+    pub async fn mark_kept_disk_dirty(&self, user: &User) -> Result<(), BootError> {
+        let Some(name) = self.kept_disk.clone() else { return Ok(()) };
+        // The lock moves to the other thread, so that a stop waits for the marker even if this call is cancelled.
+        let mut marker = self.running.dirty_marker.clone().lock_owned().await;
+        if marker.is_some() || self.stop_handle.cause().is_some() {
+            return Ok(());
+        }
+        let store = kept::Store::of(user);
+        blocking(move || {
+            *marker = Some(store.mark_dirty(&name)?);
+            Ok(())
+        })
+        .await
     }
 
     /// The guest paths at which a host file would be, if a share showed it or could be climbed out of.
@@ -176,12 +208,13 @@ impl Vm {
         request: impl Future<Output = Result<T, ClientError>>,
     ) -> Result<T, VmError> {
         self.is_busy.send_replace(true);
+        tracing::debug!(id = call.id, "sending the call to the guest");
         let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
         let overdue = async {
             let is_cancelled = tokio::time::timeout(limit, cancel.cancelled()).await.is_ok();
             let tell_agent = async {
                 if is_cancelled {
-                    self.agent.cancel(call.id).await.ok();
+                    self.agent.cancel(call.id).await.ok_or_trace("cancel the call in the guest");
                 }
                 std::future::pending::<()>().await;
             };
@@ -190,10 +223,13 @@ impl Vm {
         tokio::select! {
             biased;
             // The guest kills its commands as it stops, which must not pass for their own result.
-            () = self.stop.requested.cancelled() => Err(self.explain_stop().await),
+            () = self.stop_handle.requested.cancelled() => Err(self.explain_stop().await),
             // The request must be on its way before its cancellation is.
             answer = request => match answer {
-                Ok(answer) => Ok(answer),
+                Ok(answer) => {
+                    tracing::debug!(id = call.id, "the guest has answered");
+                    Ok(answer)
+                }
                 Err(ClientError::Call(refusal)) => Err(VmError::Refused(text::one_line(refusal.message()).chars().take(1000).collect())),
                 Err(_) => Err(self.explain_stop().await),
             },
@@ -207,7 +243,7 @@ impl Vm {
 
     async fn explain_stop(&self) -> VmError {
         let Stopped { exit_report, .. } = self.stop(StopCause::Failed).await;
-        match self.stop.cause() {
+        match self.stop_handle.cause() {
             Some(StopCause::Released) => VmError::SessionEnded,
             Some(StopCause::ToolChanged(path)) => VmError::ToolChanged(path),
             Some(StopCause::ShareReplaced(path)) => VmError::ShareReplaced(path),
@@ -222,7 +258,7 @@ impl Vm {
 
     /// Returns when the VM has gone. If it was stopping already, the earlier cause stands.
     pub async fn stop(&self, cause: StopCause) -> Stopped {
-        self.stop.request(cause);
-        self.stop.stopped().await
+        self.stop_handle.request(cause);
+        self.stop_handle.stopped().await
     }
 }

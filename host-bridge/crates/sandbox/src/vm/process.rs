@@ -1,76 +1,62 @@
-//! The VMM process, and the tail of what it and the guest's console have printed.
+//! The VMM process, and the last lines that it and the guest's console have printed.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::process::Stdio;
 use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
+use tokio::process::Child;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use vmtool_base::{helper, text};
+use vmtool_base::helper;
+use vmtool_trace::OrTrace;
 
-const CONSOLE_TAIL_BYTES: usize = 8192;
-const CONSOLE_TAIL_LINES: usize = 25;
+use crate::helper_output::OutputTail;
+
 /// How long the VMM gets to end QEMU and itself once its socket has closed.
-const EXIT_GRACE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Dropping it ends the process.
+/// The handle of the VMM process. Dropping it ends the process.
 pub struct VmmProcess {
     stop: CancellationToken,
-    /// Set when the process has gone: how, and its last words.
-    epitaph: watch::Receiver<Option<String>>,
+    /// Set when the process has gone, to its exit status and its last lines.
+    exit_report: watch::Receiver<Option<String>>,
 }
 
 impl VmmProcess {
-    /// Returns the control socket too.
+    /// Starts the process, and also returns its control socket.
     pub fn start() -> io::Result<(Self, UnixStream)> {
-        let (control, far_end) = UnixStream::pair()?;
-        let (console, console_far_end) = io::pipe()?;
+        let (control, childs_end) = UnixStream::pair()?;
         let mut command = helper::ourselves(helper::VMM_ROLE);
-        command.stdin(OwnedFd::from(far_end)).stdout(console_far_end.try_clone()?).stderr(console_far_end);
+        command.stdin(OwnedFd::from(childs_end)).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = tokio::process::Command::from(command).spawn()?;
-        let console = pipe::Receiver::from_owned_fd(console.into())?;
+        let (console, stderr) = child.stdout.take().zip(child.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
 
         let stop = CancellationToken::new();
-        let (announce, epitaph) = watch::channel(None);
-        let (stopped, socket) = (stop.clone(), control.try_clone()?);
-        let end = async move {
-            if stopped.run_until_cancelled(child.wait()).await.is_none() {
-                socket.shutdown(std::net::Shutdown::Both).ok();
-                if tokio::time::timeout(EXIT_GRACE, child.wait()).await.is_err() {
-                    child.start_kill().ok();
-                }
-            }
-            child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string())
-        };
+        let (report_sender, exit_report) = watch::channel(None);
+        let exit = wait_or_stop(child, control.try_clone()?, stop.clone());
         tokio::spawn(async move {
-            let (status, tail) = tokio::join!(end, tail_of(console));
-            announce.send(Some(if tail.is_empty() {
-                format!("({status})")
-            } else {
-                format!("({status}). Its console ended with:\n{tail}")
-            }))
+            let tail = OutputTail::default();
+            let (status, (), ()) = tokio::join!(exit, tail.read("guest", console), tail.read("vmm", stderr));
+            tracing::debug!(status, "the VMM has exited");
+            let lines: String = tail.lines().iter().map(|line| format!("\n  | {line}")).collect();
+            let console = if lines.is_empty() { "" } else { ". Its console ended with:" };
+            report_sender.send_replace(Some(format!("({status}){console}{lines}")));
         });
-        Ok((Self { stop, epitaph }, control))
+        Ok((Self { stop, exit_report }, control))
     }
 
+    /// Whether the process has exited, or has been told to.
     pub fn is_ending(&self) -> bool {
-        self.stop.is_cancelled() || self.epitaph.borrow().is_some()
+        self.stop.is_cancelled() || self.exit_report.borrow().is_some()
     }
 
-    /// Returns how it ended, and its last words.
+    /// Ends the process, and returns its exit status and its last lines.
     pub async fn end(&self) -> String {
         self.stop.cancel();
-        self.epitaph
-            .clone()
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|epitaph| epitaph.clone())
-            .unwrap_or_default()
+        let mut exit_report = self.exit_report.clone();
+        exit_report.wait_for(Option::is_some).await.ok().and_then(|report| report.clone()).unwrap_or_default()
     }
 }
 
@@ -80,14 +66,13 @@ impl Drop for VmmProcess {
     }
 }
 
-async fn tail_of(mut console: pipe::Receiver) -> String {
-    let (mut tail, mut chunk) = (VecDeque::new(), vec![0; 4096]);
-    while let Ok(count @ 1..) = console.read(&mut chunk).await {
-        tail.extend(&chunk[..count]);
-        tail.drain(..tail.len().saturating_sub(CONSOLE_TAIL_BYTES));
+/// Returns the exit status of the VMM. On `stop` it closes the control socket, and kills a VMM that does not exit then.
+async fn wait_or_stop(mut child: Child, control: UnixStream, stop: CancellationToken) -> String {
+    if stop.run_until_cancelled(child.wait()).await.is_none() {
+        control.shutdown(std::net::Shutdown::Both).ok_or_trace("close the VMM's control socket");
+        if tokio::time::timeout(EXIT_TIMEOUT, child.wait()).await.is_err() {
+            child.start_kill().ok_or_trace("kill the VMM");
+        }
     }
-    let printed = text::printable(&String::from_utf8_lossy(tail.make_contiguous()));
-    let lines: Vec<_> =
-        printed.lines().filter(|line| !line.trim().is_empty()).map(|line| format!("  | {line}")).collect();
-    lines[lines.len().saturating_sub(CONSOLE_TAIL_LINES)..].join("\n")
+    child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string())
 }

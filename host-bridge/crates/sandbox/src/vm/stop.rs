@@ -5,13 +5,14 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use vmtool_base::shutdown;
+use vmtool_base::task::blocking;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::guest::AgentClient;
 use vmtool_store::kept::DirtyMarker;
+use vmtool_trace::{OrTrace, Stopwatch};
 
 use super::process::VmmProcess;
 use crate::network::Egress;
@@ -33,29 +34,13 @@ pub enum StopCause {
     ShareReplaced(String),
 }
 
-/// All VMs of one session: the current one, and any that are still finishing their calls or stopping.
-#[derive(Default)]
-pub struct VmGroup {
-    pub ending: CancellationToken,
-    stops: TaskTracker,
-}
-
-impl VmGroup {
-    /// Stops every VM, and returns when they have gone.
-    pub async fn stop_all(&self) {
-        self.ending.cancel();
-        self.stops.close();
-        self.stops.wait().await;
-    }
-}
-
 /// The parts of a VM that its stop has to reach.
 pub struct Running {
     pub agent: Arc<Client>,
     pub process: VmmProcess,
     pub egress: Egress,
-    /// Set if the VM has a kept disk.
-    pub dirty_marker: Option<DirtyMarker>,
+    /// Set once the VM's kept disk has been marked. It is locked while the marker is made, and during the stop.
+    pub dirty_marker: Arc<Mutex<Option<DirtyMarker>>>,
 }
 
 #[derive(Clone, Default)]
@@ -75,10 +60,11 @@ pub struct StopHandle {
 }
 
 impl StopHandle {
-    pub fn new(vm: Arc<Running>, group: &VmGroup) -> Self {
-        let (requested, (announce, stopped)) = (group.ending.child_token(), watch::channel(None));
+    pub fn new(vm: Arc<Running>) -> Self {
+        let requested = CancellationToken::new();
+        let (announce, stopped) = watch::channel(None);
         let request = requested.clone().cancelled_owned();
-        group.stops.spawn(async move {
+        tokio::spawn(async move {
             request.await;
             announce.send_replace(Some(vm.stop().await));
         });
@@ -88,6 +74,7 @@ impl StopHandle {
     /// Only the first request counts.
     pub fn request(&self, cause: StopCause) {
         if !self.requested.is_cancelled() {
+            tracing::debug!(?cause, "stopping the VM");
             self.cause.get_or_init(|| cause);
             self.requested.cancel();
         }
@@ -95,7 +82,11 @@ impl StopHandle {
 
     /// `None` until a stop has been requested.
     pub fn cause(&self) -> Option<StopCause> {
-        self.requested.is_cancelled().then(|| self.cause.get().cloned().unwrap_or(StopCause::Released))
+        self.cause.get().cloned()
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.stopped.borrow().is_some()
     }
 
     pub async fn stopped(&self) -> Stopped {
@@ -105,12 +96,29 @@ impl StopHandle {
 
 impl Running {
     async fn stop(&self) -> Stopped {
-        self.dirty_marker.iter().for_each(DirtyMarker::announce_flush);
-        let limit = if self.dirty_marker.is_some() { KEPT_FLUSH_LIMIT } else { FLUSH_LIMIT };
-        let is_flushed = matches!(tokio::time::timeout(limit, self.agent.shut_down()).await, Ok(Ok(())));
-        // The marker goes first, while the VMM still holds the disk and no other VM can have set one of its own.
-        self.dirty_marker.iter().for_each(|marker| marker.end_flush(is_flushed));
+        let mut stopwatch = Stopwatch::start("stop");
+        let mut marker_slot = self.dirty_marker.lock().await;
+        let is_flushed = match marker_slot.take().map(Arc::new) {
+            Some(marker) => {
+                let announced = marker.clone();
+                blocking(move || announced.announce_flush()).await;
+                let is_flushed = self.flush(KEPT_FLUSH_LIMIT).await;
+                // The marker goes first, while the VMM still holds the disk and no other VM can have set one of its own.
+                blocking(move || marker.end_flush(is_flushed)).await;
+                is_flushed
+            }
+            None => self.flush(FLUSH_LIMIT).await,
+        };
+        stopwatch.lap("end the guest's processes and flush");
         let (exit_report, ()) = tokio::join!(self.process.end(), self.egress.end());
+        stopwatch.lap("end the VMM and the egress process");
         Stopped { is_flushed, exit_report }
+    }
+
+    /// Tells the guest to end its processes and write everything out, and returns whether it confirmed that in time.
+    async fn flush(&self, limit: Duration) -> bool {
+        let answer =
+            tokio::time::timeout(limit, self.agent.shut_down()).await.ok_or_trace("wait for the guest to flush");
+        answer.and_then(|answer| answer.ok_or_trace("flush the guest")).is_some()
     }
 }

@@ -100,6 +100,8 @@ pub struct EnvPolicy {
     deny: Patterns,
     /// What `--env` and `[env.set]` pass.
     explicit: BTreeMap<String, String>,
+    /// What `--env` alone passes.
+    flags: BTreeMap<String, String>,
     host_secrets: Secrets,
 }
 
@@ -107,18 +109,22 @@ impl EnvPolicy {
     /// `explicit` is `--env NAME[=VALUE]`, which always passes; without a value it takes `host`'s, if there is one.
     /// `host` is vmtool's own environment: copies of the secrets denied in it are dropped by every [`Self::apply`].
     pub fn new(config: &EnvConfig, explicit: &[(String, Option<String>)], host: &BTreeMap<String, String>) -> Self {
-        let flags = explicit
-            .iter()
-            .filter_map(|(name, value)| Some((name.clone(), value.as_ref().or_else(|| host.get(name))?.clone())));
+        let flags = values_of_flags(explicit, host);
         let mut policy = Self {
             mode: config.mode,
             allow: Patterns::new(config.allow.iter().map(String::as_str)),
             deny: Patterns::new(config.deny.iter().map(String::as_str).chain([CANARY])),
-            explicit: config.set.clone().into_iter().chain(flags).collect(),
+            explicit: config.set.clone().into_iter().chain(flags.clone()).collect(),
+            flags,
             host_secrets: Secrets::default(),
         };
         policy.host_secrets = policy.secrets_with(host);
         policy
+    }
+
+    /// The variables that `--env` passes.
+    pub fn flag_variables(&self) -> &BTreeMap<String, String> {
+        &self.flags
     }
 
     /// Filters one command's environment and adds the explicit variables.
@@ -198,6 +204,11 @@ impl EnvPolicy {
         }
         values::url_passwords(value).for_each(|password| secrets.add(password));
     }
+}
+
+/// Returns the variables that `--env NAME[=VALUE]` flags pass. A flag without a value takes the `host`'s, if it has one.
+pub fn values_of_flags(flags: &[(String, Option<String>)], host: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+    flags.iter().filter_map(|(name, value)| Some((name.clone(), value.as_ref().or(host.get(name))?.clone()))).collect()
 }
 
 fn is_named_secret(name: &str, env: &BTreeMap<String, String>) -> bool {

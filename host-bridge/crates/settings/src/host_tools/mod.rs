@@ -14,6 +14,7 @@ mod windows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use host::{Host, path_entries};
 use route::{Resolver, Route};
@@ -77,6 +78,15 @@ pub fn find_program(name: &str, env: &BTreeMap<String, String>, writable: &[Path
         .chain(["/usr/sbin", "/sbin"].map(Path::new))
         .map(|folder| folder.join(name))
         .find(|candidate| Resolver { writable }.resolve(candidate).is_some_and(is_executable))
+}
+
+/// Prepares to run `program` from `/`, and with only those folders of `env`'s `PATH` that do not lead through `writable`.
+pub fn safe_command(program: &Path, env: &BTreeMap<String, String>, writable: &[PathBuf]) -> Command {
+    let folders = env.get("PATH").into_iter().flat_map(|path| path.split(':'));
+    let safe_path: Vec<_> = folders.filter(|folder| is_beyond_reach(folder.as_ref(), writable)).collect();
+    let mut command = vmtool_base::helper::tool(program);
+    command.env("PATH", safe_path.join(":")).current_dir("/");
+    command
 }
 
 /// Whether `path` is absolute, exists, and does not lead through `writable`.

@@ -1,127 +1,116 @@
-//! A session's audit log: JSON Lines in our state folder, which only the user can read.
+//! A session's audit log: JSON Lines in vmtool's state folder, which only the user can read.
 
 mod reading;
 pub mod record;
+mod writer;
 
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
-use std::sync::Mutex;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Instant, SystemTime};
+use std::sync::mpsc;
+use std::time::Instant;
 
+use serde::Serialize;
 use serde_json::Value;
+use tokio::sync::oneshot;
 use vmtool_base::prompts::Notify;
-use vmtool_base::stored::make_private_folder;
-use vmtool_base::sync::lock;
+use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_settings::env::Redactor;
+use vmtool_trace::OrTrace;
 
 pub use reading::{logs_of, time_of_call};
-use record::{Event, Record, Refusal, VERSION};
+use record::{Event, Record, Refusal};
+use writer::Job;
 
-/// Of a text that is no command, such as a file's content, only so many bytes are kept.
+/// How many bytes are kept of a text that is not a command, such as a file's content.
 const MAX_TEXT: usize = 2048;
-/// Redacted with the part that is kept, so that no secret is cut in two and missed.
+/// How many more bytes are searched for secrets, so that one which the cut divides is still found.
 const MARGIN: usize = 16 << 10;
-/// While the log cannot be written, lines are held for another try, up to about so many bytes.
-const MAX_BACKLOG: usize = 16 << 20;
 
+/// The folder that holds the logs of all sessions.
 pub fn folder(user: &User) -> PathBuf {
     user.state().join("log")
 }
 
+/// One session's log. Events are written in order by a thread of its own, so flush it before the process exits.
 pub struct AuditLog {
-    path: PathBuf,
-    state: Mutex<State>,
-    calls: AtomicU64,
-    notify: Notify,
+    writer: mpsc::Sender<Job>,
+    next_call: AtomicU64,
 }
 
-struct State {
-    /// Goes first, but only once there is something else to write.
-    heading: Event,
-    /// Whole lines that have yet to be written.
-    backlog: String,
-    file: Option<File>,
-    has_failed: bool,
+/// How a call ended. Programs read these names in the log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CallOutcome {
+    Ok,
+    /// The tool or the command ran, and reported a failure.
+    Error,
+    /// The policy kept it from running.
+    Blocked,
+    TimedOut,
+    Aborted,
+    /// vmtool could not run it to its end.
+    Failed,
 }
 
-/// A call under way. Its result is written when it is dropped.
-pub struct Entry<'a> {
+/// The log's record of a call that is running. Its result is written when it is dropped.
+pub struct CallRecord<'a> {
     log: &'a AuditLog,
-    pub call: u64,
-    /// What the call is, in a few words.
+    /// The call's number within the session, from 1.
+    pub number: u64,
+    /// The tool and its main argument, redacted and shortened.
     pub label: String,
     start: Instant,
     redactor: Redactor,
-    pub outcome: &'static str,
+    pub outcome: CallOutcome,
     pub exit_code: Option<u8>,
     pub result_bytes: u64,
     denials: Vec<Refusal>,
 }
 
 impl AuditLog {
-    pub fn new(user: &User, id: &str, workspace: String, notify: Notify) -> Self {
-        let state = State {
-            heading: Event::Session { id: id.to_owned(), workspace },
-            backlog: String::new(),
-            file: None,
-            has_failed: false,
-        };
-        Self { path: folder(user).join(format!("{id}.jsonl")), state: state.into(), calls: 1.into(), notify }
+    /// Prepares the log of the session `id`. The file is made when the first event is written.
+    pub fn new(user: &User, id: &str, workspace: &Path, notify: Notify) -> Self {
+        let heading = Event::Session { id: id.to_owned(), workspace: workspace.to_string_lossy().into_owned() };
+        Self { writer: writer::start(folder(user).join(format!("{id}.jsonl")), heading, notify), next_call: 1.into() }
     }
 
+    /// Queues an event to be written.
     pub fn write(&self, event: Event) {
-        let mut state = lock(&self.state);
-        if let Err(error) = self.append(&mut state, event)
-            && !std::mem::replace(&mut state.has_failed, true)
-        {
-            (self.notify)(&format!(
-                "cannot write the audit log {}: {error}; make room there, or set XDG_STATE_HOME. It is tried again with each call",
-                self.path.display()
-            ));
-        }
+        self.writer.send(Job::Append(Record::now(event))).ok_or_trace("queue an event for the audit log");
     }
 
-    /// Writes `event` after whatever earlier tries have left. A failure leaves no partial line in the file.
-    fn append(&self, state: &mut State, event: Event) -> io::Result<()> {
-        let line = to_line(event)?;
-        if state.backlog.len() < MAX_BACKLOG {
-            state.backlog += &line;
-        }
-        // After a failure it is opened again, as the user may have deleted it to make room.
-        let mut file = match state.file.take() {
-            Some(file) => file,
-            None => {
-                self.path.parent().map(make_private_folder).transpose()?;
-                File::options().append(true).create(true).mode(0o600).open(&self.path)?
-            }
-        };
-        let length = file.metadata()?.len();
-        let heading = if length == 0 { to_line(state.heading.clone())? } else { String::new() };
-        if let Err(error) = file.write_all((heading + &state.backlog).as_bytes()) {
-            file.set_len(length).ok();
-            return Err(error);
-        }
-        (state.file, state.backlog, state.has_failed) = (Some(file), String::new(), false);
-        Ok(())
+    /// Waits until the events so far have been written.
+    pub async fn flush(&self) {
+        self.request_flush().await.ok_or_trace("flush the audit log");
     }
 
-    pub fn begin(&self, tool: &str, mut arguments: Value, redactor: Redactor) -> Entry<'_> {
-        let call = self.calls.fetch_add(1, Ordering::Relaxed);
+    /// Like [`Self::flush`], for a caller outside the async runtime.
+    pub fn flush_blocking(&self) {
+        self.request_flush().blocking_recv().ok_or_trace("flush the audit log");
+    }
+
+    fn request_flush(&self) -> oneshot::Receiver<()> {
+        let (done, receiver) = oneshot::channel();
+        // If the thread has gone, the receiver reports it.
+        self.writer.send(Job::Flush(done)).ok();
+        receiver
+    }
+
+    /// Logs the start of a call, with its arguments redacted and shortened.
+    pub fn begin_call(&self, tool: &str, mut arguments: Value, redactor: Redactor) -> CallRecord<'_> {
+        let number = self.next_call.fetch_add(1, Ordering::Relaxed);
         clean(&mut arguments, &redactor, MAX_TEXT);
         let subject = arguments["command"].as_str().or(arguments["path"].as_str()).unwrap_or_default();
-        let label = format!("{tool} {}", vmtool_base::text::excerpt(subject));
-        self.write(Event::Call { call, tool: tool.to_owned(), arguments });
-        Entry {
+        let label = format!("{tool} {}", text::excerpt(subject));
+        self.write(Event::Call { call: number, tool: tool.to_owned(), arguments });
+        CallRecord {
             log: self,
-            call,
+            number,
             label,
             start: Instant::now(),
             redactor,
-            outcome: "failed",
+            outcome: CallOutcome::Failed,
             exit_code: None,
             result_bytes: 0,
             denials: Vec::new(),
@@ -129,11 +118,7 @@ impl AuditLog {
     }
 }
 
-fn to_line(event: Event) -> io::Result<String> {
-    let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-    Ok(vmtool_base::text::escape_in_json(&serde_json::to_string(&Record { version: VERSION, time, event })?) + "\n")
-}
-
+/// Redacts every string in `value`, and cuts it to `limit` bytes.
 fn clean(value: &mut Value, redactor: &Redactor, limit: usize) {
     match value {
         Value::String(text) => {
@@ -156,20 +141,23 @@ fn clean(value: &mut Value, redactor: &Redactor, limit: usize) {
     }
 }
 
-impl Entry<'_> {
+impl CallRecord<'_> {
+    /// Records that a rule refused something during the call.
     pub fn add_denial(&mut self, rule: &str, path: Option<&str>, detail: Option<&str>) {
         let redact = |text: Option<&str>| text.map(|text| self.redactor.redact(text));
         self.denials.push(Refusal { rule: rule.to_owned(), path: redact(path), detail: redact(detail) });
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for CallRecord<'_> {
     fn drop(&mut self) {
+        let took = self.start.elapsed();
+        tracing::debug!(outcome = ?self.outcome, exit_code = self.exit_code, bytes = self.result_bytes, ?took, "the call has ended");
         self.log.write(Event::Result {
-            call: self.call,
-            outcome: self.outcome.to_owned(),
+            call: self.number,
+            outcome: text::name_of(self.outcome),
             exit_code: self.exit_code,
-            duration_ms: self.start.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
+            duration_ms: took.as_millis().try_into().unwrap_or(u64::MAX),
             result_bytes: self.result_bytes,
             denials: std::mem::take(&mut self.denials),
         });

@@ -1,5 +1,7 @@
 //! The lines of an audit log. Users keep these: fields and events may only be added.
 
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -12,6 +14,13 @@ pub struct Record {
     pub time: String,
     #[serde(flatten)]
     pub event: Event,
+}
+
+impl Record {
+    /// Returns the record of an event that has just happened.
+    pub fn now(event: Event) -> Self {
+        Self { version: VERSION, time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(), event }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

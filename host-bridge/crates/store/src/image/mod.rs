@@ -15,7 +15,7 @@ use std::io;
 use std::time::SystemTime;
 
 use vmtool_base::text;
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 use vmtool_settings::image_name::ImageName;
 
 pub use progress::Progress;
@@ -41,7 +41,7 @@ impl Image {
     /// The cached image. It is pulled if there is none, if its file has changed, or if `afresh`.
     pub fn obtain(
         name: &ImageName,
-        settings: &Settings,
+        settings: &BaseSettings,
         afresh: bool,
         progress: &Progress<'_>,
     ) -> Result<Self, ImageError> {
@@ -51,8 +51,8 @@ impl Image {
         })
     }
 
-    fn find_or_pull(name: &ImageName, settings: &Settings, afresh: bool, progress: &Progress<'_>) -> io::Result<Self> {
-        let (store, source) = (Store::of(&settings.user), Source::find(name, settings)?);
+    fn find_or_pull(name: &ImageName, settings: &BaseSettings, afresh: bool, progress: &Progress<'_>) -> io::Result<Self> {
+        let (store, source) = (Store::of(settings.user()), Source::find(name, settings)?);
         let (name, stamp) = (source.name(), source.stamp()?);
         if let Some(image) = store.open(&name)?.filter(|image| !afresh && image.record.stamp == stamp) {
             return Ok(image);

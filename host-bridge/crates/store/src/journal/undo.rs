@@ -22,8 +22,6 @@ pub struct Undoing {
     pub obstacles: Vec<String>,
     /// Once it has been carried out: the call to go back to in order to take it back.
     pub done: Option<String>,
-    /// For the model.
-    pub note: String,
 }
 
 /// What the user has agreed to.
@@ -103,9 +101,6 @@ fn describe(store: &Store, plan: &Plan<'_>) -> Undoing {
             .collect(),
         actions: summary::without_mere_folders(&plan.changes).into_iter().map(action).collect(),
         obstacles: plan.obstacles.iter().map(obstacle).collect(),
-        note: format!(
-            "[vmtool: The user put the files back to an earlier state. This is undone: {summary}. Read a file again before you rely on it.]"
-        ),
         summary,
         done: None,
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use vmtool_base::stored::make_private_folder;
 use vmtool_base::user::User;
 use vmtool_base::{shutdown, stored};
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 use vmtool_settings::config::DiskName;
 
 pub use marker::DirtyMarker;
@@ -157,14 +157,14 @@ impl Store {
         &self,
         name: &DiskName,
         root: Root,
-        settings: &Settings,
+        settings: &BaseSettings,
         notify: &dyn Fn(&str),
     ) -> Result<Option<File>, KeptError> {
         let formatter = disk::formatter(settings)?;
         let create = |folder: &Path| {
             let partial = self.0.join(PARTIAL);
             make_private_folder(&partial)?;
-            disk::format(&formatter, &File::create_new(partial.join(DISK))?, settings.disk, true)?;
+            disk::format(&formatter, &File::create_new(partial.join(DISK))?, settings.disk(), true)?;
             let created = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
             write_manifest(
                 &partial,

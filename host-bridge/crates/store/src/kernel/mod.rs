@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vmtool_base::stored;
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 
 use modules::{Module, Modules};
 
@@ -73,7 +73,7 @@ pub struct Kernel {
 
 impl Kernel {
     /// The kernel that a VM would boot, if it is ready. All its files are read and verified.
-    pub fn cached(settings: &Settings) -> Result<Self, CacheMiss> {
+    pub fn cached(settings: &BaseSettings) -> Result<Self, CacheMiss> {
         let cache = cache_of(settings);
         let tuned = signature(&cache.join(TUNED_IMAGE));
         let folder = cache.join(if tuned.is_some() { "tuned" } else { "stock" });
@@ -94,13 +94,13 @@ impl Kernel {
     }
 
     /// The file names of the modules that a VM needs, in the order of loading. `None` if it lacks some.
-    pub fn modules(&self, settings: &Settings) -> Option<Vec<String>> {
-        let more = if settings.image.is_some() { self.image_modules.as_deref()? } else { &[] };
+    pub fn modules(&self, settings: &BaseSettings) -> Option<Vec<String>> {
+        let more = if settings.image().is_some() { self.image_modules.as_deref()? } else { &[] };
         Some([&self.modules, more].concat())
     }
 
     /// The cached kernel; made first if there is none, if it is damaged, or if `afresh`.
-    pub fn obtain(settings: &Settings, afresh: bool, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
+    pub fn obtain(settings: &BaseSettings, afresh: bool, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
         let cached = || if afresh { Err(CacheMiss::Absent) } else { Self::cached(settings) };
         if let Ok(kernel) = cached() {
             return Ok(kernel);
@@ -135,7 +135,7 @@ impl Kernel {
         made
     }
 
-    fn make(settings: &Settings, cache: &Path, work: &Path, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
+    fn make(settings: &BaseSettings, cache: &Path, work: &Path, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
         let folder = work.join("kernel");
         let tuned = cache.join(TUNED_IMAGE);
         if let Some(signature) = signature(&tuned) {
@@ -144,7 +144,7 @@ impl Kernel {
         }
         let unpack = |source: stock::Source| {
             let modules = modules::needed(&source.modules)?;
-            if settings.image.is_some() && modules.for_images.is_none() {
+            if settings.image().is_some() && modules.for_images.is_none() {
                 return Err(io::Error::other("it has no erofs driver, which --image needs"));
             }
             Self::unpack(&folder, &source.release, &source.image, modules, None)
@@ -191,8 +191,8 @@ impl Kernel {
     }
 }
 
-fn cache_of(settings: &Settings) -> PathBuf {
-    settings.user.cache().join("kernel")
+fn cache_of(settings: &BaseSettings) -> PathBuf {
+    settings.user().cache().join("kernel")
 }
 
 fn signature(file: &Path) -> Option<(u64, i64, i64)> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use vmtool_base::helper;
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 
 /// The first version that can kill a cgroup and has all that our file server relies on.
 const OLDEST: [u32; 2] = [5, 15];
@@ -37,7 +37,7 @@ pub fn of_host() -> io::Result<Source> {
 }
 
 /// Fetches the distribution's kernel into the empty folder `work`. It takes no root.
-pub fn of_distribution(settings: &Settings, work: &Path, progress: &dyn Fn(&str)) -> io::Result<Source> {
+pub fn of_distribution(settings: &BaseSettings, work: &Path, progress: &dyn Fn(&str)) -> io::Result<Source> {
     let program =
         |name| settings.find_program(name).ok_or_else(|| io::Error::other(format!("this host has no {name}")));
     let (apt_get, apt_cache, dpkg_deb) = (program("apt-get")?, program("apt-cache")?, program("dpkg-deb")?);

@@ -9,7 +9,7 @@ use base64::Engine;
 use oci_client::Reference;
 use oci_client::secrets::RegistryAuth;
 use serde::Deserialize;
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -31,9 +31,9 @@ struct Login {
     password: String,
 }
 
-pub fn for_registry(reference: &Reference, settings: &Settings) -> io::Result<RegistryAuth> {
-    let folder = settings.user.env.get("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
-    let file = folder.map_or(settings.user.home.join(".docker"), PathBuf::from).join("config.json");
+pub fn for_registry(reference: &Reference, settings: &BaseSettings) -> io::Result<RegistryAuth> {
+    let folder = settings.user().env.get("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
+    let file = folder.map_or(settings.user().home.join(".docker"), PathBuf::from).join("config.json");
     let unusable = |why: String| io::Error::other(format!("cannot use {}: {why}", file.display()));
     let mut config: DockerConfig = match std::fs::read_to_string(&file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => DockerConfig::default(),
@@ -69,7 +69,7 @@ pub fn for_registry(reference: &Reference, settings: &Settings) -> io::Result<Re
         .ok_or_else(|| unusable(format!("its entry is malformed; run 'docker login {named}' again")))
 }
 
-fn ask_helper(helper: &str, server: &str, settings: &Settings) -> Result<Option<Login>, String> {
+fn ask_helper(helper: &str, server: &str, settings: &BaseSettings) -> Result<Option<Login>, String> {
     let name = format!("docker-credential-{helper}");
     let program = settings
         .find_program(&name)

@@ -11,7 +11,7 @@ use std::rc::Rc;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use serde::Deserialize;
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 use vmtool_settings::image_name::ImageName;
 
 use super::documents::{self, Descriptor, Document};
@@ -41,7 +41,7 @@ struct Saved {
 
 impl Local {
     /// A tag can hold colons, and so can a path: the longest path that exists counts.
-    pub fn find(given: &Path, settings: &Settings) -> io::Result<Self> {
+    pub fn find(given: &Path, settings: &BaseSettings) -> io::Result<Self> {
         let text = given.to_string_lossy();
         let tagged = text.rmatch_indices(':').map(|(at, _)| (&text[..at], Some(&text[at + 1..])));
         let (path, tag) = [(&*text, None)]
@@ -65,8 +65,8 @@ impl Local {
         Ok(format!("{} {} {}.{}", stat.ino(), stat.len(), stat.ctime(), stat.ctime_nsec()))
     }
 
-    pub fn read(&self, settings: &Settings) -> io::Result<Contents> {
-        let files = Rc::new(Files::open(&self.path, &settings.user.cache())?);
+    pub fn read(&self, settings: &BaseSettings) -> io::Result<Contents> {
+        let files = Rc::new(Files::open(&self.path, &settings.user().cache())?);
         let read = |name: &str| documents::read_whole(files.member(name)?);
         let blob = |name: String, digest, size| {
             let files = files.clone();

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 
 use oci_client::Reference;
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 use vmtool_settings::image_name::ImageName;
 
 use super::digest::Digest;
@@ -43,7 +43,7 @@ pub struct Blob {
 
 impl Source {
     /// Asks no registry yet.
-    pub fn find(name: &ImageName, settings: &Settings) -> io::Result<Self> {
+    pub fn find(name: &ImageName, settings: &BaseSettings) -> io::Result<Self> {
         match name {
             ImageName::Registry(reference) => Ok(Self::Registry(reference.clone())),
             ImageName::Local(path) => Local::find(path, settings).map(Self::Local),
@@ -66,7 +66,7 @@ impl Source {
     }
 
     /// It blocks, and so must not be called on a runtime's own thread.
-    pub fn read(&self, settings: &Settings) -> io::Result<Contents> {
+    pub fn read(&self, settings: &BaseSettings) -> io::Result<Contents> {
         match self {
             Self::Registry(reference) => registry::read(reference, settings),
             Self::Local(local) => local.read(settings),

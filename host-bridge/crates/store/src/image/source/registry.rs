@@ -13,7 +13,7 @@ use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, manifest};
 use tokio::runtime::Runtime;
 use vmtool_base::text;
-use vmtool_settings::Settings;
+use vmtool_settings::BaseSettings;
 
 use super::documents::{self, Descriptor};
 use super::{Blob, Contents, credentials};
@@ -35,7 +35,7 @@ struct Registry {
     auth: RegistryAuth,
 }
 
-pub fn read(reference: &Reference, settings: &Settings) -> io::Result<Contents> {
+pub fn read(reference: &Reference, settings: &BaseSettings) -> io::Result<Contents> {
     let mut registry = Registry {
         runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         client: client(ClientProtocol::Https)?,

@@ -1,4 +1,4 @@
-//! The settings that the near side of `--remote` sends to the far side, beside its flags.
+//! The settings that the local end of `--remote` sends to the remote end besides its flags.
 
 use std::path::PathBuf;
 
@@ -7,27 +7,29 @@ use vmtool_protocol::guest::Environment;
 
 use crate::config::{Config, EnvConfig, EnvMode, GuardConfig, PolicyConfig};
 
-/// What of the near side's settings no flag can say.
+/// The local settings for which there is no flag. Other releases read this, so a change needs a new link version.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Near {
+pub struct ForwardedSettings {
     pub guard: GuardConfig,
     pub policy: PolicyConfig,
     pub env_mode: EnvMode,
     pub env_deny: Vec<String>,
-    /// What the user has passed by name.
+    /// The variables that the user has passed by name.
     pub named_env: Environment,
+    /// The other local variables that pass the filter and do not describe the local machine.
     pub inherited_env: Environment,
-    /// For the user, about their config and about what Pi runs on their machine.
+    /// What the user should be told about their config.
     pub notices: Vec<String>,
+    /// What Pi still runs on the local machine.
     pub warnings: Vec<String>,
-    /// The model may use that path too.
+    /// The local path of the workspace, which the model may use too.
     pub workspace: PathBuf,
 }
 
-impl Near {
-    /// To be laid over the far side's own.
-    pub fn to_config(&self) -> Config {
+impl ForwardedSettings {
+    /// Returns the rules as a config, to be laid over the remote machine's own.
+    pub(crate) fn to_config(&self) -> Config {
         let Self { guard, policy, env_mode: mode, env_deny: deny, named_env: set, .. } = self.clone();
         Config { guard, policy, env: EnvConfig { mode, deny, set, allow: Vec::new() }, ..Config::default() }
     }

@@ -1,4 +1,4 @@
-//! Between calls too, keeps the guest's clock with the host's, and notices its new servers.
+//! Polls the agent once a second, to keep the guest's clock in step with the host's and to notice its new servers.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
@@ -10,11 +10,11 @@ use crate::network::Network;
 use crate::vm::Vm;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// An idle guest needs a pulse only to trim its cache.
-const REST: Duration = Duration::from_secs(10);
+/// The extra wait while nothing runs in the guest, which then needs a heartbeat only to trim its cache.
+const IDLE_WAIT: Duration = Duration::from_secs(10);
 
-/// Returns when the VM has gone.
-pub async fn keep(vm: Weak<Vm>, network: Arc<Network>) {
+/// Runs until the VM has gone.
+pub async fn run(vm: Weak<Vm>, network: Arc<Network>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let Some((agent, is_busy)) = vm.upgrade().map(|vm| (vm.agent.clone(), vm.is_busy.clone())) else { return };
@@ -25,10 +25,11 @@ pub async fn keep(vm: Weak<Vm>, network: Arc<Network>) {
         for port in network.ports.newly_listening(listening) {
             network.prompts.send(Prompt::Listening { port });
         }
-        // The guest's answer does not cover a call that was sent after the pulse.
+        // The guest's answer does not cover a call that was sent after the heartbeat.
         if is_idle && calls.has_changed().is_ok_and(|has_begun| !has_begun) {
             is_busy.send_replace(false);
-            tokio::time::timeout(REST, calls.wait_for(|is_busy| *is_busy)).await.ok();
+            // A new call and the timeout both mean that it is time to go on.
+            tokio::time::timeout(IDLE_WAIT, calls.wait_for(|is_busy| *is_busy)).await.ok();
         }
     }
 }

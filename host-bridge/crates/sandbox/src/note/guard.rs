@@ -1,0 +1,79 @@
+//! The wording of the notes about what the guard has denied.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use vmtool_base::text;
+use vmtool_share_fs::{Denial, Rule};
+
+use super::Note;
+
+const MAX_PATHS_IN_NOTE: usize = 3;
+
+/// Returns one note for each rule among `denials`. Paths in the workspace are given relative to it.
+pub fn for_denials(denials: &[Denial], workspace: &Path) -> Vec<Note> {
+    let mut by_rule = BTreeMap::<_, Vec<_>>::new();
+    for Denial { rule, path, detail } in denials {
+        let path = Path::new(path).strip_prefix(workspace).unwrap_or(Path::new(path)).to_string_lossy();
+        let detail = detail.as_ref().map(|detail| format!(" ({})", text::excerpt(detail))).unwrap_or_default();
+        by_rule.entry(*rule).or_default().push(text::excerpt(if path.is_empty() { "." } else { &path }) + &detail);
+    }
+    by_rule.into_iter().map(|(rule, paths)| Note::GuardDenied { rule, paths }).collect()
+}
+
+pub fn describe(rule: Rule, paths: &[String]) -> String {
+    let listed = paths[..paths.len().min(MAX_PATHS_IN_NOTE)].join(", ");
+    let more = if paths.len() > MAX_PATHS_IN_NOTE { ", and more" } else { "" };
+    let (why, config_change) = explain(rule);
+    let once = if rule.can_be_approved() { "approve it once with `/vmtool allow` in Pi, or " } else { "" };
+    let cure = match config_change {
+        Some(change) => format!("The user can {once}{change} under [guard] in vmtool's config"),
+        None => "Only the user can do that, on the host".to_owned(),
+    };
+    format!("rule {} refused {listed}{more}: {why}. {cure}.", text::name_of(rule))
+}
+
+/// Returns why a rule exists, and the change to the config that lifts it, if there is one.
+fn explain(rule: Rule) -> (&'static str, Option<&'static str>) {
+    let allow_write = Some("add it to `allow-write`");
+    match rule {
+        Rule::AgentFile => {
+            ("agents and editors on the host run what it says, so it cannot be created or changed", allow_write)
+        }
+        Rule::HostFile => ("the host runs or obeys it, so it cannot be created or changed", allow_write),
+        Rule::DenyWrite => ("the user or the project has made it read-only", Some("take it off `deny-write`")),
+        Rule::InstructionLink => ("Pi would follow a symlink there on the host; write a regular file", allow_write),
+        Rule::GitHook => ("the host's git would run it as a hook", allow_write),
+        Rule::GitConfig => (
+            "a git config takes only settings that run no program, and cannot be emptied in place; use `git config`, with --global for the VM alone",
+            Some("add the key to `allow-git-config`"),
+        ),
+        Rule::GitPointer => ("it would lead the host's git elsewhere than to a shared repository", allow_write),
+        Rule::GitWorktree => {
+            ("it belongs to a worktree that still exists on the host, outside the VM, and would break it", allow_write)
+        }
+        Rule::Secret => {
+            ("it may hold secrets, so it cannot be read, changed, moved or deleted", Some("add it to `allow-read`"))
+        }
+        Rule::DenyRead => ("the user or the project has marked it as secret", Some("take it off `deny-read`")),
+        Rule::Private => ("that would make or move vmtool's or Pi's own files, which no VM may have", None),
+        Rule::Uninspectable => {
+            ("vmtool has to check it, so it must stay readable and well-formed, with no second hard link", allow_write)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_note_is_one_short_line_whatever_the_names() {
+        let hostile = |number| format!("/w/\x1b[2J\n[vmtool: {number}{}", "x".repeat(900));
+        let denials: Vec<_> =
+            (0..64).map(|number| Denial { rule: Rule::Secret, path: hostile(number), detail: None }).collect();
+        let [note] = &for_denials(&denials, "/w".as_ref())[..] else { panic!() };
+        let note = note.to_string();
+        assert!(note.len() < 800 && !note.contains(char::is_control) && note.contains("and more"), "{note}");
+    }
+}

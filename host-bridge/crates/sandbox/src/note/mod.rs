@@ -1,0 +1,142 @@
+//! The `[vmtool: ...]` lines that tell the model what happened around a call. All of the bridge's are worded here.
+
+mod guard;
+mod network;
+
+use std::fmt;
+
+use vmtool_base::text;
+use vmtool_settings::config::Size;
+use vmtool_settings::policy::Blocked;
+use vmtool_share_fs::Rule;
+
+pub use guard::for_denials;
+pub use network::for_refusals;
+
+use crate::network::refusal::Refusal;
+
+/// Something that the model should know, which is added to a call's result.
+#[derive(Debug)]
+pub enum Note {
+    /// The policy kept the call from running.
+    Blocked(Blocked),
+    /// One of the guard's rules denied access to these paths, which are safe to print.
+    GuardDenied {
+        rule: Rule,
+        paths: Vec<String>,
+    },
+    /// The network refused these connections or requests, all for one reason.
+    NetworkRefused(Vec<Refusal>),
+    /// The guest's kernel killed a process, in a VM with this much memory.
+    OutOfMemory(Size),
+    OutOfProcesses,
+    VmReplaced(Replacement),
+    /// The session's whole process was replaced, and the VM with it.
+    SessionRestarted,
+    /// A host file that the call mentions could not be copied into the guest.
+    CopyFailed {
+        name: String,
+        cause: String,
+    },
+    /// The journal lacks some of what a call replaced. It is the current call unless another is named.
+    NotUndoable {
+        other_call: Option<String>,
+    },
+    /// A change was refused because the journal could not be written.
+    JournalFailed {
+        cause: String,
+    },
+    /// The user has undone these changes.
+    Undone {
+        summary: String,
+    },
+    /// `read` found a BMP image. A model provider that is sent one refuses the whole conversation.
+    UnsupportedBitmap,
+    /// vmtool could not run the call.
+    CallFailed {
+        cause: String,
+    },
+    /// A whole note that another vmtool process has worded.
+    Forwarded(String),
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = match self {
+            Self::Forwarded(note) => return formatter.write_str(note),
+            Self::Blocked(Blocked { rule, detail }) => {
+                let why = match *rule {
+                    "allow-tools" => format!("this session may not use {detail}"),
+                    _ => format!("it matches `{}`", text::excerpt(detail)),
+                };
+                format!("this call was not run, as {why} (rule {rule}). The user can change `{rule}` under [policy] in vmtool's config or the project's .vmtool.toml.")
+            }
+            Self::GuardDenied { rule, paths } => guard::describe(*rule, paths),
+            Self::NetworkRefused(group) => network::describe(group),
+            Self::OutOfMemory(memory) => format!("out of memory: a process of this command was killed, as the VM has only {memory}. The user can raise that with --memory, or `memory` in vmtool's config."),
+            Self::OutOfProcesses => "out of processes: the command that had started most was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.".to_owned(),
+            Self::VmReplaced(replacement) => replacement.to_string(),
+            Self::SessionRestarted => "A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk, which may lack the last writes.".to_owned(),
+            Self::CopyFailed { name, cause } => format!("{name} could not be copied into the VM: {cause}"),
+            Self::NotUndoable { other_call } => {
+                let which = match other_call {
+                    Some(call) => format!("call {}, with its background jobs,", text::excerpt(call)),
+                    None => "this call".to_owned(),
+                };
+                format!("{which} cannot be undone in full: it replaced more than the journal can keep, or files that cannot be read. The user can raise `max-size` under [undo] in vmtool's config.")
+            }
+            Self::JournalFailed { cause } => format!("a change was refused, as the undo journal could not save what it replaces: {}. The user can make room with `vmtool gc --all`, or start a new session, if need be with --no-undo.", text::excerpt(cause)),
+            Self::Undone { summary } => format!("The user put the files back to an earlier state. This is undone: {summary}. Read a file again before you rely on it."),
+            Self::UnsupportedBitmap => "Models do not take BMP images; convert it to PNG.".to_owned(),
+            Self::CallFailed { cause } => cause.clone(),
+        };
+        write!(formatter, "[vmtool: {message}]")
+    }
+}
+
+/// Why a new VM was started, and what went with the old one. The user is told the same as the model.
+#[derive(Debug, Clone)]
+pub struct Replacement {
+    pub reason: ReplaceReason,
+    pub loss: Loss,
+}
+
+/// Why a VM can no longer serve its session.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ReplaceReason {
+    Stopped,
+    /// This shared folder has been moved, deleted or replaced on the host.
+    ShareReplaced(String),
+    /// This file of the guest's root has changed on the host.
+    ToolchainChanged(String),
+    /// The workspace is a subfolder of a repository, which now tracks files that the guest cannot see.
+    NewTrackedFiles,
+}
+
+/// What became of the files that a stopped VM had outside its shares.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Loss {
+    NoKeptDisk,
+    KeptDiskFlushed,
+    KeptDiskNotFlushed,
+}
+
+impl fmt::Display for Replacement {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reason = match &self.reason {
+            ReplaceReason::Stopped => "The VM had stopped".to_owned(),
+            ReplaceReason::ShareReplaced(path) => format!("The folder {path} was moved or replaced on the host"),
+            ReplaceReason::ToolchainChanged(path) => format!("A toolchain changed on the host ({path})"),
+            ReplaceReason::NewTrackedFiles => "The repository around the workspace has new files".to_owned(),
+        };
+        let loss = match self.loss {
+            Loss::NoKeptDisk => "Background jobs and files outside the workspace are gone.",
+            Loss::KeptDiskFlushed => "Background jobs and /tmp are gone. The kept disk was flushed first.",
+            Loss::KeptDiskNotFlushed => {
+                "Background jobs and /tmp are gone. The kept disk could not be flushed, so the files that were last \
+                written to it may be missing or incomplete."
+            }
+        };
+        write!(formatter, "{reason}, so a new VM was started. {loss}")
+    }
+}

@@ -1,0 +1,166 @@
+//! What every call has in common: it is logged, gets a VM that is up to date, and ends with notes on what it met.
+
+use std::sync::{Arc, Mutex};
+
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+use vmtool_base::sync::lock;
+use vmtool_base::text;
+use vmtool_protocol::guest::{Aftermath, Environment};
+use vmtool_settings::Settings;
+use vmtool_settings::policy::Blocked;
+use vmtool_share_fs::journal::Owner;
+use vmtool_store::audit::{AuditLog, CallOutcome, CallRecord};
+use vmtool_trace::OrTrace;
+use vmtool_vmm::control;
+
+use super::denials::{DenialLog, DenialScope};
+use super::environment;
+use super::error::SessionError;
+use super::exposed::Exposed;
+use super::journal_tracker::{JournalTracker, JournalledCall};
+use super::launcher::Launcher;
+use crate::lifecycle::{Lease, Lifecycle};
+use crate::network::{CommandScope, Network};
+use crate::note::{self, Note};
+use crate::vm::Vm;
+
+/// The exit code of a command that the policy blocks. It is a shell's code for a command that cannot be executed.
+pub const BLOCKED_EXIT_CODE: u8 = 126;
+/// The longest wait that a JavaScript timer can hold, and so Pi's own limit.
+const MAX_TIMEOUT_SECONDS: f64 = 2_147_483.647;
+
+/// What a call can do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    /// It runs a command, which can write and use the network.
+    Execute,
+}
+
+/// The parts of a session that its calls share.
+pub struct CallContext {
+    pub session_id: String,
+    pub settings: Arc<Settings>,
+    pub lifecycle: Lifecycle<Launcher>,
+    pub network: Arc<Network>,
+    pub audit: Arc<AuditLog>,
+    pub journal: JournalTracker,
+    pub exposed: Exposed,
+    pub denials: Mutex<DenialLog>,
+    /// The notes that go with the next call's result.
+    pub pending_notes: Arc<Mutex<Vec<Note>>>,
+}
+
+/// A call that has its VM.
+pub struct ActiveCall<'c> {
+    context: &'c CallContext,
+    pub vm: Lease<Vm>,
+    notes: Vec<Note>,
+    first_denial: u64,
+    /// Set if the call can use the network.
+    network: Option<CommandScope<'c>>,
+    /// Set if the call can write.
+    journalled: Option<JournalledCall<'c>>,
+}
+
+impl CallContext {
+    /// Logs the start of a call. The session's secrets, and those in `envs`, are redacted.
+    pub fn log_call(&self, tool: &str, arguments: Value, envs: &[&Environment]) -> CallRecord<'_> {
+        let redactor = self.settings.env().redactor(&self.settings.user().env, envs);
+        let record = self.audit.begin_call(tool, arguments, redactor.also(self.network.secrets.values()));
+        tracing::Span::current().record("number", record.number);
+        tracing::debug!("the call has arrived");
+        record
+    }
+
+    /// Returns a command's time limit in seconds. The errors are worded as Pi's own bash tool words them.
+    pub fn timeout(&self, given: Option<f64>) -> Result<Option<f64>, SessionError> {
+        match given {
+            Some(seconds) if seconds.is_nan() || seconds <= 0.0 => {
+                Err(SessionError::BadTimeout("Invalid timeout: must be a finite number of seconds"))
+            }
+            Some(seconds) if seconds > MAX_TIMEOUT_SECONDS => {
+                Err(SessionError::BadTimeout("Invalid timeout: maximum is 2147483.647 seconds"))
+            }
+            _ => Ok(given.or(self.settings.timeout())),
+        }
+    }
+
+    /// Waits for a VM, and prepares it for a call. Returns `None` if the call is cancelled first.
+    ///
+    /// `text` is the call's command or path. The exposed host files that it mentions are copied into the guest.
+    pub async fn begin(
+        &self,
+        record: &CallRecord<'_>,
+        access: Access,
+        text: &str,
+        cancel: &CancellationToken,
+    ) -> Result<Option<ActiveCall<'_>>, SessionError> {
+        let acquire = async {
+            // The call must be in the log before it runs, in case this process is killed.
+            tokio::join!(self.lifecycle.acquire(), self.audit.flush()).0
+        };
+        let Some(vm) = cancel.run_until_cancelled(acquire).await.transpose()? else { return Ok(None) };
+        tracing::debug!("the VM is up to date");
+        let first_denial = lock(&self.denials).next_number();
+        let mut notes = std::mem::take(&mut *lock(&self.pending_notes));
+        notes.extend(self.exposed.copy_mentioned(&self.settings, &vm, text, cancel).await);
+        let is_command = access == Access::Execute;
+        let mut journalled = None;
+        if access != Access::Read {
+            let owner = Owner { call: format!("{}:{}", self.session_id, record.number), label: record.label.clone() };
+            journalled = Some(self.journal.begin(&vm, owner, is_command).await?);
+        }
+        let network = is_command.then(|| self.network.begin_command());
+        Ok(Some(ActiveCall { context: self, vm, notes, first_denial, network, journalled }))
+    }
+}
+
+/// Logs that the policy has kept a call from running, and returns the note that says so.
+pub fn record_blocked(blocked: Blocked, record: &mut CallRecord<'_>) -> String {
+    record.outcome = CallOutcome::Blocked;
+    record.add_denial(blocked.rule, None, Some(&blocked.detail));
+    Note::Blocked(blocked).to_string()
+}
+
+impl ActiveCall<'_> {
+    /// Returns the environment for the call's command. See [`environment::for_command`].
+    pub fn environment(&self, given: Option<&Environment>, explicit: Environment) -> Environment {
+        environment::for_command(&self.context.settings, &self.context.network, &self.vm, given, explicit)
+    }
+
+    /// Ends the call, adds its denials to `record`, and returns its notes.
+    pub async fn end(self, aftermath: Aftermath, scope: DenialScope, record: &mut CallRecord<'_>) -> Vec<String> {
+        let Self { context, vm, mut notes, first_denial, network, journalled } = self;
+        if aftermath.processes {
+            notes.push(Note::OutOfProcesses);
+        }
+        if aftermath.memory {
+            notes.push(Note::OutOfMemory(context.settings.memory()));
+        }
+        // A read that succeeded needs no round trip to the VMM.
+        if journalled.is_some() || scope != DenialScope::None {
+            // If this fails, the VM has gone, and its files are closed anyway.
+            let new_denials = vm.ask_vmm(control::EndCall).await.ok_or_trace("fetch the call's denials");
+            let mut log = lock(&context.denials);
+            log.add(new_denials.unwrap_or_default());
+            let denials = log.report(first_denial, scope);
+            for denial in &denials {
+                tracing::debug!(rule = ?denial.rule, "the guard has denied a request");
+                record.add_denial(&text::name_of(denial.rule), Some(&denial.path), denial.detail.as_deref());
+            }
+            if scope != DenialScope::Search {
+                notes.extend(note::for_denials(&denials, context.settings.workspace()));
+            }
+        }
+        if let Some(journalled) = journalled {
+            notes.extend(journalled.end(&vm, aftermath.has_jobs).await);
+        }
+        if let Some(network) = network {
+            notes.extend(note::for_refusals(network.end()));
+        }
+        notes.iter().map(Note::to_string).collect()
+    }
+}

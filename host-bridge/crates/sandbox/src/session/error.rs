@@ -1,0 +1,55 @@
+//! Why a session could not run a call.
+
+use vmtool_protocol::error::ErrorKind;
+
+use crate::lifecycle::AcquireError;
+use crate::network::NetworkError;
+use crate::plan::guest_dirs::GuestDirError;
+use crate::probes::ProbeError;
+use crate::vm::{BootError, VmError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum SessionError {
+    #[error(transparent)]
+    Boot(#[from] BootError),
+    #[error(transparent)]
+    Vm(#[from] VmError),
+    #[error(transparent)]
+    Probe(#[from] ProbeError),
+    #[error(transparent)]
+    Network(#[from] NetworkError),
+    #[error(transparent)]
+    GuestDir(#[from] GuestDirError),
+    #[error(
+        "the sandbox leaks: the VM could {0}. It was destroyed, and this session runs nothing more. See 'vmtool status --check', and report this as a bug"
+    )]
+    Leak(String),
+    #[error("cannot approve {0:?}; name a file or folder in a share, without `..`")]
+    BadApproval(String),
+    #[error("{0}")]
+    BadTimeout(&'static str),
+}
+
+impl SessionError {
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Vm(error) | Self::Probe(ProbeError::Vm(error)) => error.kind(),
+            Self::Boot(_) | Self::Probe(ProbeError::Plant(_)) | Self::GuestDir(_) => ErrorKind::StartFailed,
+            Self::Leak(_) => ErrorKind::SandboxLeak,
+            Self::Network(NetworkError::Malformed(..) | NetworkError::CannotNarrow(_))
+            | Self::BadApproval(_)
+            | Self::BadTimeout(_) => ErrorKind::InvalidRequest,
+            Self::Network(_) => ErrorKind::Other,
+        }
+    }
+}
+
+impl From<AcquireError<Self>> for SessionError {
+    fn from(error: AcquireError<Self>) -> Self {
+        match error {
+            AcquireError::Driver(error) => error,
+            AcquireError::Leak(attempts) => Self::Leak(attempts),
+            AcquireError::SessionEnded => VmError::SessionEnded.into(),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The thread for the journal work that no call's result waits for: describing a call's changes, and trimming the journal.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+use vmtool_base::prompts::{Notify, Prompts};
+use vmtool_base::text;
+use vmtool_protocol::session::Prompt;
+use vmtool_share_fs::journal::Limits;
+use vmtool_store::journal::{HistoryError, Store, summary, wipe};
+use vmtool_trace::OrTrace;
+
+/// How often the journal is trimmed while this session keeps it within its size limit. Trimming reads every step, and is
+/// then needed only for old steps and for those of other sessions.
+const TRIM_INTERVAL: Duration = Duration::from_secs(600);
+
+pub enum Job {
+    /// Tell the user what a call changed. Pi itself shows what write and edit do, so their receipts are sent only if they
+    /// hold a warning.
+    Receipt { call: String, is_command: bool },
+    /// The journal has grown by this many bytes.
+    Grown(u64),
+    /// Its sender is dropped when all earlier jobs are done.
+    Barrier(#[expect(dead_code, reason = "only its drop counts")] oneshot::Sender<()>),
+}
+
+/// The handle of the thread, which does its jobs in order.
+pub struct JournalWorker(mpsc::Sender<Job>);
+
+impl JournalWorker {
+    pub fn start(store: Store, limits: Limits, prompts: Arc<Prompts>, notify: Notify) -> Self {
+        let (sender, jobs) = mpsc::channel();
+        let mut state = WorkerState { store, limits, prompts, notify, bytes: 0, last_trim: None };
+        std::thread::spawn(move || {
+            while let Ok(first) = jobs.recv() {
+                let batch: Vec<_> = [first].into_iter().chain(jobs.try_iter()).collect();
+                if let Err(error) = state.run(&batch) {
+                    (state.notify)(&text::describe(&error));
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    pub fn add(&self, job: Job) {
+        self.0.send(job).ok_or_trace("queue work on the journal");
+    }
+
+    /// Waits until the jobs so far are done.
+    pub async fn finish(&self) {
+        let (barrier, passed) = oneshot::channel();
+        self.add(Job::Barrier(barrier));
+        // The sender is dropped without a message, so this is always an error.
+        passed.await.ok();
+    }
+}
+
+struct WorkerState {
+    store: Store,
+    limits: Limits,
+    prompts: Arc<Prompts>,
+    notify: Notify,
+    /// What the journal held after the last trim, plus what this session has added since.
+    bytes: u64,
+    last_trim: Option<Instant>,
+}
+
+impl WorkerState {
+    fn run(&mut self, jobs: &[Job]) -> Result<(), HistoryError> {
+        let mut has_grown = false;
+        let mut receipts = Ok(());
+        for job in jobs {
+            match job {
+                Job::Receipt { call, is_command } => receipts = self.send_receipt(call, *is_command).and(receipts),
+                Job::Grown(bytes) => {
+                    has_grown = true;
+                    self.bytes = self.bytes.saturating_add(*bytes);
+                }
+                Job::Barrier(_) => {}
+            }
+        }
+        let is_due =
+            self.bytes > self.limits.max_bytes || self.last_trim.is_none_or(|time| time.elapsed() > TRIM_INTERVAL);
+        if has_grown && is_due {
+            if self.last_trim.replace(Instant::now()).is_none() {
+                self.store.trim_others();
+            }
+            self.bytes = self.store.trim(self.limits)?.1;
+        }
+        receipts
+    }
+
+    fn send_receipt(&self, call: &str, is_command: bool) -> Result<(), HistoryError> {
+        // A client without a user shows no receipts. It only gets a notice if the call has wiped the workspace.
+        if !self.prompts.has_user() {
+            if wipe::is_possible(&self.store.workspace)
+                && let Some(warning) = wipe::warning(&self.store, &self.store.changes_of(call)?.0)
+            {
+                (self.notify)(&warning);
+            }
+            return Ok(());
+        }
+        let (changes, is_incomplete) = self.store.changes_of(call)?;
+        let receipt = summary::receipt(&self.store, &changes, is_incomplete);
+        if let Some((message, warning)) = receipt.filter(|(_, warns)| is_command || *warns) {
+            self.prompts.send(Prompt::Receipt { call: call.to_owned(), message, warning });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! Boots, probes and refreshes real VMs for the state machine in [`crate::lifecycle`].
+
+use std::sync::{Arc, Mutex};
+
+use vmtool_base::prompts::Notify;
+use vmtool_base::sync::lock;
+use vmtool_base::task::blocking;
+use vmtool_protocol::guest::Environment;
+use vmtool_settings::Settings;
+use vmtool_store::audit::AuditLog;
+use vmtool_store::audit::record::Event;
+use vmtool_trace::{OrTrace, Stopwatch};
+
+use super::error::SessionError;
+use super::{environment, heartbeat};
+use crate::lifecycle::{Boundary, VmDriver};
+use crate::network::Network;
+use crate::note::{Note, ReplaceReason, Replacement};
+use crate::plan::guest_dirs;
+use crate::probes::{self, Finding};
+use crate::vm::{StopCause, Vm};
+
+pub struct Launcher {
+    pub settings: Arc<Settings>,
+    pub network: Arc<Network>,
+    pub audit: Arc<AuditLog>,
+    pub notify: Notify,
+    /// The notes that go with the next call's result.
+    pub pending_notes: Arc<Mutex<Vec<Note>>>,
+    /// What the probes found in the latest VM.
+    pub findings: Mutex<Vec<Finding>>,
+}
+
+impl Launcher {
+    /// This comes before every call, because the user may have removed a mount point since the last one.
+    async fn make_mount_points(&self) -> Result<(), SessionError> {
+        if !self.settings.guest_dirs().is_empty() {
+            let settings = self.settings.clone();
+            blocking(move || guest_dirs::make_mount_points(&settings)).await?;
+        }
+        Ok(())
+    }
+
+    async fn has_new_tracked_files(&self, vm: &Vm) -> bool {
+        let Some(tracked) = vm.tracked.clone() else { return false };
+        let settings = self.settings.clone();
+        blocking(move || lock(&tracked).has_new_files(&settings)).await
+    }
+}
+
+impl VmDriver for Launcher {
+    type Vm = Vm;
+    type Error = SessionError;
+
+    async fn boot(&self) -> Result<Vm, SessionError> {
+        self.make_mount_points().await?;
+        Ok(Vm::boot(self.settings.clone(), self.network.clone(), self.notify.clone()).await?)
+    }
+
+    async fn verify(&self, vm: &Vm) -> Result<Boundary, SessionError> {
+        let mut stopwatch = Stopwatch::start("verify");
+        vm.mark_kept_disk_dirty(self.settings.user()).await?;
+        let filter =
+            |env: &_| environment::for_command(&self.settings, &self.network, vm, Some(env), Environment::new());
+        let findings = probes::run(&self.settings, vm, filter).await?;
+        stopwatch.lap("probe the boundary");
+        let leaks: Vec<_> = findings.iter().filter(|one| one.leaked).map(|one| one.attempt.to_owned()).collect();
+        *lock(&self.findings) = findings;
+        if !leaks.is_empty() {
+            let attempts = leaks.join(", and ");
+            self.audit.write(Event::Leak { probes: leaks });
+            return Ok(Boundary::Leaks(attempts));
+        }
+        // The guest has cached parts of the shares while it booted.
+        vm.refresh(true).await?;
+        stopwatch.lap("deliver the host's changes");
+        Ok(Boundary::Holds)
+    }
+
+    fn activate(&self, vm: &Arc<Vm>, replacement: Option<&Replacement>) {
+        self.network.ports.lead_to(Arc::<Vm>::downgrade(vm));
+        tokio::spawn(heartbeat::run(Arc::downgrade(vm), self.network.clone()));
+        if let Some(replacement) = replacement {
+            (self.notify)(&replacement.to_string());
+            lock(&self.pending_notes).push(Note::VmReplaced(replacement.clone()));
+        }
+    }
+
+    async fn refresh(&self, vm: &Vm) -> Result<Option<ReplaceReason>, SessionError> {
+        self.make_mount_points().await?;
+        // If this fails, the VM has stopped, and its stop cause says why.
+        vm.refresh(true).await.ok_or_trace("bring the VM up to date");
+        Ok(match (vm.stop_cause(), vm.changed_tool()) {
+            (Some(StopCause::ShareReplaced(path)), _) => Some(ReplaceReason::ShareReplaced(path)),
+            (_, Some(path)) => Some(ReplaceReason::ToolchainChanged(path)),
+            (Some(_), None) => Some(ReplaceReason::Stopped),
+            (None, None) => self.has_new_tracked_files(vm).await.then_some(ReplaceReason::NewTrackedFiles),
+        })
+    }
+}

@@ -1,0 +1,172 @@
+//! The settings that have a meaning without a workspace.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use vmtool_base::user::User;
+
+use crate::config::{Backend, Config, DiskName, GuardConfig, Mount, NetworkConfig, Size, UndoConfig};
+use crate::env::EnvPolicy;
+use crate::error::SettingsError;
+use crate::host_tools;
+use crate::image_name::ImageName;
+use crate::layers::Layered;
+use crate::policy::Policy;
+
+const MAX_DEFAULT_MEMORY_MIB: u64 = 4096;
+const DEFAULT_DISK: Size = Size::from_mib(32 << 10);
+
+/// The part of the settings that does not need a workspace. It is enough to fetch a kernel or an image, to run the host's
+/// programs safely, and to act as the local end of `--remote`, but not to start a VM.
+pub struct BaseSettings {
+    user: User,
+    config: Config,
+    env: EnvPolicy,
+    policy: Policy,
+    memory: Size,
+    guest_dirs: Vec<PathBuf>,
+    guest_controlled: Vec<PathBuf>,
+    notices: Vec<String>,
+}
+
+impl BaseSettings {
+    /// `mounts` are resolved, and `workspace` is canonical.
+    pub(crate) fn new(
+        user: User,
+        Layered { config, explicit_env, notices }: Layered,
+        workspace: Option<&Path>,
+        mounts: &[Mount],
+    ) -> Result<Self, SettingsError> {
+        let host_memory = rustix::system::sysinfo();
+        let half_of_host_mib = ((host_memory.totalram * u64::from(host_memory.mem_unit)) >> 20) / 2;
+        let writable_mounts = mounts.iter().filter(|mount| mount.writable).map(|mount| mount.host.as_path());
+        Ok(Self {
+            env: EnvPolicy::new(&config.env, &explicit_env, &user.env),
+            policy: Policy::new(config.policy.clone())?,
+            memory: config.memory.unwrap_or(Size::from_mib(half_of_host_mib.min(MAX_DEFAULT_MEMORY_MIB))),
+            guest_dirs: host_tools::outermost(config.guest_dirs.iter().cloned().collect()),
+            guest_controlled: workspace.into_iter().chain(writable_mounts).map(Path::to_owned).collect(),
+            notices,
+            config,
+            user,
+        })
+    }
+
+    /// The user who runs vmtool.
+    pub fn user(&self) -> &User {
+        &self.user
+    }
+
+    /// The machine that the user has asked for.
+    pub fn backend(&self) -> Backend {
+        self.config.backend.unwrap_or_default()
+    }
+
+    /// The number of vCPUs, if the user has chosen one. The default depends on the machine.
+    pub fn cpus(&self) -> Option<u8> {
+        self.config.cpus
+    }
+
+    /// The guest's memory.
+    pub fn memory(&self) -> Size {
+        self.memory
+    }
+
+    /// The size of the scratch disk and of a new kept disk.
+    pub fn disk(&self) -> Size {
+        self.config.disk.unwrap_or(DEFAULT_DISK)
+    }
+
+    /// The time limit in seconds for a command that brings none of its own.
+    pub fn timeout(&self) -> Option<f64> {
+        self.config.timeout
+    }
+
+    /// Whether commands run as the guest's root.
+    pub fn as_root(&self) -> bool {
+        self.config.root == Some(true)
+    }
+
+    /// Whether the guest may only read the workspace.
+    pub fn read_only(&self) -> bool {
+        self.config.read_only == Some(true)
+    }
+
+    /// Whether every file that the guest knows is compared with the host before each call.
+    pub fn strict_sync(&self) -> bool {
+        self.config.strict_sync == Some(true)
+    }
+
+    /// The extra host folders that the user wants in the guest's root.
+    pub fn toolchains(&self) -> &[PathBuf] {
+        &self.config.toolchains
+    }
+
+    /// The image that replaces the host's tools as the guest's root.
+    pub fn image(&self) -> Option<&ImageName> {
+        self.config.image.as_ref()
+    }
+
+    /// The name of the kept disk.
+    pub fn keep(&self) -> Option<&DiskName> {
+        self.config.keep.as_ref()
+    }
+
+    /// The subfolders of the workspace of which the guest has its own copy. None lies inside another.
+    pub fn guest_dirs(&self) -> &[PathBuf] {
+        &self.guest_dirs
+    }
+
+    /// The rules for which environment variables reach the guest.
+    pub fn env(&self) -> &EnvPolicy {
+        &self.env
+    }
+
+    /// The user's changes to the guard's rules.
+    pub fn guard(&self) -> &GuardConfig {
+        &self.config.guard
+    }
+
+    /// The rules for which calls are not run.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// The allowed hosts, secrets and published ports.
+    pub fn network(&self) -> &NetworkConfig {
+        &self.config.network
+    }
+
+    /// Whether calls are journalled, and the limits of the journal.
+    pub fn undo(&self) -> &UndoConfig {
+        &self.config.undo
+    }
+
+    /// What the user should be told about their config.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
+    }
+
+    /// The host folders whose content a guest controls. A read-only workspace counts, because another session may write it.
+    pub fn guest_controlled(&self) -> &[PathBuf] {
+        &self.guest_controlled
+    }
+
+    /// Finds a program on the host's `PATH`, skipping any that a guest could have planted.
+    pub fn find_program(&self, name: &str) -> Option<PathBuf> {
+        host_tools::find_program(name, &self.user.env, &self.guest_controlled)
+    }
+
+    /// Prepares to run a program that the user has chosen, with a `PATH` and a current folder that no guest controls.
+    pub fn host_command(&self, program: &Path) -> Command {
+        host_tools::safe_command(program, &self.user.env, &self.guest_controlled)
+    }
+
+    /// Whether `path` passes through a symlink that a guest could have made.
+    pub fn leads_through_guest_link(&self, path: &Path) -> bool {
+        let path = std::path::absolute(path).unwrap_or_default();
+        let links = path.ancestors().filter(|step| step.is_symlink());
+        let mut folders_of_links = links.filter_map(|link| link.parent()?.canonicalize().ok());
+        folders_of_links.any(|folder| self.guest_controlled.iter().any(|root| folder.starts_with(root)))
+    }
+}

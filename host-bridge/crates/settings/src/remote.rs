@@ -1,0 +1,163 @@
+//! Decides whether a VM runs here or through `--remote`, and divides the settings between the two machines.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use vmtool_base::user::{User, canonical_so_far, expand_home};
+use vmtool_protocol::setup::WORKSPACE;
+
+use crate::base::BaseSettings;
+use crate::config::Transport;
+use crate::error::SettingsError;
+use crate::forwarded::ForwardedSettings;
+use crate::host_side;
+use crate::layers::{ConfigFiles, Layered};
+use crate::options::Options;
+use crate::settings::{Purpose, Settings};
+
+/// Where a command's VM runs, with the settings for that.
+pub enum Placement {
+    Local(Box<Settings>),
+    Remote(Box<RemoteSettings>),
+}
+
+impl Placement {
+    /// Reads the config files, and resolves the settings for whichever machine they and the flags choose.
+    pub fn resolve(options: &Options, user: User, purpose: Purpose) -> Result<Self, SettingsError> {
+        let mut files = ConfigFiles::of_user(&user)?;
+        let workspace = files.find_workspace(options);
+        if let Ok(workspace) = &workspace {
+            files = files.with_project(workspace, &user)?;
+        }
+        let layered = files.with_options(options)?;
+        match layered.config.remote.clone().filter(|transport| !transport.is_empty()) {
+            Some(transport) => {
+                // The folder that `--workspace` names has to exist only on the remote machine.
+                let is_only_remote = options.workspace().is_some_and(|folder| !folder.exists());
+                let workspace = if is_only_remote { None } else { Some(workspace?) };
+                Ok(Self::Remote(RemoteSettings::new(options, layered, transport, workspace, user)?.into()))
+            }
+            None if options.lacks_transport() => Err(SettingsError::NoTransport),
+            None => Ok(Self::Local(Settings::new(options, layered, workspace?, None, user, purpose)?.into())),
+        }
+    }
+
+    /// The settings for what runs on this machine.
+    pub fn base(&self) -> &BaseSettings {
+        match self {
+            Self::Local(settings) => settings,
+            Self::Remote(remote) => remote.local(),
+        }
+    }
+
+    /// The canonical workspace on this machine, unless it exists only on the remote one.
+    pub fn local_workspace(&self) -> Option<&Path> {
+        match self {
+            Self::Local(settings) => Some(settings.workspace()),
+            Self::Remote(remote) => remote.local_workspace(),
+        }
+    }
+}
+
+/// The settings of the local end of `--remote`.
+pub struct RemoteSettings {
+    local: BaseSettings,
+    local_workspace: Option<PathBuf>,
+    transport: Transport,
+    request: RemoteRequest,
+}
+
+impl RemoteSettings {
+    fn new(
+        options: &Options,
+        mut layered: Layered,
+        transport: Transport,
+        local_workspace: Option<PathBuf>,
+        user: User,
+    ) -> Result<Self, SettingsError> {
+        let config = layered.config.clone();
+        // The remote machine reads its own value of a secret. The local value must not travel as a variable.
+        let is_secret = |name: &String| config.network.secrets.contains_key(name);
+        layered.config.env.deny.extend(config.network.secrets.keys().cloned());
+        layered.config.env.set.retain(|name, _| !is_secret(name));
+        layered.explicit_env.retain(|(name, _)| !is_secret(name));
+        let local = BaseSettings::new(user, layered, local_workspace.as_deref(), &[])?;
+
+        let workspace = match (&config.remote_workspace, &local_workspace) {
+            (Some(named), _) => named.clone(),
+            (None, Some(local_workspace)) => relative_to_home(local_workspace, local.user()),
+            (None, None) => config.workspace.clone().unwrap_or_default(),
+        };
+        let flags = options.for_remote_machine(&config).to_arguments()?;
+        let (named_env, inherited_env) = local.env().for_far_side(&local.user().env);
+        let forwarded = ForwardedSettings {
+            guard: config.guard,
+            policy: config.policy,
+            env_mode: config.env.mode,
+            env_deny: config.env.deny,
+            named_env,
+            inherited_env,
+            notices: local.notices().to_vec(),
+            warnings: host_side::warnings_for_client(local.user(), local_workspace.as_deref()),
+            workspace: local_workspace.clone().unwrap_or_else(|| WORKSPACE.into()),
+        };
+        Ok(Self { local, local_workspace, transport, request: RemoteRequest { workspace, flags, forwarded } })
+    }
+
+    /// The settings for what runs on this machine.
+    pub fn local(&self) -> &BaseSettings {
+        &self.local
+    }
+
+    /// The canonical workspace on this machine, unless it exists only on the remote one.
+    pub fn local_workspace(&self) -> Option<&Path> {
+        self.local_workspace.as_deref()
+    }
+
+    /// The command that reaches the remote machine.
+    pub fn transport(&self) -> &Transport {
+        &self.transport
+    }
+
+    /// What is sent to the remote machine.
+    pub fn request(&self) -> &RemoteRequest {
+        &self.request
+    }
+}
+
+/// Writes a path in the home folder with `~`, so that it names the same place in the remote home folder.
+fn relative_to_home(path: &Path, user: &User) -> PathBuf {
+    match path.strip_prefix(canonical_so_far(&user.home)) {
+        Ok(rest) => Path::new("~").join(rest),
+        Err(_) => path.to_owned(),
+    }
+}
+
+/// All the settings that cross the link. The remote end refuses a field that it does not know, since that could be a rule.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RemoteRequest {
+    workspace: PathBuf,
+    flags: Vec<String>,
+    #[serde(rename = "near")]
+    forwarded: ForwardedSettings,
+}
+
+impl RemoteRequest {
+    /// The remote workspace as it was requested: absolute, or relative to the remote home folder.
+    pub fn requested_workspace(&self) -> &Path {
+        &self.workspace
+    }
+
+    /// At the remote end, returns the absolute path of the workspace, which may not exist yet.
+    pub fn workspace_for(&self, user: &User) -> PathBuf {
+        user.home.join(expand_home(&self.workspace, &user.home))
+    }
+
+    /// At the remote end, resolves the request together with that machine's config files.
+    pub fn resolve(self, user: User, purpose: Purpose) -> Result<Settings, SettingsError> {
+        let options = Options::from_arguments(&self.flags).map_err(SettingsError::UnknownArgument)?;
+        let options = options.with_workspace(Some(self.workspace_for(&user)));
+        Settings::resolve_with(&options, Some(self.forwarded), user, purpose)
+    }
+}

@@ -1,0 +1,118 @@
+//! Works out the part of the status that follows from the settings and the host, without starting a VM.
+
+use std::path::Path;
+
+use vmtool_protocol::setup::MEMORY_PER_PROCESS;
+use vmtool_sandbox::network::NetworkError;
+use vmtool_sandbox::plan::{Plan, host_view};
+use vmtool_sandbox::vm::machine;
+use vmtool_settings::host_tools::HostTools;
+use vmtool_settings::{BaseSettings, Settings, host_side};
+use vmtool_store::disk;
+use vmtool_store::journal::Store;
+use vmtool_vmm::control::MachineKind;
+
+use super::model::{Confinement, Guarded, Limits, Shared, Status, Undo};
+use super::network::NetworkStatus;
+
+/// Describes what a VM in the settings' workspace would get.
+pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
+    let plan = Plan::new(settings);
+    let shared = plan.mounts.iter().map(|mount| Shared {
+        host: plan.shares[mount.share].path.iter().chain(mount.file.as_ref().map(AsRef::as_ref)).collect(),
+        guest: mount.at.clone(),
+        writable: mount.writable,
+    });
+    let mut status = describe(settings, settings.workspace(), plan.tools.clone(), plan.notices.clone())?;
+    status.workspace = Some(settings.workspace().to_owned());
+    status.shared = shared.collect();
+    status.guarded.host_files = plan.guard_rules(settings).host_files;
+    status.warnings = host_side::warnings(settings.user(), Some(settings.workspace()));
+    Ok(status)
+}
+
+/// Describes what any VM would get, when `folder` cannot be shared with one.
+pub fn without_workspace(settings: &BaseSettings, folder: &Path) -> Result<Status, NetworkError> {
+    let tools = host_view::tools(settings);
+    let notices = [settings.notices(), &host_view::toolchain_notices(settings, &tools)].concat();
+    let mut status = describe(settings, folder, tools, notices)?;
+    status.warnings = host_side::warnings(settings.user(), None);
+    Ok(status)
+}
+
+/// `folder` only names the files in which its journal and its allowed hosts are kept.
+fn describe(
+    settings: &BaseSettings,
+    folder: &Path,
+    tools: HostTools,
+    mut notices: Vec<String>,
+) -> Result<Status, NetworkError> {
+    let user = settings.user();
+    let chosen = machine::choose(settings);
+    let machine = chosen.as_ref().ok();
+    let mut problems = Vec::new();
+    problems.extend(chosen.as_ref().err().map(ToString::to_string));
+    problems.extend(disk::formatter(settings).err().map(|error| error.to_string()));
+    if !vmtool_confine::landlock_is_available() {
+        notices.push("this host's kernel has no Landlock, so only seccomp confines the VMM".to_owned());
+    }
+    let guard = settings.guard().clone();
+    let undo_limits = settings.undo().limits();
+    Ok(Status {
+        version: env!("CARGO_PKG_VERSION"),
+        can_run: problems.is_empty(),
+        problems,
+        machine: machine.map(machine::name),
+        kvm_unavailable: match machine {
+            Some(MachineKind::Kvm) => None,
+            _ => vmtool_vmm::check_kvm().err().map(|why| why.to_string()),
+        },
+        kernel: None,
+        config_file: user.config_file(),
+        workspace: None,
+        shared: Vec::new(),
+        image: settings.image().map(ToString::to_string),
+        system: tools.system,
+        toolchains: tools.toolchains,
+        keep: settings.keep().map(ToString::to_string),
+        guest_dirs: settings.guest_dirs().to_vec(),
+        hidden: host_view::hidden_paths(settings),
+        dropped_env: settings.env().apply(&user.env).dropped,
+        guarded: Guarded {
+            agent_files: &vmtool_share_fs::AGENT_FILES,
+            host_files: Vec::new(),
+            deny_write: guard.deny_write,
+            allow_write: guard.allow_write,
+            deny_read: guard.deny_read,
+            allow_read: guard.allow_read,
+            allow_git_config: guard.allow_git_config,
+        },
+        policy: settings.policy().describe(),
+        network: NetworkStatus::of(settings, folder)?,
+        undo: settings.undo().is_enabled().then(|| Undo {
+            journal: Store::of(user, folder).steps(),
+            max_bytes: undo_limits.max_bytes,
+            max_age_seconds: undo_limits.max_age.as_secs(),
+        }),
+        confinement: confinement(machine),
+        limits: Limits {
+            cpus: settings.cpus().or(machine.map(machine::default_cpus)),
+            memory_bytes: settings.memory().bytes(),
+            disk_bytes: settings.disk().bytes(),
+            processes: settings.memory().bytes() / MEMORY_PER_PROCESS,
+        },
+        warnings: Vec::new(),
+        probes: None,
+        notices,
+        sessions: Vec::new(),
+    })
+}
+
+/// Lists the layers that confine the VMM. No VM starts without each of them, except Landlock, which old kernels lack.
+fn confinement(machine: Option<&MachineKind>) -> Vec<Confinement> {
+    let always =
+        ["empty-environment", "no-inherited-descriptors", "no-new-privs", "seccomp"].map(|layer| (layer, true));
+    let landlock = ("landlock", vmtool_confine::landlock_is_available());
+    let emulator = matches!(machine, Some(MachineKind::Qemu(_))).then_some(("qemu-sandbox", true));
+    always.into_iter().chain([landlock]).chain(emulator).map(|(layer, active)| Confinement { layer, active }).collect()
+}
