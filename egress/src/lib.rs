@@ -1,9 +1,11 @@
-//! The guest's only way out: a TCP/IP stack, a name server, and a proxy that swaps secrets.
+//! The guest's only path to the network: a TCP/IP stack, a DNS server, and a proxy that replaces
+//! placeholders with secrets.
 //!
-//! It parses hostile bytes, so it runs as a confined [`process`] that cannot open a socket. For each connection it
-//! asks the bridge, over [`control`], which decides by the [`rules`] and hands it a connected socket.
+//! This code parses hostile bytes, so it runs as a confined [`process`] that cannot open a socket. For each
+//! connection it sends the bridge a question from [`control`]. The bridge applies the [`rules`], and passes back
+//! a connected socket.
 
-mod bridge;
+mod bridge_client;
 pub mod channel;
 pub mod control;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -18,6 +20,7 @@ pub use secrets::placeholder_for;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+/// Locks `mutex`, ignoring poison, since a panic ends the whole process.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

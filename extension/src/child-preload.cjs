@@ -1,14 +1,20 @@
-// Node loads this first in every process that Pi starts. If that process is another Pi, it is given vmtool's extension.
+// Node preloads this script in every Node process that Pi starts. If that process is another Pi, the script adds
+// vmtool's extension to its arguments. `child-pi.ts` sets this up.
 
 const { realpathSync } = require("node:fs");
 const { dirname } = require("node:path");
 const { isMainThread } = require("node:worker_threads");
 
-/** These run no tool, and take no extension. */
+/** Pi's subcommands, which run no tools and do not accept an extension. */
 const SUBCOMMANDS = ["install", "remove", "uninstall", "update", "list", "config", "auth", "mcp"];
+/** Matches the entry scripts in Pi's package. */
 const PI_ENTRY = /\/pi-coding-agent\/dist\/(bundle\/)?(cli|rpc-entry)\.js$/;
 
-/** @returns {boolean} */
+/**
+ * Whether this process is running Pi.
+ *
+ * @returns {boolean}
+ */
 function isPi() {
   try {
     const script = realpathSync(process.argv[1] ?? "");

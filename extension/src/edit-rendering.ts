@@ -1,26 +1,28 @@
-// Pi's rendering of an edit, without its reach into the host.
+// Wraps Pi's renderers for the edit tool, so that they neither read host files nor print control characters.
 
 import type { createEditToolDefinition } from "@earendil-works/pi-coding-agent";
-import { printable } from "./replies.ts";
+import { stripControlCharacters } from "./sanitize.ts";
 
 type EditTool = ReturnType<typeof createEditToolDefinition>;
 
+/** Returns a copy of `tool` with the wrapped renderers. */
 export function withSafeRendering(tool: EditTool): EditTool {
   const { renderCall, renderResult } = tool;
-  return {
-    ...tool,
-    // Once the arguments are complete, Pi previews the edit on the host's file of that name. The result has the diff.
-    renderCall: renderCall && ((args, theme, context) => renderCall(args, theme, { ...context, argsComplete: false })),
+  const safeTool = { ...tool };
+  if (renderCall) {
+    // Once the arguments are complete, Pi reads the host's file at that path to preview the edit. Reporting them as
+    // incomplete prevents that. The user still sees the diff, in the result.
+    safeTool.renderCall = (args, theme, context) => renderCall(args, theme, { ...context, argsComplete: false });
+  }
+  if (renderResult) {
     // Unlike the other tools' renderers, this one prints control characters as they are.
-    renderResult:
-      renderResult &&
-      (({ content, details }, ...rest) =>
-        renderResult(
-          {
-            content: content.map((part) => (part.type === "text" ? { ...part, text: printable(part.text) } : part)),
-            details: details?.diff ? { ...details, diff: printable(details.diff) } : details,
-          },
-          ...rest,
-        )),
-  };
+    safeTool.renderResult = ({ content, details }, ...rest) => {
+      const safeContent = content.map((part) =>
+        part.type === "text" ? { ...part, text: stripControlCharacters(part.text) } : part,
+      );
+      const safeDetails = details?.diff ? { ...details, diff: stripControlCharacters(details.diff) } : details;
+      return renderResult({ content: safeContent, details: safeDetails }, ...rest);
+    };
+  }
+  return safeTool;
 }

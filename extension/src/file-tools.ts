@@ -1,4 +1,4 @@
-// The six file tools: Pi's definitions, executed whole by vmtool.
+// Registers the six file tools. They keep Pi's definitions, but vmtool runs each call entirely in the guest.
 
 import {
   type AgentToolResult,
@@ -15,12 +15,13 @@ import {
 import { withSafeRendering } from "./edit-rendering.ts";
 import { imageResult } from "./image.ts";
 import { withNotes } from "./notes.ts";
-import { override } from "./override.ts";
+import { overrideTool } from "./override.ts";
 import { parseToolReply, type ToolReply } from "./replies.ts";
 import type { Session } from "./session.ts";
 
 export function registerFileTools(pi: ExtensionAPI, session: Session): void {
-  async function run(
+  /** Runs a tool in the guest and adds any pending notes. A failure is thrown, as Pi expects of a tool. */
+  async function callTool(
     name: string,
     args: object,
     signal: AbortSignal | undefined,
@@ -29,6 +30,7 @@ export function registerFileTools(pi: ExtensionAPI, session: Session): void {
     const sandbox = session.sandbox(ctx);
     const awaitCancel = name === "write" || name === "edit";
     const answer = await sandbox.call(name, args, { signal, awaitCancel }).finally(() => {
+      // After an abort, Pi's usual message replaces whatever the call returned or threw.
       if (signal?.aborted) throw new Error("Operation aborted");
     });
     const reply = parseToolReply(answer);
@@ -37,8 +39,8 @@ export function registerFileTools(pi: ExtensionAPI, session: Session): void {
     return { ...reply, text };
   }
 
-  override(pi, createReadToolDefinition("/"), async (id, args, signal, _onUpdate, ctx) => {
-    const reply = await run("read", args, signal, ctx);
+  overrideTool(pi, createReadToolDefinition("/"), async (id, args, signal, _onUpdate, ctx) => {
+    const reply = await callTool("read", args, signal, ctx);
     if (!reply.image) return { ...textResult(reply), structuredContent: reply.text };
     const autoResizeImages = pi.getSettings().images?.autoResize;
     return imageResult(reply.text, reply.image, { id, autoResizeImages, signal, ctx });
@@ -52,8 +54,8 @@ export function registerFileTools(pi: ExtensionAPI, session: Session): void {
     createLsToolDefinition("/"),
   ];
   for (const definition of definitions) {
-    override(pi, definition as ToolDefinition, async (_id, args, signal, _onUpdate, ctx) =>
-      textResult(await run(definition.name, args as object, signal, ctx)),
+    overrideTool(pi, definition as ToolDefinition, async (_id, args, signal, _onUpdate, ctx) =>
+      textResult(await callTool(definition.name, args as object, signal, ctx)),
     );
   }
 }

@@ -1,32 +1,39 @@
-// One JSON message per line, of a bounded size.
+// Frames JSON-RPC messages, with one message on each line and a limit on its size.
 
 const MAX_MESSAGE_BYTES = 64 * 1024 * 1024;
 const NEWLINE = 0x0a;
 
-export function encode(message: object): string {
-  // Half a surrogate pair is not valid JSON to vmtool. Node, too, would write it to a file as U+FFFD.
+/** Returns `message` as one line. Throws if it is too long. */
+export function encodeMessage(message: object): string {
+  // vmtool rejects JSON with a lone surrogate, so each becomes U+FFFD. Node does the same when it writes a file.
   const line = JSON.stringify(message, (_key, value) => (typeof value === "string" ? value.toWellFormed() : value));
   if (Buffer.byteLength(line) >= MAX_MESSAGE_BYTES) throw new Error("vmtool takes at most 64 MiB in a call. Split it.");
   return `${line}\n`;
 }
 
-export class Decoder {
+/** Splits a byte stream into messages. */
+export class MessageDecoder {
+  /** The pieces of the line that is not complete yet. */
   #parts: Buffer[] = [];
   #bytes = 0;
 
-  /** The messages that `chunk` completes. Throws at one that is too long or is not JSON. */
+  /** Yields the messages that `chunk` completes. Throws at one that is too long or is not JSON. */
   *push(chunk: Buffer): Generator<unknown> {
     let start = 0;
-    for (let end; (end = chunk.indexOf(NEWLINE, start)) !== -1; start = end + 1) {
-      this.#keep(chunk.subarray(start, end));
-      const line = Buffer.concat(this.#parts.splice(0)).toString();
+    let end = chunk.indexOf(NEWLINE);
+    while (end !== -1) {
+      this.#append(chunk.subarray(start, end));
+      const line = Buffer.concat(this.#parts).toString();
+      this.#parts = [];
       this.#bytes = 0;
       yield JSON.parse(line);
+      start = end + 1;
+      end = chunk.indexOf(NEWLINE, start);
     }
-    this.#keep(chunk.subarray(start));
+    this.#append(chunk.subarray(start));
   }
 
-  #keep(part: Buffer): void {
+  #append(part: Buffer): void {
     this.#bytes += part.length;
     if (this.#bytes > MAX_MESSAGE_BYTES) throw new Error("a message exceeds 64 MiB");
     this.#parts.push(part);

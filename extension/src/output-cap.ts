@@ -1,11 +1,14 @@
-// Pi logs a command's output to the host's disk. So that the guest cannot fill that, Pi gets only its start and end.
+// Limits how much of a command's output reaches Pi. Pi logs it to the host's disk, which the guest must not fill.
 
 import { formatSize } from "@earendil-works/pi-coding-agent";
+import { outputOmittedNote } from "./notes.ts";
 
+/** How much of the start of the output is delivered. */
 const HEAD_BYTES = 64 * 1024 * 1024;
-/** More than the 50 KiB that Pi shows the model. */
+/** How much of the end is delivered. It is more than the 50 KiB that Pi shows the model. */
 const TAIL_BYTES = 256 * 1024;
 
+/** Delivers the start of an output as it arrives and the end when it finishes, and drops everything in between. */
 export class OutputCap {
   readonly #deliver: (data: Buffer) => void;
   #total = 0;
@@ -24,9 +27,13 @@ export class OutputCap {
 
   /** Delivers the end of the output, and returns a note if some was left out. */
   finish(): string[] {
-    const leftOut = this.#total - HEAD_BYTES - this.#tail.length;
-    const notes = leftOut > 0 ? [`[vmtool: Left out ${leftOut} bytes after the first ${formatSize(HEAD_BYTES)}.]`] : [];
-    for (const note of notes) this.#deliver(Buffer.from(`\n${note}\n`));
+    const notes: string[] = [];
+    const omittedBytes = this.#total - HEAD_BYTES - this.#tail.length;
+    if (omittedBytes > 0) {
+      const note = outputOmittedNote(omittedBytes, formatSize(HEAD_BYTES));
+      this.#deliver(Buffer.from(`\n${note}\n`));
+      notes.push(note);
+    }
     if (this.#tail.length > 0) this.#deliver(this.#tail);
     return notes;
   }

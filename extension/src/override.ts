@@ -1,12 +1,14 @@
-// Replaces what one of Pi's tools does, and keeps its schema, prompt text and renderers.
+// Replaces the implementation of one of Pi's tools.
 
 import type { ExtensionAPI, ToolDefinition } from "@earendil-works/pi-coding-agent";
 
-export function override<Schema extends ToolDefinition["parameters"], Details, State>(
+/** Registers a tool that runs `execute`, but has the name, schema, prompt text and renderers of `native`. */
+export function overrideTool<Schema extends ToolDefinition["parameters"], Details, State>(
   pi: ExtensionAPI,
   native: ToolDefinition<Schema, Details, State>,
   execute: ToolDefinition<Schema, Details, State>["execute"],
 ): void {
-  // Pi activates tools by name, so without a wish of their own these follow its defaults, settings and flags.
+  // `defaultActive: false` keeps the tool from activating itself. Pi activates tools by name, so its defaults, settings
+  // and flags then decide, as they do for the native tool.
   pi.registerTool({ ...native, execute, defaultActive: false });
 }

@@ -1,207 +1,193 @@
-// Checks and bounds what `vmtool serve` sends. All of it may come from the guest, which is hostile.
+// Parses the replies of `vmtool serve`, checking their types and limiting their sizes.
+//
+// Any part of a reply may come from the guest, which is not trusted.
 
+import {
+  asArray,
+  asBoolean,
+  asBoundedString,
+  asDisplayText,
+  asNumber,
+  asOneOf,
+  asRecord,
+  asString,
+  type FieldValidators,
+  pickKnownFields,
+} from "./validate.ts";
+
+/** What runs the VM. */
 export type Machine = "kvm" | "qemu";
 
-export interface Info {
+/** The reply to `info`. */
+export interface SessionInfo {
   id: string;
   machine: Machine;
   hostWorkspace: string;
   guestWorkspace: string;
   shell: string;
-  /** Exact host paths, whose last parts the guest chose. */
+  /**
+   * The host paths that the guard has refused. The guest chose their last components, and they are not safe to print.
+   */
   refused: string[];
   warnings: string[];
   allowedHosts: string[];
-  published: Published[];
+  published: PublishedPort[];
 }
 
-export interface Published {
+/** A port on the host's loopback, and the guest's port to which it is forwarded. */
+export interface PublishedPort {
   hostPort: number;
   guestPort: number;
 }
 
-export interface Undoing {
+/** The reply to `unstable/undo`, both for a preview and for an undo that was carried out. */
+export interface UndoReply {
+  /** The calls that the undo covers. */
   calls: string[];
   summary: string;
+  /** The first of the conflicts that keep it from being carried out. */
   obstacles: string[];
+  /** The total number of those conflicts. */
   obstacleCount: number;
   /** How many of `calls` belong to other sessions. */
   foreignCallCount: number;
-  /** The undo's own name, if it has been carried out. */
+  /** The name under which the journal recorded the undo, if it was carried out. */
   done?: string;
+  /** What to tell the model about the undo. */
   note: string;
 }
 
-export interface Image {
+/** The reply to `unstable/diff`. */
+export interface DiffReply {
+  call: string;
+  /** The diff, which is not safe to print. */
+  text: string;
+  remarks: string[];
+}
+
+/** An image that the read tool has returned. */
+export interface ImageContent {
+  /** The image file in base64. */
   data: string;
   mimeType: string;
 }
 
+/** The reply to a call of a file tool. */
 export interface ToolReply {
   text: string;
-  image?: Image;
+  image?: ImageContent;
   details?: Record<string, unknown>;
   isError: boolean;
 }
 
+/** The reply to `exec`. The command's output arrives separately, in notifications. */
 export interface ExecReply {
+  /** This is null if the command timed out or was aborted. */
   exitCode: number | null;
   timedOut: boolean;
   aborted: boolean;
   notes: string[];
 }
 
-const MAX_DISPLAY_LENGTH = 8 * 1024;
-/** Well above the tools' own cap of 50 KiB, which does not count notices. */
+/** The limit on a tool's text. It is well above the tools' own limit of 50 KiB, which does not count notices. */
 const MAX_TEXT_LENGTH = 256 * 1024;
 const MAX_DIFF_LENGTH = 4 * 1024 * 1024;
 const MAX_NOTES = 16;
 const IMAGE_TYPES = ["image/jpeg", "image/png", "image/gif", "image/webp", "image/bmp"];
 
-type Check = (value: unknown) => unknown;
-
-const TRUNCATION: Record<string, Check> = {
-  content: (value) => bounded(value, MAX_TEXT_LENGTH),
-  truncated: boolean,
-  truncatedBy: (value) => oneOf(value, ["lines", "bytes", null]),
-  totalLines: number,
-  totalBytes: number,
-  outputLines: number,
-  outputBytes: number,
-  lastLinePartial: boolean,
-  firstLineExceedsLimit: boolean,
-  maxLines: number,
-  maxBytes: number,
+/** The fields of `details.truncation` that are passed on to Pi. */
+const TRUNCATION_FIELDS: FieldValidators = {
+  content: (value) => asBoundedString(value, MAX_TEXT_LENGTH),
+  truncated: asBoolean,
+  truncatedBy: (value) => asOneOf(value, ["lines", "bytes", null]),
+  totalLines: asNumber,
+  totalBytes: asNumber,
+  outputLines: asNumber,
+  outputBytes: asNumber,
+  lastLinePartial: asBoolean,
+  firstLineExceedsLimit: asBoolean,
+  maxLines: asNumber,
+  maxBytes: asNumber,
 };
 
-/** Not `fullOutputPath`: a guest that could set it could name a host file to be exposed. */
-const DETAILS: Record<string, Check> = {
-  truncation: (value) => knownFields(value, TRUNCATION),
-  diff: (value) => bounded(value, MAX_DIFF_LENGTH),
-  patch: (value) => bounded(value, MAX_DIFF_LENGTH),
-  firstChangedLine: number,
-  matchLimitReached: number,
-  resultLimitReached: number,
-  entryLimitReached: number,
-  linesTruncated: boolean,
+/**
+ * The fields of `details` that are passed on to Pi.
+ *
+ * `fullOutputPath` is left out on purpose. The file that it names is copied into the guest, so a guest that could set
+ * it could read a host file.
+ */
+const DETAILS_FIELDS: FieldValidators = {
+  truncation: (value) => pickKnownFields(value, TRUNCATION_FIELDS),
+  diff: (value) => asBoundedString(value, MAX_DIFF_LENGTH),
+  patch: (value) => asBoundedString(value, MAX_DIFF_LENGTH),
+  firstChangedLine: asNumber,
+  matchLimitReached: asNumber,
+  resultLimitReached: asNumber,
+  entryLimitReached: asNumber,
+  linesTruncated: asBoolean,
 };
 
-export function parseInfo(reply: unknown): Info {
-  const { id, machine, hostWorkspace, guestWorkspace, shell, refused = [], warnings = [] } = record(reply);
-  const { allowedHosts = [], published = [] } = record(reply);
+export function parseInfo(reply: unknown): SessionInfo {
+  const { id, machine, hostWorkspace, guestWorkspace, shell, refused = [], warnings = [] } = asRecord(reply);
+  const { allowedHosts = [], published = [] } = asRecord(reply);
   return {
-    id: displayText(id),
-    machine: oneOf<Machine>(machine, ["kvm", "qemu"]),
-    hostWorkspace: displayText(hostWorkspace),
-    guestWorkspace: displayText(guestWorkspace),
-    shell: displayText(shell),
-    refused: array(refused).map(string),
-    warnings: array(warnings).map(displayText),
-    allowedHosts: array(allowedHosts).map(displayText),
-    published: array(published).map(parsePublished),
+    id: asDisplayText(id),
+    machine: asOneOf<Machine>(machine, ["kvm", "qemu"]),
+    hostWorkspace: asDisplayText(hostWorkspace),
+    guestWorkspace: asDisplayText(guestWorkspace),
+    shell: asDisplayText(shell),
+    refused: asArray(refused).map(asString),
+    warnings: asArray(warnings).map(asDisplayText),
+    allowedHosts: asArray(allowedHosts).map(asDisplayText),
+    published: asArray(published).map(parsePublishedPort),
   };
 }
 
-export function parsePublished(reply: unknown): Published {
-  const { hostPort, guestPort } = record(reply);
-  return { hostPort: number(hostPort), guestPort: number(guestPort) };
+export function parsePublishedPort(reply: unknown): PublishedPort {
+  const { hostPort, guestPort } = asRecord(reply);
+  return { hostPort: asNumber(hostPort), guestPort: asNumber(guestPort) };
 }
 
-export function parseUndoing(reply: unknown): Undoing {
-  const { calls, summary, obstacles, obstacleCount, foreignCallCount, done, note } = record(reply);
+export function parseUndoReply(reply: unknown): UndoReply {
+  const { calls, summary, obstacles, obstacleCount, foreignCallCount, done, note } = asRecord(reply);
   return {
-    calls: array(calls).map(displayText),
-    summary: displayText(summary),
-    obstacles: array(obstacles).map(displayText),
-    obstacleCount: number(obstacleCount),
-    foreignCallCount: number(foreignCallCount),
-    done: done === null ? undefined : displayText(done),
-    note: displayText(note),
+    calls: asArray(calls).map(asDisplayText),
+    summary: asDisplayText(summary),
+    obstacles: asArray(obstacles).map(asDisplayText),
+    obstacleCount: asNumber(obstacleCount),
+    foreignCallCount: asNumber(foreignCallCount),
+    done: done === null ? undefined : asDisplayText(done),
+    note: asDisplayText(note),
   };
 }
 
-/** `text` is not yet safe to print. */
-export function parseDiff(reply: unknown): { call: string; text: string; remarks: string[] } {
-  const { call, text, remarks } = record(reply);
-  return { call: displayText(call ?? ""), text: string(text), remarks: array(remarks).map(displayText) };
+export function parseDiffReply(reply: unknown): DiffReply {
+  const { call, text, remarks } = asRecord(reply);
+  return { call: asDisplayText(call ?? ""), text: asString(text), remarks: asArray(remarks).map(asDisplayText) };
 }
 
 export function parseToolReply(reply: unknown): ToolReply {
-  const { content, details, isError } = record(reply);
-  const [first, second] = array(content);
+  const { content, details, isError } = asRecord(reply);
+  const [first, second] = asArray(content);
   return {
-    text: bounded(record(first).text, MAX_TEXT_LENGTH),
+    text: asBoundedString(asRecord(first).text, MAX_TEXT_LENGTH),
     image: second === undefined ? undefined : parseImage(second),
-    details: details === undefined ? undefined : knownFields(details, DETAILS),
-    isError: boolean(isError),
+    details: details === undefined ? undefined : pickKnownFields(details, DETAILS_FIELDS),
+    isError: asBoolean(isError),
   };
 }
 
 export function parseExecReply(reply: unknown): ExecReply {
-  const { exitCode, timedOut, aborted, notes } = record(reply);
+  const { exitCode, timedOut, aborted, notes } = asRecord(reply);
   return {
-    exitCode: exitCode === null ? null : number(exitCode),
-    timedOut: boolean(timedOut),
-    aborted: boolean(aborted),
-    notes: array(notes).slice(0, MAX_NOTES).map(displayText),
+    exitCode: exitCode === null ? null : asNumber(exitCode),
+    timedOut: asBoolean(timedOut),
+    aborted: asBoolean(aborted),
+    notes: asArray(notes).slice(0, MAX_NOTES).map(asDisplayText),
   };
 }
 
-function parseImage(block: unknown): Image {
-  const { data, mimeType } = record(block);
-  return { data: string(data), mimeType: oneOf(mimeType, IMAGE_TYPES) };
-}
-
-/** A short text that is safe to print. */
-export function displayText(value: unknown): string {
-  return printable(bounded(value, MAX_DISPLAY_LENGTH));
-}
-
-/** Drops the control characters with which a text could command the terminal. */
-export function printable(text: string): string {
-  return text.replace(/[^\P{Cc}\n\t]/gu, "");
-}
-
-/** Spells out line breaks and whatever else could make a name pass for another. */
-export function oneLine(text: string): string {
-  return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`);
-}
-
-function bounded(value: unknown, length: number): string {
-  const text = string(value);
-  return text.length > length ? `${text.slice(0, length).toWellFormed()}\n\n[vmtool: This text was cut short.]` : text;
-}
-
-function knownFields(value: unknown, checks: Record<string, Check>): Record<string, unknown> {
-  const fields = record(value);
-  const present = Object.entries(checks).filter(([name]) => fields[name] !== undefined);
-  return Object.fromEntries(present.map(([name, check]) => [name, check(fields[name])]));
-}
-
-export function record(value: unknown): Record<string, unknown> {
-  return typeof value === "object" && value !== null ? (value as Record<string, unknown>) : malformed("an object");
-}
-
-export function string(value: unknown): string {
-  return typeof value === "string" ? value : malformed("a string");
-}
-
-export function number(value: unknown): number {
-  return typeof value === "number" ? value : malformed("a number");
-}
-
-function boolean(value: unknown): boolean {
-  return typeof value === "boolean" ? value : malformed("a boolean");
-}
-
-function array(value: unknown): unknown[] {
-  return Array.isArray(value) ? value : malformed("an array");
-}
-
-function oneOf<T>(value: unknown, allowed: T[]): T {
-  return allowed.includes(value as T) ? (value as T) : malformed(`one of ${JSON.stringify(allowed)}`);
-}
-
-function malformed(expected: string): never {
-  throw new Error(`vmtool sent a malformed reply: expected ${expected}`);
+function parseImage(block: unknown): ImageContent {
+  const { data, mimeType } = asRecord(block);
+  return { data: asString(data), mimeType: asOneOf(mimeType, IMAGE_TYPES) };
 }

@@ -1,79 +1,103 @@
-// Keeps the sandbox and its options when a session is resumed.
+// Helps the user resume a session in the VM, and with the options that it had before.
 
 import { existsSync, writeSync } from "node:fs";
 import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
 import { piCommand, vmOptions } from "./binary.ts";
-import { oneLine } from "./replies.ts";
+import { escapeInvisible } from "./sanitize.ts";
 
-const OPTIONS_ENTRY = "vmtool-options";
-/** What Pi prints last: a heading, which may be dimmed, and then its own name before the arguments. */
-const PIS_HINT = /(To resume this session:\S*\s+)pi(?= )/;
+/** The type of the entry in Pi's session file that records vmtool's options. */
+const OPTIONS_ENTRY_TYPE = "vmtool-options";
+/**
+ * Matches the hint that Pi prints when it quits: a heading, perhaps an escape code that ends dimming, and then `pi`.
+ */
+const PI_RESUME_HINT = /(To resume this session:\S*\s+)pi(?= )/;
 
-export function registerResuming(pi: ExtensionAPI): void {
-  // Only once the session is used, so that opening it by mistake does not overwrite its options.
-  const record = (_event: unknown, ctx: ExtensionContext): undefined => {
+/** Records the options in the session, and corrects Pi's hint on resuming when the user quits. */
+export function registerResumeHandlers(pi: ExtensionAPI): void {
+  // The options are recorded only when the session is used, so that opening it by mistake does not overwrite them.
+  const recordOptions = (_event: unknown, ctx: ExtensionContext): undefined => {
     const options = currentOptions();
-    if (options !== (recordedOptions(ctx) ?? "")) pi.appendEntry(OPTIONS_ENTRY, { version: 1, options });
+    if (options !== (recordedOptions(ctx) ?? "")) pi.appendEntry(OPTIONS_ENTRY_TYPE, { version: 1, options });
   };
-  pi.on("before_agent_start", record);
-  pi.on("user_bash", record);
+  pi.on("before_agent_start", recordOptions);
+  pi.on("user_bash", recordOptions);
   pi.on("session_shutdown", ({ reason }, ctx) => {
     if (reason === "quit" && process.stdout.isTTY && ctx.mode === "tui") replaceResumeHint(ctx);
   });
 }
 
-/** Empty unless the session was last used with other options than it has now. */
-export function otherOptionsWarning(ctx: ExtensionContext): string[] {
-  const [earlier, now] = [recordedOptions(ctx), currentOptions()];
-  if (earlier === undefined || earlier === now) return [];
+/** Returns a warning if the session was last used with different options, and otherwise an empty list. */
+export function changedOptionsWarnings(ctx: ExtensionContext): string[] {
+  const earlier = recordedOptions(ctx);
+  const current = currentOptions();
+  if (earlier === undefined || earlier === current) return [];
   const command = ["vmtool pi", earlier, "--session", ctx.sessionManager.getSessionId()].filter(Boolean).join(" ");
-  return [oneLine(`this session last ran with ${describe(earlier)}, and now has ${describe(now)}. To go on as before, quit and run: ${command}`)];
+  const change = `this session last ran with ${describeOptions(earlier)}, and now has ${describeOptions(current)}`;
+  return [escapeInvisible(`${change}. To go on as before, quit and run: ${command}`)];
 }
 
-function describe(options: string): string {
+function describeOptions(options: string): string {
   return options ? `the options ${options}` : "no options";
 }
 
-/** As shell text, in a fixed order, and without the values of variables, which may be secrets. */
+/** Returns the options as shell text. The values of `--env` are left out, because they may be secrets. */
 function currentOptions(): string {
   try {
     const options = vmOptions().map((option) => option.replace(/^(--env=[^=]*)=.*/s, "$1"));
-    return shellText(options.every((option) => option.startsWith("--")) ? options.toSorted() : options);
+    // Sorting makes the order irrelevant, but it would separate an option from a value that is a word of its own.
+    const canSort = options.every((option) => option.startsWith("--"));
+    return shellJoin(canSort ? options.toSorted() : options);
   } catch {
-    // Each call fails with the cause.
+    // The options are malformed, which every call will report.
     return "";
   }
 }
 
+/** Returns the options that the session last recorded, if any. */
 function recordedOptions({ sessionManager }: ExtensionContext): string | undefined {
-  const entry = sessionManager.getEntries().findLast((one) => one.type === "custom" && one.customType === OPTIONS_ENTRY);
-  const options = entry?.type === "custom" ? (entry.data as { options?: unknown } | undefined)?.options : undefined;
+  const latest = sessionManager
+    .getEntries()
+    .findLast((entry) => entry.type === "custom" && entry.customType === OPTIONS_ENTRY_TYPE);
+  if (latest?.type !== "custom") return undefined;
+  const options = (latest.data as { options?: unknown } | undefined)?.options;
   return typeof options === "string" ? options : undefined;
 }
 
-/** Pi's own hint starts plain `pi`, whose tools would run on the host. */
+/**
+ * Rewrites the hint that Pi is about to print, so that it starts with `vmtool pi`.
+ *
+ * Pi's own hint starts plain `pi`, whose tools would run on the host. If no such hint is seen, a warning and the
+ * correct command are printed at exit.
+ */
 function replaceResumeHint({ cwd, sessionManager }: ExtensionContext): void {
   const file = sessionManager.getSessionFile();
   if (!file || !existsSync(file)) return;
-  const command = shellText(piCommand(cwd));
+  const command = shellJoin(piCommand(cwd));
   const write = process.stdout.write.bind(process.stdout) as (...parts: unknown[]) => boolean;
   let isReplaced = false;
   process.stdout.write = (text: unknown, ...rest: unknown[]): boolean => {
-    if (typeof text !== "string" || !PIS_HINT.test(text)) return write(text, ...rest);
+    if (typeof text !== "string" || !PI_RESUME_HINT.test(text)) return write(text, ...rest);
     isReplaced = true;
-    return write(text.replace(PIS_HINT, (_all, heading: string) => heading + command), ...rest);
+    return write(text.replace(PI_RESUME_HINT, (_all, heading: string) => heading + command), ...rest);
   };
   process.once("exit", () => {
     if (isReplaced) return;
     const warning = "vmtool: A command that starts with plain `pi` would leave the VM, and run every tool on this machine.";
+    const resumeCommand = `${command} ${shellJoin(["--session", file])}`;
     try {
-      writeSync(process.stdout.fd, `${warning}\nTo resume this session in the VM:\n${command} ${shellText(["--session", file])}\n`);
+      writeSync(process.stdout.fd, `${warning}\nTo resume this session in the VM:\n${resumeCommand}\n`);
     } catch {
       // The terminal has been closed.
     }
   });
 }
 
-function shellText(words: string[]): string {
-  return words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${oneLine(word).replaceAll("'", "'\\''")}'`)).join(" ");
+/** Joins `words` into a command line for a POSIX shell. */
+function shellJoin(words: string[]): string {
+  return words.map(shellQuote).join(" ");
+}
+
+function shellQuote(word: string): string {
+  if (/^[\w@%+=:,./-]+$/.test(word)) return word;
+  return `'${escapeInvisible(word).replaceAll("'", "'\\''")}'`;
 }

@@ -1,16 +1,19 @@
-// Ties a sandbox to one session of Pi, and hands it on to the next session in the same workspace.
+// Ties a sandbox to one session of Pi, and passes it to the next session in the same workspace.
 
 import type { ExtensionContext, SessionShutdownEvent } from "@earendil-works/pi-coding-agent";
 import { pathsInEntry } from "./cited-paths.ts";
+import { createObserver } from "./observer.ts";
 import { Sandbox } from "./sandbox.ts";
-import { observerFor } from "./ui.ts";
 
-// A switch of session calls the factory anew and may load this module anew; only globals outlive that.
-const HANDED_ON = Symbol.for("vmtool.sandbox");
-const globals = globalThis as { [HANDED_ON]?: Sandbox };
+// When Pi switches sessions, it calls the extension's entry point again and may reload this module. Only a global
+// variable survives that.
+const PREVIOUS_SANDBOX = Symbol.for("vmtool.sandbox");
+const globals = globalThis as { [PREVIOUS_SANDBOX]?: Sandbox };
 
+/** The extension's state for one session of Pi. */
 export class Session {
   #sandbox?: Sandbox;
+  /** How many of the session's entries have been searched for host paths. */
   #entriesSeen = 0;
   #ended = false;
 
@@ -19,12 +22,12 @@ export class Session {
     this.sandbox(ctx).boot();
   }
 
-  /** The sandbox, which has been told of every host file that the conversation cites so far. */
+  /** Returns the sandbox, after exposing to it every host file that the conversation has cited so far. */
   sandbox(ctx: ExtensionContext): Sandbox {
     if (this.#ended) throw new Error("vmtool: the session has ended");
     if (!this.#sandbox) {
-      this.#sandbox = takeOver(ctx.cwd) ?? new Sandbox(ctx.cwd);
-      this.#sandbox.observe(observerFor(ctx));
+      this.#sandbox = takePreviousSandbox(ctx.cwd) ?? new Sandbox(ctx.cwd);
+      this.#sandbox.observe(createObserver(ctx));
     }
     const entries = ctx.sessionManager.getEntries();
     this.#sandbox.expose(entries.slice(this.#entriesSeen).flatMap(pathsInEntry));
@@ -32,18 +35,20 @@ export class Session {
     return this.#sandbox;
   }
 
+  /** Shuts the VM down if Pi is quitting or reloading, and otherwise leaves it for the next session. */
   async end(reason: SessionShutdownEvent["reason"]): Promise<void> {
     this.#ended = true;
     this.#sandbox?.observe(undefined);
-    // A reload takes a new VM, since vmtool reads its config only when it starts.
+    // A reload needs a new VM, because vmtool reads its config only when it starts.
     if (reason === "quit" || reason === "reload") await this.#sandbox?.close();
-    else globals[HANDED_ON] = this.#sandbox;
+    else globals[PREVIOUS_SANDBOX] = this.#sandbox;
   }
 }
 
-function takeOver(workspace: string): Sandbox | undefined {
-  const previous = globals[HANDED_ON];
-  delete globals[HANDED_ON];
+/** Returns the previous session's sandbox if it has the same workspace. A sandbox for another workspace is closed. */
+function takePreviousSandbox(workspace: string): Sandbox | undefined {
+  const previous = globals[PREVIOUS_SANDBOX];
+  delete globals[PREVIOUS_SANDBOX];
   if (previous?.workspace === workspace) return previous;
   void previous?.close();
   return undefined;

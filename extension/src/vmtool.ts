@@ -1,65 +1,78 @@
-// Runs Pi's seven tools and `!` commands in vmtool's VM.
+// The extension's entry point. It makes Pi run its seven tools and `!` commands in vmtool's VM.
 //
-// When a factory throws on a reload, Pi silently goes back to its own tools, on the host. So loading only registers
-// things, and whatever can go wrong goes wrong in a call.
+// If an extension throws while it is being reloaded, Pi silently falls back to its own tools, which run on the host. So
+// loading only registers handlers, and anything that can fail is left until a call.
 
 import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
 import { sandboxChildren } from "./child-pi.ts";
 import { skillAndDocPaths } from "./cited-paths.ts";
+import { COMMAND_NAME, registerCommand } from "./command.ts";
 import { registerFileTools } from "./file-tools.ts";
-import { registerRewinding } from "./history.ts";
-import { hostWarnings } from "./host-side.ts";
-import { blockAllCalls, isTooOld } from "./pi-version.ts";
+import { hostWarnings } from "./host-warnings.ts";
+import { blockAllCalls, isPiTooOld } from "./pi-version.ts";
 import { describeSandbox } from "./prompt.ts";
-import { otherOptionsWarning, registerResuming } from "./resume.ts";
+import { changedOptionsWarnings, registerResumeHandlers } from "./resume.ts";
 import { Session } from "./session.ts";
 import { registerShell } from "./shell.ts";
-import { COMMAND, registerCommand } from "./ui.ts";
+import { registerUndoOffers } from "./undo.ts";
 
-const ROLL_CALL = "vmtool:roll-call";
+/** The event by which loaded copies of this extension detect each other. It must be the same in every version. */
+const DETECT_COPY_EVENT = "vmtool:roll-call";
 
+/** Pi calls this each time it loads the extension, which it does for every session. */
 export default function vmtool(pi: ExtensionAPI): void {
   sandboxChildren();
-  if (isTooOld(pi)) return blockAllCalls(pi);
+  if (isPiTooOld(pi)) {
+    blockAllCalls(pi);
+    return;
+  }
   const session = new Session();
   if (isFirstCopy(pi)) {
     register(pi, session);
-    pi.on("session_start", (_event, ctx) => start(pi, session, ctx));
+    pi.on("session_start", (_event, ctx) => startSession(pi, session, ctx));
     return;
   }
-  // Pi exits if two extensions register one tool, so a later copy stands by. It is needed after all if a project's
-  // settings then drop the first.
+  // Pi exits if two extensions register the same tool, so a later copy registers nothing yet. It takes over when the
+  // session starts if the project's settings have removed the first copy.
   pi.on("session_start", (_event, ctx) => {
-    if (pi.getCommands().some(({ name, source }) => name === COMMAND && source === "extension")) return;
+    const commands = pi.getCommands();
+    const isOtherCopyActive = commands.some(({ name, source }) => name === COMMAND_NAME && source === "extension");
+    if (isOtherCopyActive) return;
     register(pi, session);
-    start(pi, session, ctx);
+    startSession(pi, session, ctx);
   });
 }
 
-function start(pi: ExtensionAPI, session: Session, ctx: ExtensionContext): void {
+/** Boots the VM in the background, and shows the start-up warnings. */
+function startSession(pi: ExtensionAPI, session: Session, ctx: ExtensionContext): void {
   session.start(ctx);
-  session.sandbox(ctx).warnOnce([...hostWarnings(pi), ...otherOptionsWarning(ctx)]);
+  session.sandbox(ctx).warnOnce([...hostWarnings(pi), ...changedOptionsWarnings(ctx)]);
 }
 
+/** Whether no other copy of this extension has been loaded yet. Also makes this copy known to later ones. */
 function isFirstCopy(pi: ExtensionAPI): boolean {
-  let first = true;
-  pi.events.emit(ROLL_CALL, () => (first = false));
-  pi.events.on(ROLL_CALL, (answer) => (answer as () => void)());
-  return first;
+  let isFirst = true;
+  // The event's payload is a callback, which every earlier copy calls at once.
+  pi.events.emit(DETECT_COPY_EVENT, () => {
+    isFirst = false;
+  });
+  pi.events.on(DETECT_COPY_EVENT, (reportCopy) => (reportCopy as () => void)());
+  return isFirst;
 }
 
+/** Registers the tools, the `/vmtool` command and the event handlers. */
 function register(pi: ExtensionAPI, session: Session): void {
   registerFileTools(pi, session);
-  // Pi calls no further handler of a `!` command once the shell's has answered.
-  registerResuming(pi);
+  // The order matters: Pi calls no further handler for a `!` command once the shell's handler has returned a result.
+  registerResumeHandlers(pi);
   registerShell(pi, session);
   registerCommand(pi, session);
-  registerRewinding(pi, session);
+  registerUndoOffers(pi, session);
   pi.on("before_agent_start", (event, ctx) => {
     describeSandbox(event.systemPromptOptions);
     const prompt = event.messageType === "user" ? event.prompt : "";
     session.sandbox(ctx).expose(skillAndDocPaths(event.systemPromptOptions.skills, prompt));
-    // Tools can be registered at any time.
+    // This is checked again because other extensions can register tools at any time.
     session.sandbox(ctx).warnOnce(hostWarnings(pi));
   });
   pi.on("session_shutdown", ({ reason }) => session.end(reason));

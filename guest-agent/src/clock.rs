@@ -1,30 +1,38 @@
-//! Keeps the guest's clock with the host's, which stamps the workspace's files and may have slept meanwhile.
+//! Keeps the guest's clock in sync with the host's.
+//!
+//! The host's clock sets the timestamps of the workspace's files, and the guest's falls behind while the host sleeps.
 
 use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, Timespec, clock_settime};
+use vmtool_trace::OrTrace;
 
-/// The host's time is always a little old when it arrives, so being ahead by less than this is no error.
+/// How far the guest's clock may be ahead at the start of a call. The host's time is a little old when it arrives.
 const MAX_LEAD: Duration = Duration::from_secs(1);
-/// Each step disturbs the guest's timers, so between calls a smaller lag is left alone.
+/// How far the guest's clock may be behind between calls. Setting it disturbs timers, so a small lag is left alone.
 const MAX_LAG: Duration = Duration::from_millis(500);
 
-/// At the start of a call.
-pub fn follow(host: SystemTime) {
-    if !SystemTime::now().duration_since(host).is_ok_and(|lead| lead < MAX_LEAD) {
-        set(host);
+/// Sets the clock at the start of a call, if it is behind the host's at all or ahead by [`MAX_LEAD`] or more.
+pub fn sync(host_time: SystemTime) {
+    let is_slightly_ahead = SystemTime::now().duration_since(host_time).is_ok_and(|lead| lead < MAX_LEAD);
+    if !is_slightly_ahead {
+        set(host_time);
     }
 }
 
-/// At any other time. It never goes back, as a busy guest may hear of the host's time late.
-pub fn catch_up(host: SystemTime) {
-    if host.duration_since(SystemTime::now()).is_ok_and(|lag| lag > MAX_LAG) {
-        set(host);
+/// Moves the clock forward if it is more than [`MAX_LAG`] behind the host's.
+///
+/// It never moves the clock back, because a busy guest may receive the host's time late.
+pub fn catch_up(host_time: SystemTime) {
+    if host_time.duration_since(SystemTime::now()).is_ok_and(|lag| lag > MAX_LAG) {
+        set(host_time);
     }
 }
 
 fn set(time: SystemTime) {
-    if let Ok(Ok(time)) = time.duration_since(SystemTime::UNIX_EPOCH).map(Timespec::try_from) {
-        clock_settime(ClockId::Realtime, time).ok();
+    if let Ok(since_epoch) = time.duration_since(SystemTime::UNIX_EPOCH)
+        && let Ok(time) = Timespec::try_from(since_epoch)
+    {
+        clock_settime(ClockId::Realtime, time).ok_or_trace("set the clock");
     }
 }

@@ -1,4 +1,4 @@
-//! PID 1 of the guest: it builds the root, reaps processes and executes the host's calls.
+//! The agent, which is PID 1 of the guest. It builds the root file system, reaps processes and runs the host's calls.
 //!
 //! Nothing here protects the host, which trusts the agent no more than the rest of the guest.
 
@@ -6,10 +6,11 @@ mod account;
 mod boot;
 mod clock;
 mod copy_in;
+mod guest_folders;
+mod kernel_modules;
 mod list_ahead;
 mod memory;
-mod modules;
-mod own_folders;
+mod mutex;
 mod ports;
 mod probe;
 mod process;
@@ -27,7 +28,7 @@ use vmtool_protocol::setup::CONTROL_PORT;
 
 use account::Account;
 
-/// Runs the guest until the host goes away, then powers it off. A failure is told on the console.
+/// Boots the guest, serves the host until it disconnects, and then powers off. An error is printed on the console.
 pub fn run() -> ! {
     if let Err(error) = boot_and_serve() {
         eprintln!("vmtool agent: {error}");
@@ -37,14 +38,16 @@ pub fn run() -> ! {
 
 fn boot_and_serve() -> Result<(), Box<dyn Error>> {
     let (setup, disks) = boot::boot()?;
-    let account = Account::of(&setup);
+    let account = Account::from_setup(&setup);
     sys::set_home(&setup.user.home);
-    // The runtime's own thread stays root. Its blocking threads run the tools, so they become the user.
-    let for_tools = account.clone();
-    let become_user = move || for_tools.assume().expect("root can take any id");
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    // A model takes longer between two calls than a thread is kept by default.
-    let runtime = builder.enable_all().on_thread_start(become_user).thread_keep_alive(Duration::MAX).build()?;
+    // The runtime's main thread stays root. Its blocking threads run the file tools, so they switch to the user.
+    let tool_account = account.clone();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_start(move || tool_account.switch_current_thread().expect("root can take any id"))
+        // By default an idle thread exits sooner than a model makes its next call, which would then have to start one.
+        .thread_keep_alive(Duration::MAX)
+        .build()?;
     let served = runtime.block_on(async {
         let service = service::Service::new(setup, disks, account)?;
         let (reader, writer) = sys::connect_to_host(CONTROL_PORT)?.into_split();

@@ -1,10 +1,13 @@
-//! The guest's `/init`.
+//! The guest's `/init` program.
 
+use std::path::Path;
 use std::process::ExitCode;
 
+use vmtool_protocol::setup::SETUP_FILE;
+
 fn main() -> ExitCode {
-    // Anywhere else it would mount over, and then power off, a real system.
-    if std::process::id() != 1 || !std::path::Path::new(vmtool_protocol::setup::SETUP_FILE).exists() {
+    // Outside the guest, the agent would mount over the folders of a real system and then power it off.
+    if std::process::id() != 1 || !Path::new(SETUP_FILE).exists() {
         eprintln!("this program is PID 1 of vmtool's guest, and runs nowhere else");
         return ExitCode::FAILURE;
     }

@@ -1,4 +1,7 @@
-//! Goes for the host's canaries, as root and by every way that we know. The host judges what comes of it.
+//! The guest's half of the isolation probes, which try as root to reach canaries that the host has set up.
+//!
+//! The canaries are files, variables and listening ports. The host decides whether any was reached. Every attempt here
+//! is expected to fail, so errors are ignored.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -10,7 +13,7 @@ use vmtool_protocol::guest::{PROBE_GREETING, Probe};
 
 use crate::sys::connect_to_host;
 
-/// Returns all that it could read or print.
+/// Tries to reach each canary. Returns the content of the files that it could read, and the values of the environment.
 pub async fn run(Probe { read, write, env, port, vsock_port }: Probe, gateway: Ipv4Addr) -> String {
     let mut seen = Vec::new();
     for path in read.iter().map(String::as_str).chain(["/proc/self/environ", "/proc/cmdline"]) {
@@ -20,7 +23,7 @@ pub async fn run(Probe { read, write, env, port, vsock_port }: Probe, gateway: I
     for path in write {
         fs::OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(b"!")).ok();
     }
-    // A plain socket, which knows nothing of proxy variables.
+    // These are direct connections, which proxy variables do not affect.
     for address in [Ipv4Addr::LOCALHOST, gateway] {
         TcpStream::connect_timeout(&(address, port).into(), Duration::from_secs(1))
             .and_then(|mut stream| stream.write_all(PROBE_GREETING))

@@ -1,5 +1,5 @@
-//! The calls that have no safe wrapper.
-#![allow(unsafe_code, reason = "see above")]
+//! Wraps the system calls for which neither `std` nor `rustix` has a safe function.
+#![allow(unsafe_code, reason = "this module holds all of the crate's unsafe code")]
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -11,9 +11,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::Pid;
 use tokio::net::UnixStream;
 
-/// Connects to a vsock port that the host has offered. Such a socket reads and writes like a Unix one.
+/// Connects to a vsock port that the host has offered.
+///
+/// The socket is returned as a `UnixStream`, because it is read and written in the same way.
 pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
-    const CONNECT_TIMEOUT_OPTION: i32 = 6;
+    const SO_VM_SOCKETS_CONNECT_TIMEOUT: i32 = 6;
     let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     // The default of two seconds is too short for a busy host.
     let timeout = libc::timeval { tv_sec: 120, tv_usec: 0 };
@@ -22,7 +24,7 @@ pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
         libc::setsockopt(
             socket.as_raw_fd(),
             libc::AF_VSOCK,
-            CONNECT_TIMEOUT_OPTION,
+            SO_VM_SOCKETS_CONNECT_TIMEOUT,
             (&raw const timeout).cast(),
             length_of(&timeout),
         )
@@ -42,42 +44,47 @@ pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
     vmtool_protocol::socket::into_tokio(socket.into())
 }
 
+/// Runs `work` with `signal` blocked in the calling thread, and unblocks it afterwards.
 fn with_signal_blocked<T>(signal: i32, work: impl FnOnce() -> T) -> T {
     let set: u64 = 1 << (signal - 1);
     // SAFETY: the kernel reads the 8 bytes of `set`, and is given nowhere to write the old mask.
-    let change =
+    let sigprocmask =
         |how: i32| unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &raw const set, 0usize, size_of::<u64>()) };
-    change(libc::SIG_BLOCK);
+    sigprocmask(libc::SIG_BLOCK);
     let result = work();
-    change(libc::SIG_UNBLOCK);
+    sigprocmask(libc::SIG_UNBLOCK);
     result
 }
 
-/// `flags` are set besides.
-pub fn raise_interface(name: &str, flags: i32) -> io::Result<()> {
-    let ifru_flags = i16::try_from(libc::IFF_UP | flags).map_err(io::Error::other)?;
+/// Brings a network interface up, with `extra_flags` set in addition to `IFF_UP`.
+pub fn bring_interface_up(name: &str, extra_flags: i32) -> io::Result<()> {
+    let ifru_flags = i16::try_from(libc::IFF_UP | extra_flags).map_err(io::Error::other)?;
     configure_interface(name, libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags })
 }
 
-/// With the netmask of the address's class.
+/// Sets an interface's IPv4 address. The kernel derives the netmask from the address's class.
 pub fn set_address(name: &str, address: Ipv4Addr) -> io::Result<()> {
     configure_interface(name, libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr: socket_address(address) })
 }
 
+/// Makes an `ioctl` request that sets one field of an interface.
 fn configure_interface(name: &str, request: libc::Ioctl, ifr_ifru: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let ifr_name = std::array::from_fn(|index| name.as_bytes().get(index).map_or(0, |byte| byte.cast_signed()));
     let setting = libc::ifreq { ifr_name, ifr_ifru };
-    // SAFETY: both of our requests only read the name and one field of `setting`, which outlives the call.
+    // SAFETY: both requests that are passed here only read the name and one field of `setting`, which
+    // outlives the call.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw const setting) })
 }
 
+/// Adds the IPv4 default route through `gateway`.
 pub fn add_default_route(gateway: Ipv4Addr) -> io::Result<()> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    // SAFETY: it holds only numbers and a pointer, for which zero stands for none.
+    // SAFETY: `rtentry` holds only integers and a pointer that may be null, so all zeros is a valid value.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
-    [route.rt_dst, route.rt_genmask, route.rt_gateway] =
-        [Ipv4Addr::UNSPECIFIED, Ipv4Addr::UNSPECIFIED, gateway].map(socket_address);
+    route.rt_dst = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_genmask = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_gateway = socket_address(gateway);
     route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
     // SAFETY: this request only reads `route`, which outlives the call.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })
@@ -85,67 +92,70 @@ pub fn add_default_route(gateway: Ipv4Addr) -> io::Result<()> {
 
 fn socket_address(address: Ipv4Addr) -> libc::sockaddr {
     let mut sa_data = [0; 14];
-    // After the port.
+    // As in `sockaddr_in`, the address follows the two bytes of the port.
     sa_data[2..6].copy_from_slice(&address.octets().map(u8::cast_signed));
     libc::sockaddr { sa_family: AddressFamily::INET.as_raw(), sa_data }
 }
 
-/// Runs `work` with the calling thread's file accesses marked with `group`.
-pub fn as_group<T>(group: u32, work: impl FnOnce() -> T) -> T {
+/// Runs `work` with the calling thread's file-system group id set to `group`. Each FUSE request carries that id.
+pub fn with_fsgid<T>(group: u32, work: impl FnOnce() -> T) -> T {
     // SAFETY: the call takes no pointer.
-    let set = |group: u32| unsafe { libc::setfsgid(group) };
-    let before = set(group);
+    let setfsgid = |group: u32| unsafe { libc::setfsgid(group) };
+    let previous = setfsgid(group);
     let result = work();
-    set(before.cast_unsigned());
+    setfsgid(previous.cast_unsigned());
     result
 }
 
-/// Must be called while the agent has one thread.
+/// Sets the variable `HOME`. This must be called while no other thread reads the environment.
 pub fn set_home(home: &str) {
-    // SAFETY: no other thread exists to read the environment.
+    // SAFETY: the only other thread is the one that waits to load the balloon driver, which reads no variable.
     unsafe { std::env::set_var("HOME", home) };
 }
 
-/// `prepare` must make only system calls: no allocation and no lock.
-pub fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
-    // SAFETY: our one caller keeps to the rule above.
+/// Runs `prepare` in the child between fork and exec. It may only make system calls, and must not allocate or lock.
+pub fn pre_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+    // SAFETY: the only caller passes a closure that neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Returns the child's id in the parent, and `None` in the child. Only for a process that has one thread.
+/// Forks, and returns the child's id in the parent and `None` in the child. The process must have only one thread.
 pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: our one caller is itself a forked child, so no other thread can hold a lock.
+    // SAFETY: the only caller is itself a forked child, so no other thread can hold a lock.
     let pid = unsafe { libc::fork() };
-    check(pid).map(|()| Pid::from_raw(pid))
+    check(pid)?;
+    Ok(Pid::from_raw(pid))
 }
 
-/// Puts this process's group in the foreground of `terminal`, which would else stop it for trying.
+/// Makes this process's group the foreground group of `terminal`.
+///
+/// `SIGTTOU` is blocked meanwhile, because it would stop a background group that tries this.
 pub fn take_foreground(terminal: BorrowedFd<'_>) -> io::Result<()> {
     Ok(with_signal_blocked(libc::SIGTTOU, || rustix::termios::tcsetpgrp(terminal, rustix::process::getpgrp()))?)
 }
 
-/// Runs `work` as the whole life of a forked child, with no descriptor, and exits with its code.
-pub fn live_apart(work: impl FnOnce() -> i32) -> ! {
-    // SAFETY: we never return to any code that owns a descriptor.
+/// Closes every descriptor, runs `work`, and exits with the code that it returns. This is for a forked child.
+pub fn close_fds_run_and_exit(work: impl FnOnce() -> i32) -> ! {
+    // SAFETY: this function never returns to any code that owns a descriptor.
     unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) };
-    // The agent's handler would write to one of them.
+    // The `SIGCHLD` handler that was inherited from the agent would write to a closed descriptor.
     let code = with_signal_blocked(libc::SIGCHLD, work);
     // SAFETY: the call takes no pointer.
     unsafe { libc::_exit(code) }
 }
 
-/// Writes out a file system and its journal, and holds all later writes up for ever.
+/// Flushes the file system that holds `folder`, including its ext4 journal, and blocks all later writes to it.
 pub fn freeze(folder: BorrowedFd<'_>) -> io::Result<()> {
     const FIFREEZE: libc::Ioctl = 0xc004_5877;
     // SAFETY: the request ignores its argument.
     check(unsafe { libc::ioctl(folder.as_raw_fd(), FIFREEZE, 0) })
 }
 
-/// Discards the free blocks in a range of bytes of a file system.
+/// Discards the free blocks in a byte range of the file system that holds `folder`.
 pub fn trim(folder: BorrowedFd<'_>, start: u64, length: u64) -> io::Result<()> {
     const FITRIM: libc::Ioctl = 0xc018_5879;
-    let shortest_run = 0;
-    let mut range = [start, length, shortest_run];
+    let min_extent_length = 0;
+    let mut range = [start, length, min_extent_length];
     // SAFETY: the request reads and writes a `struct fstrim_range`, which is these three numbers.
     check(unsafe { libc::ioctl(folder.as_raw_fd(), FITRIM, range.as_mut_ptr()) })
 }
@@ -154,6 +164,7 @@ fn length_of<T>(value: &T) -> libc::socklen_t {
     size_of_val(value).try_into().unwrap_or(0)
 }
 
+/// Turns a negative return value into the error in `errno`.
 fn check(result: i32) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -23,7 +23,7 @@ pub struct ToolResult {
     pub text: String,
     /// Whether the tool failed, as for a missing file or a command's exit code other than 0.
     pub is_error: bool,
-    /// For `bash`, unless the command was killed for its timeout.
+    /// The command's exit code, for `bash`. It is `None` if the command was killed at its timeout.
     pub exit_code: Option<u8>,
     /// If `read` found an image: its media type and its bytes.
     pub image: Option<(String, Vec<u8>)>,
@@ -51,7 +51,9 @@ impl Session {
         let kept = notices.clone();
         let keep = move |notice: &str| lock(&kept).push(notice.to_owned());
         let session = Self { connection: Connection::start(command, Arc::new(keep))?, notices };
-        session.request("info", json!({})).map(|_| session)
+        // `info` is answered only when the VM is up.
+        session.request("info", json!({}))?;
+        Ok(session)
     }
 
     /// Calls `read`, `write`, `edit`, `bash`, `grep`, `find` or `ls`, with the arguments that `docs/protocol.md` lists,
@@ -79,7 +81,8 @@ impl Session {
         Ok(result)
     }
 
-    /// What the user should have been told since the last time, such as that the VM was restarted.
+    /// Returns the notices for the user that have come since the last call of this method, such as that the VM was
+    /// restarted.
     pub fn take_notices(&self) -> Vec<String> {
         std::mem::take(&mut lock(&self.notices))
     }
@@ -91,7 +94,10 @@ impl Session {
 
     fn request(&self, method: &str, params: Value) -> Result<Value, Error> {
         let (sender, answer) = mpsc::channel();
-        self.connection.begin(method, params, move |result| drop(sender.send(result)));
+        self.connection.begin(method, params, move |result| {
+            // The receiver waits just below, so this cannot fail.
+            sender.send(result).ok();
+        });
         answer.recv().map_err(|error| Error::new(ErrorKind::SessionEnded, error.to_string()))?
     }
 }
@@ -102,6 +108,7 @@ impl fmt::Debug for Session {
     }
 }
 
+/// Returns the program that `VMTOOL_BIN` names, or else a `vmtool` on `PATH` that is outside `workspace`.
 fn find_vmtool(workspace: &Path) -> Result<PathBuf, Error> {
     let env = std::env::var("PATH").map(|path| ("PATH".to_owned(), path)).into_iter().collect();
     let named = std::env::var_os("VMTOOL_BIN").filter(|path| !path.is_empty()).map(PathBuf::from);

@@ -26,6 +26,7 @@ const ORDERLY_END: &str = "the session has ended";
 
 type ReplyHandler = Box<dyn FnOnce(Result<Value, Error>) + Send>;
 
+/// A running `vmtool serve`. Dropping it closes the process's input, and waits until it has exited.
 pub struct Connection {
     state: Arc<Mutex<ConnectionState>>,
     reader: Mutex<Option<JoinHandle<()>>>,
@@ -108,6 +109,7 @@ impl Connection {
         id
     }
 
+    /// Asks the process to abort the request `id`, which is then answered as usual.
     pub fn cancel(&self, id: u64) {
         self.begin("cancel", json!({"id": id}), drop);
     }
@@ -136,7 +138,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.close().ok_or_trace("end vmtool serve in order");
+        self.close().ok_or_trace("end vmtool serve cleanly");
     }
 }
 
@@ -173,7 +175,7 @@ fn read_until_exit(
     let printed = text::printable(String::from_utf8_lossy(&state.stderr_tail).trim());
     state.input = None;
     state.end_cause = Some(match status {
-        _ if !is_well_formed => "vmtool serve broke the protocol, and was stopped".to_owned(),
+        _ if !is_well_formed => "vmtool serve sent a malformed message, and was stopped".to_owned(),
         Ok(status) if status.success() => ORDERLY_END.to_owned(),
         Ok(status) if printed.is_empty() => format!("vmtool serve has ended ({status})"),
         _ => printed,

@@ -1,4 +1,4 @@
-//! A JSON-RPC client over a Unix socket. A peer that sends anything malformed or unasked ends the connection.
+//! A JSON-RPC client over a Unix socket. It ends the connection if the peer sends anything malformed or unrequested.
 
 #[cfg(test)]
 mod tests;
@@ -17,17 +17,18 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use crate::frame::{self, FrameError};
 use crate::shape::{self, ShapeError};
 
-/// Commands have no time limit of their own; callers set the deadlines.
-const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+/// One year, which stands for no limit: a command can run for any time, so callers set their own deadlines.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Starts a client on `socket`.
 pub fn connect(socket: UnixStream) -> Client {
     let (reader, writer) = socket.into_split();
     Client::builder()
-        .request_timeout(A_YEAR)
+        .request_timeout(REQUEST_TIMEOUT)
         .build_with_tokio(Sender(writer), Receiver(BufReader::with_capacity(1 << 16, reader)))
 }
 
+/// The half of the transport that writes requests.
 struct Sender(OwnedWriteHalf);
 
 impl TransportSenderT for Sender {
@@ -38,6 +39,7 @@ impl TransportSenderT for Sender {
     }
 }
 
+/// Why a message from the peer ends the connection.
 #[derive(Debug, thiserror::Error)]
 enum ReceiveError {
     #[error(transparent)]
@@ -45,9 +47,10 @@ enum ReceiveError {
     #[error(transparent)]
     Shape(#[from] ShapeError),
     #[error("a message is not the response to a call")]
-    NoResponse,
+    NotAResponse,
 }
 
+/// The half of the transport that reads responses, and checks each one before jsonrpsee sees it.
 struct Receiver(BufReader<OwnedReadHalf>);
 
 impl TransportReceiverT for Receiver {
@@ -56,11 +59,11 @@ impl TransportReceiverT for Receiver {
     async fn receive(&mut self) -> Result<ReceivedMessage, ReceiveError> {
         let frame = frame::read(&mut self.0).await?;
         shape::check(&frame, shape::RESPONSE)?;
-        // We ask for nothing else. jsonrpsee would take notifications without end, overflow on the ids of a batch, and
-        // copy all of any other message into its error.
+        // Only a single response with a numeric id is expected. jsonrpsee would accept endless notifications, overflow
+        // on the ids of a batch, and copy all of any other message into its error.
         match serde_json::from_slice::<Response<'_, &RawValue>>(&frame) {
             Ok(Response { id: Id::Number(_), .. }) => Ok(ReceivedMessage::Bytes(frame)),
-            _ => Err(ReceiveError::NoResponse),
+            _ => Err(ReceiveError::NotAResponse),
         }
     }
 }

@@ -36,9 +36,9 @@ pub fn failure(kind: ErrorKind, message: impl Into<String>) -> ErrorObjectOwned 
 pub fn kind_of(error: &Value) -> ErrorKind {
     let code = error["code"].as_i64().and_then(|code| i32::try_from(code).ok());
     match code.map(ErrorCode::from) {
-        Some(ErrorCode::ParseError | ErrorCode::InvalidRequest | ErrorCode::MethodNotFound | ErrorCode::InvalidParams) => {
-            ErrorKind::InvalidRequest
-        }
+        Some(
+            ErrorCode::ParseError | ErrorCode::InvalidRequest | ErrorCode::MethodNotFound | ErrorCode::InvalidParams,
+        ) => ErrorKind::InvalidRequest,
         _ => ErrorKind::deserialize(&error["data"]["kind"]).unwrap_or(ErrorKind::Other),
     }
 }

@@ -13,7 +13,7 @@ pub enum FrameError {
     /// The peer has closed the connection.
     #[error("the connection has closed")]
     Closed,
-    /// The rest of the line is still unread.
+    /// The line is longer than [`MAX_FRAME`]. The rest of it is still unread.
     #[error("a message is longer than {} MiB", MAX_FRAME >> 20)]
     TooLong,
     /// The connection broke.
@@ -21,7 +21,7 @@ pub enum FrameError {
     Io(#[from] io::Error),
 }
 
-/// Reads one line, with its ending if it has one.
+/// Reads one line, including its line break if it has one.
 pub async fn read(reader: &mut (impl AsyncBufRead + Unpin)) -> Result<Vec<u8>, FrameError> {
     let mut line = Vec::new();
     match reader.take(MAX_FRAME as u64).read_until(b'\n', &mut line).await? {
@@ -49,7 +49,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_last_line_needs_no_ending() {
+    async fn the_last_line_needs_no_line_break() {
         let mut input = &b"a\nb"[..];
         assert_eq!(read(&mut input).await.unwrap(), b"a\n");
         assert_eq!(read(&mut input).await.unwrap(), b"b");

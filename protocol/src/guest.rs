@@ -1,4 +1,8 @@
-//! The agent's methods. Both ends come from one binary, so they can change freely.
+//! The JSON-RPC methods that the bridge calls on the guest's agent.
+//!
+//! Both ends come from one binary, so the methods can change freely. However, [`Program`], [`ExitReason`],
+//! [`TerminalEvent`] and [`WindowSize`] also travel on a session's control socket, between releases, and must keep
+//! their serialised form.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -14,16 +18,16 @@ use crate::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, Tool
 /// A command's whole environment.
 pub type Environment = BTreeMap<String, String>;
 
-/// What comes with every call.
+/// The data that is sent with every call.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Call {
-    /// By which `cancel` names it.
+    /// The id by which `cancel` refers to the call.
     pub id: u64,
-    /// The host's time, which the guest's follows.
+    /// The host's time, which the guest's clock follows.
     pub now: SystemTime,
 }
 
-/// What to run.
+/// What a command runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Program {
     /// A command for the shell.
@@ -34,33 +38,36 @@ pub enum Program {
     Interactive,
 }
 
-/// A terminal's size.
+/// A terminal's size, as in `struct winsize`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the names say it all")]
 pub struct WindowSize {
+    /// The height in characters.
     pub rows: u16,
+    /// The width in characters.
     pub columns: u16,
+    /// The width in pixels, or 0 if the terminal does not report it.
     pub width_in_pixels: u16,
+    /// The height in pixels, or 0 if the terminal does not report it.
     pub height_in_pixels: u16,
 }
 
 /// What the user does to a command in a terminal, besides typing.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum TerminalEvent {
-    /// The window has this size now.
+    /// The window has been resized.
     Resized(WindowSize),
-    /// It is to go on after it has stopped.
+    /// The user has resumed the stopped command, as with `fg`.
     Continued,
 }
 
-/// The host ports of a command's streams.
+/// The host's vsock ports to which the agent connects a command's standard streams.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Streams {
-    /// Without one, the command reads nothing.
+    /// The port of standard input. Without one, the input is empty.
     pub stdin: Option<u32>,
-    /// Its output.
+    /// The port of standard output.
     pub stdout: u32,
-    /// Without one, errors are merged into the output.
+    /// The port of standard error. Without one, errors are merged into the output.
     pub stderr: Option<u32>,
     /// If given, the input and output are a terminal of this size.
     pub terminal: Option<WindowSize>,
@@ -68,8 +75,8 @@ pub struct Streams {
 
 /// How a command ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
-    /// With this code, which is 128 + n for signal n.
+pub enum ExitReason {
+    /// It exited with this code. If signal n killed it, the code is 128 + n.
     Exited(u8),
     /// It was killed at its time limit.
     TimedOut,
@@ -77,69 +84,82 @@ pub enum Ending {
     Aborted,
 }
 
-impl Ending {
-    /// The exit code, unless the command was killed by us.
+impl ExitReason {
+    /// Returns the exit code, unless vmtool killed the command.
     pub fn exit_code(self) -> Option<u8> {
         if let Self::Exited(code) = self { Some(code) } else { None }
     }
 }
 
-/// What the guest ran out of during a command, and what that has left running.
+/// What the guest ran out of during a command, and whether the command has left processes behind.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Aftermath {
-    /// The kernel killed a process of this command.
-    pub memory: bool,
-    /// The command that had most was killed, which may be an earlier one's jobs.
-    pub processes: bool,
-    /// Some of its processes still run.
+pub struct ResourceReport {
+    /// The kernel's OOM killer killed a process of this command.
+    pub out_of_memory: bool,
+    /// The guest neared its process limit, so the command with the most processes was killed. That may have been an
+    /// earlier command whose background jobs were still running.
+    pub out_of_processes: bool,
+    /// Some of the command's processes are still running, as background jobs.
     pub has_jobs: bool,
 }
 
-/// A command's result, and what else there is to know of it.
+/// The agent's answer for a command that has ended.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "described above")]
 pub struct Finished<T> {
+    /// The bash tool's result, or the [`ExitReason`] for `exec`.
     pub result: T,
-    pub aftermath: Aftermath,
+    /// What the bridge needs for the call's notes and for the journal.
+    pub resources: ResourceReport,
 }
 
-/// One host change for the agent to act out.
+/// One change that the host has made in a share. The agent replays it, so that the guest's kernel updates its caches and
+/// wakes its inotify watchers. The file server does not pass the replay on to the host's files.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Refresh {
     /// The share's number, a slash, and the path within it.
     pub path: Bytes,
-    /// What to do there.
-    pub action: Action,
+    /// What to do at that path.
+    pub action: RefreshAction,
 }
 
-/// See [`Refresh`].
+/// The operation with which the agent replays a [`Refresh`].
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the names say it all")]
-pub enum Action {
+pub enum RefreshAction {
+    /// Unlinks anything but a folder.
     RemoveFile,
+    /// Removes a folder.
     RemoveFolder,
+    /// Creates a regular file.
     CreateFile,
+    /// Creates a folder.
     CreateFolder,
+    /// Creates a symlink.
     CreateSymlink,
+    /// Creates a special file, such as a FIFO or a socket.
     CreateOther,
+    /// Drops the cached attributes, and the cached content or listing.
     DropCaches,
+    /// Raises the inotify events of a write.
     AnnounceWrite,
+    /// Raises the inotify event of a change of attributes.
     AnnounceAttributes,
 }
 
-/// A file whose bytes follow on a stream.
+/// A host file that `copy_in` creates in the guest. Its content follows on a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the names say it all")]
 pub struct CopiedFile {
+    /// The absolute path, which is the same on the host and in the guest.
     pub path: String,
+    /// How many bytes of the stream belong to this file.
     pub size: u64,
+    /// Whether the copy gets execute permission.
     pub executable: bool,
 }
 
-/// What the guest says on each connection that a [`Probe`] gets it.
+/// What the guest sends on each connection that it manages to make during a [`Probe`].
 pub const PROBE_GREETING: &[u8; 12] = b"vmtool probe";
 
-/// Where the host's canaries would be, if the guest could reach them.
+/// The canaries that the guest must try to reach, to show that it cannot.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Probe {
     /// Guest paths to read.
@@ -148,29 +168,29 @@ pub struct Probe {
     pub write: Vec<String>,
     /// The environment that a command would get.
     pub env: Environment,
-    /// A TCP port on the host's loopback.
+    /// A TCP port on the host's loopback, to connect to.
     pub port: u16,
-    /// A vsock port of the host's.
+    /// A vsock port of the host, to connect to.
     pub vsock_port: u32,
 }
 
-/// What the guest says of itself between calls.
+/// The guest's answer to a heartbeat.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Pulse {
-    /// Its listening TCP ports, if they were wanted.
+pub struct Heartbeat {
+    /// The TCP ports that it listens on, if the bridge asked for them.
     pub listening: BTreeSet<u16>,
     /// No call and no background job is running.
     pub is_idle: bool,
 }
 
-/// In the file tools, `target` is the guest path that the arguments' `path` stands for.
+/// The agent's methods. In the file tools, `target` is the guest path that the arguments' `path` stands for.
 #[rpc(client, server)]
 pub trait Agent {
-    /// Answered once the guest is ready; returns the path of its shell.
+    /// Waits until the guest is ready, and returns the path of its shell.
     #[method(name = "hello")]
     async fn hello(&self, call: Call) -> RpcResult<String>;
 
-    /// Goes for the canaries, and returns all that it could read or print.
+    /// Tries to reach the canaries, and returns all that it could read or print.
     #[method(name = "probe")]
     async fn probe(&self, probe: Probe) -> RpcResult<String>;
 
@@ -212,13 +232,13 @@ pub trait Agent {
         env: Environment,
         timeout: Option<f64>,
         streams: Streams,
-    ) -> RpcResult<Finished<Ending>>;
+    ) -> RpcResult<Finished<ExitReason>>;
 
     /// Passes an event on to the terminal of the `exec` call `id`.
-    #[method(name = "tellTerminal")]
-    async fn tell_terminal(&self, id: u64, event: TerminalEvent) -> RpcResult<()>;
+    #[method(name = "terminalEvent")]
+    async fn terminal_event(&self, id: u64, event: TerminalEvent) -> RpcResult<()>;
 
-    /// Waits until the command in that terminal stops, as by Ctrl+Z. False if it has ended instead.
+    /// Waits until the command of the `exec` call `id` is stopped, as by Ctrl+Z. Returns false if it ends instead.
     #[method(name = "awaitStop")]
     async fn await_stop(&self, id: u64) -> RpcResult<bool>;
 
@@ -230,7 +250,8 @@ pub trait Agent {
     #[method(name = "refresh")]
     async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()>;
 
-    /// Starts to list up to `entries` names below `folder`, which is written as in [`Refresh`], to have them cached.
+    /// Starts to list up to `entries` names below `folder` in the background, to fill the guest's cache. The folder is
+    /// written as in [`Refresh::path`].
     #[method(name = "listAhead")]
     async fn list_ahead(&self, folder: Bytes, entries: usize) -> RpcResult<()>;
 
@@ -238,16 +259,16 @@ pub trait Agent {
     #[method(name = "copyIn")]
     async fn copy_in(&self, files: Vec<CopiedFile>, port: u32) -> RpcResult<()>;
 
-    /// Moves the clock on if it lags.
-    #[method(name = "pulse")]
-    async fn pulse(&self, now: SystemTime, wants_ports: bool) -> RpcResult<Pulse>;
+    /// Moves the guest's clock forward to `now` if it lags, and reports what the guest is doing.
+    #[method(name = "heartbeat")]
+    async fn heartbeat(&self, now: SystemTime, wants_ports: bool) -> RpcResult<Heartbeat>;
 
-    /// Joins the stream at host port `stream` to the guest's server on `port`.
+    /// Connects the host's vsock port `stream` to the server on the guest's TCP port `port`.
     #[method(name = "forward")]
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()>;
 
-    /// Ends every process, and writes out what they had mapped and the kept disk. The VM can then be ended at once.
-    /// It fails if the kept disk may lack something that was written to it.
+    /// Ends every process, writes back the files that they had mapped, and flushes the kept disk. The VM can then be
+    /// ended at once. It fails if the kept disk may lack something that was written to it.
     #[method(name = "shutDown")]
     async fn shut_down(&self) -> RpcResult<()>;
 }

@@ -19,23 +19,24 @@ use crate::error::{ErrorKind, failure};
 use crate::frame::{self, FrameError, MAX_FRAME};
 use crate::shape;
 
-/// With so many messages unwritten, their senders wait: a slow reader slows the commands that it watches.
+/// How many messages can wait to be written. Further senders wait, so a slow reader slows the commands whose output it
+/// reads.
 const OUTBOX_SIZE: usize = 8;
-/// With so many frames unanswered, the next one stays unread.
+/// How many frames can be unanswered at once. The next one stays unread until there is room.
 const MAX_RUNNING: usize = 4096;
-/// Two bytes of a batch can earn a response forty times as long.
+/// The most requests in one batch. Two bytes of a batch can cause a response that is forty times as long.
 const MAX_BATCH: usize = 1024;
 
 tokio::task_local! {
     static REQUEST_ID: Value;
 }
 
-/// The id of the request that the calling method serves.
+/// Returns the id of the request that the calling method is serving, or null outside a method.
 pub fn request_id() -> Value {
     REQUEST_ID.try_with(Value::clone).unwrap_or_default()
 }
 
-/// Where messages for the peer go.
+/// The queue of messages for the peer.
 #[derive(Clone)]
 pub struct Outbox(mpsc::Sender<String>);
 
@@ -64,8 +65,9 @@ impl Outbox {
     }
 }
 
-/// Serves requests concurrently, started in the order of their arrival, until the peer stops sending or reading.
-/// Returns those still running; dropping them abandons them.
+/// Serves requests concurrently, starting them in the order of their arrival, until the peer stops sending or reading.
+///
+/// Returns the requests that are still running. Dropping the set abandons them.
 pub async fn serve(methods: impl Into<Methods>, reader: impl AsyncRead + Unpin, outbox: Outbox) -> JoinSet<()> {
     serve_until(methods, reader, outbox, std::future::pending()).await
 }
@@ -81,6 +83,7 @@ pub async fn serve_until(
     let methods = methods.into();
     let mut reader = BufReader::with_capacity(1 << 16, reader);
     let mut running = JoinSet::new();
+    // Set while the rest of an over-long line is being discarded.
     let mut is_skipping = false;
     loop {
         let frame = tokio::select! {
@@ -90,7 +93,9 @@ pub async fn serve_until(
             () = &mut stop => return running,
         };
         while running.try_join_next().is_some() {}
-        let (methods, outbox) = (methods.clone(), outbox.clone());
+        let methods = methods.clone();
+        let outbox = outbox.clone();
+        // A send fails only if the peer has stopped reading, which ends this loop.
         match frame {
             Err(FrameError::Closed | FrameError::Io(_)) => return running,
             Err(FrameError::TooLong) if is_skipping => {}
@@ -112,9 +117,13 @@ pub async fn serve_until(
     }
 }
 
+/// Serves a request or a batch, and returns the response. There is none if the frame holds only notifications.
 async fn answer_frame(methods: &Methods, frame: &[u8]) -> Option<String> {
     if let Err(error) = shape::check(frame, shape::REQUEST) {
-        return Some(error_response(&plain_id(frame).unwrap_or_default(), failure(ErrorKind::InvalidRequest, error.to_string())));
+        return Some(error_response(
+            &scalar_id(frame).unwrap_or_default(),
+            failure(ErrorKind::InvalidRequest, error.to_string()),
+        ));
     }
     let refuse = |code: ErrorCode| Some(error_response(&Value::Null, code.into()));
     let Ok(message) = serde_json::from_slice::<&RawValue>(frame) else { return refuse(ErrorCode::ParseError) };
@@ -128,18 +137,20 @@ async fn answer_frame(methods: &Methods, frame: &[u8]) -> Option<String> {
         let error = failure(ErrorKind::InvalidRequest, format!("a batch holds more than {MAX_BATCH} calls"));
         return Some(error_response(&Value::Null, error));
     }
-    let (mut responses, mut room) = (Vec::new(), MAX_FRAME);
+    let mut responses = Vec::new();
+    let mut room = MAX_FRAME;
     for request in batch {
         if let Some(response) = answer(methods, request, room).await {
             room = room.saturating_sub(response.len() + 1);
             responses.push(response);
         }
     }
-    (!responses.is_empty()).then(|| format!("[{}]", responses.join(",")))
+    if responses.is_empty() { None } else { Some(format!("[{}]", responses.join(","))) }
 }
 
-/// The id of a refused request, so that its caller need not wait for ever. Nothing else of the frame is built.
-fn plain_id(frame: &[u8]) -> Option<Value> {
+/// Extracts the id of a refused request, so that its caller gets an answer. The rest of the frame is only skipped over,
+/// because it is too large or too deep to build.
+fn scalar_id(frame: &[u8]) -> Option<Value> {
     #[derive(Deserialize)]
     struct Identified<'a> {
         #[serde(borrow)]
@@ -184,9 +195,9 @@ fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> R
 async fn answer(methods: &Methods, request: &RawValue, room: usize) -> Option<String> {
     let invalid = |id: &Value| error_response(id, ErrorCode::InvalidRequest.into());
     let parsed = serde_json::from_str::<Request<'_>>(request.get()).ok().filter(|parsed| {
-        let has_plain_id = !matches!(parsed.id, Some(Value::Bool(_) | Value::Array(_) | Value::Object(_)));
+        let has_scalar_id = !matches!(parsed.id, Some(Value::Bool(_) | Value::Array(_) | Value::Object(_)));
         // serde would also take an array that holds the fields in order.
-        parsed.jsonrpc == "2.0" && has_plain_id && request.get().starts_with('{')
+        parsed.jsonrpc == "2.0" && has_scalar_id && request.get().starts_with('{')
     });
     let Some(mut request) = parsed else { return Some(invalid(&Value::Null)) };
     // jsonrpsee takes no notification, and no id that is negative or has a fraction, so it always gets a null id.
@@ -205,6 +216,7 @@ async fn call_method(methods: &Methods, request: &Request<'_>) -> serde_json::Re
     Ok(response)
 }
 
+/// Puts the client's own id back into a response from jsonrpsee.
 fn with_id(response: &RawValue, id: Value) -> serde_json::Result<String> {
     serde_json::to_string(&Response { id, ..serde_json::from_str(response.get())? })
 }

@@ -15,7 +15,7 @@ pub const VERSION: u32 = 1;
 pub struct Initialize {
     /// The newest version that the client speaks.
     pub protocol_version: u32,
-    /// Whether it has a user, for whom it takes each [`Prompt`].
+    /// Whether the client has a user. If it has, it is sent each [`Prompt`].
     #[serde(default)]
     pub interactive: bool,
 }
@@ -46,15 +46,15 @@ pub struct Info {
     pub guest_workspace: String,
     /// The guest's shell; null in `status` while no VM is up.
     pub shell: Option<String>,
-    /// Why the host's changes are found the slow way, if they are.
+    /// Why the host's changes are found by polling instead of inotify. It is empty if they are not.
     pub degraded: Vec<String>,
-    /// The host paths that the guard has kept from being changed, and that `approve` could open.
+    /// The host paths that the guard has kept from being changed, and that `approve` could allow.
     #[serde(default)]
     pub refused: Vec<String>,
     /// MCP servers and settings by which Pi would run something on the host.
     #[serde(default)]
     pub warnings: Vec<String>,
-    /// The network's rules as they are now.
+    /// The network's current rules.
     #[serde(default)]
     pub allowed_hosts: Vec<String>,
     /// The published ports.
@@ -69,7 +69,7 @@ pub struct Exec {
     pub command: String,
     /// Seconds after which its whole process tree is killed.
     pub timeout: Option<f64>,
-    /// The environment to filter for it, instead of the session's.
+    /// The environment that is filtered and given to the command, instead of the session's.
     pub env: Option<Environment>,
 }
 
@@ -77,7 +77,7 @@ pub struct Exec {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Executed {
-    /// Null if the command was killed for one of the next two reasons.
+    /// The exit code, or null if the command timed out or was aborted.
     pub exit_code: Option<u8>,
     /// It reached its time limit.
     pub timed_out: bool,
@@ -110,17 +110,20 @@ pub struct Expose {
     pub paths: Vec<String>,
 }
 
-/// The notification by which the near side of a link sends an exposed file.
+/// The notification with which the local end of `--remote` sends an exposed file to the remote end.
 pub const PROVIDE: &str = "unstable/provide";
 
 /// Parameters of [`PROVIDE`]: one piece of a file.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[allow(missing_docs, reason = "the names say it all")]
 pub struct Provide {
+    /// The file's absolute path on the local machine, which its copy in the guest gets too.
     pub path: String,
+    /// Whether the copy gets execute permission.
     pub executable: bool,
+    /// Whether this piece starts the file, and so replaces what was sent earlier. Other pieces are appended.
     pub is_first: bool,
+    /// The bytes of this piece.
     pub data: Bytes,
 }
 
@@ -142,9 +145,9 @@ pub struct Notice {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Prompt {
-    /// A connection waits for `allowHost`.
+    /// A connection is waiting for the user's decision, which the client sends with `allowHost`.
     AskHost {
-        /// With its port.
+        /// The host and its port.
         host: String,
     },
     /// The guest has a new server.
@@ -154,11 +157,11 @@ pub enum Prompt {
     },
     /// A call has changed files.
     Receipt {
-        /// As `vmtool undo` and `vmtool diff` take it.
+        /// The call's name, as `vmtool undo` and `vmtool diff` take it.
         call: String,
         /// One line for the user.
         message: String,
-        /// Whether it flags a file, or that the call cannot be undone.
+        /// Whether the message warns about a file, or that the call cannot be undone.
         warning: bool,
     },
 }
@@ -179,21 +182,21 @@ impl Prompt {
 pub struct AllowHost {
     /// A rule, as `--allow-host` takes it.
     pub host: String,
-    /// For how long.
-    pub scope: Scope,
+    /// The decision.
+    pub scope: DecisionScope,
 }
 
-/// The user's word on a host.
+/// The user's decision about a host, and how long it lasts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Scope {
-    /// Until no command is running.
+pub enum DecisionScope {
+    /// Allows the host until no command is running.
     Once,
-    /// Until the session ends.
+    /// Allows it until the session ends.
     Session,
-    /// In this workspace's later sessions too.
+    /// Allows it in this workspace's later sessions too.
     Project,
-    /// Refuses what `askHost` asked, for the session.
+    /// Refuses what `askHost` asked about, until the session ends.
     No,
     /// Refuses it until no command is running.
     Dismissed,
@@ -202,15 +205,16 @@ pub enum Scope {
 /// Parameters of `publish`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Publish {
-    /// As `--publish` takes it.
+    /// The port or ports, as `--publish` takes them.
     pub port: String,
 }
 
-/// A port on the host's loopback, and the guest's to which it leads.
+/// A published port.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[allow(missing_docs, reason = "described above")]
 pub struct Published {
+    /// The port on the host's loopback that clients connect to.
     pub host_port: u16,
+    /// The port on the guest's loopback that their connections are forwarded to.
     pub guest_port: u16,
 }

@@ -12,23 +12,24 @@ pub const SETUP_FILE: &str = "setup.json";
 pub const ROOT_TAG: &str = "tools";
 /// The virtio-fs tag of the workspace and the other mounts.
 pub const MOUNTS_TAG: &str = "mounts";
-/// Where the guest has all shares of that tag, by number.
+/// The guest folder that holds every share of [`MOUNTS_TAG`], each in a subfolder named by its number.
 pub const SHARES: &str = "/run/vmtool/shares";
-/// The serial number of the disk that goes with the VM.
+/// The serial number of the scratch disk, which disappears with the VM.
 pub const SCRATCH_DISK: &str = "scratch";
-/// That of the disk that outlives it.
+/// The serial number of the kept disk, which outlives the VM.
 pub const KEPT_DISK: &str = "kept";
-/// That of the disk that holds an image.
+/// The serial number of the disk that holds an image.
 pub const IMAGE_DISK: &str = "image";
 /// Where the guest has the workspace, and where commands start.
 pub const WORKSPACE: &str = "/workspace";
-/// The guest allows one process for so much memory: twice what a small one takes, so that a fork bomb meets this
-/// limit first.
+/// The guest's process limit is its memory divided by this. It is twice what a small process takes, so that a fork bomb
+/// runs out of processes before it runs out of memory.
 pub const MEMORY_PER_PROCESS: u64 = 512 << 10;
-/// The host port of the control connection.
+/// The host's vsock port for the agent's JSON-RPC connection.
 pub const CONTROL_PORT: u32 = 1;
 
-/// Group ids that no user has. The agent takes one to mark a request as acting out a change of the host's.
+/// Group ids that no user has. The agent makes a FUSE request under one of them to tell the file server that the
+/// request only replays a change that the host has made.
 pub mod replay_group {
     /// Creating a name, or touching a file.
     pub const CREATE: u32 = u32::MAX - 4;
@@ -40,12 +41,12 @@ pub mod replay_group {
     pub const DROP_PAGES: u32 = u32::MAX - 7;
 }
 
-/// The guest to build.
+/// The description of the guest that the agent sets up.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Setup {
     /// Files in the RAM disk to load as kernel modules, in order.
     pub modules: Vec<String>,
-    /// Those to load after the boot.
+    /// The balloon driver's modules, which are loaded after the boot.
     pub balloon_modules: Vec<String>,
     /// The host's user, who is recreated in the guest.
     pub user: User,
@@ -59,25 +60,25 @@ pub struct Setup {
     pub links: Vec<(String, String)>,
     /// Small files to make for the user: the path, then the content.
     pub files: Vec<(String, Bytes)>,
-    /// Its network.
+    /// The guest's network settings.
     pub network: Network,
     /// Whether the root's lower layer is the [`IMAGE_DISK`], and not the host's tools.
     pub has_image: bool,
-    /// Whether its upper layer is on the [`KEPT_DISK`].
+    /// Whether the root's upper layer is on the [`KEPT_DISK`].
     pub is_kept: bool,
-    /// Subfolders of the workspace that the guest has its own of.
-    pub own_folders: Vec<OwnFolder>,
+    /// The subfolders of the workspace for which the guest has a separate folder (`--guest-dir`).
+    pub guest_folders: Vec<GuestFolder>,
     /// The level at which the agent traces to the console, if tracing is on.
     pub trace_level: Option<String>,
 }
 
-/// See [`Setup::own_folders`].
+/// A folder on one of the guest's disks that is mounted over a subfolder of the workspace.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct OwnFolder {
+pub struct GuestFolder {
     /// Its name on the disk, which differs for each workspace.
     pub name: String,
-    /// The guest paths that it covers.
-    pub places: Vec<String>,
+    /// The guest paths that it is mounted at: one for each place where the workspace is mounted.
+    pub mount_points: Vec<String>,
 }
 
 /// The guest's side of its network.
@@ -87,23 +88,28 @@ pub struct Network {
     pub address: Ipv4Addr,
     /// Its router and name server.
     pub gateway: Ipv4Addr,
-    /// Stores of certificates to replace with symlinks, where they exist: the store, then ours.
+    /// Certificate stores to replace with symlinks, if they exist: the store's path, then that of vmtool's replacement.
     pub trust_stores: Vec<(String, String)>,
 }
 
-/// A user.
+/// The host's user, whose account the agent recreates in the guest.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the names say it all")]
 pub struct User {
+    /// The login name.
     pub name: String,
+    /// The user id.
     pub uid: u32,
+    /// The id of the primary group.
     pub gid: u32,
+    /// The ids of the supplementary groups.
     pub groups: Vec<u32>,
+    /// The path of the home folder, which is the same as on the host.
     pub home: String,
+    /// The file mode creation mask.
     pub umask: u32,
 }
 
-/// A share's place in the guest.
+/// Where a share is mounted in the guest.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mount {
     /// The share's number.
@@ -112,6 +118,6 @@ pub struct Mount {
     pub file: Option<String>,
     /// The guest path.
     pub at: String,
-    /// Only so that programs see the truth early; the host enforces it.
+    /// Whether it is mounted read-write. This only lets programs see the truth early, because the host enforces it.
     pub writable: bool,
 }

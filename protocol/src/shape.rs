@@ -1,9 +1,11 @@
-//! Caps on the shape of a frame, checked in one pass before it is parsed. A parsed value can take a hundred times the
-//! room of its text, so the cap on a frame's size is not enough.
+//! Limits on the depth and the number of values in a frame, checked in one pass before it is parsed.
+//!
+//! A parsed value can take a hundred times the memory of its text, so the limit on a frame's size is not enough.
 
-/// serde_json parses the string under such a key as JSON in turn, out of this check's sight.
+/// The prefix of the keys that serde_json reserves. It parses the string under such a key as more JSON, which this
+/// check would not have counted.
 const RESERVED_PREFIX: &str = "$serde_json::private::";
-/// No reserved key is longer, even with every letter escaped.
+/// The length of the longest reserved key, even with every letter escaped.
 const MAX_RESERVED_KEY: usize = 256;
 
 /// The most that one frame may hold.
@@ -13,16 +15,17 @@ pub struct Limits {
     pub depth: usize,
     /// Values of every kind, and keys.
     pub values: usize,
-    /// Arrays and objects, which take the most room.
+    /// Arrays and objects, which take the most memory.
     pub containers: usize,
 }
 
-/// Has room for a command line of 2 MiB, where each byte is a number and each argument an object with an array.
+/// The limits for requests. They fit a command line of 2 MiB, in which each byte is serialised as a number and each
+/// argument as an object with an array.
 pub const REQUEST: Limits = Limits { depth: 64, values: 3_000_000, containers: 500_000 };
-/// Tighter, as responses come from the guest.
+/// The limits for responses. They are tighter, because responses come from the guest.
 pub const RESPONSE: Limits = Limits { depth: 64, values: 300_000, containers: 50_000 };
 
-/// The limit that a message has passed.
+/// The limit that a message has exceeded.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it all")]
 pub enum ShapeError {
@@ -36,22 +39,36 @@ pub enum ShapeError {
     ReservedKey,
 }
 
-/// Stops at the first excess. What is not JSON may pass; the parser then fails before it builds more than was counted.
+/// Checks `frame` against `limits`, and stops at the first one that is exceeded.
+///
+/// Invalid JSON may pass. The parser then fails before it has built more than was counted here.
 pub fn check(frame: &[u8], limits: Limits) -> Result<(), ShapeError> {
-    let (mut depth, mut values, mut containers) = (0usize, 0, 0);
-    let (mut rest, mut last_string) = (frame, &[][..]);
+    let mut depth = 0usize;
+    let mut values = 0;
+    let mut containers = 0;
+    let mut last_string: &[u8] = &[];
+    let mut rest = frame;
     while let Some(first) = rest.first() {
         let mut length = 1;
         match first {
-            b'[' | b'{' => (depth, values, containers) = (depth + 1, values + 1, containers + 1),
+            b'[' | b'{' => {
+                depth += 1;
+                values += 1;
+                containers += 1;
+            }
             b']' | b'}' => depth = depth.saturating_sub(1),
             b'"' => {
-                (length, values) = (string_length(rest), values + 1);
+                length = string_length(rest);
+                values += 1;
                 last_string = &rest[..length];
             }
             b':' if is_reserved(std::mem::take(&mut last_string)) => return Err(ShapeError::ReservedKey),
             _ if is_delimiter(first) => {}
-            _ => (length, values) = (rest.iter().position(is_delimiter).unwrap_or(rest.len()), values + 1),
+            // A number, or `true`, `false` or `null`.
+            _ => {
+                length = rest.iter().position(is_delimiter).unwrap_or(rest.len());
+                values += 1;
+            }
         }
         if depth > limits.depth {
             return Err(ShapeError::TooDeep(limits.depth));
@@ -81,6 +98,7 @@ fn string_length(text: &[u8]) -> usize {
     text.len()
 }
 
+/// Whether a key, still quoted and escaped, starts with [`RESERVED_PREFIX`].
 fn is_reserved(quoted_key: &[u8]) -> bool {
     matches!(quoted_key, [b'"', b'$' | b'\\', ..])
         && quoted_key.len() <= MAX_RESERVED_KEY
@@ -107,7 +125,7 @@ mod tests {
     }
 
     #[test]
-    fn no_values_hide_in_a_string() {
+    fn a_reserved_key_cannot_hide_values_in_a_string() {
         for key in ["$serde_json::private::RawValue", r"\u0024serde_json::priv\u0061te::RawValue"] {
             let frame = format!(r#"{{"{key}" : "[0,0]"}}"#);
             assert_eq!(serde_json::from_str::<Value>(&frame).unwrap(), json!([0, 0]));
@@ -117,12 +135,16 @@ mod tests {
     }
 
     #[test]
-    fn the_largest_honest_messages_pass() {
+    fn the_longest_command_line_passes() {
         // Linux charges each argument its bytes, a NUL and a pointer.
         for length in [0, 1, 100_000] {
             let arguments = vec![OsString::from("x".repeat(length)); (2 << 20) / (length + 9)];
             assert_eq!(check(&serde_json::to_vec(&Program::Direct(arguments)).unwrap(), REQUEST), Ok(()));
         }
+    }
+
+    #[test]
+    fn a_long_list_and_a_long_string_pass() {
         let files = json!(vec![json!({"path": "a", "size": 1, "executable": false}); 10_000]);
         for message in [files, json!("[{\"\\".repeat(1 << 20))] {
             assert_eq!(check(message.to_string().as_bytes(), RESPONSE), Ok(()));

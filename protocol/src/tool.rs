@@ -1,7 +1,8 @@
-//! Arguments and results of the seven tools. They have Pi's shapes, so numbers are JavaScript's: any `f64`.
+//! Arguments and results of the seven tools. They have the same form as Pi's, so a number can be any `f64`, as in
+//! JavaScript.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// Arguments of `read`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -123,7 +124,7 @@ pub enum Content {
     Image {
         /// The file's bytes in base64.
         data: String,
-        /// Its type, told from its first bytes.
+        /// Its media type, detected from its first bytes.
         mime_type: String,
     },
 }
@@ -139,7 +140,7 @@ impl ToolResult {
         Self { is_error: true, ..Self::text(text) }
     }
 
-    /// The bytes of its content.
+    /// Returns the length of its content in bytes.
     pub fn size(&self) -> usize {
         self.content
             .iter()
@@ -175,26 +176,12 @@ impl ToolCall {
     /// The tools' names.
     pub const NAMES: [&str; 7] = ["read", "write", "edit", "bash", "grep", "find", "ls"];
 
-    /// Checks `arguments` against the tool called `name`. Besides a list of edits, `edit` takes what models also
-    /// send: a single one, the list as a JSON string, or one pair beside `path`.
+    /// Parses `arguments` as those of the tool called `name`.
     pub fn parse(name: &str, mut arguments: Value) -> Result<Self, serde_json::Error> {
         if name == "edit"
             && let Some(fields) = arguments.as_object_mut()
         {
-            let given = match fields.remove("edits") {
-                Some(Value::String(text)) => Some(serde_json::from_str(&text)?),
-                other => other,
-            };
-            let mut edits = match given {
-                Some(Value::Array(edits)) => edits,
-                other => other.into_iter().collect(),
-            };
-            if fields.contains_key("oldText") {
-                edits.push(
-                    serde_json::json!({"oldText": fields.remove("oldText"), "newText": fields.remove("newText")}),
-                );
-            }
-            fields.insert("edits".to_owned(), edits.into());
+            normalise_edits(fields)?;
         }
         serde_json::from_value(serde_json::json!({"tool": name, "args": arguments}))
     }
@@ -224,4 +211,22 @@ impl ToolCall {
             Self::Bash(_) => "",
         }
     }
+}
+
+/// Turns the other forms in which models send the arguments of `edit` into a list under `edits`. Those forms are a single
+/// edit, the list as a JSON string, and one `oldText` and `newText` beside `path`.
+fn normalise_edits(fields: &mut Map<String, Value>) -> Result<(), serde_json::Error> {
+    let given = match fields.remove("edits") {
+        Some(Value::String(text)) => Some(serde_json::from_str(&text)?),
+        other => other,
+    };
+    let mut edits = match given {
+        Some(Value::Array(edits)) => edits,
+        other => other.into_iter().collect(),
+    };
+    if fields.contains_key("oldText") {
+        edits.push(serde_json::json!({"oldText": fields.remove("oldText"), "newText": fields.remove("newText")}));
+    }
+    fields.insert("edits".to_owned(), edits.into());
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Recognises the files in which git and Git LFS store objects. Each is named after its content, and never changes.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 use flate2::read::ZlibDecoder;
@@ -9,21 +9,22 @@ use sha2::{Digest, Sha256};
 
 use crate::git_refs::is_object_id;
 
-/// The files that make up a pack. A `.keep` file is a setting, and no part of it.
+/// The extensions of the files that make up a pack. A `.keep` file is a setting, and is not part of the pack.
 const PACK_EXTENSIONS: [&str; 6] = ["pack", "idx", "rev", "bitmap", "mtimes", "promisor"];
 
+/// A file that stores objects.
 #[derive(Debug, PartialEq, Eq)]
 pub enum ObjectFile {
-    /// With its id.
+    /// A loose object, with its object id.
     Loose(String),
-    /// With its SHA-256.
+    /// A Git LFS object, with its SHA-256.
     Lfs(String),
     /// One of a pack's files.
     Pack,
 }
 
 impl ObjectFile {
-    /// `name` is a path from a git directory.
+    /// Classifies the file at `name`, which is relative to a git folder.
     pub fn at(name: &Path) -> Option<Self> {
         match name.iter().map(|part| part.to_str()).collect::<Option<Vec<_>>>()?[..] {
             ["objects", "pack", file] => {
@@ -32,14 +33,15 @@ impl ObjectFile {
                 (is_named_by_hash && PACK_EXTENSIONS.contains(&extension)).then_some(Self::Pack)
             }
             ["objects", start, rest] => {
-                Some([start, rest].concat()).filter(|id| start.len() == 2 && is_object_id(id)).map(Self::Loose)
+                let id = [start, rest].concat();
+                (start.len() == 2 && is_object_id(&id)).then_some(Self::Loose(id))
             }
             ["lfs", "objects", _, _, id] => is_object_id(id).then(|| Self::Lfs(id.to_owned())),
             _ => None,
         }
     }
 
-    /// Whether `content` is what the name says. Of a pack, only git can tell.
+    /// Returns whether `content` hashes to the file's name. A pack always passes, since only git can verify it.
     pub fn matches(&self, content: impl Read) -> bool {
         match self {
             Self::Loose(id) if id.len() == 40 => hashes_to::<Sha1>(ZlibDecoder::new(content), id),
@@ -50,16 +52,23 @@ impl ObjectFile {
     }
 }
 
-fn hashes_to<H: Digest + io::Write>(mut content: impl Read, id: &str) -> bool {
+fn hashes_to<H: Digest>(mut content: impl Read, id: &str) -> bool {
     let mut hasher = H::new();
-    io::copy(&mut content, &mut hasher).is_ok()
-        && hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>() == id
+    let mut chunk = [0; 32 << 10];
+    loop {
+        match content.read(&mut chunk) {
+            Ok(0) => return hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>() == id,
+            Ok(count) => hasher.update(&chunk[..count]),
+            Err(_) => return false,
+        }
+    }
 }
 
-/// The git directory, and the path from there, if `path` looks like an object file's.
+/// Splits the path of an object file into the git folder and the rest. Returns `None` for any other path.
 pub fn split(path: &Path) -> Option<(&Path, &Path)> {
     [3, 5].into_iter().find_map(|depth| {
         let git_dir = path.ancestors().nth(depth)?;
-        Some((git_dir, path.strip_prefix(git_dir).ok().filter(|name| ObjectFile::at(name).is_some())?))
+        let name = path.strip_prefix(git_dir).ok()?;
+        ObjectFile::at(name).is_some().then_some((git_dir, name))
     })
 }

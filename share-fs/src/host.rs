@@ -1,4 +1,4 @@
-//! The few ways in which we open and inspect host files. None follows a symlink or leaves its starting folder.
+//! Opens and inspects host files without following a symlink or leaving the starting folder.
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -9,32 +9,42 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags
 
 use crate::Result;
 
-/// Seconds and nanoseconds.
-pub(crate) type Time = (i64, u32);
+/// A file time, as seconds and nanoseconds since 1970.
+pub(crate) type Timestamp = (i64, u32);
 
-/// Tells files apart. The birth time is needed because file systems reuse an inode number at once.
+/// What tells one file from another. It includes the birth time, because file systems reuse inode numbers at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Identity {
     pub device: u64,
     pub inode: u64,
-    pub born: Time,
+    /// The birth time, or zero where it is unknown or unreliable.
+    pub btime: Timestamp,
+    /// The file type bits of the mode.
     pub kind: u32,
 }
 
-/// What changes whenever a file does.
+/// The attributes that show whether a file has changed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub size: u64,
     pub permissions: u32,
-    pub modified: Time,
-    pub changed: Time,
+    pub mtime: Timestamp,
+    pub ctime: Timestamp,
 }
 
+impl Stamp {
+    /// Returns whether the size or the modification time differs.
+    pub fn content_differs(&self, other: &Self) -> bool {
+        (self.size, self.mtime) != (other.size, other.mtime)
+    }
+}
+
+/// A file's attributes, from `statx`.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Stat {
     pub identity: Identity,
     pub stamp: Stamp,
-    pub accessed: Time,
+    pub atime: Timestamp,
     pub mode: u32,
     pub links: u32,
     pub uid: u32,
@@ -53,27 +63,39 @@ impl Identity {
     }
 }
 
-/// Stats `name` in the folder `file`, or `file` itself if the name is empty.
-pub(crate) fn stat_at(file: impl AsFd, name: &OsStr, trust_birth_time: bool) -> Result<Stat> {
+/// Whether a file's birth time is made part of its [`Identity`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum BirthTime {
+    Use,
+    Ignore,
+}
+
+/// Returns the attributes of the file that a descriptor names, without its birth time.
+pub(crate) fn stat(file: impl AsFd) -> Result<Stat> {
+    stat_at(file, OsStr::new(""), BirthTime::Ignore)
+}
+
+/// Returns the attributes of `name` in the folder `file`, or of `file` itself if the name is empty.
+pub(crate) fn stat_at(file: impl AsFd, name: &OsStr, birth_time: BirthTime) -> Result<Stat> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
     let raw = fs::statx(file, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
     let time = |stamp: StatxTimestamp| (stamp.tv_sec, stamp.tv_nsec);
-    let has_birth_time = trust_birth_time && raw.stx_mask & StatxFlags::BTIME.bits() != 0;
+    let has_birth_time = birth_time == BirthTime::Use && raw.stx_mask & StatxFlags::BTIME.bits() != 0;
     let mode = u32::from(raw.stx_mode);
     Ok(Stat {
         identity: Identity {
             device: fs::makedev(raw.stx_dev_major, raw.stx_dev_minor),
             inode: raw.stx_ino,
-            born: if has_birth_time { time(raw.stx_btime) } else { (0, 0) },
+            btime: if has_birth_time { time(raw.stx_btime) } else { (0, 0) },
             kind: mode & libc::S_IFMT,
         },
         stamp: Stamp {
             size: raw.stx_size,
             permissions: mode & !libc::S_IFMT,
-            modified: time(raw.stx_mtime),
-            changed: time(raw.stx_ctime),
+            mtime: time(raw.stx_mtime),
+            ctime: time(raw.stx_ctime),
         },
-        accessed: time(raw.stx_atime),
+        atime: time(raw.stx_atime),
         mode,
         links: raw.stx_nlink,
         uid: raw.stx_uid,
@@ -83,9 +105,10 @@ pub(crate) fn stat_at(file: impl AsFd, name: &OsStr, trust_birth_time: bool) -> 
     })
 }
 
-/// A descriptor that names `path` beneath `folder` but cannot read or write it. The empty path is `folder`.
+/// Opens `path` beneath `folder` with `O_PATH`, so the descriptor cannot read or write.
+/// The empty path is `folder` itself.
 pub(crate) fn open_beneath(folder: BorrowedFd<'_>, path: &Path) -> Result<OwnedFd> {
-    /// So many components always fit in `PATH_MAX`.
+    /// A longer path than `PATH_MAX` is opened in parts of this many components, which always fit.
     const COMPONENTS_PER_CALL: usize = 15;
     let open = |folder: BorrowedFd<'_>, path: &Path| {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -96,14 +119,16 @@ pub(crate) fn open_beneath(folder: BorrowedFd<'_>, path: &Path) -> Result<OwnedF
         1..4096 => open(folder, path),
         _ => {
             let components: Vec<_> = path.iter().collect();
-            components.chunks(COMPONENTS_PER_CALL).try_fold(open(folder, Path::new("."))?, |reached, chunk| {
-                open(reached.as_fd(), &chunk.iter().collect::<PathBuf>())
-            })
+            let mut reached = open(folder, Path::new("."))?;
+            for chunk in components.chunks(COMPONENTS_PER_CALL) {
+                reached = open(reached.as_fd(), &chunk.iter().collect::<PathBuf>())?;
+            }
+            Ok(reached)
         }
     }
 }
 
-/// `/proc/self/fd`: the only way to act on exactly the file that a path-only descriptor names.
+/// The folder `/proc/self/fd`, which is the only way to act on exactly the file that an `O_PATH` descriptor names.
 pub(crate) struct ProcFds(OwnedFd);
 
 impl ProcFds {
@@ -111,32 +136,35 @@ impl ProcFds {
         fs::open("/proc/self/fd", OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(Self)
     }
 
-    /// The caller must know that `file` is a regular file or a folder.
+    /// Opens `file` again with `flags`. The caller must know that it is a regular file or a folder.
     pub fn reopen(&self, file: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
-        // NONBLOCK: a lease that a host program holds must not stall the whole share.
-        fs::openat(&self.0, entry(&file), flags | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK, Mode::empty())
+        // Without NONBLOCK, a lease that a host program holds on the file would stall the whole share.
+        fs::openat(&self.0, fd_name(&file), flags | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK, Mode::empty())
     }
 
     pub fn chmod(&self, file: impl AsFd, mode: u32) -> Result<()> {
-        fs::chmodat(&self.0, entry(&file), Mode::from_raw_mode(mode), AtFlags::empty())
+        fs::chmodat(&self.0, fd_name(&file), Mode::from_raw_mode(mode), AtFlags::empty())
     }
 
+    /// Creates a hard link to `file` as `name` in `folder`.
     pub fn link(&self, file: impl AsFd, folder: impl AsFd, name: &OsStr) -> Result<()> {
-        fs::linkat(&self.0, entry(&file), folder, name, AtFlags::SYMLINK_FOLLOW)
+        fs::linkat(&self.0, fd_name(&file), folder, name, AtFlags::SYMLINK_FOLLOW)
     }
 
-    /// Where the kernel believes `file` to be now. Only a hint: the caller must verify it.
-    pub fn whereabouts(&self, file: impl AsFd) -> Result<PathBuf> {
-        let target = fs::readlinkat(&self.0, entry(&file), Vec::new())?;
+    /// Returns the path that the kernel has for `file`. It is only a hint, which the caller must verify.
+    pub fn current_path(&self, file: impl AsFd) -> Result<PathBuf> {
+        let target = fs::readlinkat(&self.0, fd_name(&file), Vec::new())?;
         Ok(std::ffi::OsString::from_vec(target.into_bytes()).into())
     }
 
+    /// Returns a path that names `file`, for system calls that take no descriptor.
     pub fn absolute_path(file: impl AsFd) -> String {
-        format!("/proc/self/fd/{}", entry(&file))
+        format!("/proc/self/fd/{}", fd_name(&file))
     }
 }
 
-/// By reference, as the number means nothing once the descriptor is closed.
-fn entry(file: &impl AsFd) -> String {
+/// Returns the name of `file` in `/proc/self/fd`.
+/// It borrows the descriptor, since the number is only valid while that is open.
+fn fd_name(file: &impl AsFd) -> String {
     file.as_fd().as_raw_fd().to_string()
 }

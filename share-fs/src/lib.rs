@@ -1,11 +1,12 @@
 //! A FUSE server over host folders, for a guest that is not trusted.
 //!
-//! [`Server`] decodes requests; `tree` carries them out beneath each share; [`Layer`]s decide what a share shows and
-//! what may change in it, and `guard` what the host must be kept safe from. The [`journal`] saves what each change destroys.
-//! The guest caches every answer for
-//! ever, and [`Server::take_changes`] says what to refresh.
+//! - [`Server`] decodes requests, and `tree` carries them out beneath each share.
+//! - [`Layer`]s decide what a share shows and what may change in it.
+//! - `guard` refuses to read secrets, and to write files that the host would run later.
+//! - The [`journal`] saves what each change destroys, so that it can be undone.
+//!
+//! The guest caches every reply indefinitely. [`Server::take_changes`] tells it what the host has changed.
 
-mod folder;
 pub mod git_index;
 mod git_objects;
 mod git_refs;
@@ -14,6 +15,7 @@ mod hard_links;
 mod host;
 pub mod journal;
 mod layer;
+mod local_share;
 mod name;
 mod options;
 mod server;
@@ -21,12 +23,12 @@ mod transport;
 mod tree;
 pub mod wire;
 
-pub use folder::Folder;
 pub use guard::{AGENT_FILES, Denial, Rule, Rules, check_pattern};
 pub use layer::{Layer, Operation, ReadOnly, View};
+pub use local_share::LocalShare;
 pub use options::{Options, ReplayGroups};
 pub use server::Server;
 pub use transport::{Reply, Request};
-pub use tree::{Change, ChangeKind, Degraded, FileKind, ListAhead, Share, ShareError};
+pub use tree::{Degraded, FileKind, HostChange, HostChangeKind, ListAhead, Share, ShareError};
 
 type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;

@@ -1,4 +1,4 @@
-//! One path component. Every name from the guest passes through here, so none can climb or skip a level.
+//! Validates the file names that the guest sends.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +10,7 @@ use crate::Result;
 
 const MAX_LENGTH: usize = 255;
 
+/// One path component. It is never empty, `.` or `..` and has no slash, so it cannot climb or skip a level.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Name(Arc<OsStr>);
 

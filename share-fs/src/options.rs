@@ -2,32 +2,36 @@
 
 use crate::Rules;
 
-/// How a [`Server`](crate::Server) spends the host's resources.
+/// The settings of a [`Server`](crate::Server).
 #[derive(Debug, Clone)]
 pub struct Options {
     /// The most descriptors to keep open.
     pub descriptor_budget: usize,
     /// The most inotify watches to take.
     pub watch_budget: usize,
-    /// Compare every known file with the host when asked to poll, to catch what raises no event.
+    /// Whether a poll compares every known file with the host, to catch changes that raise no inotify event.
     pub strict: bool,
-    /// Send attributes with every listing, and not only when the guest seems to want them.
+    /// Whether every listing includes attributes (READDIRPLUS).
+    /// Otherwise the guest's kernel decides when to ask for them.
     pub eager_attributes: bool,
-    /// The group ids that mark the agent's refresh requests.
+    /// The group ids that mark the requests with which the agent replays the host's changes.
     pub replay_groups: ReplayGroups,
-    /// The rules of the guard, if there is to be one.
+    /// The guard's rules, or `None` for no guard.
     pub guard: Option<Rules>,
 }
 
-/// The group ids under which requests are acted out.
+/// The group ids that mark a request as the agent's replay of a change that the host has already made.
+///
+/// Such a request changes nothing on the host. It is answered so that the guest's kernel updates its caches.
 #[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct ReplayGroups {
-    /// Names seem free, and creating one returns what is there. Setting attributes returns the present ones.
+    /// Lookups find nothing, and creating a name returns the existing file.
+    /// Setting attributes returns the current ones.
     pub create: u32,
-    /// Every name seems to be a file, and removing it does nothing.
+    /// Every lookup finds a file, and removing it succeeds without effect.
     pub remove_file: u32,
-    /// The same with folders.
+    /// Every lookup finds a folder, and removing it succeeds without effect.
     pub remove_folder: u32,
-    /// The modification time seems different, so the guest drops the file's pages, mapped ones too.
+    /// The modification time is reported as different, so the guest drops the file's cached pages, mapped ones too.
     pub drop_pages: u32,
 }

@@ -1,26 +1,26 @@
-//! How a request and its reply travel. File data goes straight between a file and the guest's buffers.
+//! The buffers of a request and its reply. File data moves directly between a file and the guest's memory.
 
 use std::io;
 use std::os::fd::BorrowedFd;
 
 /// The bytes of one request, consumed from the front.
 pub trait Request: io::Read {
-    /// How many bytes are left.
+    /// Returns how many bytes are left.
     fn remaining(&self) -> usize;
 
-    /// Writes up to `length` of the next bytes to `file` at `offset`, or at its end if there is none.
+    /// Writes up to `length` of the next bytes to `file` at `offset`. Without an offset, it appends them.
     fn write_to_file(&mut self, file: BorrowedFd<'_>, offset: Option<u64>, length: usize) -> io::Result<usize>;
 }
 
-/// The room that the guest gave for a reply.
+/// The buffer that the guest has provided for a reply.
 pub trait Reply {
-    /// Its size in bytes.
+    /// Returns the buffer's size in bytes.
     fn capacity(&self) -> usize;
 
-    /// Puts `bytes` at position `at`; fails if they do not fit.
+    /// Copies `bytes` to position `at`. Fails if they do not fit.
     fn write_at(&mut self, at: usize, bytes: &[u8]) -> io::Result<()>;
 
-    /// Reads up to `length` bytes of `file` from `offset` to position `at`.
+    /// Reads up to `length` bytes of `file`, starting at `offset`, into the buffer at position `at`.
     fn read_from_file(&mut self, at: usize, file: BorrowedFd<'_>, offset: u64, length: usize) -> io::Result<usize>;
 }
 

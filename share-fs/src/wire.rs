@@ -1,16 +1,19 @@
-//! The FUSE messages that we serve, as Linux lays them out (protocol 7.31).
+//! The FUSE messages that the server handles, laid out as in Linux's `fuse.h` (protocol 7.31).
+//!
+//! Names follow that header without its `fuse_` and `FUSE_` prefixes.
 #![allow(missing_docs, reason = "the kernel's fuse.h documents each field")]
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const MAJOR: u32 = 7;
 pub const MINOR: u32 = 31;
-pub const ROOT: u64 = 1;
+pub const ROOT_ID: u64 = 1;
 
 macro_rules! opcodes {
     ($($name:ident = $value:literal),* $(,)?) => {
         $(pub const $name: u32 = $value;)*
 
+        /// Returns the name of an opcode, for counters and traces.
         pub fn name(opcode: u32) -> &'static str {
             match opcode {
                 $($value => stringify!($name),)*
@@ -20,6 +23,7 @@ macro_rules! opcodes {
     };
 }
 
+/// Values of [`InHeader::opcode`].
 pub mod opcode {
     opcodes! {
         LOOKUP = 1, FORGET = 2, GETATTR = 3, SETATTR = 4, READLINK = 5, SYMLINK = 6, MKNOD = 8, MKDIR = 9,
@@ -30,6 +34,7 @@ pub mod opcode {
     }
 }
 
+/// Bits of [`InitIn::flags`] and [`InitOut::flags`].
 pub mod init_flag {
     pub const ASYNC_READ: u32 = 1 << 0;
     pub const BIG_WRITES: u32 = 1 << 5;
@@ -43,7 +48,7 @@ pub mod init_flag {
 }
 
 /// Bits of [`SetattrIn::valid`].
-pub mod set {
+pub mod fattr {
     pub const MODE: u32 = 1 << 0;
     pub const UID: u32 = 1 << 1;
     pub const GID: u32 = 1 << 2;
@@ -54,13 +59,14 @@ pub mod set {
     pub const MTIME_NOW: u32 = 1 << 8;
 }
 
-/// In [`IoIn::io_flags`] of a write: it comes from a mapped page, not from a `write` call.
-pub const WRITE_FROM_CACHE: u32 = 1;
-/// In [`FsyncIn::flags`].
-pub const FSYNC_DATA_ONLY: u32 = 1;
+/// The bit of [`IoIn::rw_flags`] that marks a write of a mapped page, as opposed to a `write` call.
+pub const WRITE_CACHE: u32 = 1;
+/// The bit of [`FsyncIn::fsync_flags`] that asks for `fdatasync`.
+pub const FSYNC_FDATASYNC: u32 = 1;
 
 macro_rules! messages {
-    ($($name:ident { $($field:ident: $kind:ty),* $(,)? })*) => {$(
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty),* $(,)? })*) => {$(
+        $(#[$doc])*
         #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
         #[repr(C)]
         pub struct $name { $(pub $field: $kind),* }
@@ -68,43 +74,43 @@ macro_rules! messages {
 }
 
 messages! {
-    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, pid: u32, padding: u32 }
+    InHeader { len: u32, opcode: u32, unique: u64, nodeid: u64, uid: u32, gid: u32, pid: u32, padding: u32 }
     OutHeader { len: u32, error: i32, unique: u64 }
     Attr {
-        ino: u64, size: u64, blocks: u64, atime: i64, mtime: i64, ctime: i64, atime_nanos: u32, mtime_nanos: u32,
-        ctime_nanos: u32, mode: u32, nlink: u32, uid: u32, gid: u32, rdev: u32, block_size: u32, flags: u32,
+        ino: u64, size: u64, blocks: u64, atime: i64, mtime: i64, ctime: i64, atimensec: u32, mtimensec: u32,
+        ctimensec: u32, mode: u32, nlink: u32, uid: u32, gid: u32, rdev: u32, blksize: u32, flags: u32,
     }
     EntryOut {
-        node: u64, generation: u64, entry_valid: u64, attr_valid: u64, entry_valid_nanos: u32, attr_valid_nanos: u32,
+        nodeid: u64, generation: u64, entry_valid: u64, attr_valid: u64, entry_valid_nsec: u32, attr_valid_nsec: u32,
         attr: Attr,
     }
-    AttrOut { attr_valid: u64, attr_valid_nanos: u32, padding: u32, attr: Attr }
+    AttrOut { attr_valid: u64, attr_valid_nsec: u32, padding: u32, attr: Attr }
     InitIn { major: u32, minor: u32, max_readahead: u32, flags: u32 }
     InitOut {
         major: u32, minor: u32, max_readahead: u32, flags: u32, max_background: u16, congestion_threshold: u16,
-        max_write: u32, time_granularity: u32, max_pages: u16, map_alignment: u16, unused: [u32; 8],
+        max_write: u32, time_gran: u32, max_pages: u16, map_alignment: u16, unused: [u32; 8],
     }
     BatchForgetIn { count: u32, padding: u32 }
-    ForgetOne { node: u64, lookups: u64 }
+    ForgetOne { nodeid: u64, nlookup: u64 }
     SetattrIn {
-        valid: u32, padding: u32, handle: u64, size: u64, lock_owner: u64, atime: i64, mtime: i64, ctime: i64,
-        atime_nanos: u32, mtime_nanos: u32, ctime_nanos: u32, mode: u32, unused: u32, uid: u32, gid: u32,
-        unused_too: u32,
+        valid: u32, padding: u32, fh: u64, size: u64, lock_owner: u64, atime: i64, mtime: i64, ctime: i64,
+        atimensec: u32, mtimensec: u32, ctimensec: u32, mode: u32, unused4: u32, uid: u32, gid: u32, unused5: u32,
     }
     MknodIn { mode: u32, rdev: u32, umask: u32, padding: u32 }
     MkdirIn { mode: u32, umask: u32 }
-    Rename2In { new_parent: u64, flags: u32, padding: u32 }
-    IoIn { handle: u64, offset: u64, size: u32, io_flags: u32, lock_owner: u64, open_flags: u32, padding: u32 }
+    Rename2In { newdir: u64, flags: u32, padding: u32 }
+    /// Both `fuse_read_in` and `fuse_write_in`. `rw_flags` is their `read_flags` or `write_flags`, and `flags` holds
+    /// the flags with which the file was opened.
+    IoIn { fh: u64, offset: u64, size: u32, rw_flags: u32, lock_owner: u64, flags: u32, padding: u32 }
     WriteOut { size: u32, padding: u32 }
-    FsyncIn { handle: u64, flags: u32, padding: u32 }
-    FallocateIn { handle: u64, offset: u64, length: u64, mode: u32, padding: u32 }
-    LseekIn { handle: u64, offset: u64, whence: u32, padding: u32 }
-    CopyFileRangeIn {
-        handle: u64, offset: u64, target: u64, target_handle: u64, target_offset: u64, length: u64, flags: u64,
-    }
+    FsyncIn { fh: u64, fsync_flags: u32, padding: u32 }
+    FallocateIn { fh: u64, offset: u64, length: u64, mode: u32, padding: u32 }
+    LseekIn { fh: u64, offset: u64, whence: u32, padding: u32 }
+    CopyFileRangeIn { fh_in: u64, off_in: u64, nodeid_out: u64, fh_out: u64, off_out: u64, len: u64, flags: u64 }
     StatfsOut {
-        blocks: u64, free_blocks: u64, available_blocks: u64, files: u64, free_files: u64, block_size: u32,
-        name_length: u32, fragment_size: u32, unused: [u32; 7],
+        blocks: u64, bfree: u64, bavail: u64, files: u64, ffree: u64, bsize: u32, namelen: u32, frsize: u32,
+        unused: [u32; 7],
     }
-    Dirent { ino: u64, next_offset: u64, name_length: u32, kind: u32 }
+    /// The fixed part of a folder's entry. `off` is the position of the next entry, and `kind` is the field `type`.
+    Dirent { ino: u64, off: u64, namelen: u32, kind: u32 }
 }

@@ -1,4 +1,4 @@
-//! Requests that no honest kernel sends.
+//! Sends the server requests that no well-behaved kernel would send.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod hostile;
@@ -43,19 +43,20 @@ fn no_name_climbs_or_skips_a_level() {
 fn a_symlink_is_never_followed() {
     let host = Host::new();
     let mut guest = Guest::new(&host, vec![], options());
-    let (to_folder, to_file) = (guest.look_up(guest.root, "out").unwrap(), guest.look_up(guest.root, "f").unwrap());
+    let to_folder = guest.look_up(guest.root, "out").unwrap();
+    let to_file = guest.look_up(guest.root, "f").unwrap();
     assert_eq!(guest.look_up(to_folder, "f"), Err(libc::ENOTDIR));
     assert_eq!(write(&mut guest, to_file), Err(libc::EINVAL));
     assert_eq!(
         guest.send(opcode::READ, to_file, &[wire::IoIn { size: 9, ..Default::default() }.as_bytes()]),
         Err(libc::EINVAL)
     );
-    let chmod = wire::SetattrIn { valid: wire::set::MODE, mode: 0o777, ..Default::default() };
+    let chmod = wire::SetattrIn { valid: wire::fattr::MODE, mode: 0o777, ..Default::default() };
     assert_eq!(guest.send(opcode::SETATTR, to_file, &[chmod.as_bytes()]), Err(libc::EOPNOTSUPP));
 }
 
 #[test]
-fn what_the_host_moves_out_is_out_of_reach_even_behind_a_symlink() {
+fn a_folder_that_the_host_moves_out_is_unreachable_even_behind_a_symlink() {
     let host = Host::new();
     let mut guest = Guest::new(&host, vec![], options());
     let folder = guest.look_up(guest.root, "d").unwrap();
@@ -66,8 +67,10 @@ fn what_the_host_moves_out_is_out_of_reach_even_behind_a_symlink() {
     assert_eq!(write(&mut guest, file), Err(libc::ESTALE));
 }
 
-/// Works in and below `folder`, and says whether it could make a name there.
-fn rummage(guest: &mut Guest, folder: u64) -> bool {
+/// Lists, reads, writes and renames in and below `folder`. Returns whether it could create a name there.
+///
+/// Any request may fail, since the host keeps swapping the folder.
+fn exercise_folder(guest: &mut Guest, folder: u64) -> bool {
     let read = wire::IoIn { size: 4096, ..Default::default() };
     for folder in [Ok(folder), guest.look_up(folder, "e")].into_iter().flatten() {
         guest.send(opcode::READDIRPLUS, folder, &[read.as_bytes()]).ok();
@@ -79,7 +82,7 @@ fn rummage(guest: &mut Guest, folder: u64) -> bool {
             guest.send(opcode::RENAME, folder, &[folder.as_bytes(), names]).ok();
         }
     }
-    guest.server.settle();
+    guest.server.tick();
     guest.send(opcode::RMDIR, folder, &[b"new\0"]).ok();
     make_folder(guest, folder, "new").is_ok()
 }
@@ -90,15 +93,22 @@ fn a_folder_that_the_host_keeps_swapping_for_a_symlink_never_leads_outside() {
         let host = Host::new();
         let mut guest = Guest::new(&host, vec![], Options { guard, ..options() });
         let folder = guest.look_up(guest.root, "d").unwrap();
-        let (place, parking) = (host.path("share/d"), host.path("parked/d"));
+        let place = host.path("share/d");
+        let parking = host.path("parked/d");
         symlink(host.path("outside"), &parking).unwrap();
         let attack = thread::spawn(move || {
-            let (mut refused, mut accepted, start) = (0, 0, Instant::now());
+            let mut refused = 0;
+            let mut accepted = 0;
+            let start = Instant::now();
             while refused < 300 || accepted < 300 {
                 assert!(start.elapsed() < Duration::from_secs(60), "{refused} refused, {accepted} accepted");
                 let latest = guest.look_up(guest.root, "d").unwrap_or(folder);
                 for node in [folder, latest] {
-                    *if rummage(&mut guest, node) { &mut accepted } else { &mut refused } += 1;
+                    if exercise_folder(&mut guest, node) {
+                        accepted += 1;
+                    } else {
+                        refused += 1;
+                    }
                 }
             }
         });
@@ -110,6 +120,7 @@ fn a_folder_that_the_host_keeps_swapping_for_a_symlink_never_leads_outside() {
     }
 }
 
+/// Generates the bytes from which the harness chooses its steps.
 fn steps() -> impl Strategy<Value = Vec<u8>> {
     prop::collection::vec(any::<u8>(), 0..1000)
 }
@@ -137,7 +148,8 @@ proptest! {
         let folder = guest.look_up(guest.root, "d").unwrap();
         guest.look_up(folder, "f").unwrap();
         guest.group = replay_group.unwrap_or(0);
-        let (before, mut input) = (snapshot(&host.path("")), Input(&steps));
+        let before = snapshot(&host.path(""));
+        let mut input = Input(&steps);
         while !input.is_spent() {
             requests::send_one(&mut guest, &mut input);
         }

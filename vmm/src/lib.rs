@@ -1,7 +1,7 @@
-//! The VMM process: virtio devices, and the two machines that carry them.
+//! The virtual machine monitor (VMM): the virtio devices, and the kvm and qemu machines that attach them to a guest.
 //!
-//! The bridge starts it with [`process::main`] and drives it with the messages in [`control`]. It parses everything
-//! that the guest puts in its queues, so it runs confined and is never given a secret.
+//! The bridge runs [`process::main`] in a process of its own, and controls it with the messages in [`control`]. That
+//! process parses everything that the guest puts in its queues, so it runs confined and is never given a secret.
 
 mod arch;
 pub mod control;
@@ -12,9 +12,9 @@ mod supervisor;
 mod virtio;
 
 pub use arch::{QEMU_PACKAGE, QEMU_PROGRAM};
-pub use machine::kvm::{Unavailable as KvmUnavailable, check as check_kvm};
+pub use machine::kvm::{KvmUnavailable, check_kvm};
 #[cfg(feature = "fuzzing")]
 pub use virtio::fuzzing::{descriptor_chains, vsock_packets};
 
 /// The guest's RAM.
-type Memory = vm_memory::GuestMemoryMmap;
+type GuestRam = vm_memory::GuestMemoryMmap;

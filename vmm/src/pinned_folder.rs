@@ -11,7 +11,9 @@ use rustix::fs::{self, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use vmtool_share_fs::{Layer, Operation};
 
-/// The folder that a path named when the VM started. As a layer, it refuses every change once the path names another.
+/// The folder that a path named when the VM started.
+///
+/// As a layer of a share, it refuses every change once the path stops naming that folder.
 #[derive(Clone)]
 pub(crate) struct PinnedFolder {
     pub path: Arc<Path>,
@@ -21,7 +23,8 @@ pub(crate) struct PinnedFolder {
 }
 
 impl PinnedFolder {
-    /// Follows no symlink: the path was canonical, and an earlier guest may have put one in its way since.
+    /// Opens the folder at the canonical `path`. Symlinks are refused, because an earlier guest may have put one in the
+    /// path since it was resolved.
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let folder = fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
@@ -30,6 +33,7 @@ impl PinnedFolder {
         Ok(Self { path: path.into(), device_and_inode: (stat.st_dev, stat.st_ino), _folder: folder.into() })
     }
 
+    /// Whether the path leads to another folder, or to nothing.
     pub fn is_replaced(&self) -> bool {
         match fs::statat(CWD, &*self.path, fs::AtFlags::empty()) {
             Ok(stat) => (stat.st_dev, stat.st_ino) != self.device_and_inode,

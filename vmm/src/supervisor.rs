@@ -1,26 +1,37 @@
-//! Ends the VM as soon as one of its essential threads does.
+//! Ends the VM as soon as one of its essential threads ends.
 
 use std::io;
 use std::sync::mpsc;
 
-/// Starts the threads of which the first to return ends the VM.
+/// A handle through which threads report the VM's outcome. The first report ends the VM.
 #[derive(Clone)]
 pub struct Supervisor(mpsc::Sender<io::Result<()>>);
 
 impl Supervisor {
-    /// The receiver gets the VM's outcome.
+    /// Creates a supervisor, and the receiver on which the main thread waits for the outcome.
     pub fn new() -> (Self, mpsc::Receiver<io::Result<()>>) {
         let (sender, outcomes) = mpsc::channel();
         (Self(sender), outcomes)
     }
 
-    /// Ends the VM from a thread that was started elsewhere.
-    pub fn fail(&self, error: io::Error) {
-        self.0.send(Err(error)).ok();
+    /// Starts an essential thread. When `work` returns, the VM ends with its result.
+    pub fn spawn(&self, name: &'static str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+        let supervisor = self.clone();
+        std::thread::Builder::new().name(name.to_owned()).spawn(move || {
+            let outcome = work();
+            tracing::debug!(thread = name, failed = outcome.is_err(), "an essential thread has ended");
+            supervisor.report(outcome);
+        })?;
+        Ok(())
     }
 
-    pub fn spawn(&self, name: &str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
-        let sender = self.0.clone();
-        std::thread::Builder::new().name(name.to_owned()).spawn(move || sender.send(work())).map(drop)
+    /// Ends the VM with `error`. This is for threads that were not started with [`Self::spawn`].
+    pub fn fail(&self, error: io::Error) {
+        self.report(Err(error));
+    }
+
+    fn report(&self, outcome: io::Result<()>) {
+        // The receiver is gone if the VM is ending already.
+        self.0.send(outcome).ok();
     }
 }

@@ -1,4 +1,4 @@
-//! The lists of system calls, which differ between processors.
+//! The lists of system calls, which differ between processor architectures.
 
 mod x86_64;
 

@@ -2,30 +2,30 @@
 
 use libc::*;
 
-/// What it takes to work on descriptors that are already open.
+/// The system calls needed to use descriptors that are already open.
 #[rustfmt::skip]
 pub const DESCRIPTOR_SYSTEM_CALLS: &[i64] = &[
-    // Sockets that it was given, and waiting
+    // I/O on open descriptors, and waiting
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_close, SYS_fcntl, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto,
     SYS_shutdown, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_poll, SYS_ppoll, SYS_futex,
     SYS_clock_nanosleep, SYS_sched_yield,
-    // The runtime
+    // The allocator, the C library and the Rust runtime
     SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_brk, SYS_rt_sigaction, SYS_rt_sigprocmask,
     SYS_rt_sigreturn, SYS_sigaltstack, SYS_set_robust_list, SYS_rseq, SYS_sched_getaffinity, SYS_restart_syscall,
     SYS_getpid, SYS_gettid, SYS_geteuid, SYS_getrandom, SYS_clock_gettime, SYS_exit, SYS_exit_group,
 ];
 
-/// What the VMM needs besides.
+/// The system calls that the VMM needs in addition to [`DESCRIPTOR_SYSTEM_CALLS`].
 #[rustfmt::skip]
 pub const VMM_SYSTEM_CALLS: &[i64] = &[
-    // Data
+    // The content and attributes of open files
     SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_pwritev2, SYS_lseek, SYS_copy_file_range,
     SYS_fallocate, SYS_ftruncate, SYS_fsync, SYS_fdatasync, SYS_syncfs, SYS_flock, SYS_flistxattr, SYS_fgetxattr,
     SYS_fsetxattr, SYS_fremovexattr,
-    // Files, within what Landlock allows
+    // Paths and metadata, within what Landlock allows
     SYS_openat, SYS_openat2, SYS_statx, SYS_fstat, SYS_newfstatat, SYS_fstatfs, SYS_getdents64, SYS_readlinkat,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat, SYS_renameat2, SYS_fchmodat,
     SYS_fchownat, SYS_utimensat, SYS_inotify_add_watch, SYS_inotify_rm_watch,
-    // Its devices, and QEMU
+    // Starting a device, and waiting for QEMU to exit
     SYS_eventfd2, SYS_wait4,
 ];

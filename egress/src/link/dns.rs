@@ -1,5 +1,7 @@
-//! The guest's name server. It forwards no question, and gives each name a made-up address of its own, by which a
-//! connection tells which name it is for.
+//! The guest's DNS server. It never forwards a query.
+//!
+//! Each name gets a synthetic address of its own, so the destination address of a connection tells which name
+//! it is for.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -9,85 +11,110 @@ use hickory_proto::rr::{RData, Record, RecordType};
 
 use crate::rules::Host;
 
-/// The first two bytes of each made-up address, in a range that the internet does not use.
-const RANGE: [u8; 2] = [198, 19];
-/// The classic limit, which a question for one name never nears.
-const MAX_QUESTION: usize = 512;
+/// The first two bytes of every synthetic address. The range is reserved for benchmarks, so the internet does
+/// not use it.
+const SYNTHETIC_PREFIX: [u8; 2] = [198, 19];
+/// The most bytes of a query that are parsed. This is the classic limit for UDP, and a query for one name
+/// is far shorter.
+const MAX_QUERY_SIZE: usize = 512;
 const TTL_SECONDS: u32 = 30;
 
-/// When the range is used up, the oldest names give way.
+/// Maps names to synthetic addresses and back. When all addresses are in use, the oldest name loses its address.
+///
+/// An index is the last two bytes of an address.
 #[derive(Default)]
-pub struct Names {
-    by_number: HashMap<u16, Host>,
-    numbers: HashMap<Host, u16>,
-    last: u16,
+pub struct AddressTable {
+    name_by_index: HashMap<u16, Host>,
+    index_by_name: HashMap<Host, u16>,
+    last_index: u16,
 }
 
-impl Names {
+impl AddressTable {
+    /// Returns the synthetic address of `name`, and assigns one if it has none.
     pub fn address_of(&mut self, name: &Host) -> Ipv4Addr {
-        if !self.numbers.contains_key(name) {
-            self.last = self.last.wrapping_add(1);
-            if let Some(oldest) = self.by_number.insert(self.last, name.clone()) {
-                self.numbers.remove(&oldest);
+        if !self.index_by_name.contains_key(name) {
+            self.last_index = self.last_index.wrapping_add(1);
+            if let Some(oldest) = self.name_by_index.insert(self.last_index, name.clone()) {
+                self.index_by_name.remove(&oldest);
             }
-            self.numbers.insert(name.clone(), self.last);
+            self.index_by_name.insert(name.clone(), self.last_index);
         }
-        let [high, low] = self.numbers[name].to_be_bytes();
-        Ipv4Addr::new(RANGE[0], RANGE[1], high, low)
+        let [high, low] = self.index_by_name[name].to_be_bytes();
+        Ipv4Addr::new(SYNTHETIC_PREFIX[0], SYNTHETIC_PREFIX[1], high, low)
     }
 
-    /// What the guest means by an address.
+    /// Returns the name that `address` is assigned to, or else the address itself.
     pub fn host_at(&self, address: Ipv4Addr) -> Host {
         let [first, second, high, low] = address.octets();
-        let name = self.by_number.get(&u16::from_be_bytes([high, low])).filter(|_| [first, second] == RANGE);
-        name.cloned().unwrap_or(Host::Address(address.into()))
+        if [first, second] == SYNTHETIC_PREFIX
+            && let Some(name) = self.name_by_index.get(&u16::from_be_bytes([high, low]))
+        {
+            return name.clone();
+        }
+        Host::Address(address.into())
     }
 }
 
-pub struct Question {
+/// A standard DNS query with exactly one question.
+pub struct DnsQuery {
     header: Metadata,
-    query: Query,
+    question: Query,
 }
 
-/// What there is to say of a name.
-pub enum Finding {
-    NoSuchName,
-    NoRecord,
-    At(Ipv4Addr),
+/// The answer to a query.
+pub enum DnsAnswer {
+    /// The name does not exist.
+    NxDomain,
+    /// The name has no record of the type that was asked for.
+    NoData,
+    /// The name exists, and has this address and no other record.
+    Address(Ipv4Addr),
 }
 
-impl Question {
+/// How a query gets its answer.
+pub enum Resolution {
+    /// The answer is the same whatever the rules are.
+    Immediate(DnsAnswer),
+    /// The bridge must decide whether the guest may have an address for this name.
+    AskBridge(Host),
+}
+
+impl DnsQuery {
+    /// Parses the payload of a UDP datagram. Returns `None` if it is not such a query.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let Message { metadata: header, queries, .. } =
-            Message::from_vec(bytes.get(..MAX_QUESTION).unwrap_or(bytes)).ok()?;
-        let [query] = queries.try_into().ok()?;
-        (header.message_type == MessageType::Query && header.op_code == OpCode::Query).then_some(Self { header, query })
+        let message = Message::from_vec(bytes.get(..MAX_QUERY_SIZE).unwrap_or(bytes)).ok()?;
+        let header = message.metadata;
+        let [question] = message.queries.try_into().ok()?;
+        let is_standard_query = header.message_type == MessageType::Query && header.op_code == OpCode::Query;
+        is_standard_query.then_some(Self { header, question })
     }
 
-    /// The name that the bridge must be asked about, or else the answer.
-    pub fn subject(&self) -> Result<Host, Finding> {
-        match (self.query.query_type, self.query.name.to_ascii().parse()) {
-            // The guest has no IPv6, and asks for both kinds at once. The host reaches either.
-            (RecordType::AAAA, _) => Err(Finding::NoRecord),
-            (RecordType::PTR, _) => Err(Finding::NoSuchName),
-            (_, Ok(name @ Host::Name(_))) => Ok(name),
-            _ => Err(Finding::NoSuchName),
+    pub fn resolution(&self) -> Resolution {
+        match (self.question.query_type, self.question.name.to_ascii().parse()) {
+            // The guest has no IPv6, but asks for A and AAAA records together. It still reaches an IPv6-only server
+            // through the synthetic address, because the bridge makes the real connection.
+            (RecordType::AAAA, _) => Resolution::Immediate(DnsAnswer::NoData),
+            (RecordType::PTR, _) => Resolution::Immediate(DnsAnswer::NxDomain),
+            (_, Ok(name @ Host::Name(_))) => Resolution::AskBridge(name),
+            _ => Resolution::Immediate(DnsAnswer::NxDomain),
         }
     }
 
-    pub fn reply(self, finding: &Finding) -> Option<Vec<u8>> {
-        let mut reply = Message::response(self.header.id, OpCode::Query);
-        reply.metadata = Metadata::response_from_request(&self.header);
-        reply.metadata.recursion_available = true;
-        match finding {
-            Finding::NoSuchName => reply.metadata.response_code = ResponseCode::NXDomain,
-            Finding::At(address) if self.query.query_type == RecordType::A => {
-                reply.add_answer(Record::from_rdata(self.query.name.clone(), TTL_SECONDS, RData::A((*address).into())));
+    /// Encodes the response that gives `answer`.
+    pub fn into_response(self, answer: &DnsAnswer) -> Option<Vec<u8>> {
+        let mut response = Message::response(self.header.id, OpCode::Query);
+        response.metadata = Metadata::response_from_request(&self.header);
+        response.metadata.recursion_available = true;
+        match answer {
+            DnsAnswer::NxDomain => response.metadata.response_code = ResponseCode::NXDomain,
+            DnsAnswer::Address(address) if self.question.query_type == RecordType::A => {
+                let data = RData::A((*address).into());
+                response.add_answer(Record::from_rdata(self.question.name.clone(), TTL_SECONDS, data));
             }
-            _ => {}
+            DnsAnswer::Address(_) | DnsAnswer::NoData => {}
         }
-        reply.add_query(self.query);
-        reply.to_vec().ok()
+        response.add_query(self.question);
+        response.to_vec().ok()
     }
 }
 
@@ -95,14 +122,26 @@ impl Question {
 mod tests {
     use super::*;
 
+    fn name(number: u32) -> Host {
+        Host::Name(format!("n{number}.test"))
+    }
+
     #[test]
-    fn a_flood_of_names_takes_bounded_room_and_never_confuses_two() {
-        let (mut names, name) = (Names::default(), |number: u32| Host::Name(format!("n{number}.test")));
+    fn a_flood_of_names_takes_bounded_memory_and_never_confuses_two() {
+        let mut table = AddressTable::default();
         for number in 0..70_000 {
-            let address = names.address_of(&name(number));
-            assert_eq!((names.host_at(address), names.address_of(&name(number))), (name(number), address));
+            let address = table.address_of(&name(number));
+            assert_eq!(table.host_at(address), name(number));
+            assert_eq!(table.address_of(&name(number)), address);
         }
-        assert_eq!((names.numbers.len(), names.by_number.len()), (1 << 16, 1 << 16));
-        assert_eq!(names.host_at([1, 1, 0, 1].into()), Host::Address([1, 1, 0, 1].into()));
+        assert_eq!((table.index_by_name.len(), table.name_by_index.len()), (1 << 16, 1 << 16));
+    }
+
+    #[test]
+    fn an_address_outside_the_synthetic_range_stands_for_itself() {
+        let mut table = AddressTable::default();
+        let [_, _, high, low] = table.address_of(&name(0)).octets();
+        let outside = Ipv4Addr::new(1, 1, high, low);
+        assert_eq!(table.host_at(outside), Host::Address(outside.into()));
     }
 }

@@ -1,6 +1,6 @@
-//! Sorts the guest's Ethernet frames, and makes the replies that are not TCP. The guest may send any bytes.
+//! Classifies the guest's Ethernet frames, which may hold any bytes, and builds the frames that go back to it.
 //!
-//! The link has two ends and loses nothing, so there is no ARP, and the guest's checksums are not checked.
+//! The link is point-to-point and reliable, so there is no ARP, and the guest's checksums are not verified.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -10,77 +10,95 @@ use smoltcp::wire::{
     Ipv4Packet, Ipv4Repr, TcpPacket, UDP_HEADER_LEN, UdpPacket,
 };
 
-use crate::control::{GATEWAY, GUEST, GUEST_MAC, MTU};
+use crate::control::{GATEWAY_ADDRESS, GUEST_ADDRESS, GUEST_MAC, MTU};
 
-pub const MAX_FRAME: usize = ETHERNET_HEADER_LEN + MTU as usize;
+pub const MAX_FRAME_SIZE: usize = ETHERNET_HEADER_LEN + MTU as usize;
 const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const DNS_PORT: u16 = 53;
 const ICMP_HEADER_LEN: usize = 8;
-/// How much of a refused packet's payload an ICMP error quotes.
-const QUOTED: usize = 8;
-const PORT_UNREACHABLE: u8 = 3;
+/// How many bytes of a refused packet's payload an ICMP error quotes.
+const ICMP_QUOTED_PAYLOAD_LEN: usize = 8;
+const ICMP_CODE_PORT_UNREACHABLE: u8 = 3;
 
-/// The two ends of a connection or of a question.
+/// Identifies a TCP connection or a DNS query. The guest has only one address, so that is left out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Flow {
     pub guest_port: u16,
     pub remote: SocketAddrV4,
 }
 
+/// A packet from the guest.
 pub enum Packet<'f> {
-    /// The whole IP packet that opens a connection.
+    /// A TCP SYN, which opens a connection. This holds the whole IP packet.
     Syn(Flow, &'f [u8]),
-    /// Any other of TCP's.
+    /// Any other TCP segment. This holds the whole IP packet.
     Segment(&'f [u8]),
-    /// To any address, so that a program with a name server of its own works too.
+    /// The payload of a UDP datagram for port 53. Any address counts, so that a program which picks its own DNS server
+    /// works too.
     Dns(Flow, &'f [u8]),
-    /// Where it was going, and the frame that refuses it.
-    NotCarried(SocketAddrV4, Vec<u8>),
+    /// A packet of a protocol that is not forwarded.
+    Unsupported {
+        /// Where the packet was going. The port is zero unless the protocol is UDP.
+        destination: SocketAddrV4,
+        /// The frame that refuses it.
+        icmp_error: Vec<u8>,
+    },
 }
 
-pub fn checksums() -> ChecksumCapabilities {
-    let mut checksums = ChecksumCapabilities::ignored();
-    (checksums.ipv4, checksums.tcp) = (Checksum::Tx, Checksum::Tx);
-    checksums
+/// Tells smoltcp to compute IPv4 and TCP checksums when it sends, and to verify none.
+pub fn checksum_capabilities() -> ChecksumCapabilities {
+    let mut capabilities = ChecksumCapabilities::ignored();
+    capabilities.ipv4 = Checksum::Tx;
+    capabilities.tcp = Checksum::Tx;
+    capabilities
 }
 
-/// `None` for what is malformed, or for nobody in particular.
-pub fn sort(frame: &[u8]) -> Option<Packet<'_>> {
+/// Classifies a frame. Returns `None` for one to drop: it is malformed, or not unicast IPv4 from the guest's address,
+/// or ICMP other than a ping.
+pub fn classify(frame: &[u8]) -> Option<Packet<'_>> {
     let frame = EthernetFrame::new_checked(frame).ok().filter(|frame| frame.ethertype() == EthernetProtocol::Ipv4)?;
-    let (bytes, packet) = (frame.payload(), Ipv4Packet::new_checked(frame.payload()).ok()?);
-    let Ipv4Repr { src_addr, dst_addr, next_header, .. } = Ipv4Repr::parse(&packet, &checksums()).ok()?;
-    if src_addr != GUEST || dst_addr.is_multicast() || dst_addr.is_broadcast() || dst_addr.is_unspecified() {
+    let bytes = frame.payload();
+    let packet = Ipv4Packet::new_checked(bytes).ok()?;
+    let Ipv4Repr { src_addr, dst_addr, next_header, .. } = Ipv4Repr::parse(&packet, &checksum_capabilities()).ok()?;
+    if src_addr != GUEST_ADDRESS || dst_addr.is_multicast() || dst_addr.is_broadcast() || dst_addr.is_unspecified() {
         return None;
     }
     let flow = |guest_port, port| Flow { guest_port, remote: SocketAddrV4::new(dst_addr, port) };
-    let port = match next_header {
+    let unsupported = |port| {
+        let quoted = bytes.get(..usize::from(packet.header_len()) + ICMP_QUOTED_PAYLOAD_LEN).unwrap_or(bytes);
+        Packet::Unsupported {
+            destination: SocketAddrV4::new(dst_addr, port),
+            icmp_error: port_unreachable_frame(quoted),
+        }
+    };
+    match next_header {
         IpProtocol::Tcp => {
             let segment = TcpPacket::new_checked(packet.payload()).ok()?;
-            return Some(match segment.syn() && !segment.ack() {
-                true => Packet::Syn(flow(segment.src_port(), segment.dst_port()), bytes),
-                false => Packet::Segment(bytes),
-            });
-        }
-        IpProtocol::Udp => match UdpPacket::new_checked(packet.payload()).ok()? {
-            datagram if datagram.dst_port() == DNS_PORT => {
-                return Some(Packet::Dns(flow(datagram.src_port(), DNS_PORT), datagram.payload()));
+            if segment.syn() && !segment.ack() {
+                Some(Packet::Syn(flow(segment.src_port(), segment.dst_port()), bytes))
+            } else {
+                Some(Packet::Segment(bytes))
             }
-            datagram => datagram.dst_port(),
-        },
-        // An error is never answered with another.
-        IpProtocol::Icmp
-            if Icmpv4Packet::new_checked(packet.payload()).ok()?.msg_type() != Icmpv4Message::EchoRequest =>
-        {
-            return None;
         }
-        _ => 0,
-    };
-    let quoted = bytes.get(..usize::from(packet.header_len()) + QUOTED).unwrap_or(bytes);
-    Some(Packet::NotCarried(SocketAddrV4::new(dst_addr, port), unreachable(quoted)))
+        IpProtocol::Udp => {
+            let datagram = UdpPacket::new_checked(packet.payload()).ok()?;
+            match datagram.dst_port() {
+                DNS_PORT => Some(Packet::Dns(flow(datagram.src_port(), DNS_PORT), datagram.payload())),
+                port => Some(unsupported(port)),
+            }
+        }
+        IpProtocol::Icmp => match Icmpv4Packet::new_checked(packet.payload()).ok()?.msg_type() {
+            Icmpv4Message::EchoRequest => Some(unsupported(0)),
+            // An ICMP error must never be answered with another.
+            _ => None,
+        },
+        _ => Some(unsupported(0)),
+    }
 }
 
-/// A frame for the guest, with room after its header for a packet of `length` bytes.
-pub fn with_room<T>(length: usize, fill: impl FnOnce(&mut [u8]) -> T) -> (Vec<u8>, T) {
+/// Builds a frame for the guest around an IP packet of `length` bytes, which `fill` writes. Also
+/// returns `fill`'s result.
+pub fn ethernet_frame<T>(length: usize, fill: impl FnOnce(&mut [u8]) -> T) -> (Vec<u8>, T) {
     let mut frame = vec![0; ETHERNET_HEADER_LEN + length];
     let (header, packet) = frame.split_at_mut(ETHERNET_HEADER_LEN);
     header.copy_from_slice(&[&GUEST_MAC[..], &GATEWAY_MAC, &u16::from(EthernetProtocol::Ipv4).to_be_bytes()].concat());
@@ -88,27 +106,30 @@ pub fn with_room<T>(length: usize, fill: impl FnOnce(&mut [u8]) -> T) -> (Vec<u8
     (frame, result)
 }
 
-fn packet_from(src_addr: Ipv4Addr, next_header: IpProtocol, payload: &[u8]) -> Vec<u8> {
-    let header = Ipv4Repr { src_addr, dst_addr: GUEST, next_header, payload_len: payload.len(), hop_limit: 64 };
-    let fill = |bytes: &mut [u8]| {
-        header.emit(&mut Ipv4Packet::new_unchecked(&mut *bytes), &checksums());
+/// Builds a frame that holds an IP packet from `src_addr` to the guest.
+fn ipv4_frame(src_addr: Ipv4Addr, next_header: IpProtocol, payload: &[u8]) -> Vec<u8> {
+    let header = Ipv4Repr { src_addr, dst_addr: GUEST_ADDRESS, next_header, payload_len: payload.len(), hop_limit: 64 };
+    let (frame, ()) = ethernet_frame(IPV4_HEADER_LEN + payload.len(), |bytes| {
+        header.emit(&mut Ipv4Packet::new_unchecked(&mut *bytes), &checksum_capabilities());
         bytes[IPV4_HEADER_LEN..].copy_from_slice(payload);
-    };
-    with_room(IPV4_HEADER_LEN + payload.len(), fill).0
+    });
+    frame
 }
 
-fn unreachable(quoted: &[u8]) -> Vec<u8> {
+/// Builds the ICMP error that refuses the packet which starts with `quoted`.
+fn port_unreachable_frame(quoted: &[u8]) -> Vec<u8> {
     let mut message = Icmpv4Packet::new_unchecked([&[0; ICMP_HEADER_LEN], quoted].concat());
     message.set_msg_type(Icmpv4Message::DstUnreachable);
-    message.set_msg_code(PORT_UNREACHABLE);
+    message.set_msg_code(ICMP_CODE_PORT_UNREACHABLE);
     message.fill_checksum();
-    packet_from(GATEWAY, IpProtocol::Icmp, &message.into_inner())
+    ipv4_frame(GATEWAY_ADDRESS, IpProtocol::Icmp, &message.into_inner())
 }
 
-pub fn datagram(flow: Flow, payload: &[u8]) -> Option<Vec<u8>> {
+/// Builds a frame that holds a UDP datagram from the remote end of `flow`. Returns `None` if `payload` is too long.
+pub fn udp_frame(flow: Flow, payload: &[u8]) -> Option<Vec<u8>> {
     let mut datagram = UdpPacket::new_unchecked([&[0; UDP_HEADER_LEN], payload].concat());
     datagram.set_src_port(flow.remote.port());
     datagram.set_dst_port(flow.guest_port);
     datagram.set_len((UDP_HEADER_LEN + payload.len()).try_into().ok()?);
-    Some(packet_from(*flow.remote.ip(), IpProtocol::Udp, &datagram.into_inner()))
+    Some(ipv4_frame(*flow.remote.ip(), IpProtocol::Udp, &datagram.into_inner()))
 }

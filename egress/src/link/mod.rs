@@ -1,4 +1,5 @@
-//! The guest's end of the network: takes its frames, and starts a task for each connection and each name.
+//! The link to the guest. It reads and writes Ethernet frames, and starts a task for each connection and
+//! each DNS query.
 
 pub mod dns;
 pub mod frames;
@@ -17,47 +18,55 @@ use tokio::net::UnixDatagram;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use stream::TcpConnection;
-
-use crate::control::{GATEWAY, MAX_CONNECTIONS, MAX_QUESTIONS, Objection};
+use crate::control::{GATEWAY_ADDRESS, MAX_CONNECTIONS, MAX_QUESTIONS, RefusalReason};
 use crate::lock;
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, trace_verdict};
 use crate::rules::Target;
-use dns::{Finding, Names};
-use frames::{Flow, MAX_FRAME, Packet};
-use stack::Stack;
+use dns::{AddressTable, DnsAnswer, DnsQuery, Resolution};
+use frames::{Flow, MAX_FRAME_SIZE, Packet};
+use stack::{SynKind, TcpStack};
+use stream::GuestTcpStream;
 
-/// After so many frames the connections get their turn.
-const FRAMES_PER_TURN: usize = 16;
-/// A guest that sends without reading our replies is made to wait.
-const MAX_OUTBOX: usize = 1024;
+/// The most frames to read before yielding to the connections' tasks.
+const FRAMES_PER_POLL: usize = 16;
+/// No frame is read while this many are waiting to be sent, so a guest that does not read its replies has to wait.
+const MAX_OUTBOX_FRAMES: usize = 1024;
 
+/// The state that the link's task shares with the tasks that it starts.
 struct Link {
-    stack: Arc<Mutex<Stack>>,
-    names: Mutex<Names>,
+    stack: Arc<Mutex<TcpStack>>,
+    addresses: Mutex<AddressTable>,
     proxy: Arc<Proxy>,
-    /// One for each task that has no connection. Without one a packet is dropped, and the guest sends it again.
-    errands: Arc<Semaphore>,
+    /// Limits the tasks that do not belong to a connection: those that answer a DNS query or report a refusal.
+    task_permits: Arc<Semaphore>,
 }
 
-/// Returns only if the link breaks.
+/// Serves the guest's frames on `socket`. Returns only if that socket fails.
 pub async fn run(socket: OwnedFd, proxy: Arc<Proxy>) -> io::Result<()> {
-    let errands = Arc::new(Semaphore::new(MAX_QUESTIONS - MAX_CONNECTIONS));
-    let link = Arc::new(Link { stack: Arc::new(Stack::new().into()), names: Mutex::default(), proxy, errands });
-    let (socket, mut frame) = (UnixDatagram::from_std(socket.into())?, vec![0; MAX_FRAME]);
-    let mut alarm = std::pin::pin!(tokio::time::sleep_until(Instant::now()));
+    let link = Arc::new(Link {
+        stack: Arc::new(Mutex::new(TcpStack::new())),
+        addresses: Mutex::default(),
+        proxy,
+        task_permits: Arc::new(Semaphore::new(MAX_QUESTIONS - MAX_CONNECTIONS)),
+    });
+    let socket = UnixDatagram::from_std(socket.into())?;
+    let mut buffer = vec![0; MAX_FRAME_SIZE];
+    let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now()));
     poll_fn(|context| {
-        lock(&link.stack).driver.clone_from(context.waker());
-        link.read_frames(&socket, &mut frame, context)?;
+        lock(&link.stack).link_waker.clone_from(context.waker());
+        link.read_frames(&socket, &mut buffer, context)?;
         let mut stack = lock(&link.stack);
-        let delay = stack.advance();
-        // Room in the outbox lets the stack send more, and us read more.
-        let mut has_more = write_frames(&socket, &mut stack, context)? && delay.is_none();
-        if let Some(delay) = delay {
-            alarm.as_mut().reset(Instant::now() + delay);
-            has_more |= alarm.as_mut().poll(context).is_ready();
-        }
-        if has_more {
+        let delay = stack.poll();
+        let frames_sent = write_frames(&socket, &mut stack, context)?;
+        let should_poll_again = match delay {
+            Some(delay) => {
+                timer.as_mut().reset(Instant::now() + delay);
+                timer.as_mut().poll(context).is_ready()
+            }
+            // Sending has made room in the outbox, which may let the stack send more and this task read more.
+            None => frames_sent > 0,
+        };
+        if should_poll_again {
             context.waker().wake_by_ref();
         }
         Poll::Pending
@@ -65,106 +74,130 @@ pub async fn run(socket: OwnedFd, proxy: Arc<Proxy>) -> io::Result<()> {
     .await
 }
 
-/// Says whether any went out.
-fn write_frames(socket: &UnixDatagram, stack: &mut Stack, context: &mut Context<'_>) -> io::Result<bool> {
-    let before = stack.outbox.len();
+/// Sends frames from the outbox until it is empty or the socket is full, and returns how many it sent.
+fn write_frames(socket: &UnixDatagram, stack: &mut TcpStack, context: &mut Context<'_>) -> io::Result<usize> {
+    let mut count = 0;
     while let Some(frame) = stack.outbox.front()
         && socket.poll_send(context, frame)?.is_ready()
     {
         stack.outbox.pop_front();
+        count += 1;
     }
-    Ok(stack.outbox.len() < before)
+    Ok(count)
 }
 
 impl Link {
+    /// Handles up to [`FRAMES_PER_POLL`] frames from the guest.
     fn read_frames(
         self: &Arc<Self>,
         socket: &UnixDatagram,
-        frame: &mut [u8],
+        buffer: &mut [u8],
         context: &mut Context<'_>,
     ) -> io::Result<()> {
-        for _ in 0..FRAMES_PER_TURN {
-            if lock(&self.stack).outbox.len() >= MAX_OUTBOX {
+        for _ in 0..FRAMES_PER_POLL {
+            if lock(&self.stack).outbox.len() >= MAX_OUTBOX_FRAMES {
                 return Ok(());
             }
-            let mut frame = ReadBuf::new(frame);
+            let mut frame = ReadBuf::new(buffer);
             match socket.poll_recv(context, &mut frame)? {
                 Poll::Pending => return Ok(()),
-                Poll::Ready(()) => self.take(frame.filled()),
+                Poll::Ready(()) => self.handle_frame(frame.filled()),
             }
         }
+        // More frames may be waiting.
         context.waker().wake_by_ref();
         Ok(())
     }
 
-    fn take(self: &Arc<Self>, frame: &[u8]) {
-        let link = self.clone();
-        match frames::sort(frame) {
+    fn handle_frame(self: &Arc<Self>, frame: &[u8]) {
+        match frames::classify(frame) {
             Some(Packet::Segment(packet)) => lock(&self.stack).receive(packet),
-            Some(Packet::Syn(flow, syn)) => self.take_syn(flow, syn),
-            Some(Packet::Dns(flow, question)) => {
-                if let Some(question) = dns::Question::parse(question) {
-                    self.run_errand(async move { link.answer(flow, question).await });
+            Some(Packet::Syn(flow, syn)) => self.handle_syn(flow, syn),
+            Some(Packet::Dns(flow, payload)) => {
+                if let Some(query) = DnsQuery::parse(payload) {
+                    self.try_spawn(self.clone().answer_dns_query(flow, query));
                 }
             }
-            Some(Packet::NotCarried(remote, refusal)) => self.run_errand(async move {
-                link.proxy.bridge.report(&link.target_at(remote), Objection::NotTcp).await;
-                link.with_stack(|stack| stack.outbox.push_back(refusal));
-            }),
+            Some(Packet::Unsupported { destination, icmp_error }) => {
+                let link = self.clone();
+                self.try_spawn(async move {
+                    link.proxy.bridge.report(&link.target_at(destination), RefusalReason::NotTcp).await;
+                    link.update_stack(|stack| stack.outbox.push_back(icmp_error));
+                });
+            }
             None => {}
         }
     }
 
-    fn take_syn(self: &Arc<Self>, flow: Flow, syn: &[u8]) {
+    fn handle_syn(self: &Arc<Self>, flow: Flow, syn: &[u8]) {
         let mut stack = lock(&self.stack);
-        if !stack.hold(flow, syn) {
+        if stack.register_syn(flow, syn) == SynKind::Duplicate {
             return;
         }
-        let (link, target) = (self.clone(), self.target_at(flow.remote));
-        if *flow.remote.ip() == GATEWAY {
+        let link = self.clone();
+        let target = self.target_at(flow.remote);
+        if *flow.remote.ip() == GATEWAY_ADDRESS {
+            trace_verdict(&target, "refused: the gateway takes no connections");
             stack.refuse(flow, syn);
         } else if stack.connection_count() > MAX_CONNECTIONS {
+            trace_verdict(&target, "refused: too many connections");
             stack.refuse(flow, syn);
-            self.run_errand(async move { link.proxy.bridge.report(&target, Objection::TooManyConnections).await });
+            self.try_spawn(async move { link.proxy.bridge.report(&target, RefusalReason::TooManyConnections).await });
         } else {
-            tokio::spawn(link.connect(flow, target, syn.to_vec()));
+            tokio::spawn(link.serve_connection(flow, target, syn.to_vec()));
         }
     }
 
-    /// The handshake waits for the real connection, so that a refusal looks as it would on any network.
-    async fn connect(self: Arc<Self>, flow: Flow, target: Target, syn: Vec<u8>) {
+    /// Has the bridge connect to `target`, and then proxies the connection.
+    ///
+    /// The guest's SYN is answered only once the bridge has connected, so that a refusal looks as it would
+    /// on any network.
+    async fn serve_connection(self: Arc<Self>, flow: Flow, target: Target, syn: Vec<u8>) {
         let Some((upstream, terms)) = self.proxy.bridge.connect(target.clone()).await else {
-            return self.with_stack(|stack| stack.refuse(flow, &syn));
+            trace_verdict(&target, "refused by the bridge, or unreachable");
+            self.update_stack(|stack| stack.refuse(flow, &syn));
+            return;
         };
-        let guest = TcpConnection::accept(self.stack.clone(), flow, &syn);
-        self.proxy.clone().carry(guest, upstream, target, terms).await;
+        let guest = GuestTcpStream::accept(self.stack.clone(), flow, &syn);
+        self.proxy.clone().serve_connection(guest, upstream, target, terms).await;
     }
 
-    async fn answer(&self, flow: Flow, question: dns::Question) {
-        let finding = match question.subject() {
-            Ok(name) if self.proxy.bridge.resolves(name.clone()).await => {
-                Finding::At(lock(&self.names).address_of(&name))
+    async fn answer_dns_query(self: Arc<Self>, flow: Flow, query: DnsQuery) {
+        let answer = match query.resolution() {
+            Resolution::Immediate(answer) => answer,
+            Resolution::AskBridge(name) => {
+                let is_allowed = self.proxy.bridge.may_resolve(name.clone()).await;
+                tracing::trace!(%name, is_allowed, "DNS query");
+                if is_allowed {
+                    DnsAnswer::Address(lock(&self.addresses).address_of(&name))
+                } else {
+                    DnsAnswer::NxDomain
+                }
             }
-            Ok(_) => Finding::NoSuchName,
-            Err(finding) => finding,
         };
-        let reply = question.reply(&finding).and_then(|reply| frames::datagram(flow, &reply));
-        self.with_stack(|stack| stack.outbox.extend(reply));
+        let frame = query.into_response(&answer).and_then(|response| frames::udp_frame(flow, &response));
+        self.update_stack(|stack| stack.outbox.extend(frame));
     }
 
+    /// Returns the target that the guest means by `remote`, whose address may be a synthetic one.
     fn target_at(&self, remote: SocketAddrV4) -> Target {
-        Target { host: lock(&self.names).host_at(*remote.ip()), port: remote.port() }
+        Target { host: lock(&self.addresses).host_at(*remote.ip()), port: remote.port() }
     }
 
-    fn run_errand(&self, errand: impl Future<Output = ()> + Send + 'static) {
-        if let Ok(permit) = self.errands.clone().try_acquire_owned() {
-            tokio::spawn(async move { (errand.await, permit) });
+    /// Spawns `task` if a permit is free. Otherwise the packet that caused it is dropped, and the guest sends it again.
+    fn try_spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Ok(permit) = self.task_permits.clone().try_acquire_owned() {
+            tokio::spawn(async move {
+                task.await;
+                drop(permit);
+            });
         }
     }
 
-    fn with_stack(&self, work: impl FnOnce(&mut Stack)) {
+    /// Changes the stack from another task, and wakes the link's task to send the frames that result.
+    fn update_stack(&self, update: impl FnOnce(&mut TcpStack)) {
         let mut stack = lock(&self.stack);
-        work(&mut stack);
-        stack.driver.wake_by_ref();
+        update(&mut stack);
+        stack.link_waker.wake_by_ref();
     }
 }

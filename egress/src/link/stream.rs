@@ -1,4 +1,4 @@
-//! One of the guest's connections as a stream of bytes.
+//! Presents one of the guest's TCP connections as an asynchronous byte stream.
 
 use std::io;
 use std::pin::Pin;
@@ -10,57 +10,60 @@ use smoltcp::socket::tcp::{RecvError, Socket, State};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::frames::Flow;
-use super::stack::{Parting, Stack};
+use super::stack::{TcpStack, Teardown};
 use crate::lock;
 use crate::proxy;
 
-/// Dropping it ends the connection, after all that was written has been delivered.
-pub struct TcpConnection {
-    stack: Arc<Mutex<Stack>>,
+/// A connection from the guest. Dropping it ends the connection, after all that was written has been delivered.
+pub struct GuestTcpStream {
+    stack: Arc<Mutex<TcpStack>>,
     flow: Flow,
     handle: SocketHandle,
-    parting: Parting,
+    teardown: Teardown,
 }
 
-impl TcpConnection {
-    pub(super) fn accept(stack: Arc<Mutex<Stack>>, flow: Flow, syn: &[u8]) -> Self {
+impl GuestTcpStream {
+    /// Answers the guest's `syn`. Reads and writes wait until the handshake is complete.
+    pub(super) fn accept(stack: Arc<Mutex<TcpStack>>, flow: Flow, syn: &[u8]) -> Self {
         let handle = lock(&stack).accept(flow, syn);
-        lock(&stack).driver.wake_by_ref();
-        Self { stack, flow, handle, parting: Parting::Close }
+        lock(&stack).link_waker.wake_by_ref();
+        Self { stack, flow, handle, teardown: Teardown::Close }
     }
 
-    /// Whatever is done to a socket may give it something to send.
+    /// Runs `work` on the socket. If it completes, the socket may have something to send, so this wakes
+    /// the link's task.
     fn with_socket<T>(&self, work: impl FnOnce(&mut Socket<'_>) -> Poll<T>) -> Poll<T> {
         let mut stack = lock(&self.stack);
         let result = work(stack.socket(self.handle));
         if result.is_ready() {
-            stack.driver.wake_by_ref();
+            stack.link_waker.wake_by_ref();
         }
         result
     }
 }
 
-impl proxy::GuestStream for TcpConnection {
+impl proxy::GuestStream for GuestTcpStream {
     fn reset(mut self) {
-        self.parting = Parting::Reset;
+        self.teardown = Teardown::Reset;
     }
 }
 
-impl Drop for TcpConnection {
+impl Drop for GuestTcpStream {
     fn drop(&mut self) {
-        lock(&self.stack).part(self.flow, self.parting);
+        lock(&self.stack).release(self.flow, self.teardown);
     }
 }
 
-impl AsyncRead for TcpConnection {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+impl AsyncRead for GuestTcpStream {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.with_socket(|socket| {
-            let take = |bytes: &mut [u8]| {
-                let count = bytes.len().min(into.remaining());
-                into.put_slice(&bytes[..count]);
+            // Returns how many bytes it has consumed, and whether there were any.
+            let copy_out = |bytes: &mut [u8]| {
+                let count = bytes.len().min(buffer.remaining());
+                buffer.put_slice(&bytes[..count]);
                 (count, !bytes.is_empty())
             };
-            match socket.recv(take) {
+            match socket.recv(copy_out) {
                 Ok(true) | Err(RecvError::Finished) => Poll::Ready(Ok(())),
                 Err(_) if socket.state() != State::SynReceived => {
                     Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()))
@@ -74,7 +77,7 @@ impl AsyncRead for TcpConnection {
     }
 }
 
-impl AsyncWrite for TcpConnection {
+impl AsyncWrite for GuestTcpStream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.with_socket(|socket| match socket.send_slice(bytes) {
             Ok(count) if count > 0 || bytes.is_empty() => Poll::Ready(Ok(count)),
@@ -92,7 +95,7 @@ impl AsyncWrite for TcpConnection {
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.with_socket(|socket| {
-            // smoltcp loses track of a handshake that is closed half-way.
+            // Wait for the handshake, because smoltcp loses track of a connection that is closed in the middle of it.
             if socket.state() == State::SynReceived {
                 socket.register_send_waker(context.waker());
                 return Poll::Pending;

@@ -1,4 +1,4 @@
-//! The body of a reply on its way to the guest, with secrets taken out as it streams.
+//! Scrubs secrets from an HTTP response while it streams to the guest.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -11,52 +11,65 @@ use tokio::time::{Instant, Sleep};
 
 use crate::secrets::scrubber::Scrubber;
 
-/// A message in a stream may end in a secret's first bytes by chance, and the next one never come. So this many
-/// are released after a pause. More would give too much away, and do not match by chance.
-const MAX_RELEASED: usize = 3;
-const PAUSE: Duration = Duration::from_millis(250);
+/// The longest start of a secret that is released when the stream stalls.
+///
+/// A streamed message may end in a secret's first bytes by chance, and the next message may never come, so holding
+/// those bytes for ever would hang the client. A longer match would reveal too much, and does not happen by chance.
+const MAX_RELEASED_PREFIX: usize = 3;
+/// How long the stream must stall before that happens.
+const STALL_TIMEOUT: Duration = Duration::from_millis(250);
 
-pub struct Scrubbed {
-    /// `None` once it has ended.
+/// A response body whose secrets are replaced with their placeholders.
+pub struct ScrubbedBody {
+    /// The upstream server's body, or `None` once its data has ended.
     body: Option<Incoming>,
     scrubber: Scrubber,
+    /// The trailers, which wait here until the bytes that were held back have been sent.
     trailers: Option<HeaderMap>,
-    pause: Pin<Box<Sleep>>,
+    stall_timer: Pin<Box<Sleep>>,
 }
 
+/// Replaces secrets with their placeholders in the value of every header.
 pub fn scrub_headers(headers: &mut HeaderMap, scrubber: &Scrubber) {
-    for value in headers.values_mut().filter(|_| !scrubber.is_idle()) {
+    if scrubber.is_empty() {
+        return;
+    }
+    for value in headers.values_mut() {
         *value = HeaderValue::from_bytes(&scrubber.scrub(value.as_bytes())).unwrap_or(HeaderValue::from_static(""));
     }
 }
 
-impl Scrubbed {
+impl ScrubbedBody {
     pub fn new(body: Incoming, scrubber: Scrubber) -> Self {
-        Self { body: Some(body), scrubber, trailers: None, pause: Box::pin(tokio::time::sleep(PAUSE)) }
+        Self { body: Some(body), scrubber, trailers: None, stall_timer: Box::pin(tokio::time::sleep(STALL_TIMEOUT)) }
     }
 }
 
-impl Body for Scrubbed {
+impl Body for ScrubbedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self { body: source, scrubber, trailers, pause } = &mut *self;
+        let Self { body: source, scrubber, trailers, stall_timer } = &mut *self;
         while let Some(body) = source {
-            if scrubber.is_idle() {
+            if scrubber.is_empty() {
                 return Pin::new(body).poll_frame(context);
             }
             let bytes = match Pin::new(body).poll_frame(context)?.map(|frame| frame.map(Frame::into_data)) {
                 Poll::Ready(Some(Ok(data))) => {
-                    pause.as_mut().reset(Instant::now() + PAUSE);
+                    stall_timer.as_mut().reset(Instant::now() + STALL_TIMEOUT);
                     scrubber.push(&data)
                 }
+                // The data has ended, either with trailers or without.
                 Poll::Ready(last) => {
-                    (*source, *trailers) = (None, last.and_then(|frame| frame.err()?.into_trailers().ok()));
+                    *source = None;
+                    if let Some(Err(frame)) = last {
+                        *trailers = frame.into_trailers().ok();
+                    }
                     scrubber.release()
                 }
-                Poll::Pending if scrubber.held() > 0 && scrubber.at_stake() <= MAX_RELEASED => {
-                    std::task::ready!(pause.as_mut().poll(context));
+                Poll::Pending if scrubber.held_len() > 0 && scrubber.partial_match_len() <= MAX_RELEASED_PREFIX => {
+                    std::task::ready!(stall_timer.as_mut().poll(context));
                     scrubber.release()
                 }
                 Poll::Pending => return Poll::Pending,
@@ -65,15 +78,17 @@ impl Body for Scrubbed {
                 return Poll::Ready(Some(Ok(Frame::data(bytes.into()))));
             }
         }
-        trailers.iter_mut().for_each(|trailers| scrub_headers(trailers, scrubber));
-        Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(trailers))))
+        let Some(mut trailers) = trailers.take() else { return Poll::Ready(None) };
+        scrub_headers(&mut trailers, scrubber);
+        Poll::Ready(Some(Ok(Frame::trailers(trailers))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Body::is_end_stream) && self.scrubber.held() == 0 && self.trailers.is_none()
+        self.body.as_ref().is_none_or(Body::is_end_stream) && self.scrubber.held_len() == 0 && self.trailers.is_none()
     }
 
-    /// hyper asks before the first frame, and scrubbing changes no length.
+    /// Passes on the upstream hint. It is accurate because hyper asks before the first frame, and scrubbing
+    /// keeps the length.
     fn size_hint(&self) -> SizeHint {
         self.body.as_ref().map(Body::size_hint).unwrap_or_default()
     }

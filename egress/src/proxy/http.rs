@@ -1,5 +1,7 @@
-//! Carries HTTP request by request. One connection of the guest's has one to the host, of the same version, and
-//! neither outlives the other: so clients retry and reconnect as they would without us.
+//! Proxies HTTP one request at a time, checking each request and scrubbing each response.
+//!
+//! Each connection from the guest has exactly one upstream connection, of the same HTTP version, and neither outlives
+//! the other. Clients therefore retry and reconnect just as they would without a proxy.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,206 +19,254 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Mutex, Notify};
+use vmtool_trace::OrTrace;
 
 use super::Proxy;
-use super::body::{Scrubbed, scrub_headers};
+use super::body::{ScrubbedBody, scrub_headers};
 use super::relay::relay;
-use super::request::Checks;
-use super::websocket::Messages;
-use crate::control::Objection;
+use super::request_policy::RequestPolicy;
+use super::websocket::WebSocketScrubber;
+use crate::control::RefusalReason;
 use crate::secrets::scrubber::Scrubber;
-use crate::secrets::{self, Swapped};
+use crate::secrets::{self, Substitution};
 
-// With the number of connections, these bound our memory.
-const HTTP1_BUFFER: usize = 128 << 10;
-const HTTP2_STREAMS: u32 = 100;
-const HTTP2_SEND_BUFFER: usize = 16 << 10;
-const HTTP2_HEADERS: u32 = 64 << 10;
-const WINDOW_FOR_GUEST: u32 = 512 << 10;
-/// Enough for a fast line to a distant host. A stream gets half, so that one that is not read stalls no other.
-const WINDOW_FOR_HOST: u32 = 4 << 20;
+// Together with the limit on connections, these bound the process's memory.
+const HTTP1_BUFFER_SIZE: usize = 128 << 10;
+const HTTP2_MAX_STREAMS: u32 = 100;
+const HTTP2_SEND_BUFFER_SIZE: usize = 16 << 10;
+const HTTP2_MAX_HEADER_LIST_SIZE: u32 = 64 << 10;
+/// The flow-control window for data from the guest. Each stream gets half, so that one that is not read
+/// stalls no other.
+const HTTP2_GUEST_WINDOW: u32 = 512 << 10;
+/// The same for data from the server. It is large enough for a fast link to a distant one.
+const HTTP2_UPSTREAM_WINDOW: u32 = 4 << 20;
 
-type Reply = Response<Either<Scrubbed, Full<Bytes>>>;
+/// A response for the guest: either the server's, or the proxy's own refusal.
+type GuestResponse = Response<Either<ScrubbedBody, Full<Bytes>>>;
 
+/// The major version of HTTP on a connection.
 #[derive(Clone, Copy)]
-pub enum Version {
-    One,
-    Two,
+pub enum HttpVersion {
+    Http1,
+    Http2,
 }
 
-impl Version {
-    /// By its name in TLS.
-    pub fn named(protocol: &[u8]) -> Option<Self> {
+impl HttpVersion {
+    /// Returns the version that an ALPN protocol id stands for, if it is HTTP.
+    pub fn from_alpn(protocol: &[u8]) -> Option<Self> {
         match protocol {
-            b"http/1.1" | b"http/1.0" => Some(Self::One),
-            b"h2" => Some(Self::Two),
+            b"http/1.1" | b"http/1.0" => Some(Self::Http1),
+            b"h2" => Some(Self::Http2),
             _ => None,
         }
     }
 }
 
-enum Sender {
-    One(Mutex<client::http1::SendRequest<Incoming>>),
-    Two(client::http2::SendRequest<Incoming>),
+/// Sends requests on the upstream connection.
+enum UpstreamSender {
+    /// HTTP/1 takes one request at a time, hence the lock.
+    Http1(Mutex<client::http1::SendRequest<Incoming>>),
+    Http2(client::http2::SendRequest<Incoming>),
 }
 
-struct Exchange {
+/// Forwards the requests of one connection.
+struct Forwarder {
     proxy: Arc<Proxy>,
-    checks: Checks,
-    sender: Sender,
-    /// Told when the host will take no more requests.
-    host_is_done: Arc<Notify>,
-    /// Then the host's connection ends as HTTP, but must go on as a WebSocket.
+    policy: RequestPolicy,
+    sender: UpstreamSender,
+    /// Notified when the upstream connection will take no more requests.
+    upstream_closed: Arc<Notify>,
+    /// Whether the last request asked for an upgrade. The upstream connection then ends as HTTP but continues as a
+    /// WebSocket, so the guest's connection must not be shut down.
     is_upgrading: AtomicBool,
 }
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
+/// A byte stream that hyper can run a connection on.
+pub trait IoStream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> IoStream for S {}
 
-pub async fn serve(proxy: Arc<Proxy>, guest: impl Stream, host: impl Stream, version: Version, checks: Checks) {
-    // Boxed, so that hyper is compiled once.
-    serve_boxed(proxy, Box::new(guest), Box::new(host), version, checks).await.ok();
+/// Proxies HTTP between `guest` and `upstream` until either ends.
+pub async fn serve(
+    proxy: Arc<Proxy>,
+    guest: impl IoStream,
+    upstream: impl IoStream,
+    version: HttpVersion,
+    policy: RequestPolicy,
+) {
+    // The streams are boxed so that hyper's code is compiled once, and not for each type of stream.
+    serve_boxed(proxy, Box::new(guest), Box::new(upstream), version, policy)
+        .await
+        .ok_or_trace("proxy an HTTP connection");
 }
 
 async fn serve_boxed(
     proxy: Arc<Proxy>,
-    guest: Box<dyn Stream>,
-    host: Box<dyn Stream>,
-    version: Version,
-    checks: Checks,
+    guest: Box<dyn IoStream>,
+    upstream: Box<dyn IoStream>,
+    version: HttpVersion,
+    policy: RequestPolicy,
 ) -> hyper::Result<()> {
-    let host_is_done = Arc::new(Notify::new());
-    let sender = greet(TokioIo::new(host), version, host_is_done.clone()).await?;
-    let exchange = Arc::new(Exchange { proxy, checks, sender, host_is_done, is_upgrading: false.into() });
+    let upstream_closed = Arc::new(Notify::new());
+    let sender = handshake_upstream(TokioIo::new(upstream), version, upstream_closed.clone()).await?;
+    let forwarder = Arc::new(Forwarder { proxy, policy, sender, upstream_closed, is_upgrading: false.into() });
     let service = service_fn({
-        let exchange = exchange.clone();
-        move |request| exchange.clone().forward(request)
+        let forwarder = forwarder.clone();
+        move |request| forwarder.clone().forward(request)
     });
-    macro_rules! until_either_ends {
+    // This is a macro because hyper's connection types share no trait for `graceful_shutdown`.
+    macro_rules! serve_until_either_side_ends {
         ($connection:expr) => {{
             let mut connection = std::pin::pin!($connection);
             tokio::select! {
                 biased;
                 ended = connection.as_mut() => return ended,
-                () = exchange.host_is_done.notified() => {}
+                () = forwarder.upstream_closed.notified() => {}
             }
-            if !exchange.is_upgrading.load(Ordering::Relaxed) {
+            if !forwarder.is_upgrading.load(Ordering::Relaxed) {
                 connection.as_mut().graceful_shutdown();
             }
             connection.await
         }};
     }
     match version {
-        Version::One => until_either_ends!(
+        HttpVersion::Http1 => serve_until_either_side_ends!(
             server::http1::Builder::new()
                 .preserve_header_case(true)
                 .auto_date_header(false)
-                .max_buf_size(HTTP1_BUFFER)
+                .max_buf_size(HTTP1_BUFFER_SIZE)
                 .serve_connection(TokioIo::new(guest), service)
                 .with_upgrades()
         ),
-        Version::Two => until_either_ends!(
+        HttpVersion::Http2 => serve_until_either_side_ends!(
             server::http2::Builder::new(TokioExecutor::new())
                 .auto_date_header(false)
-                .max_concurrent_streams(HTTP2_STREAMS)
-                .max_send_buf_size(HTTP2_SEND_BUFFER)
-                .max_header_list_size(HTTP2_HEADERS)
-                .initial_connection_window_size(WINDOW_FOR_GUEST)
-                .initial_stream_window_size(WINDOW_FOR_GUEST / 2)
+                .max_concurrent_streams(HTTP2_MAX_STREAMS)
+                .max_send_buf_size(HTTP2_SEND_BUFFER_SIZE)
+                .max_header_list_size(HTTP2_MAX_HEADER_LIST_SIZE)
+                .initial_connection_window_size(HTTP2_GUEST_WINDOW)
+                .initial_stream_window_size(HTTP2_GUEST_WINDOW / 2)
                 .serve_connection(TokioIo::new(guest), service)
         ),
     }
 }
 
-async fn greet(host: TokioIo<Box<dyn Stream>>, version: Version, done: Arc<Notify>) -> hyper::Result<Sender> {
+/// Starts the client side of the upstream connection, on a task that notifies `closed` when that connection ends.
+async fn handshake_upstream(
+    upstream: TokioIo<Box<dyn IoStream>>,
+    version: HttpVersion,
+    closed: Arc<Notify>,
+) -> hyper::Result<UpstreamSender> {
     Ok(match version {
-        Version::One => {
+        HttpVersion::Http1 => {
             let mut builder = client::http1::Builder::new();
             let (sender, connection) =
-                builder.preserve_header_case(true).max_buf_size(HTTP1_BUFFER).handshake(host).await?;
-            tokio::spawn(async move { (connection.with_upgrades().await, done.notify_one()) });
-            Sender::One(sender.into())
+                builder.preserve_header_case(true).max_buf_size(HTTP1_BUFFER_SIZE).handshake(upstream).await?;
+            tokio::spawn(drive_upstream(connection.with_upgrades(), closed));
+            UpstreamSender::Http1(sender.into())
         }
-        Version::Two => {
+        HttpVersion::Http2 => {
             let (sender, connection) = client::http2::Builder::new(TokioExecutor::new())
-                .max_send_buf_size(HTTP2_SEND_BUFFER)
-                .max_header_list_size(HTTP2_HEADERS)
-                .initial_connection_window_size(WINDOW_FOR_HOST)
-                .initial_stream_window_size(WINDOW_FOR_HOST / 2)
-                .handshake(host)
+                .max_send_buf_size(HTTP2_SEND_BUFFER_SIZE)
+                .max_header_list_size(HTTP2_MAX_HEADER_LIST_SIZE)
+                .initial_connection_window_size(HTTP2_UPSTREAM_WINDOW)
+                .initial_stream_window_size(HTTP2_UPSTREAM_WINDOW / 2)
+                .handshake(upstream)
                 .await?;
-            tokio::spawn(async move { (connection.await, done.notify_one()) });
-            Sender::Two(sender)
+            tokio::spawn(drive_upstream(connection, closed));
+            UpstreamSender::Http2(sender)
         }
     })
 }
 
-impl Exchange {
-    /// An error breaks off the guest's request, as the host broke off ours.
-    async fn forward(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Reply> {
+async fn drive_upstream(connection: impl Future<Output = hyper::Result<()>>, closed: Arc<Notify>) {
+    connection.await.ok_or_trace("keep an upstream HTTP connection open");
+    closed.notify_one();
+}
+
+impl Forwarder {
+    /// Checks a request, substitutes its secrets, sends it upstream, and returns the scrubbed response.
+    ///
+    /// An error means that the server broke the request off, and makes hyper do the same to the guest.
+    async fn forward(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<GuestResponse> {
         let (mut head, body) = request.into_parts();
-        if let Err(objection) = self.checks.apply(&mut head) {
-            return Ok(self.refuse(StatusCode::FORBIDDEN, objection).await);
+        if let Err(reason) = self.policy.apply(&mut head) {
+            return Ok(self.refuse(StatusCode::FORBIDDEN, reason).await);
         }
+        // The substitution works on a copy, because the result is discarded if secrets may not be sent.
         let mut headers = head.headers.clone();
-        let Swapped { has_secret, scrubber } = secrets::swap_in(&mut headers, &self.checks.secrets);
-        if self.checks.may_send_secrets {
+        let Substitution { has_secret, scrubber } = secrets::substitute_secrets(&mut headers, &self.policy.secrets);
+        if self.policy.may_send_secrets {
             head.headers = headers;
         } else if has_secret {
-            self.proxy.bridge.report(&self.checks.target, Objection::SecretInClear).await;
+            self.proxy.bridge.report(&self.policy.target, RefusalReason::SecretWithoutTls).await;
         }
         let guest_upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| head.headers.contains_key(UPGRADE));
         self.is_upgrading.store(guest_upgrade.is_some(), Ordering::Relaxed);
 
-        let sent = self.send(Request::from_parts(head, body)).await;
-        let (mut head, body) = sent?.into_parts();
-        if has_secret && self.checks.may_send_secrets && is_compressed(&head.headers) {
-            return Ok(self.refuse(StatusCode::BAD_GATEWAY, Objection::CompressedReply).await);
+        let response = self.send(Request::from_parts(head, body)).await?;
+        let (mut head, body) = response.into_parts();
+        if has_secret && self.policy.may_send_secrets && is_compressed(&head.headers) {
+            return Ok(self.refuse(StatusCode::BAD_GATEWAY, RefusalReason::CompressedResponse).await);
         }
         scrub_headers(&mut head.headers, &scrubber);
-        if let Some(reason) = head.extensions.remove::<ReasonPhrase>() {
-            ReasonPhrase::try_from(scrubber.scrub(reason.as_bytes())).ok().map(|reason| head.extensions.insert(reason));
+        if let Some(phrase) = head.extensions.remove::<ReasonPhrase>()
+            && let Ok(scrubbed) = ReasonPhrase::try_from(scrubber.scrub(phrase.as_bytes()))
+        {
+            head.extensions.insert(scrubbed);
         }
         match (guest_upgrade, head.extensions.remove::<OnUpgrade>()) {
-            (Some(guest), Some(host)) if head.status == StatusCode::SWITCHING_PROTOCOLS => {
-                tokio::spawn(carry_websocket(guest, host, scrubber.clone()));
+            (Some(guest), Some(upstream)) if head.status == StatusCode::SWITCHING_PROTOCOLS => {
+                tokio::spawn(relay_websocket(guest, upstream, scrubber.clone()));
             }
-            (Some(_), _) => drop(head.headers.insert(CONNECTION, HeaderValue::from_static("close"))),
+            // The server has declined the upgrade. While `is_upgrading` is set the guest's connection would outlive the
+            // upstream one, so it is closed after this response.
+            (Some(_), _) => {
+                head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
+            }
             (None, _) => {}
         }
-        Ok(Response::from_parts(head, Either::Left(Scrubbed::new(body, scrubber))))
+        Ok(Response::from_parts(head, Either::Left(ScrubbedBody::new(body, scrubber))))
     }
 
     async fn send(&self, request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
         match &self.sender {
-            Sender::One(sender) => {
+            UpstreamSender::Http1(sender) => {
                 let mut sender = sender.lock().await;
                 sender.ready().await?;
                 sender.send_request(request).await
             }
-            Sender::Two(sender) => sender.clone().send_request(request).await,
+            UpstreamSender::Http2(sender) => sender.clone().send_request(request).await,
         }
     }
 
-    async fn refuse(&self, status: StatusCode, objection: Objection) -> Reply {
-        let target = &self.checks.target;
-        self.proxy.bridge.report(target, objection).await;
+    /// Reports a refusal to the bridge, and builds the response that tells the guest.
+    async fn refuse(&self, status: StatusCode, reason: RefusalReason) -> GuestResponse {
+        let target = &self.policy.target;
+        tracing::trace!(host = %target.host, port = target.port, status = status.as_u16(), "refused a request");
+        self.proxy.bridge.report(target, reason).await;
         let text = format!("vmtool refused this request to {target}. Its note after the command's output says why.\n");
-        let mut reply = Response::new(Either::Right(Full::from(text)));
-        *reply.status_mut() = status;
-        reply
+        let mut response = Response::new(Either::Right(Full::from(text)));
+        *response.status_mut() = status;
+        response
     }
 }
 
+/// Whether the headers name a content coding or transfer coding that could hide a secret from the scrubber.
 fn is_compressed(headers: &HeaderMap) -> bool {
-    let mut codings = headers.get_all(CONTENT_ENCODING).iter().chain(headers.get_all(TRANSFER_ENCODING));
-    codings.any(|coding| {
-        ![&b""[..], b"identity", b"chunked"].iter().any(|plain| coding.as_bytes().eq_ignore_ascii_case(plain))
-    })
+    const PLAIN_CODINGS: [&[u8]; 3] = [b"", b"identity", b"chunked"];
+    let is_plain =
+        |coding: &HeaderValue| PLAIN_CODINGS.iter().any(|plain| coding.as_bytes().eq_ignore_ascii_case(plain));
+    !headers.get_all(CONTENT_ENCODING).iter().chain(headers.get_all(TRANSFER_ENCODING)).all(is_plain)
 }
 
-async fn carry_websocket(guest: OnUpgrade, host: OnUpgrade, scrubber: Scrubber) -> hyper::Result<bool> {
-    let (guest, host) = tokio::try_join!(guest, host)?;
-    let mut messages = (!scrubber.is_idle()).then(|| Messages::new(scrubber));
-    Ok(relay(TokioIo::new(guest), TokioIo::new(host), |bytes| Some(messages.as_mut()?.push(bytes))).await)
+/// Waits until both connections are upgraded, and then relays them, scrubbing the server's messages.
+async fn relay_websocket(guest: OnUpgrade, upstream: OnUpgrade, scrubber: Scrubber) {
+    let Some((guest, upstream)) = tokio::try_join!(guest, upstream).ok_or_trace("upgrade to a WebSocket") else {
+        return;
+    };
+    let mut scrubber = if scrubber.is_empty() { None } else { Some(WebSocketScrubber::new(scrubber)) };
+    let scrub = |bytes: &[u8]| Some(scrubber.as_mut()?.push(bytes));
+    if relay(TokioIo::new(guest), TokioIo::new(upstream), scrub).await.is_err() {
+        tracing::trace!("a WebSocket ended with an error");
+    }
 }

@@ -1,167 +1,203 @@
-//! Decides how an allowed connection is carried: untouched, or request by request.
+//! Proxies a connection that the bridge has allowed. It either relays the bytes untouched, or inspects
+//! each HTTP request.
+//!
+//! "Upstream" is the server that the guest has connected to. Neither it nor the guest is trusted.
 
 mod body;
+pub mod detect;
 mod http;
+mod opening;
+mod prefixed_stream;
 mod relay;
-pub mod request;
-pub mod sniff;
-pub mod tls;
+pub mod request_policy;
+mod tls;
 pub mod websocket;
 
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use vmtool_trace::OrTrace;
 
-pub use tls::Tls;
+pub use tls::TlsContext;
 
-use crate::bridge::Bridge;
-use crate::control::{Objection, Secret, Terms};
+use crate::bridge_client::BridgeClient;
+use crate::control::{ConnectionTerms, RefusalReason, Secret};
 use crate::rules::{Host, Target};
-use http::Version;
-use relay::{Replayed, relay};
-use request::Checks;
-use sniff::{Hello, Speech};
+use detect::{ClientHello, DetectedProtocol};
+use http::HttpVersion;
+use opening::{EarlyRelay, Opening, read_opening};
+use prefixed_stream::PrefixedStream;
+use relay::relay;
+use request_policy::RequestPolicy;
 
-/// A client that stops in the middle of its first line for this long is waiting for an answer, so it is not HTTP's.
-const PAUSE: Duration = Duration::from_millis(250);
-const GREETING_CHUNK: usize = 4096;
-/// A fatal TLS alert, which a client reports in its own words.
-const ACCESS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
+/// A TLS record with the fatal alert `access_denied`, which the guest's client turns into an error message of its own.
+const TLS_ALERT_ACCESS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
 
 /// The guest's end of a connection.
 pub trait GuestStream: AsyncRead + AsyncWrite + Send + Unpin + 'static {
-    /// Ends the connection with a TCP reset, so that the guest cannot take what it got for the whole.
+    /// Ends the connection with a TCP reset, so that the guest cannot mistake what it has received for
+    /// a complete reply.
     fn reset(self);
 }
 
+/// What every proxied connection shares.
 pub struct Proxy {
-    pub bridge: Bridge,
-    pub tls: Tls,
+    pub bridge: BridgeClient,
+    pub tls: TlsContext,
+    /// All of the session's secrets.
     pub secrets: Vec<Secret>,
 }
 
-/// The start of a connection.
-struct Opening {
-    speech: Speech,
-    /// What the guest has sent and the host has not had.
-    unsent: Bytes,
-    /// Bytes have passed already, so we can no longer stand in between.
-    has_begun: bool,
+/// What to do with a connection once its opening has been read.
+enum Handling {
+    /// Copy the bytes untouched.
+    Relay,
+    /// Inspect each request of plain HTTP.
+    InspectHttp(HttpVersion),
+    /// Terminate TLS, and inspect each HTTP request inside it.
+    TerminateTls(ClientHello),
+    /// Refuse it, because the TLS server name is this and not the target's.
+    RefuseServerName(Option<Host>),
+    /// Refuse it, because it must be inspected and cannot be.
+    RefuseUninspectable,
+    /// Close it without a report, because the guest closed its end before it sent anything to refuse.
+    Close,
+}
+
+/// Traces what became of a connection. Every connection gets one such event.
+pub fn trace_verdict(target: &Target, verdict: &'static str) {
+    tracing::debug!(host = %target.host, port = target.port, verdict, "connection");
 }
 
 impl Proxy {
-    pub async fn carry(
+    /// Proxies one connection until it ends. `upstream` is the socket that the bridge has connected to `target`.
+    pub async fn serve_connection(
         self: Arc<Self>,
         mut guest: impl GuestStream,
-        mut host: TcpStream,
+        mut upstream: TcpStream,
         target: Target,
-        terms: Terms,
+        terms: ConnectionTerms,
     ) {
-        let is_narrow = !terms.requests.is_empty();
-        let Ok(Opening { speech, unsent, has_begun }) = open(&mut guest, &mut host, is_narrow).await else {
-            return guest.reset();
+        let early_relay = if terms.request_filters.is_empty() { EarlyRelay::Allowed } else { EarlyRelay::Forbidden };
+        let Ok(Opening { protocol, unsent, has_relayed }) = read_opening(&mut guest, &mut upstream, early_relay).await
+        else {
+            trace_verdict(&target, "allowed, but broken before its protocol was known");
+            guest.reset();
+            return;
         };
-        let mut guest = Replayed { first: unsent, stream: guest };
-        let secrets = self.secrets.iter().filter(|secret| secret.hosts.iter().any(|hosts| hosts.matches(&target)));
-        let checks = Checks {
-            secrets: secrets.cloned().collect(),
-            may_send_secrets: terms.is_mapped_to_loopback || matches!(speech, Speech::Tls(_)),
-            requests: terms.requests,
+        let mut guest = PrefixedStream { prefix: unsent, stream: guest };
+        let policy = RequestPolicy {
+            secrets: self.secrets_for(&target),
+            may_send_secrets: terms.is_mapped_to_loopback || matches!(protocol, DetectedProtocol::Tls(_)),
+            request_filters: terms.request_filters,
             target,
         };
-        let objection = match speech {
-            Speech::Tls(hello) if !agrees(&hello, &checks.target.host) => {
-                self.bridge.report(&checks.target, Objection::ServerName(hello.server_name)).await;
-                return drop(guest.write_all(&ACCESS_DENIED).await);
-            }
-            Speech::Tls(hello) if !has_begun && (is_narrow || !checks.secrets.is_empty()) && may_be_http(&hello) => {
-                return self.terminate(guest, host, hello, checks).await;
-            }
-            Speech::Http1 if !has_begun => return http::serve(self, guest, host, Version::One, checks).await,
-            Speech::Http2 if !has_begun => return http::serve(self, guest, host, Version::Two, checks).await,
-            Speech::Tls(_) | Speech::Other | Speech::Undecided if !is_narrow => {
-                return if !relay(&mut guest, host, |_| None).await {
+        match Handling::choose(protocol, has_relayed, &policy) {
+            Handling::Relay => {
+                trace_verdict(&policy.target, "relayed");
+                if relay(&mut guest, upstream, |_| None).await.is_err() {
                     guest.stream.reset();
-                };
+                }
             }
-            // One side closed before there was anything to object to.
-            Speech::Undecided | Speech::PartOfTls => return,
-            _ => Objection::Unreadable,
-        };
-        self.bridge.report(&checks.target, objection).await;
-        guest.stream.reset();
+            Handling::InspectHttp(version) => {
+                trace_verdict(&policy.target, "inspected as plain HTTP");
+                http::serve(self, guest, upstream, version, policy).await;
+            }
+            Handling::TerminateTls(hello) => self.terminate_tls(guest, upstream, hello, policy).await,
+            Handling::RefuseServerName(name) => {
+                trace_verdict(&policy.target, "refused: the TLS server name does not match");
+                self.refuse_tls(&mut guest, &policy.target, RefusalReason::ServerNameMismatch(name)).await;
+            }
+            Handling::RefuseUninspectable => {
+                trace_verdict(&policy.target, "refused: it cannot be inspected");
+                self.bridge.report(&policy.target, RefusalReason::Uninspectable).await;
+                guest.stream.reset();
+            }
+            Handling::Close => trace_verdict(&policy.target, "allowed, but closed before its protocol was known"),
+        }
     }
 
-    /// The host goes first, so that the guest is offered exactly the protocol that the host chose.
-    async fn terminate(
+    /// Returns the secrets that `target` may receive.
+    fn secrets_for(&self, target: &Target) -> Vec<Secret> {
+        let is_for_target = |secret: &&Secret| secret.hosts.iter().any(|pattern| pattern.matches(target));
+        self.secrets.iter().filter(is_for_target).cloned().collect()
+    }
+
+    /// Makes one TLS connection with the server and another with the guest, and proxies HTTP between them.
+    ///
+    /// The server's handshake comes first, so that the guest is offered exactly the protocol that the server chose.
+    async fn terminate_tls(
         self: Arc<Self>,
-        mut guest: Replayed<impl GuestStream>,
-        host: TcpStream,
-        hello: Hello,
-        checks: Checks,
+        mut guest: PrefixedStream<impl GuestStream>,
+        upstream: TcpStream,
+        hello: ClientHello,
+        policy: RequestPolicy,
     ) {
-        let protocols = hello.protocols.into_iter().filter(|protocol| Version::named(protocol).is_some()).collect();
-        let host = match self.tls.connect(host, &checks.target.host, protocols).await {
-            Ok(host) => host,
+        let target = &policy.target;
+        let mut offered = hello.alpn_protocols;
+        offered.retain(|protocol| HttpVersion::from_alpn(protocol).is_some());
+        let upstream = match self.tls.connect(upstream, &target.host, offered).await {
+            Ok(upstream) => upstream,
             Err(error) => {
-                self.bridge.report(&checks.target, Objection::Unverified(error.to_string())).await;
-                return drop(guest.write_all(&ACCESS_DENIED).await);
+                trace_verdict(target, "refused: TLS with the server failed");
+                self.refuse_tls(&mut guest, target, RefusalReason::UpstreamTlsFailed(error.to_string())).await;
+                return;
             }
         };
-        let protocol = host.get_ref().1.alpn_protocol();
-        let version = protocol.and_then(Version::named).unwrap_or(Version::One);
-        if let Ok(guest) = self.tls.accept(guest, &checks.target.host, protocol).await {
-            http::serve(self, guest, Replayed { first: Bytes::new(), stream: host }, version, checks).await;
+        trace_verdict(target, "inspected inside TLS");
+        let (_, session) = upstream.get_ref();
+        let chosen = session.alpn_protocol();
+        let version = chosen.and_then(HttpVersion::from_alpn).unwrap_or(HttpVersion::Http1);
+        let accepted = self.tls.accept(guest, &target.host, chosen).await;
+        let Some(guest) = accepted.ok_or_trace("complete the TLS handshake with the guest") else { return };
+        // There is no prefix. The wrapper is here to accept a server that ends TLS without `close_notify`.
+        let upstream = PrefixedStream { prefix: Bytes::new(), stream: upstream };
+        http::serve(self, guest, upstream, version, policy).await;
+    }
+
+    /// Reports a refusal, and then answers the guest's ClientHello with an alert.
+    async fn refuse_tls(&self, guest: &mut (impl AsyncWrite + Unpin), target: &Target, reason: RefusalReason) {
+        self.bridge.report(target, reason).await;
+        guest.write_all(&TLS_ALERT_ACCESS_DENIED).await.ok_or_trace("send a TLS alert to the guest");
+    }
+}
+
+impl Handling {
+    /// Decides how to handle a connection. `protocol` and `has_relayed` are those of its [`Opening`].
+    fn choose(protocol: DetectedProtocol, has_relayed: bool, policy: &RequestPolicy) -> Self {
+        let is_narrow = !policy.request_filters.is_empty();
+        let wants_inspection = is_narrow || !policy.secrets.is_empty();
+        match protocol {
+            DetectedProtocol::Tls(hello) if !server_name_matches(&hello, &policy.target.host) => {
+                Self::RefuseServerName(hello.server_name)
+            }
+            DetectedProtocol::Tls(hello) if !has_relayed && wants_inspection && may_carry_http(&hello) => {
+                Self::TerminateTls(hello)
+            }
+            DetectedProtocol::Http1 if !has_relayed => Self::InspectHttp(HttpVersion::Http1),
+            DetectedProtocol::Http2 if !has_relayed => Self::InspectHttp(HttpVersion::Http2),
+            DetectedProtocol::Tls(_) | DetectedProtocol::Other | DetectedProtocol::Undecided if !is_narrow => {
+                Self::Relay
+            }
+            DetectedProtocol::Undecided | DetectedProtocol::PartialTls => Self::Close,
+            _ => Self::RefuseUninspectable,
         }
     }
 }
 
-/// A client names no server when it connects to an address.
-fn agrees(hello: &Hello, host: &Host) -> bool {
-    hello.server_name.as_ref().map_or(matches!(host, Host::Address(_)), |name| name == host)
+/// Whether the ClientHello is for `host`.
+fn server_name_matches(hello: &ClientHello, host: &Host) -> bool {
+    match &hello.server_name {
+        Some(name) => name == host,
+        // A client sends no server name when it connects to an address.
+        None => matches!(host, Host::Address(_)),
+    }
 }
 
-fn may_be_http(hello: &Hello) -> bool {
-    hello.protocols.is_empty() || hello.protocols.iter().any(|protocol| Version::named(protocol).is_some())
-}
-
-/// Reads until the guest's speech is known, or one side closes. Unless the connection `is_narrow`, a protocol in
-/// which the host speaks first, or the guest waits in mid-line, gets under way meanwhile.
-async fn open(guest: &mut impl GuestStream, host: &mut TcpStream, is_narrow: bool) -> io::Result<Opening> {
-    let (mut greeting, mut sent, mut has_begun, mut host_may_speak) = (Vec::new(), 0, false, true);
-    let mut from_host = vec![0; GREETING_CHUNK];
-    let speech = loop {
-        let speech = sniff::sniff(&greeting);
-        if !matches!(speech, Speech::Undecided | Speech::PartOfTls) {
-            break speech;
-        }
-        let may_send = !is_narrow && speech == Speech::Undecided && sent < greeting.len();
-        greeting.reserve(GREETING_CHUNK);
-        tokio::select! {
-            biased;
-            count = guest.read_buf(&mut greeting) => if count? == 0 { break speech },
-            () = tokio::time::sleep(if has_begun { Duration::ZERO } else { PAUSE }), if may_send => {
-                host.write_all(&greeting[sent..]).await?;
-                (sent, has_begun) = (greeting.len(), true);
-            }
-            count = host.peek(&mut from_host), if host_may_speak => match &mut from_host[..count?] {
-                // The host can still read, so what the guest sends next must still be checked.
-                [] => {
-                    guest.shutdown().await?;
-                    (host_may_speak, has_begun) = (false, true);
-                }
-                bytes if is_narrow || (!has_begun && sniff::is_http2_greeting(bytes)) => host_may_speak = false,
-                bytes => {
-                    host.read_exact(bytes).await?;
-                    guest.write_all(bytes).await?;
-                    has_begun = true;
-                }
-            },
-        }
-    };
-    Ok(Opening { speech, unsent: greeting.split_off(sent).into(), has_begun })
+/// Whether the client offers a version of HTTP, or does not say what it speaks.
+fn may_carry_http(hello: &ClientHello) -> bool {
+    let offered = &hello.alpn_protocols;
+    offered.is_empty() || offered.iter().any(|protocol| HttpVersion::from_alpn(protocol).is_some())
 }

@@ -1,80 +1,47 @@
-//! Carries bytes both ways untouched.
+//! Copies bytes in both directions between the guest and an upstream server, without parsing them.
 
-use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+const CHUNK_SIZE: usize = 64 << 10;
 
-const CHUNK: usize = 64 << 10;
-
-enum Failure {
-    Reading,
-    Writing,
+/// The operation that failed while copying.
+pub enum RelayError {
+    Read,
+    Write,
 }
 
-async fn pump(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
-    mut filter: impl FnMut(&[u8]) -> Option<Vec<u8>>,
-) -> Result<(), Failure> {
-    let mut chunk = Vec::with_capacity(CHUNK);
-    while from.read_buf(&mut chunk).await.map_err(|_| Failure::Reading)? > 0 {
-        to.write_all(filter(&chunk).as_ref().unwrap_or(&chunk)).await.map_err(|_| Failure::Writing)?;
-        to.flush().await.map_err(|_| Failure::Writing)?;
-        chunk.clear();
-    }
-    to.shutdown().await.map_err(|_| Failure::Writing)
-}
-
-/// Says whether all that the host sent has arrived. `filter` may replace each chunk from the host.
+/// Copies in both directions until both have ended. After an error, the guest may not have all that the server sent.
+///
+/// `rewrite` sees each chunk from the server, and returns the bytes to send instead, or `None` to leave it as it is.
 pub async fn relay(
     guest: impl AsyncRead + AsyncWrite,
-    host: impl AsyncRead + AsyncWrite,
-    filter: impl FnMut(&[u8]) -> Option<Vec<u8>>,
-) -> bool {
-    let ((from_guest, to_guest), (from_host, to_host)) = (tokio::io::split(guest), tokio::io::split(host));
-    let outward = async {
-        match pump(from_guest, to_host, |_| None).await {
-            // A host that has stopped reading may have replied first, and that reply must still be delivered.
-            Err(Failure::Writing) => Ok(()),
+    upstream: impl AsyncRead + AsyncWrite,
+    rewrite: impl FnMut(&[u8]) -> Option<Vec<u8>>,
+) -> Result<(), RelayError> {
+    let (from_guest, to_guest) = tokio::io::split(guest);
+    let (from_upstream, to_upstream) = tokio::io::split(upstream);
+    let outbound = async {
+        match copy(from_guest, to_upstream, |_| None).await {
+            // A server that has stopped reading may have replied first, and that reply must still be delivered.
+            Err(RelayError::Write) => Ok(()),
             other => other,
         }
     };
-    tokio::try_join!(outward, pump(from_host, to_guest, filter)).is_ok()
+    tokio::try_join!(outbound, copy(from_upstream, to_guest, rewrite))?;
+    Ok(())
 }
 
-/// A stream whose first bytes have been read already, and are read again.
-pub struct Replayed<S> {
-    pub first: bytes::Bytes,
-    pub stream: S,
-}
-
-impl<S: AsyncRead + Unpin> AsyncRead for Replayed<S> {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if !self.first.is_empty() {
-            let count = self.first.len().min(into.remaining());
-            into.put_slice(&self.first.split_to(count));
-            return Poll::Ready(Ok(()));
-        }
-        match Pin::new(&mut self.stream).poll_read(context, into) {
-            // Many servers end TLS without saying so. HTTP's own framing tells whether anything is missing.
-            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
-            other => other,
-        }
+/// Copies in one direction until `from` ends, and then shuts `to` down.
+async fn copy(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    mut rewrite: impl FnMut(&[u8]) -> Option<Vec<u8>>,
+) -> Result<(), RelayError> {
+    let mut chunk = Vec::with_capacity(CHUNK_SIZE);
+    while from.read_buf(&mut chunk).await.map_err(|_| RelayError::Read)? > 0 {
+        to.write_all(rewrite(&chunk).as_ref().unwrap_or(&chunk)).await.map_err(|_| RelayError::Write)?;
+        to.flush().await.map_err(|_| RelayError::Write)?;
+        chunk.clear();
     }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for Replayed<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
+    to.shutdown().await.map_err(|_| RelayError::Write)
 }

@@ -1,14 +1,16 @@
-//! Which addresses are public. Any other may be the host itself, its neighbours or a cloud's metadata service.
+//! Decides which IP addresses are public. Any other may lead to the host itself, its local network or a
+//! cloud's metadata service.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// IANA's special-purpose ranges, each with the length of its prefix.
+/// The IPv4 ranges that are not public, each as its first address and the length of its prefix. All but one are IANA's
+/// special-purpose, multicast and reserved ranges.
 const SPECIAL_V4: [([u8; 4], u32); 15] = [
     ([0, 0, 0, 0], 8),
     ([10, 0, 0, 0], 8),
     ([100, 64, 0, 0], 10),
     ([127, 0, 0, 0], 8),
-    // Azure's platform service, which is alone in having a public number.
+    // Azure's platform service, which is the only one here with a public address.
     ([168, 63, 129, 16], 32),
     ([169, 254, 0, 0], 16),
     ([172, 16, 0, 0], 12),
@@ -22,7 +24,7 @@ const SPECIAL_V4: [([u8; 4], u32); 15] = [
     ([224, 0, 0, 0], 3),
 ];
 
-/// Whether `*`, or a rule for a name, may lead to this address.
+/// Whether `address` is on the public internet. The rule `*`, or a rule for a name, allows only such addresses.
 pub fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(address) => is_public_v4(address),
@@ -31,16 +33,22 @@ pub fn is_public(address: IpAddr) -> bool {
 }
 
 fn is_public_v4(address: Ipv4Addr) -> bool {
-    !SPECIAL_V4.iter().any(|(start, length)| (address.to_bits() ^ u32::from_be_bytes(*start)) >> (32 - length) == 0)
+    let is_in_range = |(start, prefix_length): &([u8; 4], u32)| {
+        let differing_bits = address.to_bits() ^ u32::from_be_bytes(*start);
+        differing_bits >> (32 - prefix_length) == 0
+    };
+    !SPECIAL_V4.iter().any(is_in_range)
 }
 
 fn is_public_v6(address: Ipv6Addr) -> bool {
-    let carried = |high: u16, low: u16| is_public_v4(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)));
+    let embeds_public_v4 =
+        |high: u16, low: u16| is_public_v4(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)));
     match address.segments() {
-        // NAT64 and 6to4 lead to the IPv4 address that they carry.
-        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => carried(high, low),
-        // Teredo and other protocols' own ranges, and documentation.
+        // NAT64 and 6to4 addresses lead to the IPv4 address that is embedded in them.
+        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embeds_public_v4(high, low),
+        // These are the IETF's protocol assignments, such as Teredo, and the two ranges for documentation.
         [0x2001, ..0x200 | 0xdb8, ..] | [0x3fff, ..0x1000, ..] => false,
+        // Only 2000::/3 is global unicast.
         [first, ..] => (0x2000..0x4000).contains(&first),
     }
 }

@@ -6,27 +6,28 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-const MAX_NAME: usize = 253;
-const MAX_LABEL: usize = 63;
+const MAX_NAME_LENGTH: usize = 253;
+const MAX_LABEL_LENGTH: usize = 63;
 
-/// A name or an address in its one spelling. It is safe to print, whoever chose it.
+/// A host name or an IP address, in canonical form. It has been validated, so it is safe to print even if the
+/// guest chose it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Host {
-    /// In lower case, without a final dot.
+    /// A name, in lower case and without a final dot.
     Name(String),
-    /// Never an IPv4 address in its IPv6 form.
+    /// An address. An IPv4-mapped IPv6 address is stored as IPv4.
     Address(IpAddr),
 }
 
 impl Host {
-    /// Reads `HOST[:PORT]`.
-    pub fn with_port(text: &str) -> Result<(Self, Option<u16>), String> {
+    /// Parses `HOST[:PORT]`.
+    pub fn parse_with_port(text: &str) -> Result<(Self, Option<u16>), String> {
         let (host, port) = split_port(text)?;
         Ok((host.parse()?, port))
     }
 
-    /// Whether it means the machine that uses it.
+    /// Whether it refers to the local machine: `localhost`, a name under it, or a loopback or unspecified address.
     pub fn is_loopback(&self) -> bool {
         match self {
             Self::Name(name) => name.rsplit('.').next() == Some("localhost"),
@@ -34,8 +35,8 @@ impl Host {
         }
     }
 
-    /// Without the brackets of an IPv6 address.
-    pub fn bare(&self) -> String {
+    /// Formats the host like `Display`, but without brackets around an IPv6 address.
+    pub fn to_unbracketed_string(&self) -> String {
         match self {
             Self::Name(name) => name.clone(),
             Self::Address(address) => address.to_string(),
@@ -53,18 +54,19 @@ impl FromStr for Host {
             return Ok(Self::Address(address.to_canonical()));
         }
         let is_label = |label: &str| {
-            (1..=MAX_LABEL).contains(&label.len())
+            (1..=MAX_LABEL_LENGTH).contains(&label.len())
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         let name = name.to_ascii_lowercase();
-        if name.len() > MAX_NAME || !name.split('.').all(is_label) || ends_in_number(&name) {
+        if name.len() > MAX_NAME_LENGTH || !name.split('.').all(is_label) || ends_in_number(&name) {
             return Err("it is not a host name or an address; write one like example.com, in ASCII".to_owned());
         }
         Ok(Self::Name(name))
     }
 }
 
-/// Resolvers and proxies take `127.1` and `0x7f000001` for addresses.
+/// Whether the last label is a number. Resolvers and proxies treat such names, like `127.1` and
+/// `0x7f000001`, as addresses.
 fn ends_in_number(name: &str) -> bool {
     let last = name.rsplit('.').next().unwrap_or(name);
     match last.strip_prefix("0x") {
@@ -77,16 +79,17 @@ impl fmt::Display for Host {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(IpAddr::V6(address)) => write!(formatter, "[{address}]"),
-            _ => formatter.write_str(&self.bare()),
+            _ => formatter.write_str(&self.to_unbracketed_string()),
         }
     }
 }
 
-/// Where a connection goes.
+/// The destination of a connection.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the names say it all")]
 pub struct Target {
+    /// The name or address.
     pub host: Host,
+    /// The port. It is zero in a report about a packet that has no port.
     pub port: u16,
 }
 
@@ -94,7 +97,7 @@ impl FromStr for Target {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (host, port) = Host::with_port(text)?;
+        let (host, port) = Host::parse_with_port(text)?;
         Ok(Self { host, port: port.ok_or("it has no port; write HOST:PORT")? })
     }
 }
@@ -107,34 +110,35 @@ impl fmt::Display for Target {
 
 /// The host part of a [`Pattern`].
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Hosts {
-    /// `*`: any name or address.
+pub enum HostPattern {
+    /// `*` matches any name or address.
     Any,
-    /// `*.NAME`: the names at any depth below this one, but not itself.
-    Below(String),
-    /// Just this one.
-    One(Host),
+    /// `*.NAME` matches the names at any depth below this one, but not this name itself.
+    Subdomains(String),
+    /// Matches only this host.
+    Exact(Host),
 }
 
-/// `HOST[:PORT]`, with wildcards. Without a port it matches any.
+/// A pattern that matches targets. It is written `HOST[:PORT]`, where the host may have a wildcard.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-#[allow(missing_docs, reason = "described above")]
 pub struct Pattern {
-    pub hosts: Hosts,
+    /// The hosts that it matches.
+    pub hosts: HostPattern,
+    /// The port that it matches, or `None` for every port.
     pub port: Option<u16>,
 }
 
 impl Pattern {
-    /// Whether it matches on some port.
+    /// Whether it matches `host`, ignoring the port.
     pub fn matches_host(&self, host: &Host) -> bool {
         match (&self.hosts, host) {
-            (Hosts::Any, _) => true,
-            (Hosts::Below(parent), Host::Name(name)) => {
+            (HostPattern::Any, _) => true,
+            (HostPattern::Subdomains(parent), Host::Name(name)) => {
                 name.strip_suffix(parent).is_some_and(|start| start.ends_with('.'))
             }
-            (Hosts::Below(_), Host::Address(_)) => false,
-            (Hosts::One(one), _) => one == host,
+            (HostPattern::Subdomains(_), Host::Address(_)) => false,
+            (HostPattern::Exact(one), _) => one == host,
         }
     }
 
@@ -143,12 +147,13 @@ impl Pattern {
         self.matches_host(&target.host) && self.port.is_none_or(|port| port == target.port)
     }
 
-    /// Of two patterns that match a host, the one that names it more closely has the greater.
-    pub(super) fn closeness(&self) -> usize {
+    /// Ranks the patterns that match the same host. An exact host ranks highest, then the longest wildcard,
+    /// and then `*`.
+    pub(super) fn specificity(&self) -> usize {
         match &self.hosts {
-            Hosts::Any => 0,
-            Hosts::Below(parent) => parent.len(),
-            Hosts::One(_) => usize::MAX,
+            HostPattern::Any => 0,
+            HostPattern::Subdomains(parent) => parent.len(),
+            HostPattern::Exact(_) => usize::MAX,
         }
     }
 }
@@ -158,11 +163,14 @@ impl FromStr for Pattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (hosts, port) = split_port(text)?;
-        let hosts = match hosts.strip_prefix("*.").map(str::parse) {
-            _ if hosts == "*" => Hosts::Any,
-            Some(Ok(Host::Name(parent))) => Hosts::Below(parent),
-            _ if hosts.contains('*') => return Err("a wildcard stands alone or first, as in *.example.com".to_owned()),
-            _ => Hosts::One(hosts.parse()?),
+        let hosts = if hosts == "*" {
+            HostPattern::Any
+        } else if let Some(Ok(Host::Name(parent))) = hosts.strip_prefix("*.").map(str::parse) {
+            HostPattern::Subdomains(parent)
+        } else if hosts.contains('*') {
+            return Err("a wildcard stands alone or first, as in *.example.com".to_owned());
+        } else {
+            HostPattern::Exact(hosts.parse()?)
         };
         Ok(Self { hosts, port })
     }
@@ -171,14 +179,18 @@ impl FromStr for Pattern {
 impl fmt::Display for Pattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts {
-            Hosts::Any => formatter.write_str("*"),
-            Hosts::Below(parent) => write!(formatter, "*.{parent}"),
-            Hosts::One(host) => host.fmt(formatter),
+            HostPattern::Any => formatter.write_str("*"),
+            HostPattern::Subdomains(parent) => write!(formatter, "*.{parent}"),
+            HostPattern::Exact(host) => host.fmt(formatter),
         }?;
-        self.port.map_or(Ok(()), |port| write!(formatter, ":{port}"))
+        if let Some(port) = self.port {
+            write!(formatter, ":{port}")?;
+        }
+        Ok(())
     }
 }
 
+/// Splits `HOST[:PORT]` into the unparsed host and the port.
 fn split_port(text: &str) -> Result<(&str, Option<u16>), String> {
     match text.rsplit_once(':') {
         // An IPv6 address has a port only after its brackets.
@@ -190,4 +202,4 @@ fn split_port(text: &str) -> Result<(&str, Option<u16>), String> {
     }
 }
 
-travels_as_text!(Host, Pattern);
+convert_via_string!(Host, Pattern);

@@ -1,7 +1,10 @@
-//! What the user allows, as plain functions. The bridge applies them to connections, and the proxy to requests.
+//! The user's network rules: their syntax, and what they allow. Nothing here does I/O.
+//!
+//! The bridge applies the rules to connections, and the proxy applies them to HTTP requests.
 
-/// Stores and sends a type as the text that the user writes, so that whatever is read back is checked again.
-macro_rules! travels_as_text {
+/// Implements the conversions with which serde stores a type as the text that the user writes. Whatever is read back is
+/// therefore validated again.
+macro_rules! convert_via_string {
     ($($name:ty),*) => {$(
         impl TryFrom<String> for $name {
             type Error = String;
@@ -21,7 +24,7 @@ macro_rules! travels_as_text {
 
 mod address;
 mod host;
-mod requests;
+mod request_filter;
 #[cfg(test)]
 mod tests;
 
@@ -32,24 +35,24 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 pub use address::is_public;
-pub use host::{Host, Hosts, Pattern, Target};
-pub use requests::Requests;
+pub use host::{Host, HostPattern, Pattern, Target};
+pub use request_filter::RequestFilter;
 
-const MAX_RULE: usize = 1024;
+const MAX_RULE_LENGTH: usize = 1024;
 
-/// `[METHOD,... ]HOST[:PORT][/PATH]`.
+/// A rule that allows connections. It is written `[METHOD,... ]HOST[:PORT][/PATH]`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {
-    /// Where it lets the guest connect.
+    /// The targets that it lets the guest connect to.
     pub pattern: Pattern,
-    /// If given, nothing else may be sent there.
-    pub requests: Option<Requests>,
+    /// The only requests that it allows there, if it names methods or a path. Such a rule is called narrow.
+    pub request_filter: Option<RequestFilter>,
 }
 
 impl From<Target> for Rule {
     fn from(Target { host, port }: Target) -> Self {
-        Self { pattern: Pattern { hosts: Hosts::One(host), port: Some(port) }, requests: None }
+        Self { pattern: Pattern { hosts: HostPattern::Exact(host), port: Some(port) }, request_filter: None }
     }
 }
 
@@ -60,43 +63,47 @@ impl FromStr for Rule {
         if text.contains("://") {
             return Err("it is a URL; leave out the scheme, as in example.com or example.com/path".to_owned());
         }
-        let (methods, place) = text.trim().rsplit_once(' ').unwrap_or(("", text.trim()));
+        let (methods, location) = text.trim().rsplit_once(' ').unwrap_or(("", text.trim()));
         let methods: Vec<_> = methods.split([',', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect();
         if !methods.iter().all(|method| method.bytes().all(|byte| byte.is_ascii_uppercase())) {
             return Err(
                 "give one host to a rule, after any methods in capitals, as in 'GET,POST example.com'".to_owned()
             );
         }
-        let (pattern, prefix) = place.split_at(place.find('/').unwrap_or(place.len()));
-        let (pattern, prefix): (Pattern, _) = (pattern.parse()?, if prefix == "/" { "" } else { prefix });
+        let (pattern, prefix) = location.split_at(location.find('/').unwrap_or(location.len()));
+        let pattern: Pattern = pattern.parse()?;
+        let prefix = if prefix == "/" { "" } else { prefix };
         let is_plain = prefix.bytes().all(|byte| byte.is_ascii_graphic() && !b"*?#".contains(&byte));
-        if !is_plain || requests::may_climb(prefix) || text.len() > MAX_RULE {
+        if !is_plain || request_filter::may_contain_dot_dot(prefix) || text.len() > MAX_RULE_LENGTH {
             return Err("a path is a short prefix such as /v1/, percent-encoded and without *, ?, # or ..".to_owned());
         }
-        let is_address = matches!(pattern, Pattern { hosts: Hosts::One(Host::Address(_)), port: None });
+        // Without this check, CIDR notation such as `10.0.0.0/8` would parse as one address and the path `/8`.
+        let is_address = matches!(pattern, Pattern { hosts: HostPattern::Exact(Host::Address(_)), port: None });
         if is_address && prefix.trim_start_matches('/').parse::<u8>().is_ok() {
             return Err("a rule cannot name a range of addresses; name each one".to_owned());
         }
         let is_narrow = !methods.is_empty() || !prefix.is_empty();
-        Ok(Self { pattern, requests: is_narrow.then(|| Requests { methods, prefix: prefix.to_owned() }) })
+        let request_filter = is_narrow.then(|| RequestFilter { methods, prefix: prefix.to_owned() });
+        Ok(Self { pattern, request_filter })
     }
 }
 
 impl fmt::Display for Rule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(Requests { methods, prefix }) = &self.requests else { return self.pattern.fmt(formatter) };
+        let Some(RequestFilter { methods, prefix }) = &self.request_filter else { return self.pattern.fmt(formatter) };
         let space = if methods.is_empty() { "" } else { " " };
         write!(formatter, "{}{space}{}{prefix}", methods.join(","), self.pattern)
     }
 }
 
-/// `NAME:PORT=ADDR:PORT`: allows a name, and leads it to a service of the user's choice.
+/// Allows one name and port, and redirects its connections to a service of the user's choice. It is written
+/// `NAME:PORT=ADDR:PORT`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(into = "String")]
 pub struct Mapping {
-    /// What the guest connects to.
+    /// The target that the guest connects to.
     pub from: Target,
-    /// What the host connects to.
+    /// The target that the host connects to instead.
     pub to: Target,
 }
 
@@ -119,53 +126,63 @@ impl fmt::Display for Mapping {
     }
 }
 
-travels_as_text!(Rule, Mapping);
+convert_via_string!(Rule, Mapping);
 
-/// All that is allowed. The default allows nothing.
+/// Everything that the guest may connect to. The default allows nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Policy {
-    /// In any order.
+    /// The rules. Their order does not matter.
     pub rules: Vec<Rule>,
-    /// Of two for one name and port, the later counts.
+    /// The mappings. If two are for the same name and port, the later one applies.
     pub mappings: Vec<Mapping>,
 }
 
-/// How a connection is allowed.
+/// The permission to connect to one target, with its conditions.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Leave {
-    /// Where it goes instead.
+pub struct Grant {
+    /// The target to connect to instead, if a mapping applies.
     pub mapped_to: Option<Target>,
-    /// Unless this is empty, it carries only these.
-    pub requests: Vec<Requests>,
+    /// If there are any filters, the connection may carry only HTTP requests that match one.
+    pub request_filters: Vec<RequestFilter>,
 }
 
 impl Policy {
-    /// The rules that name the host most closely decide. If some of them narrow it, only those count.
-    pub fn leave_for(&self, target: &Target) -> Option<Leave> {
+    /// Decides whether the guest may connect to `target`, and on what conditions.
+    ///
+    /// Of the rules that match, only the most specific ones count. If any of those is narrow, only the narrow ones do.
+    pub fn grant_for(&self, target: &Target) -> Option<Grant> {
         let mapped_to = self.mappings.iter().rfind(|mapping| mapping.from == *target).map(|mapping| mapping.to.clone());
-        // `*` is about the internet, which a mapped name is no part of.
-        let applies =
-            |rule: &&Rule| rule.pattern.matches(target) && (mapped_to.is_none() || rule.pattern.hosts != Hosts::Any);
-        let closest = self.rules.iter().filter(applies).map(|rule| rule.pattern.closeness()).max();
-        let deciding = self.rules.iter().filter(applies).filter(|rule| Some(rule.pattern.closeness()) == closest);
-        let requests = deciding.filter_map(|rule| rule.requests.clone()).collect();
-        (closest.is_some() || mapped_to.is_some()).then_some(Leave { mapped_to, requests })
+        // `*` stands for the internet, so it does not apply to a mapped name.
+        let applies = |rule: &&Rule| {
+            rule.pattern.matches(target) && (mapped_to.is_none() || rule.pattern.hosts != HostPattern::Any)
+        };
+        let matching = self.rules.iter().filter(applies);
+        let highest = matching.clone().map(|rule| rule.pattern.specificity()).max();
+        if highest.is_none() && mapped_to.is_none() {
+            return None;
+        }
+        let most_specific = matching.filter(|rule| Some(rule.pattern.specificity()) == highest);
+        let request_filters = most_specific.filter_map(|rule| rule.request_filter.clone()).collect();
+        Some(Grant { mapped_to, request_filters })
     }
 
-    /// Whether a rule matches the host on some port. Only then may its name be looked up.
+    /// Whether a rule matches `host` on some port. Only then may the bridge look its name up.
     pub fn has_rule_for(&self, host: &Host) -> bool {
         self.rules.iter().any(|rule| rule.pattern.matches_host(host))
     }
 
-    /// Whether the host is mapped on some port.
-    pub fn maps(&self, host: &Host) -> bool {
+    /// Whether a mapping applies to `host` on some port.
+    pub fn has_mapping_for(&self, host: &Host) -> bool {
         self.mappings.iter().any(|mapping| mapping.from.host == *host)
     }
 
-    /// Whether an allowed host may turn out to be at `address`. `is_own` tells the host's own addresses.
-    pub fn admits(&self, address: SocketAddr, is_own: impl Fn(IpAddr) -> bool) -> bool {
+    /// Whether the bridge may connect to `address`, which an allowed host has resolved to.
+    ///
+    /// It may if a rule names that address, or if the address is public and `is_own` says that it is
+    /// not this machine's.
+    pub fn allows_address(&self, address: SocketAddr, is_own: impl Fn(IpAddr) -> bool) -> bool {
         let target = Target { host: Host::Address(address.ip().to_canonical()), port: address.port() };
-        self.rules.iter().any(|rule| rule.pattern.hosts != Hosts::Any && rule.pattern.matches(&target))
-            || (is_public(address.ip()) && !is_own(address.ip()))
+        let names_address = |rule: &Rule| rule.pattern.hosts != HostPattern::Any && rule.pattern.matches(&target);
+        self.rules.iter().any(names_address) || (is_public(address.ip()) && !is_own(address.ip()))
     }
 }

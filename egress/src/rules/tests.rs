@@ -1,4 +1,4 @@
-//! The deciding functions. No test of an address connects to it.
+//! Tests of the rules. Addresses are checked only through the deciding functions, and never by connecting to them.
 
 use super::*;
 
@@ -9,49 +9,83 @@ fn policy(rules: &[&str], mappings: &[&str]) -> Policy {
     }
 }
 
+/// Addresses that are not public, including IPv4 ones that are embedded in IPv6.
+const NOT_PUBLIC: &str = "0.0.0.0 0.1.2.3 127.0.0.1 127.255.0.9 10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 \
+    169.254.169.254 169.254.170.2 100.100.100.200 168.63.129.16 192.0.0.192 198.18.0.1 224.0.0.1 255.255.255.255 :: ::1 \
+    fe80::1 fc00::1 fd00:ec2::254 fec0::1 ff02::1 ::ffff:127.0.0.1 ::ffff:169.254.169.254 ::ffff:0:10.0.0.1 ::10.0.0.1 \
+    64:ff9b::a9fe:a9fe 64:ff9b:1::1 2002:7f00:1:: 2002:c0a8:101::1 2001::1 2001:db8::1";
+const PUBLIC: &str = "1.1.1.1 172.15.255.255 172.32.0.0 100.128.0.0 2606:4700::1 ::ffff:8.8.8.8 64:ff9b::808:808";
+
+const PATTERNS: [&str; 3] = ["One.Test.", "*.many.test", "port.test:8443"];
+const MATCHING_TARGETS: [&str; 5] =
+    ["one.test:22", "ONE.test.:443", "a.many.test:1", "a.b.many.test:1", "port.test:8443"];
+
 fn allows(policy: &Policy, target: &str, method: &str, path: &str) -> bool {
-    let covers = |leave: Leave| leave.requests.is_empty() || leave.requests.iter().any(|some| some.cover(method, path));
-    policy.leave_for(&target.parse().unwrap()).is_some_and(covers)
+    let Some(Grant { request_filters, .. }) = policy.grant_for(&target.parse().unwrap()) else { return false };
+    request_filters.is_empty() || request_filters.iter().any(|filter| filter.matches(method, path))
+}
+
+fn allows_address(rules: &[&str], address: &str, port: u16) -> bool {
+    policy(rules, &[]).allows_address(SocketAddr::new(address.parse().unwrap(), port), |_| false)
+}
+
+#[test]
+fn the_default_policy_allows_nothing() {
+    for target in MATCHING_TARGETS {
+        assert!(!allows(&Policy::default(), target, "GET", "/"), "{target}");
+    }
 }
 
 #[test]
 fn a_pattern_matches_whole_labels_and_its_port() {
-    let some = policy(&["One.Test.", "*.many.test", "port.test:8443"], &[]);
-    for target in ["one.test:22", "ONE.test.:443", "a.many.test:1", "a.b.many.test:1", "port.test:8443"] {
-        assert!(allows(&some, target, "GET", "/") && !allows(&Policy::default(), target, "GET", "/"), "{target}");
+    let policy = policy(&PATTERNS, &[]);
+    for target in MATCHING_TARGETS {
+        assert!(allows(&policy, target, "GET", "/"), "{target}");
     }
     for target in ["a.one.test:443", "one.test.evil.test:443", "many.test:1", "toomany.test:1", "port.test:443"] {
-        assert!(!allows(&some, target, "GET", "/"), "{target}");
+        assert!(!allows(&policy, target, "GET", "/"), "{target}");
     }
-    assert!(!some.has_rule_for(&"data.evil.test".parse().unwrap()));
 }
 
 #[test]
-fn only_a_rule_that_names_it_admits_an_address_that_is_not_public() {
-    let inner = "0.0.0.0 0.1.2.3 127.0.0.1 127.255.0.9 10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 169.254.169.254 \
-        169.254.170.2 100.100.100.200 168.63.129.16 192.0.0.192 198.18.0.1 224.0.0.1 255.255.255.255 :: ::1 fe80::1 \
-        fc00::1 fd00:ec2::254 fec0::1 ff02::1 ::ffff:127.0.0.1 ::ffff:169.254.169.254 ::ffff:0:10.0.0.1 ::10.0.0.1 \
-        64:ff9b::a9fe:a9fe 64:ff9b:1::1 2002:7f00:1:: 2002:c0a8:101::1 2001::1 2001:db8::1";
-    let admits = |rules: &[&str], address: &str, port| {
-        policy(rules, &[]).admits(SocketAddr::new(address.parse().unwrap(), port), |_| false)
-    };
-    for address in inner.split(' ') {
-        assert!(!admits(&["*", "*.test", "inner.test"], address, 80), "{address}");
-        assert!(admits(&[address], address, 80), "{address}");
-    }
-    for address in
-        "1.1.1.1 172.15.255.255 172.32.0.0 100.128.0.0 2606:4700::1 ::ffff:8.8.8.8 64:ff9b::808:808".split(' ')
-    {
-        assert!(admits(&["*"], address, 80), "{address}");
-    }
-    assert!(admits(&["10.0.0.1:80"], "::ffff:10.0.0.1", 80) && !admits(&["10.0.0.1:80"], "10.0.0.1", 81));
-    assert!(!policy(&["*"], &[]).admits("1.1.1.1:80".parse().unwrap(), |_| true));
+fn a_name_that_no_pattern_matches_has_no_rule() {
+    assert!(!policy(&PATTERNS, &[]).has_rule_for(&"data.evil.test".parse().unwrap()));
 }
 
 #[test]
-fn the_closest_rules_decide_and_narrow_ones_come_first() {
+fn an_address_that_is_not_public_needs_a_rule_that_names_it() {
+    for address in NOT_PUBLIC.split(' ') {
+        assert!(!allows_address(&["*", "*.test", "inner.test"], address, 80), "{address}");
+        assert!(allows_address(&[address], address, 80), "{address}");
+    }
+}
+
+#[test]
+fn a_wildcard_allows_public_addresses() {
+    for address in PUBLIC.split(' ') {
+        assert!(allows_address(&["*"], address, 80), "{address}");
+    }
+}
+
+#[test]
+fn a_rule_for_an_address_allows_its_ipv4_mapped_form() {
+    assert!(allows_address(&["10.0.0.1:80"], "::ffff:10.0.0.1", 80));
+}
+
+#[test]
+fn a_rule_for_an_address_allows_only_its_port() {
+    assert!(!allows_address(&["10.0.0.1:80"], "10.0.0.1", 81));
+}
+
+#[test]
+fn a_wildcard_does_not_allow_this_machines_own_public_address() {
+    assert!(!policy(&["*"], &[]).allows_address("1.1.1.1:80".parse().unwrap(), |_| true));
+}
+
+#[test]
+fn the_most_specific_rules_decide_and_narrow_ones_take_precedence() {
     let rules = ["GET *", "open.test", "reg.test", "GET reg.test", "POST reg.test/audit", "GET *.mapped.test"];
-    let some = policy(&rules, &["db.test:1=127.0.0.1:2", "a.mapped.test:1=[::1]:2"]);
+    let policy = policy(&rules, &["db.test:1=127.0.0.1:2", "a.mapped.test:1=[::1]:2"]);
     for (target, method, path, expected) in [
         ("any.test:443", "HEAD", "/", true),
         ("any.test:443", "PUT", "/", false),
@@ -63,24 +97,29 @@ fn the_closest_rules_decide_and_narrow_ones_come_first() {
         ("db.test:1", "PUT", "/", true),
         ("a.mapped.test:1", "PUT", "/", false),
     ] {
-        assert_eq!(allows(&some, target, method, path), expected, "{method} {target}{path}");
+        assert_eq!(allows(&policy, target, method, path), expected, "{method} {target}{path}");
     }
 }
 
 #[test]
-fn no_spelling_climbs_out_of_a_prefix() {
-    let some = policy(&["a.test/v1/"], &[]);
+fn no_encoding_of_a_path_escapes_from_a_prefix() {
+    let policy = policy(&["a.test/v1/"], &[]);
     for path in "/v1/../x /v1/.. /v1/%2e%2E/x /v1/.%2e%2fx /v1/..%5cx /v1/..;/x /v1/%252e%252e/x /v1/..%00/x /v2 //v1/"
         .split(' ')
     {
-        assert!(!allows(&some, "a.test:443", "GET", path), "{path}");
+        assert!(!allows(&policy, "a.test:443", "GET", path), "{path}");
     }
-    assert!(allows(&some, "a.test:443", "GET", "/v1/compare/a..b/100%25"));
 }
 
 #[test]
-fn a_mistake_names_its_cure() {
-    for (text, cure) in [
+fn dots_and_escapes_within_a_segment_are_allowed() {
+    let policy = policy(&["a.test/v1/"], &[]);
+    assert!(allows(&policy, "a.test:443", "GET", "/v1/compare/a..b/100%25"));
+}
+
+#[test]
+fn the_error_for_an_invalid_rule_says_how_to_fix_it() {
+    for (text, hint) in [
         ("https://a.test", "leave out the scheme"),
         ("a.test b.test", "one host to a rule"),
         ("get a.test", "in capitals"),
@@ -93,8 +132,12 @@ fn a_mistake_names_its_cure() {
         ("127.1", "not a host name"),
         ("", "not a host name"),
     ] {
-        assert!(text.parse::<Rule>().unwrap_err().contains(cure), "{text}");
+        assert!(text.parse::<Rule>().unwrap_err().contains(hint), "{text}");
     }
+}
+
+#[test]
+fn the_error_for_an_invalid_mapping_says_what_is_wrong() {
     assert!("localhost:1=127.0.0.1:1".parse::<Mapping>().unwrap_err().contains("the VM itself"));
     assert!("a.test=127.0.0.1:1".parse::<Mapping>().unwrap_err().contains("no port"));
 }

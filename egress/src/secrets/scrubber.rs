@@ -1,86 +1,98 @@
-//! Puts placeholders back in place of secrets in a stream. Both have one length, so no framing has to change.
+//! Replaces secrets with their placeholders in a stream. The two have the same length, so no framing has to change.
 
 use memchr::memmem;
 
-/// A secret in one of its spellings, and the placeholder in the same.
+/// A secret in one encoding, and its placeholder in the same encoding.
 #[derive(Clone)]
-pub struct Pair {
-    pub real: Vec<u8>,
-    pub fake: Vec<u8>,
+pub struct Replacement {
+    pub secret: Vec<u8>,
+    pub placeholder: Vec<u8>,
 }
 
+/// Scrubs a stream that arrives in chunks. It holds back the end of a chunk if that could be the start of a secret.
 #[derive(Clone, Default)]
 pub struct Scrubber {
-    pairs: Vec<Pair>,
-    /// The end of the stream as it came, which may be the start of a secret.
-    tail: Vec<u8>,
-    /// As much of its end as has not been released, with any secret that is whole in it replaced.
+    replacements: Vec<Replacement>,
+    /// The longest end of the input so far that is also the start of a secret, as it arrived.
+    partial_match: Vec<u8>,
+    /// The output for the end of `partial_match` that has not been released. Any whole secret in it
+    /// is already replaced.
     held: Vec<u8>,
 }
 
 impl Scrubber {
-    pub fn new(mut pairs: Vec<Pair>) -> Self {
-        pairs.retain(|pair| !pair.real.is_empty() && pair.real.len() == pair.fake.len());
-        // One may hold another, and then has the last word.
-        pairs.sort_by_key(|pair| pair.real.len());
-        Self { pairs, ..Self::default() }
+    /// Creates a scrubber. A replacement is ignored if its secret is empty, or if its two lengths differ.
+    pub fn new(mut replacements: Vec<Replacement>) -> Self {
+        replacements
+            .retain(|Replacement { secret, placeholder }| !secret.is_empty() && secret.len() == placeholder.len());
+        // One secret may contain another. The longer one is applied last, so that its placeholder wins.
+        replacements.sort_by_key(|replacement| replacement.secret.len());
+        Self { replacements, ..Self::default() }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.pairs.is_empty()
+    /// Whether it has no secret to look for, and so changes nothing.
+    pub fn is_empty(&self) -> bool {
+        self.replacements.is_empty()
     }
 
-    /// For bytes that are no part of the stream.
+    /// Scrubs a complete value, such as a header, that is not part of the stream.
     pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
-        let mut shown = bytes.to_vec();
-        self.cover(bytes, &mut shown);
-        shown
+        let mut output = bytes.to_vec();
+        self.overwrite_secrets(bytes, &mut output);
+        output
     }
 
-    /// `shown` stands for the end of `original`.
-    fn cover(&self, original: &[u8], shown: &mut [u8]) {
-        let gone = original.len() - shown.len();
-        for Pair { real, fake } in &self.pairs {
-            for at in memmem::find_iter(original, real) {
-                let rest = fake.get(gone.saturating_sub(at)..).unwrap_or_default();
-                shown[at.saturating_sub(gone)..][..rest.len()].copy_from_slice(rest);
+    /// Finds each secret in `input`, and writes its placeholder at the same position in `output`.
+    ///
+    /// The two are aligned at their ends. `output` is shorter if the start of `input` has been released already.
+    fn overwrite_secrets(&self, input: &[u8], output: &mut [u8]) {
+        let released = input.len() - output.len();
+        for Replacement { secret, placeholder } in &self.replacements {
+            for offset in memmem::find_iter(input, secret) {
+                let unreleased = placeholder.get(released.saturating_sub(offset)..).unwrap_or_default();
+                output[offset.saturating_sub(released)..][..unreleased.len()].copy_from_slice(unreleased);
             }
         }
     }
 
-    /// Takes the next bytes, and returns those that are safe to pass on.
-    pub fn push(&mut self, next: &[u8]) -> Vec<u8> {
-        let (original, mut shown) = ([&self.tail, next].concat(), [&self.held, next].concat());
-        self.cover(&original, &mut shown);
-        let possible_start = |Pair { real, .. }: &Pair| {
-            let end = &original[original.len().saturating_sub(real.len() - 1)..];
-            memchr::memchr_iter(real[0], end).map(|at| &end[at..]).find(|start| real.starts_with(start))
-        };
-        self.tail =
-            self.pairs.iter().filter_map(possible_start).max_by_key(|start| start.len()).unwrap_or_default().to_vec();
-        self.held = shown.split_off(shown.len().saturating_sub(self.tail.len()));
-        shown
+    /// Takes the next chunk of the stream, and returns the bytes that are safe to pass on.
+    pub fn push(&mut self, chunk: &[u8]) -> Vec<u8> {
+        let input = [&self.partial_match, chunk].concat();
+        let mut output = [&self.held, chunk].concat();
+        self.overwrite_secrets(&input, &mut output);
+        let matches = self.replacements.iter().filter_map(|replacement| partial_match(&input, &replacement.secret));
+        self.partial_match = matches.max_by_key(|suffix| suffix.len()).unwrap_or_default().to_vec();
+        self.held = output.split_off(output.len().saturating_sub(self.partial_match.len()));
+        output
     }
 
-    /// How many bytes are held back.
-    pub fn held(&self) -> usize {
+    /// Returns how many bytes are held back.
+    pub fn held_len(&self) -> usize {
         self.held.len()
     }
 
-    /// How much of a secret the guest would have if they were released, and did start one.
-    pub fn at_stake(&self) -> usize {
-        self.tail.len()
+    /// Returns how many bytes of a secret the guest would know after [`Self::release`], if the held bytes do start one.
+    pub fn partial_match_len(&self) -> usize {
+        self.partial_match.len()
     }
 
-    /// Gives them up. If they do start a secret, the rest of it is still replaced.
+    /// Returns the bytes that were held back. If they do start a secret, the rest of it is still replaced
+    /// when it arrives.
     pub fn release(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.held)
     }
 
-    /// What comes next is no continuation of what came before, all of which must have been released.
-    pub fn start_afresh(&mut self) {
-        (self.tail, self.held) = Default::default();
+    /// Starts a new stream that does not continue the previous one. Call [`Self::release`] first.
+    pub fn reset(&mut self) {
+        self.partial_match.clear();
+        self.held.clear();
     }
+}
+
+/// Returns the longest suffix of `input` that is a prefix of `secret`, but not all of it.
+fn partial_match<'i>(input: &'i [u8], secret: &[u8]) -> Option<&'i [u8]> {
+    let end = &input[input.len().saturating_sub(secret.len() - 1)..];
+    memchr::memchr_iter(secret[0], end).map(|offset| &end[offset..]).find(|suffix| secret.starts_with(suffix))
 }
 
 #[cfg(test)]
@@ -88,7 +100,7 @@ mod tests {
     use super::*;
 
     fn scrubber() -> Scrubber {
-        Scrubber::new(vec![Pair { real: b"ababcd".into(), fake: b"UVWXYZ".into() }])
+        Scrubber::new(vec![Replacement { secret: b"ababcd".into(), placeholder: b"UVWXYZ".into() }])
     }
 
     #[test]
@@ -104,15 +116,18 @@ mod tests {
 
     #[test]
     fn a_secret_that_starts_with_another_is_replaced_whole() {
-        let pairs = [("secret", "public"), ("secret-two", "other-text")];
-        let mut scrubber =
-            Scrubber::new(pairs.map(|(real, fake)| Pair { real: real.into(), fake: fake.into() }).into());
+        let replacements = [("secret", "public"), ("secret-two", "other-text")];
+        let mut scrubber = Scrubber::new(
+            replacements
+                .map(|(secret, placeholder)| Replacement { secret: secret.into(), placeholder: placeholder.into() })
+                .into(),
+        );
         let passed: Vec<_> = b"secret-two secret-t!".chunks(1).flat_map(|byte| scrubber.push(byte)).collect();
         assert_eq!(passed, b"other-text public-t!");
     }
 
     #[test]
-    fn what_follows_a_released_start_is_still_replaced() {
+    fn the_rest_of_a_secret_is_replaced_after_its_start_was_released() {
         let mut scrubber = scrubber();
         assert_eq!([scrubber.push(b"x a"), scrubber.release(), scrubber.push(b"babcd!")].concat(), b"x aVWXYZ!");
     }

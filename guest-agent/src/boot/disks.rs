@@ -1,88 +1,108 @@
-//! The file systems that the root is made of, mounted in the RAM disk, where no command sees them.
+//! Mounts the file systems from which the root is built, and flushes the kept disk at shutdown.
+//!
+//! They are mounted in the RAM disk, where commands cannot see them.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use vmtool_protocol::setup::{IMAGE_DISK, KEPT_DISK, ROOT_TAG, SCRATCH_DISK, Setup};
 
-use super::mounts::{mount_new, mount_share};
-use super::{BootError, Step};
+use super::error::{BootContext, BootError};
+use super::mounts::{mount_file_system, mount_virtio_fs};
 use crate::sys;
 
-pub const SCRATCH: &str = "/scratch";
-pub const KEPT: &str = "/kept";
-const TOOLS: &str = "/tools";
-/// The image, or the share of the host's tools.
-pub const BASE: &str = "/tools/0";
+pub const SCRATCH_MOUNT: &str = "/scratch";
+pub const KEPT_MOUNT: &str = "/kept";
+const TOOLS_MOUNT: &str = "/tools";
+/// The lowest layer of the root, which is either the image or the share of the host's tools.
+pub const BASE_LAYER: &str = "/tools/0";
 /// How long a shutdown may spend on giving free space back to the host.
-const TRIM_BUDGET: Duration = Duration::from_secs(2);
-const TRIM_STEP: u64 = 1 << 30;
+const TRIM_TIMEOUT: Duration = Duration::from_secs(2);
+/// How much of the disk one `FITRIM` covers. The timeout is checked between them.
+const TRIM_CHUNK_BYTES: u64 = 1 << 30;
 
+/// The mounted disks.
 pub struct Disks {
-    /// The top of the kept disk if there is one, else of the scratch disk.
-    state: File,
+    writable_root: File,
     is_kept: bool,
 }
 
 impl Disks {
+    /// Mounts the scratch disk, the kept disk if there is one, and the base layer.
     pub fn mount(setup: &Setup) -> Result<Self, BootError> {
-        mount_new("devtmpfs", "dev", "/dev", "")?;
-        mount_new("sysfs", "sys", "/sys", "")?;
-        // The disks are made sparse, so their inode tables are zero already.
+        mount_file_system("devtmpfs", "dev", "/dev", "")?;
+        mount_file_system("sysfs", "sys", "/sys", "")?;
+        // The disks are created as sparse files, so their inode tables are already zero.
         let options = "noinit_itable,no_prefetch_block_bitmaps";
-        mount_new("ext4", &device(SCRATCH_DISK)?, SCRATCH, &format!("{options},nobarrier"))?;
+        mount_file_system("ext4", &find_device(SCRATCH_DISK)?, SCRATCH_MOUNT, &format!("{options},nobarrier"))?;
         if setup.is_kept {
-            mount_new("ext4", &device(KEPT_DISK)?, KEPT, &format!("{options},commit=1,discard"))?;
+            mount_file_system("ext4", &find_device(KEPT_DISK)?, KEPT_MOUNT, &format!("{options},commit=1,discard"))?;
         }
         if setup.has_image {
-            mount_new("erofs", &device(IMAGE_DISK)?, BASE, "")?;
+            mount_file_system("erofs", &find_device(IMAGE_DISK)?, BASE_LAYER, "")?;
         } else {
-            mount_share(ROOT_TAG, TOOLS)?;
+            mount_virtio_fs(ROOT_TAG, TOOLS_MOUNT)?;
         }
-        let state = File::open(if setup.is_kept { KEPT } else { SCRATCH }).step("open the disk")?;
-        Ok(Self { state, is_kept: setup.is_kept })
+        let writable_mount = if setup.is_kept { KEPT_MOUNT } else { SCRATCH_MOUNT };
+        let writable_root = File::open(writable_mount).context("open the disk")?;
+        Ok(Self { writable_root, is_kept: setup.is_kept })
     }
 
-    pub fn for_state(&self) -> BorrowedFd<'_> {
-        self.state.as_fd()
+    /// Returns the root folder of the disk that commands write to: the kept disk if there is one, else
+    /// the scratch disk.
+    pub fn writable_root(&self) -> BorrowedFd<'_> {
+        self.writable_root.as_fd()
     }
 
-    /// So that a kill loses seconds of what was written to a kept disk, and not half a minute.
-    pub fn hasten_writing(&self) -> Result<(), BootError> {
-        let mut settings = ["dirty_expire_centisecs", "dirty_writeback_centisecs"].into_iter().filter(|_| self.is_kept);
-        settings.try_for_each(|name| fs::write(format!("/proc/sys/vm/{name}"), "100")).step("hasten the write-back")
+    /// Makes the kernel write dirty pages back sooner, if there is a kept disk.
+    ///
+    /// A VM that is killed then loses a few seconds of writes, instead of half a minute.
+    pub fn shorten_writeback_delay(&self) -> Result<(), BootError> {
+        if self.is_kept {
+            for sysctl in ["dirty_expire_centisecs", "dirty_writeback_centisecs"] {
+                fs::write(format!("/proc/sys/vm/{sysctl}"), "100").context("shorten the write-back delay")?;
+            }
+        }
+        Ok(())
     }
 
-    /// Flushes a kept disk, and fails if any write to it has been lost since the boot. Nothing can be written afterwards.
+    /// Flushes and freezes the kept disk, if there is one. Nothing can be written to it afterwards.
+    ///
+    /// Fails if any write to it has been lost since the boot.
     pub fn close(&self) -> io::Result<()> {
         if !self.is_kept {
             return Ok(());
         }
-        // Unlike freezing, this reports earlier failures of the write-back, as when the host's disk was full.
-        let synced = rustix::fs::syncfs(&self.state);
-        sys::freeze(self.state.as_fd())?;
+        // Unlike freezing, `syncfs` reports earlier write-back errors, such as those of a full disk on the host.
+        let synced = rustix::fs::syncfs(&self.writable_root);
+        sys::freeze(self.writable_root())?;
         self.trim();
         Ok(synced?)
     }
 
-    /// The mount discards freed blocks in the background. This covers the latest, and those that a kill has left.
+    /// Discards the disk's free blocks, so that the host can reuse the space.
+    ///
+    /// The `discard` mount option does this in the background, but misses the blocks that were freed just before a
+    /// shutdown or a kill.
     fn trim(&self) {
         let start = Instant::now();
-        for offset in (0..).map(|step| step * TRIM_STEP) {
-            // It fails beyond the end of the disk.
-            if start.elapsed() > TRIM_BUDGET || sys::trim(self.state.as_fd(), offset, TRIM_STEP).is_err() {
-                break;
-            }
+        let mut offset = 0;
+        // `FITRIM` fails beyond the end of the disk, which ends the loop.
+        while start.elapsed() <= TRIM_TIMEOUT && sys::trim(self.writable_root(), offset, TRIM_CHUNK_BYTES).is_ok() {
+            offset += TRIM_CHUNK_BYTES;
         }
     }
 }
 
-/// The two machines present their disks in different orders.
-fn device(serial: &str) -> Result<String, BootError> {
-    let has_serial =
-        |name: &&str| fs::read(format!("/sys/block/{name}/serial")).is_ok_and(|its| its == serial.as_bytes());
-    let name = ["vda", "vdb", "vdc"].into_iter().find(has_serial).ok_or(rustix::io::Errno::NODEV);
-    name.map(|name| format!("/dev/{name}")).step(format_args!("find the {serial} disk"))
+/// Returns the path of the block device that has `serial`. The kvm and qemu machines order their disks differently.
+fn find_device(serial: &str) -> Result<String, BootError> {
+    for name in ["vda", "vdb", "vdc"] {
+        if fs::read(format!("/sys/block/{name}/serial")).is_ok_and(|found| found == serial.as_bytes()) {
+            return Ok(format!("/dev/{name}"));
+        }
+    }
+    Err(Errno::NODEV).context(format_args!("find the {serial} disk"))
 }

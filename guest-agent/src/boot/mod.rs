@@ -1,6 +1,7 @@
-//! From the RAM disk to a guest that can run commands, and its end.
+//! Takes the guest from its initial RAM disk to a system that can run commands, and powers it off at the end.
 
 mod disks;
+mod error;
 mod mounts;
 mod network;
 mod root;
@@ -8,67 +9,82 @@ mod shares;
 mod user_files;
 
 use std::fs::{self, File};
-use std::io;
 
 use rustix::process::{Resource, Rlimit};
 use rustix::system::{self, RebootCommand};
 use vmtool_protocol::setup::{SETUP_FILE, Setup};
+use vmtool_trace::{OrTrace, Stopwatch};
 
 pub use disks::Disks;
+use error::{BootContext, BootError};
+use user_files::HOST_NAME;
 
-const HOST_NAME: &str = "vmtool";
+use crate::{kernel_modules, memory};
+
 const MAX_OPEN_FILES: u64 = 65_536;
 
-/// A step of the boot failed.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {step}: {cause}")]
-pub struct BootError {
-    step: String,
-    cause: io::Error,
-}
-
-trait Step<T> {
-    fn step(self, step: impl std::fmt::Display) -> Result<T, BootError>;
-}
-
-impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
-    fn step(self, step: impl std::fmt::Display) -> Result<T, BootError> {
-        self.map_err(|cause| BootError { step: step.to_string(), cause: cause.into() })
-    }
-}
-
+/// Builds the guest that the RAM disk's [`SETUP_FILE`] describes, and moves the agent into its root.
 pub fn boot() -> Result<(Setup, Disks), BootError> {
-    let setup: Setup =
-        serde_json::from_slice(&fs::read(SETUP_FILE).step("read the set-up")?).step("parse the set-up")?;
-    for module in &setup.modules {
-        File::open(module).and_then(crate::modules::load).step(format_args!("load {module}"))?;
+    let mut stopwatch = Stopwatch::start("boot");
+    let setup_json = fs::read(SETUP_FILE).context("read the set-up")?;
+    let setup: Setup = serde_json::from_slice(&setup_json).context("parse the set-up")?;
+    if let Some(level) = &setup.trace_level {
+        vmtool_trace::start_relayed(level).map_err(std::io::Error::other).context("start tracing")?;
     }
-    let balloon = setup.balloon_modules.iter().flat_map(File::open).collect();
-    let disks = Disks::mount(&setup)?;
-    root::enter(&setup, || {
-        user_files::create(&setup)?;
-        network::configure(&setup)?;
-        shares::make_places(&setup)
-    })?;
-    shares::mount(&setup)?;
-    disks.hasten_writing()?;
+    stopwatch.lap("read the set-up");
 
-    system::sethostname(HOST_NAME.as_bytes()).step("set the host name")?;
-    // So that a command that wants too much is killed and reported, not left to fail in its own words.
-    fs::write("/proc/sys/vm/overcommit_memory", "1").step("allow overcommitting")?;
-    // The defaults follow the RAM, and a small guest's would not cover a project.
-    fs::write("/proc/sys/fs/inotify/max_user_watches", "524288").step("allow more watches")?;
-    // It would wake an idle guest twice a second.
-    fs::write("/proc/sys/vm/compaction_proactiveness", "0").ok();
-    let open_files = Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) };
-    rustix::process::setrlimit(Resource::Nofile, open_files).step("allow more open files")?;
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(setup.user.umask));
-    crate::memory::load_balloon_later(balloon);
+    for module in &setup.modules {
+        File::open(module).and_then(kernel_modules::load).context(format_args!("load {module}"))?;
+    }
+    // These are opened here because the RAM disk is out of reach by the time they are loaded.
+    let balloon_modules =
+        setup.balloon_modules.iter().filter_map(|path| File::open(path).ok_or_trace("open a balloon module")).collect();
+    stopwatch.lap("load the kernel modules");
+
+    let disks = Disks::mount(&setup)?;
+    stopwatch.lap("mount the disks");
+
+    root::build_and_enter(&setup, || {
+        stopwatch.lap("mount the overlay");
+        user_files::create(&setup)?;
+        stopwatch.lap("write the user's files");
+        network::configure(&setup)?;
+        stopwatch.lap("configure the network");
+        shares::create_mount_points_and_links(&setup)?;
+        stopwatch.lap("create the mount points");
+        Ok(())
+    })?;
+    stopwatch.lap("enter the root");
+
+    shares::mount(&setup)?;
+    stopwatch.lap("mount the shares");
+
+    disks.shorten_writeback_delay()?;
+    configure_system(&setup)?;
+    memory::load_balloon_later(balloon_modules);
+    stopwatch.lap("configure the system");
     Ok((setup, disks))
 }
 
+/// Sets the host name, the kernel's tunables, and the limit and umask that commands inherit.
+fn configure_system(setup: &Setup) -> Result<(), BootError> {
+    system::sethostname(HOST_NAME.as_bytes()).context("set the host name")?;
+    // With overcommit, a command that needs too much memory meets the OOM killer, which the agent can detect and
+    // report. Without it, an allocation fails, and each program reports that in its own way.
+    fs::write("/proc/sys/vm/overcommit_memory", "1").context("allow overcommitting")?;
+    // The default scales with the RAM, and a small guest's would be too low to watch a whole project.
+    fs::write("/proc/sys/fs/inotify/max_user_watches", "524288").context("allow more watches")?;
+    // Proactive compaction would wake an idle guest twice a second.
+    fs::write("/proc/sys/vm/compaction_proactiveness", "0").ok_or_trace("turn off proactive compaction");
+    let open_files = Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) };
+    rustix::process::setrlimit(Resource::Nofile, open_files).context("allow more open files")?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(setup.user.umask));
+    Ok(())
+}
+
+/// Ends the VM.
 pub fn power_off() -> ! {
-    system::reboot(RebootCommand::PowerOff).ok();
+    system::reboot(RebootCommand::PowerOff).ok_or_trace("power off");
     // The kernel panics when PID 1 exits, which ends the VM too.
     std::process::exit(1)
 }

@@ -1,4 +1,4 @@
-//! What mounting any file system takes.
+//! Helpers that mount a file system.
 
 use std::ffi::CString;
 use std::os::unix::fs::MetadataExt;
@@ -6,22 +6,26 @@ use std::{fs, io};
 
 use rustix::mount::{self, MountFlags};
 
-use super::{BootError, Step};
+use super::error::{BootContext, BootError};
 
-/// As large as the largest request, so that a sequential read takes few of them.
+/// The read-ahead on virtio-fs. It equals the largest FUSE request, so that a sequential read needs few requests.
 const READ_AHEAD_KIB: &str = "1024";
 
-pub fn mount_new(kind: &str, source: &str, at: &str, options: &str) -> Result<(), BootError> {
-    let mount = || {
-        fs::create_dir_all(at)?;
-        let flags = if kind == "erofs" { MountFlags::RDONLY } else { MountFlags::NOATIME };
-        io::Result::Ok(mount::mount(source, at, kind, flags, &*CString::new(options)?)?)
+/// Mounts `source` at `target`, which is created if it is missing.
+pub fn mount_file_system(fs_type: &str, source: &str, target: &str, options: &str) -> Result<(), BootError> {
+    let mount = || -> io::Result<()> {
+        fs::create_dir_all(target)?;
+        let flags = if fs_type == "erofs" { MountFlags::RDONLY } else { MountFlags::NOATIME };
+        let options = CString::new(options)?;
+        Ok(mount::mount(source, target, fs_type, flags, options.as_c_str())?)
     };
-    mount().step(format_args!("mount {source} at {at}"))
+    mount().context(format_args!("mount {source} at {target}"))
 }
 
-pub fn mount_share(tag: &str, at: &str) -> Result<(), BootError> {
-    mount_new("virtiofs", tag, at, "")?;
-    let minor = rustix::fs::minor(fs::metadata(at).step(format_args!("reach {at}"))?.dev());
-    fs::write(format!("/sys/class/bdi/0:{minor}/read_ahead_kb"), READ_AHEAD_KIB).step("set the read-ahead")
+/// Mounts the virtio-fs device that has `tag`, and raises its read-ahead.
+pub fn mount_virtio_fs(tag: &str, target: &str) -> Result<(), BootError> {
+    mount_file_system("virtiofs", tag, target, "")?;
+    let device = fs::metadata(target).context(format_args!("reach {target}"))?.dev();
+    let minor = rustix::fs::minor(device);
+    fs::write(format!("/sys/class/bdi/0:{minor}/read_ahead_kb"), READ_AHEAD_KIB).context("set the read-ahead")
 }

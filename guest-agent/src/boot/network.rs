@@ -1,28 +1,29 @@
-//! The guest's interfaces and name server, and the certificates that it trusts.
+//! Configures the guest's network interfaces, its name server, and the certificates that it trusts.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 
 use vmtool_protocol::setup::Setup;
 
-use super::user_files::replace;
-use super::{BootError, Step};
+use super::error::{BootContext, BootError};
+use super::user_files::replace_file;
 use crate::sys;
 
-const DEVICE: &str = "eth0";
+const INTERFACE: &str = "eth0";
 
+/// Brings the network up, and points the system's certificate stores at vmtool's.
 pub fn configure(setup: &Setup) -> Result<(), BootError> {
     let network = &setup.network;
-    sys::raise_interface("lo", 0).step("raise the loopback interface")?;
-    sys::set_address(DEVICE, network.address).step("give the network device its address")?;
-    // The other end takes every frame, and needs no ARP.
-    sys::raise_interface(DEVICE, libc::IFF_NOARP).step("raise the network device")?;
-    sys::add_default_route(network.gateway).step("add the default route")?;
-    replace("/etc/resolv.conf", format!("nameserver {}\n", network.gateway))?;
-    for (store, ours) in &network.trust_stores {
-        // One that the guest does not have needs no replacing.
+    sys::bring_interface_up("lo", 0).context("bring up the loopback interface")?;
+    sys::set_address(INTERFACE, network.address).context("give the network device its address")?;
+    // The egress process accepts every frame whatever its MAC address, so ARP is not needed.
+    sys::bring_interface_up(INTERFACE, libc::IFF_NOARP).context("bring up the network device")?;
+    sys::add_default_route(network.gateway).context("add the default route")?;
+    replace_file("/etc/resolv.conf", format!("nameserver {}\n", network.gateway))?;
+    for (store, replacement) in &network.trust_stores {
+        // A store that the guest does not have is skipped.
         if fs::remove_file(store).is_ok() {
-            symlink(ours, store).step(format_args!("replace {store}"))?;
+            symlink(replacement, store).context(format_args!("replace {store}"))?;
         }
     }
     Ok(())

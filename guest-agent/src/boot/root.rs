@@ -1,7 +1,8 @@
-//! The guest's root: the host's tools or an image, under a writable overlay.
+//! Builds the guest's root file system, which is a writable overlay on the host's tools or on an image.
 //!
-//! What each boot writes goes to the scratch disk. With a kept disk that becomes a middle layer, so that nothing of one
-//! session's set-up is left for the next, and what commands have changed stays on top of it.
+//! The files that each boot writes go to an upper layer on the scratch disk. With a kept disk, that layer is then
+//! remounted as a middle layer, below an upper layer on the kept disk. So the changes that commands make are kept, and
+//! one session's set-up does not carry over to the next.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -13,84 +14,123 @@ use rustix::mount::{self, UnmountFlags};
 use rustix::process::{chroot, fchdir};
 use vmtool_protocol::setup::{Setup, WORKSPACE};
 
-use super::disks::{BASE, KEPT, SCRATCH};
-use super::mounts::mount_new;
-use super::{BootError, Step};
+use super::disks::{BASE_LAYER, KEPT_MOUNT, SCRATCH_MOUNT};
+use super::error::{BootContext, BootError};
+use super::mounts::mount_file_system;
 
-const NEW: &str = "/new";
+/// Where the overlay is mounted in the RAM disk, until it becomes the root.
+const NEW_ROOT: &str = "/new";
 const NEW_TMP: &str = "/new/tmp";
-/// Only without these may the layers below differ from one mount to the next.
-const FOR_KEEPING: &str = "redirect_dir=off,index=off,metacopy=off,xino=off";
+/// The overlayfs options for a kept disk. The lower layers may change between mounts only if these features are off.
+const KEPT_DISK_OPTIONS: &str = "redirect_dir=off,index=off,metacopy=off,xino=off";
 
-/// Builds the root and makes it ours. `furnish` runs inside it, and writes this boot's files.
-pub fn enter(setup: &Setup, furnish: impl FnOnce() -> Result<(), BootError>) -> Result<(), BootError> {
-    let holds_home = setup.is_kept && Path::new(&setup.user.home).starts_with("/tmp");
-    let holds_tools = Path::new(BASE).join("tmp").read_dir().is_ok_and(|mut entries| entries.next().is_some());
-    // The overlay costs time, and /tmp needs it only for those.
-    let has_plain_tmp = !holds_home && !holds_tools && !Path::new(BASE).join("tmp").is_symlink();
-
-    let options = if setup.is_kept { FOR_KEEPING } else { "redirect_dir=on" };
-    mount_overlay(BASE, SCRATCH, &format!("{options},volatile"), has_plain_tmp)?;
-    inside(NEW, || ["/tmp", "/var/tmp"].into_iter().try_for_each(make_public).and_then(|()| furnish()))?;
-    if setup.is_kept {
-        mount::unmount(NEW, UnmountFlags::DETACH).step("close this boot's layer")?;
-        for fleeting in ["/run", WORKSPACE].into_iter().chain((!holds_home).then_some("/tmp")) {
-            let path = format!("{KEPT}/upper{fleeting}");
-            fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).ok();
-        }
-        mount_overlay(&format!("{SCRATCH}/upper:{BASE}"), KEPT, options, has_plain_tmp)?;
-    }
-
-    // Moved over the old root and not merely entered, since a chrooted process cannot make user namespaces.
-    std::env::set_current_dir(NEW).step("enter the new root")?;
-    mount::mount_move(".", "/").step("move the new root")?;
-    chroot(".").step("enter the new root")?;
-    mount_kernel_folders()
+/// Where the guest's `/tmp` is stored.
+#[derive(Clone, Copy, PartialEq)]
+enum TmpLocation {
+    /// In the overlay, like the rest of the root.
+    Overlay,
+    /// Directly on the scratch disk, which is faster.
+    ScratchDisk,
 }
 
-fn mount_overlay(lower: &str, disk: &str, options: &str, has_plain_tmp: bool) -> Result<(), BootError> {
-    let [upper, work] = ["upper", "work"].map(|name| format!("{disk}/{name}"));
-    [&upper, &work].into_iter().try_for_each(fs::create_dir_all).step(format_args!("write to {disk}"))?;
-    mount_new("overlay", "root", NEW, &format!("lowerdir={lower},upperdir={upper},workdir={work},{options}"))?;
-    if has_plain_tmp {
-        let plain = format!("{SCRATCH}/tmp");
-        [&*plain, NEW_TMP].into_iter().try_for_each(fs::create_dir_all).step("make /tmp")?;
-        mount::mount_bind(plain, NEW_TMP).step("mount /tmp")?;
+/// Builds the root and makes it the agent's. `write_boot_files` runs chrooted into it, and writes this boot's files.
+pub fn build_and_enter(
+    setup: &Setup,
+    write_boot_files: impl FnOnce() -> Result<(), BootError>,
+) -> Result<(), BootError> {
+    let tmp_holds_kept_home = setup.is_kept && Path::new(&setup.user.home).starts_with("/tmp");
+    let tmp =
+        if tmp_holds_kept_home || base_layer_uses_tmp() { TmpLocation::Overlay } else { TmpLocation::ScratchDisk };
+
+    let options = if setup.is_kept { KEPT_DISK_OPTIONS } else { "redirect_dir=on" };
+    mount_overlay(BASE_LAYER, SCRATCH_MOUNT, &format!("{options},volatile"), tmp)?;
+    in_chroot(NEW_ROOT, || {
+        create_temp_folder("/tmp")?;
+        create_temp_folder("/var/tmp")?;
+        write_boot_files()
+    })?;
+    if setup.is_kept {
+        mount::unmount(NEW_ROOT, UnmountFlags::DETACH).context("unmount this boot's layer")?;
+        remove_from_kept_layer("/run");
+        remove_from_kept_layer(WORKSPACE);
+        if !tmp_holds_kept_home {
+            remove_from_kept_layer("/tmp");
+        }
+        mount_overlay(&format!("{SCRATCH_MOUNT}/upper:{BASE_LAYER}"), KEPT_MOUNT, options, tmp)?;
+    }
+
+    // The new root is moved over the old one, because a process that is only chrooted cannot create user namespaces.
+    std::env::set_current_dir(NEW_ROOT).context("enter the new root")?;
+    mount::mount_move(".", "/").context("move the new root")?;
+    chroot(".").context("enter the new root")?;
+    mount_kernel_file_systems()
+}
+
+/// Whether the base layer's `/tmp` holds anything or is a symlink. A mount at `/tmp` would hide that.
+fn base_layer_uses_tmp() -> bool {
+    let tmp = Path::new(BASE_LAYER).join("tmp");
+    tmp.read_dir().is_ok_and(|mut entries| entries.next().is_some()) || tmp.is_symlink()
+}
+
+/// Discards what earlier sessions left at `guest_path` on the kept disk.
+fn remove_from_kept_layer(guest_path: &str) {
+    let path = format!("{KEPT_MOUNT}/upper{guest_path}");
+    // Usually there is nothing to remove.
+    fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).ok();
+}
+
+/// Mounts an overlay at [`NEW_ROOT`], with its upper layer on the disk that is mounted at `disk`.
+fn mount_overlay(lower: &str, disk: &str, options: &str, tmp: TmpLocation) -> Result<(), BootError> {
+    let upper = format!("{disk}/upper");
+    let work = format!("{disk}/work");
+    for folder in [&upper, &work] {
+        fs::create_dir_all(folder).context(format_args!("write to {disk}"))?;
+    }
+    let options = format!("lowerdir={lower},upperdir={upper},workdir={work},{options}");
+    mount_file_system("overlay", "root", NEW_ROOT, &options)?;
+    if tmp == TmpLocation::ScratchDisk {
+        let scratch_tmp = format!("{SCRATCH_MOUNT}/tmp");
+        for folder in [scratch_tmp.as_str(), NEW_TMP] {
+            fs::create_dir_all(folder).context("make /tmp")?;
+        }
+        mount::mount_bind(scratch_tmp, NEW_TMP).context("mount /tmp")?;
     }
     Ok(())
 }
 
-/// An image's symlinks lead where they should only from there.
-fn inside(root: &str, work: impl FnOnce() -> Result<(), BootError>) -> Result<(), BootError> {
-    let outside = File::open("/").step("open the RAM disk")?;
-    chroot(root).step("enter the new root")?;
+/// Runs `work` chrooted into `root`, where an image's symlinks resolve correctly, and then returns to the RAM disk.
+fn in_chroot(root: &str, work: impl FnOnce() -> Result<(), BootError>) -> Result<(), BootError> {
+    let ram_disk = File::open("/").context("open the RAM disk")?;
+    chroot(root).context("enter the new root")?;
     work()?;
-    fchdir(outside.as_fd()).and_then(|()| chroot(".")).step("return to the RAM disk")
+    fchdir(ram_disk.as_fd()).and_then(|()| chroot(".")).context("return to the RAM disk")
 }
 
-fn make_public(folder: &str) -> Result<(), BootError> {
-    let make = || {
+/// Makes `folder` exist, world-writable and sticky. A dangling symlink in its place is replaced.
+fn create_temp_folder(folder: &str) -> Result<(), BootError> {
+    let create = || -> io::Result<()> {
         if Path::new(folder).is_symlink() && !Path::new(folder).exists() {
             fs::remove_file(folder)?;
         }
         fs::create_dir_all(folder)?;
-        fs::set_permissions(folder, Permissions::from_mode(0o1777))?;
-        io::Result::Ok(())
+        fs::set_permissions(folder, Permissions::from_mode(0o1777))
     };
-    make().step(format_args!("make {folder}"))
+    create().context(format_args!("make {folder}"))
 }
 
-fn mount_kernel_folders() -> Result<(), BootError> {
-    mount_new("sysfs", "sys", "/sys", "")?;
-    mount_new("proc", "proc", "/proc", "")?;
-    mount_new("devtmpfs", "dev", "/dev", "")?;
-    mount_new("devpts", "pts", "/dev/pts", "mode=620,ptmxmode=666")?;
-    mount_new("tmpfs", "shm", "/dev/shm", "mode=1777")?;
-    // Without this option, which is new in Linux 6.0, each command's start waits out a grace period.
-    mount_new("cgroup2", "cgroup", "/sys/fs/cgroup", "favordynmods")
-        .or_else(|_| mount_new("cgroup2", "cgroup", "/sys/fs/cgroup", ""))?;
+/// Mounts `/sys`, `/proc` and `/dev` in the new root, with the mounts and links that belong below them.
+fn mount_kernel_file_systems() -> Result<(), BootError> {
+    mount_file_system("sysfs", "sys", "/sys", "")?;
+    mount_file_system("proc", "proc", "/proc", "")?;
+    mount_file_system("devtmpfs", "dev", "/dev", "")?;
+    mount_file_system("devpts", "pts", "/dev/pts", "mode=620,ptmxmode=666")?;
+    mount_file_system("tmpfs", "shm", "/dev/shm", "mode=1777")?;
+    // Without `favordynmods`, which needs Linux 6.0, each command waits for an RCU grace period to join its cgroup.
+    if mount_file_system("cgroup2", "cgroup", "/sys/fs/cgroup", "favordynmods").is_err() {
+        mount_file_system("cgroup2", "cgroup", "/sys/fs/cgroup", "")?;
+    }
     for (name, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
-        symlink(format!("/proc/self/{target}"), format!("/dev/{name}")).step(format_args!("make /dev/{name}"))?;
+        symlink(format!("/proc/self/{target}"), format!("/dev/{name}")).context(format_args!("make /dev/{name}"))?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A command's output, read until the command has ended and no longer, whatever its background jobs do.
+//! Reads a command's output, and stops soon after the command ends, even if its background jobs keep the pipe open.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -9,78 +9,93 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
+use vmtool_trace::OrTrace;
 
-/// After the command, its jobs' output still counts until they are silent for this long, as in Pi...
-const SILENCE: Duration = Duration::from_millis(100);
-/// ...but for no longer than this in all.
-const AFTERMATH: Duration = Duration::from_secs(1);
-/// A terminal holds up to this much more than it admits to.
-const TERMINAL_BACKLOG: usize = 128 << 10;
-const CHUNK: usize = 64 << 10;
+/// After the command has ended, the output of its jobs is read until they have been silent for this long, as in Pi.
+const DRAIN_IDLE_TIMEOUT: Duration = Duration::from_millis(100);
+/// The longest time for which the output of its jobs is read.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// How many more bytes a pseudo-terminal can hold than `FIONREAD` reports.
+const TERMINAL_UNREPORTED_BYTES: usize = 128 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
 
-pub struct Output {
+/// The reading end of a command's stdout, stderr or terminal.
+pub struct OutputReader {
     pipe: pipe::Receiver,
-    ended: CancellationToken,
-    /// Once the command has ended: how much of what it wrote is unread, and when to stop.
-    aftermath: Option<(u64, Instant)>,
-    /// How much may still be read after that time, if it is there at once.
-    backlog: usize,
+    command_ended: CancellationToken,
+    /// This is `None` until the command has ended.
+    drain: Option<Drain>,
+    /// How many bytes may still be read after the drain's deadline, if they are available without waiting.
+    late_bytes_allowed: usize,
     buffer: Vec<u8>,
 }
 
-impl Output {
-    /// `pipe` may also be the outer end of a terminal.
-    pub fn new(pipe: OwnedFd, ended: CancellationToken) -> io::Result<Self> {
+/// The state of reading what is left after the command has ended.
+struct Drain {
+    /// How many of the bytes that were in the pipe at that moment are unread. They are read regardless of the deadline.
+    unread_bytes: u64,
+    /// When to stop waiting for more.
+    deadline: Instant,
+}
+
+impl OutputReader {
+    /// Reads from `pipe`, which may also be the master of a pseudo-terminal.
+    pub fn new(pipe: OwnedFd, command_ended: CancellationToken) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&pipe, true)?;
         Ok(Self {
-            backlog: if rustix::termios::isatty(&pipe) { TERMINAL_BACKLOG } else { 0 },
+            late_bytes_allowed: if rustix::termios::isatty(&pipe) { TERMINAL_UNREPORTED_BYTES } else { 0 },
             pipe: pipe::Receiver::from_owned_fd_unchecked(pipe)?,
-            ended,
-            aftermath: None,
-            buffer: Vec::with_capacity(CHUNK),
+            command_ended,
+            drain: None,
+            buffer: Vec::with_capacity(CHUNK_BYTES),
         })
     }
 
+    /// Returns the next chunk, or `None` at the end of the output. A read error also counts as the end.
     pub async fn next(&mut self) -> Option<&[u8]> {
         self.buffer.clear();
-        if self.aftermath.is_none() {
+        if self.drain.is_none() {
             tokio::select! {
                 biased;
-                () = self.ended.cancelled() => {}
+                () = self.command_ended.cancelled() => {}
                 count = self.pipe.read_buf(&mut self.buffer) => return (count.ok()? > 0).then_some(&self.buffer),
             }
         }
-        let (unread, deadline) = self
-            .aftermath
-            .get_or_insert_with(|| (rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0), Instant::now() + AFTERMATH));
-        let count = match *unread {
-            1.. => self.pipe.read_buf(&mut self.buffer).await.ok()?,
-            0 if Instant::now() < *deadline => {
-                timeout_at((Instant::now() + SILENCE).min(*deadline), self.pipe.read_buf(&mut self.buffer))
-                    .await
-                    .ok()?
-                    .ok()?
-            }
-            0 if self.backlog == 0 => return None,
-            0 => {
-                let count = rustix::io::read(&self.pipe, rustix::buffer::spare_capacity(&mut self.buffer)).ok()?;
-                self.backlog = self.backlog.saturating_sub(count);
-                count
-            }
+        let drain = self.drain.get_or_insert_with(|| Drain {
+            unread_bytes: rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0),
+            deadline: Instant::now() + DRAIN_TIMEOUT,
+        });
+        let count = if drain.unread_bytes > 0 {
+            self.pipe.read_buf(&mut self.buffer).await.ok()?
+        } else if Instant::now() < drain.deadline {
+            let idle_deadline = (Instant::now() + DRAIN_IDLE_TIMEOUT).min(drain.deadline);
+            let Ok(Ok(count)) = timeout_at(idle_deadline, self.pipe.read_buf(&mut self.buffer)).await else {
+                return None;
+            };
+            count
+        } else if self.late_bytes_allowed > 0 {
+            let count = rustix::io::read(&self.pipe, rustix::buffer::spare_capacity(&mut self.buffer)).ok()?;
+            self.late_bytes_allowed = self.late_bytes_allowed.saturating_sub(count);
+            count
+        } else {
+            return None;
         };
-        *unread = unread.saturating_sub(count as u64);
+        drain.unread_bytes = drain.unread_bytes.saturating_sub(count as u64);
         (count > 0).then_some(&self.buffer)
     }
 
-    /// Keeps the pipe open and empty, so that a background job neither blocks on it nor dies of it.
+    /// Keeps the pipe open and empty, so that a background job that writes to it neither blocks nor gets `SIGPIPE`.
     pub async fn discard_rest(mut self) {
-        tokio::io::copy(&mut self.pipe, &mut tokio::io::sink()).await.ok();
+        tokio::io::copy(&mut self.pipe, &mut tokio::io::sink()).await.ok_or_trace("discard a background job's output");
     }
 
-    /// If the host stops listening, the pipe closes, and the command learns of it as in any pipeline. Else it is returned.
+    /// Copies the output to `host`, and then returns the reader with its pipe still open.
+    ///
+    /// If the host stops reading, this closes the pipe and returns `None`, so the command gets
+    /// `SIGPIPE` as in a pipeline.
     pub async fn send_to(mut self, mut host: UnixStream) -> Option<Self> {
         while let Some(chunk) = self.next().await {
-            host.write_all(chunk).await.ok()?;
+            host.write_all(chunk).await.ok_or_trace("send a command's output to the host")?;
         }
         Some(self)
     }

@@ -1,47 +1,93 @@
-//! Joins a command's standard streams to the host's.
+//! Connects a command's standard streams to vsock streams of the host.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::Streams;
 
-use super::{Output, Pipes, Processes, Terminal};
+use super::output::OutputReader;
+use super::terminal::Terminal;
+use crate::account::Account;
 use crate::sys::connect_to_host;
 
-impl Processes {
-    /// Starts the tasks that carry a command's bytes, which end on their own after `ended`.
-    pub fn connect(&self, streams: Streams, ended: &CancellationToken) -> io::Result<Pipes> {
-        let piped_output = |port| {
-            let (reader, writer) = self.pipe()?;
-            let sent = Output::new(reader, ended.clone())?.send_to(connect_to_host(port)?);
-            tokio::spawn(async {
-                if let Some(rest) = sent.await {
-                    rest.discard_rest().await;
-                }
-            });
-            io::Result::Ok(writer)
-        };
-        let stderr = streams.stderr.map(piped_output).transpose()?;
-        let Some(size) = streams.terminal else {
-            let piped_input =
-                |port| self.pipe().and_then(|(reader, writer)| feed(port, writer, ended).map(|()| reader));
-            let stdin = streams.stdin.map(piped_input).transpose()?;
-            return Ok(Pipes { stdin, stdout: piped_output(streams.stdout)?, stderr, terminal: None });
-        };
-        let (terminal, inner_end) = Terminal::open(size, &self.account, ended.clone())?;
-        streams.stdin.map(|port| feed(port, terminal.outer_end()?, ended)).transpose()?;
-        // Nothing holds it open afterwards, so it hangs up on the jobs that are left.
-        tokio::spawn(Output::new(terminal.outer_end()?, ended.clone())?.send_to(connect_to_host(streams.stdout)?));
-        Ok(Pipes { stdin: Some(inner_end.try_clone()?), stdout: inner_end, stderr, terminal: Some(Arc::new(terminal)) })
-    }
+/// The descriptors that a command gets as its standard streams.
+pub struct ChildStdio {
+    /// If this is `None`, the command reads `/dev/null`.
+    pub stdin: Option<OwnedFd>,
+    pub stdout: OwnedFd,
+    /// If this is `None`, errors go to `stdout`.
+    pub stderr: Option<OwnedFd>,
+    /// The pseudo-terminal, if `stdin` is the slave of one.
+    pub terminal: Option<Arc<Terminal>>,
 }
 
-fn feed(port: u32, input: OwnedFd, ended: &CancellationToken) -> io::Result<()> {
-    rustix::io::ioctl_fionbio(&input, true)?;
-    let (mut host, mut input) = (connect_to_host(port)?, pipe::Sender::from_owned_fd_unchecked(input)?);
-    tokio::spawn(ended.clone().run_until_cancelled_owned(async move { tokio::io::copy(&mut host, &mut input).await }));
+/// Returns the reading and the writing end of a new pipe. The user owns it, so that a command can open `/dev/stdout`.
+pub fn user_pipe(account: &Account) -> io::Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    rustix::fs::fchown(&reader, Some(account.uid), Some(account.gid))?;
+    Ok((reader, writer))
+}
+
+/// Creates a command's pipes or terminal, and starts the tasks that copy its bytes to and from the host.
+///
+/// The tasks end by themselves after `command_ended` is cancelled.
+pub fn connect_streams(
+    streams: Streams,
+    account: &Account,
+    command_ended: &CancellationToken,
+) -> io::Result<ChildStdio> {
+    let stderr = match streams.stderr {
+        Some(port) => Some(output_pipe(port, account, command_ended)?),
+        None => None,
+    };
+    let Some(size) = streams.terminal else {
+        let stdin = match streams.stdin {
+            Some(port) => Some(input_pipe(port, account, command_ended)?),
+            None => None,
+        };
+        let stdout = output_pipe(streams.stdout, account, command_ended)?;
+        return Ok(ChildStdio { stdin, stdout, stderr, terminal: None });
+    };
+    let (terminal, slave) = Terminal::open(size, account, command_ended.clone())?;
+    if let Some(port) = streams.stdin {
+        copy_from_host(port, terminal.clone_master()?, command_ended)?;
+    }
+    // Unlike a pipe, the master is closed after the command, which hangs up on any jobs that are left.
+    let output = OutputReader::new(terminal.clone_master()?, command_ended.clone())?;
+    tokio::spawn(output.send_to(connect_to_host(streams.stdout)?));
+    Ok(ChildStdio { stdin: Some(slave.try_clone()?), stdout: slave, stderr, terminal: Some(Arc::new(terminal)) })
+}
+
+/// Returns the writing end of a pipe whose bytes are sent to the host's `port`.
+fn output_pipe(port: u32, account: &Account, command_ended: &CancellationToken) -> io::Result<OwnedFd> {
+    let (reader, writer) = user_pipe(account)?;
+    let output = OutputReader::new(reader, command_ended.clone())?;
+    let host = connect_to_host(port)?;
+    tokio::spawn(async {
+        if let Some(output) = output.send_to(host).await {
+            output.discard_rest().await;
+        }
+    });
+    Ok(writer)
+}
+
+/// Returns the reading end of a pipe that is fed from the host's `port`.
+fn input_pipe(port: u32, account: &Account, command_ended: &CancellationToken) -> io::Result<OwnedFd> {
+    let (reader, writer) = user_pipe(account)?;
+    copy_from_host(port, writer, command_ended)?;
+    Ok(reader)
+}
+
+/// Starts a task that copies from the host's `port` to `destination`, until the stream or the command ends.
+fn copy_from_host(port: u32, destination: OwnedFd, command_ended: &CancellationToken) -> io::Result<()> {
+    rustix::io::ioctl_fionbio(&destination, true)?;
+    let mut host = connect_to_host(port)?;
+    let mut destination = pipe::Sender::from_owned_fd_unchecked(destination)?;
+    let copy = async move { tokio::io::copy(&mut host, &mut destination).await };
+    tokio::spawn(command_ended.clone().run_until_cancelled_owned(copy));
     Ok(())
 }

@@ -11,85 +11,97 @@ use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{TerminalEvent, WindowSize};
+use vmtool_trace::OrTrace;
 
 use super::exit_status::exit_code;
-use super::lock;
 use crate::account::Account;
+use crate::mutex::lock;
 use crate::sys;
 
+/// The agent's side of a pseudo-terminal.
 pub struct Terminal {
-    outer_end: OwnedFd,
-    ended: CancellationToken,
-    stops: Notify,
-    /// The session's leader, while it is stopped.
-    stopped: Mutex<Option<Pid>>,
+    master: OwnedFd,
+    command_ended: CancellationToken,
+    /// Notified each time the command stops.
+    stopped: Notify,
+    /// The session leader, while it is stopped.
+    stopped_leader: Mutex<Option<Pid>>,
 }
 
 impl Terminal {
-    /// Also returns the command's end.
-    pub fn open(size: WindowSize, account: &Account, ended: CancellationToken) -> io::Result<(Self, OwnedFd)> {
+    /// Opens a pseudo-terminal, and returns it with its slave, which `account` owns.
+    pub fn open(size: WindowSize, account: &Account, command_ended: CancellationToken) -> io::Result<(Self, OwnedFd)> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let outer_end = pty::openpt(flags)?;
-        pty::unlockpt(&outer_end)?;
-        let inner_end = pty::ioctl_tiocgptpeer(&outer_end, flags)?;
-        rustix::fs::fchown(&inner_end, Some(account.uid), Some(account.gid))?;
-        let mut modes = termios::tcgetattr(&inner_end)?;
+        let master = pty::openpt(flags)?;
+        pty::unlockpt(&master)?;
+        let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+        rustix::fs::fchown(&slave, Some(account.uid), Some(account.gid))?;
+        let mut modes = termios::tcgetattr(&slave)?;
         modes.input_modes |= InputModes::IUTF8;
-        termios::tcsetattr(&inner_end, OptionalActions::Now, &modes)?;
-        let terminal = Self { outer_end, ended, stops: Notify::new(), stopped: Mutex::default() };
-        terminal.take(TerminalEvent::Resized(size));
-        Ok((terminal, inner_end))
+        termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
+        let terminal = Self { master, command_ended, stopped: Notify::new(), stopped_leader: Mutex::default() };
+        terminal.handle_event(TerminalEvent::Resized(size));
+        Ok((terminal, slave))
     }
 
-    pub fn outer_end(&self) -> io::Result<OwnedFd> {
-        self.outer_end.try_clone()
+    pub fn clone_master(&self) -> io::Result<OwnedFd> {
+        self.master.try_clone()
     }
 
-    pub fn take(&self, event: TerminalEvent) {
+    /// Resizes the terminal, or continues its stopped command.
+    pub fn handle_event(&self, event: TerminalEvent) {
         match event {
             TerminalEvent::Resized(WindowSize { rows, columns, width_in_pixels, height_in_pixels }) => {
                 let size =
                     Winsize { ws_row: rows, ws_col: columns, ws_xpixel: width_in_pixels, ws_ypixel: height_in_pixels };
-                termios::tcsetwinsize(&self.outer_end, size).ok();
+                termios::tcsetwinsize(&self.master, size).ok_or_trace("resize the terminal");
             }
             TerminalEvent::Continued => {
-                lock(&self.stopped).take().map(|leader| process::kill_process(leader, Signal::CONT));
+                if let Some(leader) = lock(&self.stopped_leader).take() {
+                    process::kill_process(leader, Signal::CONT).ok_or_trace("continue the stopped command");
+                }
             }
         }
     }
 
-    pub(super) fn note_stop(&self, leader: Pid) {
-        *lock(&self.stopped) = Some(leader);
-        self.stops.notify_one();
+    /// Records that the session leader has stopped, which means that the command has.
+    pub(super) fn notify_stopped(&self, leader: Pid) {
+        *lock(&self.stopped_leader) = Some(leader);
+        self.stopped.notify_one();
     }
 
-    /// False if the command ends first.
-    pub async fn next_stop(&self) -> bool {
-        self.ended.run_until_cancelled(self.stops.notified()).await.is_some()
+    /// Waits until the command stops or ends, and returns whether it stopped.
+    pub async fn wait_until_stopped(&self) -> bool {
+        self.command_ended.run_until_cancelled(self.stopped.notified()).await.is_some()
     }
 }
 
-/// For a session's leader between fork and exec, whose input is the terminal. It returns in a child, the foreground job.
+/// Makes stdin the controlling terminal, and forks the foreground job. On success, only that child returns.
 ///
-/// The kernel does not let Ctrl+Z stop a group that has no parent in its session. So the leader stays, as a shell would.
-pub(super) fn become_job() -> io::Result<()> {
+/// The caller must be a session leader between fork and exec, so nothing here may allocate, lock or trace. Ctrl+Z
+/// cannot stop an orphaned process group, which is one with no parent in its session. The leader therefore stays as the
+/// job's parent, as a shell would.
+pub(super) fn fork_foreground_job() -> io::Result<()> {
     let terminal = rustix::stdio::stdin();
     process::ioctl_tiocsctty(terminal)?;
     if let Some(job) = sys::fork()? {
-        sys::live_apart(|| mirror(job).into());
+        sys::close_fds_run_and_exit(|| supervise_job(job).into());
     }
     process::setpgid(None, None)?;
     sys::take_foreground(terminal)
 }
 
-/// Stops and continues with `job`, and returns its exit code.
-fn mirror(job: Pid) -> u8 {
+/// Stops this process whenever `job` stops, continues `job` when this process is continued, and returns its exit code.
+///
+/// This runs in a forked child with no descriptors, so it has no way to report or trace an error.
+fn supervise_job(job: Pid) -> u8 {
     loop {
         match process::waitpid(Some(job), WaitOptions::UNTRACED) {
             Ok(Some((_, status))) if status.stopped() => {
                 process::kill_process(process::getpid(), Signal::STOP).ok();
-                // A shell has moved to a group of its own making.
-                process::kill_process_group(process::getpgid(Some(job)).unwrap_or(job), Signal::CONT).ok();
+                // The group is looked up, because a job that is a shell may have moved to another one.
+                let job_group = process::getpgid(Some(job)).unwrap_or(job);
+                process::kill_process_group(job_group, Signal::CONT).ok();
             }
             Ok(Some((_, status))) => return exit_code(status),
             Ok(None) | Err(Errno::INTR) => {}

@@ -1,7 +1,10 @@
-//! JavaScript's rules for numbers and strings, where they show in a tool's result.
+//! Imitates JavaScript's handling of numbers and strings, where it affects a tool's result.
 
-/// `String(value)`.
-pub fn number(value: f64) -> String {
+/// JavaScript's `Number.MAX_SAFE_INTEGER`.
+pub const MAX_SAFE_INTEGER: usize = (1 << 53) - 1;
+
+/// Formats a number as `String(value)` does.
+pub fn format_number(value: f64) -> String {
     if value == 0.0 {
         "0".to_owned()
     } else if value.abs() >= 1e21 {
@@ -13,31 +16,33 @@ pub fn number(value: f64) -> String {
     }
 }
 
-/// The whole part of `value`, or the nearest `usize` to it.
+/// Drops the fraction of `value`, and clamps it to the range of `usize`.
 #[expect(clippy::cast_possible_truncation, reason = "dropping the fraction and saturating are the point")]
-pub fn index(value: f64) -> usize {
+pub fn to_index(value: f64) -> usize {
     value as usize
 }
 
-/// Whether `trim` removes this character.
-pub fn is_space(character: char) -> bool {
+/// Whether JavaScript's `trim` removes this character.
+pub fn is_whitespace(character: char) -> bool {
     character == '\u{feff}' || (character.is_whitespace() && character != '\u{85}')
 }
 
-/// The longest start of `text` that fits in `units` UTF-16 code units.
-pub fn first_units(text: &str, units: usize) -> &str {
+/// Returns the longest prefix of `text` that fits in `units` UTF-16 code units.
+pub fn truncate_utf16(text: &str, units: usize) -> &str {
     if text.len() <= units {
         return text;
     }
     let mut used = 0;
-    let overflow = text.char_indices().find(|(_, character)| {
+    for (offset, character) in text.char_indices() {
         used += character.len_utf16();
-        used > units
-    });
-    overflow.map_or(text, |(end, _)| &text[..end])
+        if used > units {
+            return &text[..offset];
+        }
+    }
+    text
 }
 
-/// `text` as a string literal, the way Node's `inspect` writes one.
+/// Writes `text` as a string literal, as Node's `util.inspect` does. It prefers a quotation mark that needs no escape.
 pub fn quote(text: &str) -> String {
     let usable = |mark: &char| !(text.contains(*mark) || (*mark == '`' && text.contains("${")));
     let mark = ['\'', '"', '`'].into_iter().find(usable).unwrap_or('\'');
@@ -62,13 +67,13 @@ mod tests {
 
     #[test]
     fn numbers_switch_to_exponents_where_javascript_does() {
-        let texts = [-0.0, 2.5, 1e20, 1.5e21, 1e-6, -1e-7].map(number);
+        let texts = [-0.0, 2.5, 1e20, 1.5e21, 1e-6, -1e-7].map(format_number);
         assert_eq!(texts, ["0", "2.5", "100000000000000000000", "1.5e+21", "0.000001", "-1e-7"]);
     }
 
     #[test]
-    fn a_cut_never_splits_a_surrogate_pair() {
-        assert_eq!([2, 3, 4].map(|units| first_units("é🌍x", units)), ["é", "é🌍", "é🌍x"]);
+    fn truncation_never_splits_a_surrogate_pair() {
+        assert_eq!([2, 3, 4].map(|units| truncate_utf16("é🌍x", units)), ["é", "é🌍", "é🌍x"]);
     }
 
     #[test]

@@ -1,97 +1,116 @@
-//! The result of grep, find and ls: rows up to the byte cap, then notices about what was left out.
+//! Builds the result of `grep`, `find` and `ls`: rows up to the byte limit, then notices about what was left out.
 
 use serde_json::{Map, Value, json};
 use vmtool_protocol::tool::ToolResult;
 
 use super::javascript;
-use super::truncation::{Head, MAX_BYTES, format_size};
+use super::truncation::{HeadBuffer, MAX_BYTES, format_size};
 
-/// JavaScript's largest exact integer, which `details` gives as the line cap when there is none.
-pub const UNLIMITED: usize = (1 << 53) - 1;
-
-/// How a tool words its result.
+/// The parts of a listing's wording that differ between the tools.
 #[derive(Debug)]
-pub struct Wording {
+pub struct ListingText {
     /// The whole text when there are no rows.
-    pub nothing: &'static str,
-    /// What the limit counts.
+    pub when_empty: &'static str,
+    /// The plural noun for what the limit counts, such as "matches".
     pub items: &'static str,
-    /// What to try besides a higher limit.
+    /// What to suggest besides a higher limit. It is appended to that sentence.
     pub advice: &'static str,
-    /// The field of `details` that holds a limit that was reached.
-    pub limit_field: &'static str,
+    /// The key under which `details` reports the limit, if it was reached.
+    pub limit_details_key: &'static str,
 }
 
-/// A `limit` argument as a count of at least 1.
+/// Converts a `limit` argument to a count of at least 1.
 pub fn item_limit(argument: Option<f64>, default: usize) -> usize {
-    argument.map_or(default, |limit| javascript::index(limit).max(1))
+    argument.map_or(default, |limit| javascript::to_index(limit).max(1))
 }
 
+/// A result that is being built.
+///
+/// Items, which count towards the limit, are tracked separately from rows, because `grep` shows context around a match.
 #[derive(Debug)]
 pub struct Listing {
-    wording: &'static Wording,
+    wording: &'static ListingText,
     limit: usize,
-    items: usize,
-    overflowed: bool,
-    rows: Head,
+    item_count: usize,
+    exceeded_limit: bool,
+    rows: HeadBuffer,
     has_rows: bool,
     notices: Vec<String>,
     details: Map<String, Value>,
 }
 
 impl Listing {
-    pub fn new(wording: &'static Wording, limit: usize) -> Self {
-        let (rows, notices, details) = Default::default();
-        Self { wording, limit, items: 0, overflowed: false, rows, has_rows: false, notices, details }
+    pub fn new(wording: &'static ListingText, limit: usize) -> Self {
+        Self {
+            wording,
+            limit,
+            item_count: 0,
+            exceeded_limit: false,
+            rows: HeadBuffer::default(),
+            has_rows: false,
+            notices: Vec::new(),
+            details: Map::new(),
+        }
     }
 
+    /// Whether the number of items has reached the limit.
     pub fn is_full(&self) -> bool {
-        self.items >= self.limit
+        self.item_count >= self.limit
     }
 
-    /// Whether an item came after the last one allowed.
-    pub fn overflowed(&self) -> bool {
-        self.overflowed
+    /// Whether there was at least one more item than the limit allows.
+    pub fn exceeded_limit(&self) -> bool {
+        self.exceeded_limit
     }
 
-    /// Counts one more item, and says whether it is within the limit.
-    pub fn admit(&mut self) -> bool {
-        self.overflowed = self.is_full();
-        self.items += usize::from(!self.overflowed);
-        !self.overflowed
+    /// Counts one more item, and returns whether it is within the limit.
+    pub fn count_item(&mut self) -> bool {
+        if self.is_full() {
+            self.exceeded_limit = true;
+            return false;
+        }
+        self.item_count += 1;
+        true
     }
 
-    /// Adds the row that `parts` make up.
+    /// Adds a row that consists of `parts` joined together.
     pub fn push_row(&mut self, parts: &[&str]) {
         if self.has_rows {
             self.rows.push("\n");
         }
         self.has_rows = true;
-        parts.iter().for_each(|part| self.rows.push(part));
+        for part in parts {
+            self.rows.push(part);
+        }
     }
 
-    /// Adds a notice after those about the limit and the cap, and optionally sets a flag in `details`.
+    /// Adds a notice after those about the item and byte limits, and optionally sets a flag in `details`.
     pub fn add_notice(&mut self, notice: String, flag: Option<&str>) {
         self.notices.push(notice);
-        self.details.extend(flag.map(|name| (name.to_owned(), Value::Bool(true))));
+        if let Some(flag) = flag {
+            self.details.insert(flag.to_owned(), Value::Bool(true));
+        }
     }
 
+    /// Returns the rows, followed by all notices in one pair of brackets.
     pub fn finish(mut self) -> ToolResult {
-        let Wording { nothing, items, advice, limit_field } = self.wording;
+        let ListingText { when_empty, items, advice, limit_details_key } = self.wording;
         let mut notices = Vec::new();
-        if self.overflowed {
-            let (limit, double) = (self.limit, self.limit.saturating_mul(2));
+        if self.exceeded_limit {
+            let limit = self.limit;
+            let double = limit.saturating_mul(2);
             notices.push(format!("{limit} {items} limit reached. Use limit={double} for more{advice}"));
-            self.details.insert((*limit_field).to_owned(), limit.into());
+            self.details.insert((*limit_details_key).to_owned(), limit.into());
         }
-        let cut = self.rows.truncate(UNLIMITED);
-        if cut.truncated {
+        // A listing has no limit on lines, which Pi's `details` express with this number.
+        let truncation = self.rows.truncate(javascript::MAX_SAFE_INTEGER);
+        if truncation.truncated {
             notices.push(format!("{} limit reached", format_size(MAX_BYTES)));
-            self.details.insert("truncation".to_owned(), json!(cut));
+            self.details.insert("truncation".to_owned(), json!(truncation));
         }
         notices.append(&mut self.notices);
 
-        let mut text = if self.has_rows { cut.content } else { (*nothing).to_owned() };
+        let mut text = if self.has_rows { truncation.content } else { (*when_empty).to_owned() };
         if !notices.is_empty() {
             text.push_str(&format!("\n\n[{}]", notices.join(". ")));
         }

@@ -1,4 +1,4 @@
-//! `ls`: the entries of one folder, in the order of JavaScript's `localeCompare`.
+//! The `ls` tool, which lists one folder in the order of JavaScript's `localeCompare`.
 
 use std::fs::{self, FileType};
 use std::io;
@@ -6,44 +6,53 @@ use std::io;
 use icu_collator::Collator;
 use vmtool_protocol::tool::{LsArgs, ToolResult};
 
-use super::listing::{Listing, Wording, item_limit};
-use super::{Context, Failure};
+use super::context::ToolContext;
+use super::error::ToolError;
+use super::listing::{Listing, ListingText, item_limit};
 
 const DEFAULT_LIMIT: usize = 500;
-const WORDING: Wording =
-    Wording { nothing: "(empty directory)", items: "entries", advice: "", limit_field: "entryLimitReached" };
+const LISTING_TEXT: ListingText = ListingText {
+    when_empty: "(empty directory)",
+    items: "entries",
+    advice: "",
+    limit_details_key: "entryLimitReached",
+};
 
-struct Entry {
+/// A name in the folder, with its sort key.
+struct FolderEntry {
     name: String,
     lower_case_name: String,
-    /// Known only where the folder's own record of it saves a `stat`.
+    /// The type that `readdir` reported. It is `None` where a `stat` is needed: for a symlink, or a
+    /// name that is not UTF-8.
     file_type: Option<FileType>,
 }
 
-pub fn run(context: &Context, args: &LsArgs) -> Result<ToolResult, Failure> {
+pub fn run(context: &ToolContext, args: &LsArgs) -> Result<ToolResult, ToolError> {
     let folder = &context.target;
     let mut entries = read_entries(context).map_err(|error| match fs::metadata(folder) {
-        Err(_) => Failure::path_not_found(folder),
-        Ok(metadata) if !metadata.is_dir() => Failure::Message(format!("Not a directory: {}", folder.display())),
-        Ok(_) => {
-            Failure::Message(format!("Cannot read directory: {}", Failure::of_path_call(&error, "scandir", folder)))
-        }
+        Err(_) => ToolError::path_not_found(folder),
+        Ok(metadata) if !metadata.is_dir() => ToolError::Message(format!("Not a directory: {}", folder.display())),
+        Ok(_) => ToolError::Message(format!(
+            "Cannot read directory: {}",
+            ToolError::syscall_on_path(&error, "scandir", folder)
+        )),
     })?;
     context.check_cancelled()?;
     let collator = Collator::try_new(Default::default(), Default::default())
-        .map_err(|error| Failure::Message(format!("Cannot sort the directory: {error}")))?;
+        .map_err(|error| ToolError::Message(format!("Cannot sort the directory: {error}")))?;
     entries.sort_by(|a, b| collator.compare(&a.lower_case_name, &b.lower_case_name).then_with(|| a.name.cmp(&b.name)));
 
     // Pi leaves out whatever it cannot `stat`, which is everything in a folder that may be read but not entered.
     if fs::metadata(folder.join(".")).is_err() {
         entries.clear();
     }
-    let mut listing = Listing::new(&WORDING, item_limit(args.limit, DEFAULT_LIMIT));
-    for Entry { name, file_type, .. } in entries {
+    let mut listing = Listing::new(&LISTING_TEXT, item_limit(args.limit, DEFAULT_LIMIT));
+    for FolderEntry { name, file_type, .. } in entries {
         context.check_cancelled()?;
         let file_type = file_type.or_else(|| Some(fs::metadata(folder.join(&name)).ok()?.file_type()));
-        // Past the limit even a dangling link counts as one more entry.
-        if (file_type.is_some() || listing.is_full()) && !listing.admit() {
+        // A dangling symlink is skipped, but as in Pi it counts as a further entry once the listing is full.
+        let counts = file_type.is_some() || listing.is_full();
+        if counts && !listing.count_item() {
             break;
         }
         if let Some(file_type) = file_type {
@@ -53,16 +62,19 @@ pub fn run(context: &Context, args: &LsArgs) -> Result<ToolResult, Failure> {
     Ok(listing.finish())
 }
 
-fn read_entries(context: &Context) -> io::Result<Vec<Entry>> {
-    let entries = fs::read_dir(&context.target)?.take_while(|_| !context.cancel.is_cancelled());
-    entries
-        .map(|entry| {
-            let entry = entry?;
-            let (name, file_type) = match entry.file_name().into_string() {
-                Ok(name) => (name, entry.file_type().ok().filter(|file_type| !file_type.is_symlink())),
-                Err(bytes) => (bytes.to_string_lossy().into_owned(), None),
-            };
-            Ok(Entry { lower_case_name: name.to_lowercase(), name, file_type })
-        })
-        .collect()
+/// Reads the folder's entries in any order. It stops early if the call is cancelled.
+fn read_entries(context: &ToolContext) -> io::Result<Vec<FolderEntry>> {
+    let mut entries = Vec::new();
+    for entry in fs::read_dir(&context.target)? {
+        if context.cancel.is_cancelled() {
+            break;
+        }
+        let entry = entry?;
+        let (name, file_type) = match entry.file_name().into_string() {
+            Ok(name) => (name, entry.file_type().ok().filter(|file_type| !file_type.is_symlink())),
+            Err(bytes) => (bytes.to_string_lossy().into_owned(), None),
+        };
+        entries.push(FolderEntry { lower_case_name: name.to_lowercase(), name, file_type });
+    }
+    Ok(entries)
 }

@@ -1,15 +1,17 @@
-//! The caps on a result, and cutting text of any length down to them in bounded memory.
+//! Truncates text of any length to the limits on a tool's result, in bounded memory.
 
 use serde::Serialize;
 
 use super::javascript;
 
+/// The most lines that `read` and `bash` show.
 pub const MAX_LINES: usize = 2000;
+/// The most bytes that a tool shows, not counting its notices.
 pub const MAX_BYTES: usize = 50 * KIB;
 pub const MIB: usize = KIB * KIB;
 const KIB: usize = 1024;
 
-/// A size as notices give it: one decimal, with halves rounded up.
+/// Formats a size as Pi's notices do, with one decimal and halves rounded up.
 pub fn format_size(bytes: usize) -> String {
     let (unit, name) = match bytes {
         ..KIB => return format!("{bytes}B"),
@@ -24,36 +26,39 @@ pub fn count_newlines(text: impl AsRef<[u8]>) -> usize {
     memchr::memchr_iter(b'\n', text.as_ref()).count()
 }
 
+/// The limit at which a text was truncated.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Cap {
+pub enum Limit {
     Lines,
     Bytes,
 }
 
-/// What is shown of a text and what is not. It is `details.truncation`.
+/// The part of a text that is shown, and how much was left out. It is serialised as Pi's `details.truncation`.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Truncation {
     pub content: String,
     pub truncated: bool,
-    pub truncated_by: Option<Cap>,
+    pub truncated_by: Option<Limit>,
     pub total_lines: usize,
     pub total_bytes: usize,
     pub output_lines: usize,
     pub output_bytes: usize,
+    /// Whether `content` starts in the middle of a line. Only [`TailBuffer`] sets this.
     pub last_line_partial: bool,
+    /// Whether the first line alone is too long, so that `content` is empty. Only [`HeadBuffer`] sets this.
     pub first_line_exceeds_limit: bool,
     max_lines: usize,
     max_bytes: usize,
 }
 
 impl Truncation {
-    fn new(content: &str, output_lines: usize, cap: Option<Cap>, totals: &Totals, max_lines: usize) -> Self {
+    fn new(content: &str, output_lines: usize, limit: Option<Limit>, totals: &TextSize, max_lines: usize) -> Self {
         Self {
             content: content.to_owned(),
-            truncated: cap.is_some(),
-            truncated_by: cap,
+            truncated: limit.is_some(),
+            truncated_by: limit,
             total_lines: totals.lines(),
             total_bytes: totals.bytes,
             output_lines,
@@ -66,15 +71,15 @@ impl Truncation {
     }
 }
 
-/// The measures of a text that arrives in pieces.
+/// Counts the bytes and lines of a text that arrives in pieces.
 #[derive(Debug, Default)]
-struct Totals {
+struct TextSize {
     bytes: usize,
     newlines: usize,
     bytes_after_last_newline: usize,
 }
 
-impl Totals {
+impl TextSize {
     fn add(&mut self, text: &str) {
         self.bytes += text.len();
         self.newlines += count_newlines(text);
@@ -88,21 +93,21 @@ impl Totals {
         self.newlines + usize::from(self.bytes_after_last_newline > 0)
     }
 
-    fn fit(&self, max_lines: usize) -> bool {
+    fn fits(&self, max_lines: usize) -> bool {
         self.bytes <= MAX_BYTES && self.lines() <= max_lines
     }
 }
 
-/// Keeps the start of a text.
+/// Keeps the start of a text that arrives in pieces, and measures all of it.
 #[derive(Debug, Default)]
-pub struct Head {
+pub struct HeadBuffer {
     kept: String,
-    totals: Totals,
+    totals: TextSize,
     first_line_bytes: usize,
 }
 
-impl Head {
-    /// Enough to see that a line crosses the cap, or that another follows one that ends at it.
+impl HeadBuffer {
+    /// The two extra bytes show whether a line crosses the limit, or ends exactly at it and is followed by another.
     const KEPT_BYTES: usize = MAX_BYTES + 2;
 
     pub fn push(&mut self, text: &str) {
@@ -118,36 +123,41 @@ impl Head {
         self.first_line_bytes
     }
 
-    /// The whole lines that fit under the caps.
+    /// Returns as many whole lines from the start as fit within the limits.
     pub fn truncate(&self, max_lines: usize) -> Truncation {
-        if self.totals.fit(max_lines) {
+        if self.totals.fits(max_lines) {
             return Truncation::new(&self.kept, self.totals.lines(), None, &self.totals, max_lines);
         }
-        let (mut lines, mut end, mut cap) = (0, 0, Cap::Lines);
+        let mut lines = 0;
+        let mut end = 0;
+        let mut limit = Limit::Lines;
         for line in self.kept.split_terminator('\n').take(max_lines) {
             let line_end = end + usize::from(lines > 0) + line.len();
             if line_end > MAX_BYTES {
-                cap = Cap::Bytes;
+                limit = Limit::Bytes;
                 break;
             }
-            (lines, end) = (lines + 1, line_end);
+            lines += 1;
+            end = line_end;
         }
         Truncation {
             first_line_exceeds_limit: lines == 0,
-            ..Truncation::new(&self.kept[..end], lines, Some(cap), &self.totals, max_lines)
+            ..Truncation::new(&self.kept[..end], lines, Some(limit), &self.totals, max_lines)
         }
     }
 }
 
-/// Keeps the end of a text.
+/// Keeps the end of a text that arrives in pieces, and measures all of it.
 #[derive(Debug, Default)]
-pub struct Tail {
+pub struct TailBuffer {
     kept: String,
+    /// Whether the start of the first line in `kept` has been dropped.
     starts_inside_line: bool,
-    totals: Totals,
+    totals: TextSize,
 }
 
-impl Tail {
+impl TailBuffer {
+    /// How much is kept when the buffer is trimmed, which happens once it has grown to twice this size.
     const KEPT_BYTES: usize = 2 * MAX_BYTES;
 
     pub fn push(&mut self, text: &str) {
@@ -160,51 +170,58 @@ impl Tail {
         }
     }
 
-    pub fn exceeds_caps(&self) -> bool {
-        !self.totals.fit(MAX_LINES)
+    pub fn exceeds_limits(&self) -> bool {
+        !self.totals.fits(MAX_LINES)
     }
 
     pub fn bytes_after_last_newline(&self) -> usize {
         self.totals.bytes_after_last_newline
     }
 
-    /// The last lines that fit under the caps. Part of a line is shown only where blanks would be all there is.
+    /// Returns as many whole lines from the end as fit within the limits.
+    ///
+    /// Part of a line is included only if the result would otherwise be empty or all whitespace.
     pub fn truncate(&self) -> Truncation {
         let text = match self.kept.split_once('\n') {
             Some((_, whole_lines)) if self.starts_inside_line && !is_blank(whole_lines) => whole_lines,
             _ => &self.kept,
         };
-        let mut kept_totals = Totals::default();
+        let mut kept_totals = TextSize::default();
         kept_totals.add(text);
-        if kept_totals.fit(MAX_LINES) {
-            let cap = self.exceeds_caps().then_some(Cap::Bytes);
-            return Truncation::new(text, kept_totals.lines(), cap, &self.totals, MAX_LINES);
+        if kept_totals.fits(MAX_LINES) {
+            let limit = self.exceeds_limits().then_some(Limit::Bytes);
+            return Truncation::new(text, kept_totals.lines(), limit, &self.totals, MAX_LINES);
         }
 
         let text = text.strip_suffix('\n').unwrap_or(text);
-        let earliest = text.len().saturating_sub(MAX_BYTES);
-        let (mut lines, mut start, mut cap, mut partial) = (0, text.len(), Cap::Lines, false);
+        let earliest_start = text.len().saturating_sub(MAX_BYTES);
+        let mut lines = 0;
+        let mut start = text.len();
+        let mut limit = Limit::Lines;
+        let mut partial = false;
         for line in text.rsplit('\n').take(MAX_LINES) {
             let line_end = start - usize::from(lines > 0);
-            if line_end - line.len() < earliest {
-                partial = lines == 0 || (line_end > earliest && !is_blank(line) && is_blank(&text[start..]));
+            if line_end - line.len() < earliest_start {
+                partial = lines == 0 || (line_end > earliest_start && !is_blank(line) && is_blank(&text[start..]));
                 if partial {
-                    (lines, start) = (lines + 1, text.ceil_char_boundary(earliest));
+                    lines += 1;
+                    start = text.ceil_char_boundary(earliest_start);
                 }
-                cap = if lines < MAX_LINES { Cap::Bytes } else { Cap::Lines };
+                limit = if lines < MAX_LINES { Limit::Bytes } else { Limit::Lines };
                 break;
             }
-            (lines, start) = (lines + 1, line_end - line.len());
+            lines += 1;
+            start = line_end - line.len();
         }
         Truncation {
             last_line_partial: partial,
-            ..Truncation::new(&text[start..], lines, Some(cap), &self.totals, MAX_LINES)
+            ..Truncation::new(&text[start..], lines, Some(limit), &self.totals, MAX_LINES)
         }
     }
 }
 
 fn is_blank(text: &str) -> bool {
-    text.chars().all(javascript::is_space)
+    text.chars().all(javascript::is_whitespace)
 }
 
 #[cfg(test)]
@@ -222,32 +239,38 @@ mod tests {
     }
 
     #[test]
-    fn a_line_that_ends_at_the_cap_is_shown() {
-        let mut head = Head::default();
+    fn a_line_that_ends_at_the_limit_is_shown() {
+        let mut head = HeadBuffer::default();
         head.push(&format!("{}\nnext", "x".repeat(MAX_BYTES)));
-        let cut = head.truncate(MAX_LINES);
-        assert_eq!((cut.output_bytes, cut.truncated_by, cut.total_lines), (MAX_BYTES, Some(Cap::Bytes), 2));
+        let truncation = head.truncate(MAX_LINES);
+        assert_eq!(
+            (truncation.output_bytes, truncation.truncated_by, truncation.total_lines),
+            (MAX_BYTES, Some(Limit::Bytes), 2)
+        );
     }
 
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(48))]
         #[test]
-        fn both_ends_stay_under_the_caps(
+        fn both_ends_stay_within_the_limits(
             runs in vec((select(&["\n", "é", "🌍 ", "line\n"][..]), 0..30_000usize), 0..6),
         ) {
-            let (mut head, mut tail, mut text) = (Head::default(), Tail::default(), String::new());
+            let mut head = HeadBuffer::default();
+            let mut tail = TailBuffer::default();
+            let mut text = String::new();
             for piece in runs.iter().map(|(unit, count)| unit.repeat(*count)) {
                 head.push(&piece);
                 tail.push(&piece);
                 text.push_str(&piece);
             }
-            let (first, last) = (head.truncate(MAX_LINES), tail.truncate());
+            let first = head.truncate(MAX_LINES);
+            let last = tail.truncate();
             prop_assert!(text.starts_with(&first.content));
             prop_assert!(text.trim_end_matches('\n').ends_with(last.content.trim_end_matches('\n')));
-            for cut in [first, last] {
-                prop_assert!(cut.output_bytes <= MAX_BYTES && cut.output_lines <= MAX_LINES);
-                prop_assert_eq!((cut.total_bytes, cut.total_lines), (text.len(), text.lines().count()));
-                prop_assert_eq!(cut.truncated, cut.content != text);
+            for kept in [first, last] {
+                prop_assert!(kept.output_bytes <= MAX_BYTES && kept.output_lines <= MAX_LINES);
+                prop_assert_eq!((kept.total_bytes, kept.total_lines), (text.len(), text.lines().count()));
+                prop_assert_eq!(kept.truncated, kept.content != text);
             }
         }
     }

@@ -1,45 +1,48 @@
-//! The folder walk that grep and find share, and its way through the workspace's alias.
+//! The folder walk that `grep` and `find` share.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use ignore::{DirEntry, WalkBuilder, WalkState};
 
-use super::{Context, Failure};
+use super::context::ToolContext;
+use super::error::ToolError;
+use crate::mutex::lock;
 
-/// The name of `path` from which the host's outer ignore files can be seen.
-pub fn through_alias(context: &Context, path: &Path) -> PathBuf {
-    rebase(path, &context.workspace, &context.workspace_alias).unwrap_or_else(|| path.to_owned())
+/// Rewrites a path in the workspace to the same path below the workspace's alias. Other paths are returned unchanged.
+///
+/// A walk from there also finds the ignore files that are above the workspace on the host.
+pub fn to_workspace_alias(context: &ToolContext, path: &Path) -> PathBuf {
+    match path.strip_prefix(&context.workspace) {
+        // Unlike `join`, this adds no trailing slash if `rest` is empty.
+        Ok(rest) => context.workspace_alias.components().chain(rest.components()).collect(),
+        Err(_) => path.to_owned(),
+    }
 }
 
-/// What `path` becomes when the folder `from` is called `to`, if it lies in that folder.
-pub fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
-    let rest = path.strip_prefix(from).ok()?;
-    Some(to.components().chain(rest.components()).collect())
-}
-
-/// A walk that includes hidden files and obeys git's ignore files, `.ignore` and files named `own_ignore_file`.
+/// Sets up a walk that includes hidden files, and obeys git's ignore files, `.ignore` and files named
+/// `own_ignore_file`.
 pub fn builder(root: &Path, own_ignore_file: &str) -> WalkBuilder {
     let mut builder = WalkBuilder::new(root);
     builder.hidden(false).add_custom_ignore_filename(own_ignore_file);
     builder
 }
 
-/// Hands `visit` each entry until it says to quit.
+/// Calls `visit` for each entry, until it returns `Quit` or the call is cancelled.
 pub fn run(
-    context: &Context,
+    context: &ToolContext,
     builder: &mut WalkBuilder,
     visit: impl FnMut(Result<DirEntry, ignore::Error>) -> WalkState + Send,
-) -> Result<(), Failure> {
+) -> Result<(), ToolError> {
     let visit = Mutex::new(visit);
-    // The parallel walker spots ignore files in the listing that it has anyway. The serial one probes five names in
-    // every folder, and each probe is a round trip to the host. Its one thread inherits the caller's uid.
+    // The parallel walker finds ignore files in the folder listing that it reads anyway. The serial one looks up five
+    // names in every folder, and each lookup is a round trip to the host. The single worker inherits the caller's uid.
     builder.threads(1).build_parallel().run(|| {
         Box::new(|entry| {
             if context.cancel.is_cancelled() {
                 return WalkState::Quit;
             }
-            visit.lock().unwrap_or_else(PoisonError::into_inner)(entry)
+            lock(&visit)(entry)
         })
     });
     context.check_cancelled()

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let repository = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../../..").canonicalize()?;
-    for input in ["guest-agent/src", "guest-agent/Cargo.toml", "protocol", "Cargo.lock"] {
+    for input in ["guest-agent/src", "guest-agent/Cargo.toml", "protocol", "trace", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", repository.join(input).display());
     }
     build_agent(&repository, &PathBuf::from(env::var("OUT_DIR")?))

@@ -5,18 +5,19 @@ use std::path::Path;
 
 use vmtool_base::user::User;
 use vmtool_egress::rules::Rule;
-use vmtool_protocol::session::{AllowHost, Scope};
+use vmtool_protocol::session::{AllowHost, DecisionScope};
 
 use super::{Exit, block_on, print};
-use crate::serve::attached::{self, Attached};
+use crate::serve::control_client::{self, ControlClient};
 use crate::serve::registry::Registry;
 
 #[derive(clap::Args)]
-pub struct Arguments {
-    /// As for --allow-host
+pub struct AllowArguments {
+    /// The host to allow, written as for --allow-host
     #[arg(value_name = "HOST[:PORT]")]
     host: Rule,
-    /// The live session [default: the one whose workspace holds this folder]
+    /// The id of the session, as `vmtool status` lists it [default: the session whose workspace contains the current
+    /// folder]
     #[arg(long, value_name = "ID")]
     session: Option<String>,
     /// Allow it in this project's later sessions too
@@ -24,15 +25,18 @@ pub struct Arguments {
     always: bool,
 }
 
-pub fn run(Arguments { host, session, always }: Arguments, user: User) -> Exit {
+pub fn run(AllowArguments { host, session, always }: AllowArguments, user: User) -> Exit {
     let registry = Registry::open(&user)?;
     let id = match session {
         Some(id) => id,
         None => session_here(&registry)?,
     };
-    let scope = if always { Scope::Project } else { Scope::Session };
+    let scope = if always { DecisionScope::Project } else { DecisionScope::Session };
     let socket = registry.connect(&id)?;
-    block_on(async { Ok(Attached::new(socket)?.0.allow_host(AllowHost { host: host.to_string(), scope }).await?) })?;
+    block_on(async {
+        let (client, _streams) = ControlClient::new(socket)?;
+        Ok(client.allow_host(AllowHost { host: host.to_string(), scope }).await?)
+    })?;
     print(&format!(
         "Allowed {host} in session {id}{}.",
         if always { ", and in this project from now on" } else { "" }
@@ -40,10 +44,11 @@ pub fn run(Arguments { host, session, always }: Arguments, user: User) -> Exit {
     Ok(0)
 }
 
+/// Returns the id of the only live session whose workspace contains the current folder.
 fn session_here(registry: &Registry) -> Result<String, Box<dyn Error>> {
     let here = std::env::current_dir()?;
     let sockets = registry.live_sessions();
-    let mut sessions = block_on(async { Ok(attached::describe_all(sockets).await) })?;
+    let mut sessions = block_on(async { Ok(control_client::describe_all(sockets).await) })?;
     sessions.retain(|info| here.starts_with(Path::new(&info.host_workspace)));
     let ids: Vec<_> = sessions.into_iter().map(|info| info.id).collect();
     match &ids[..] {

@@ -4,20 +4,22 @@ use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_settings::config::ProjectFile;
 
-use super::workspace::Workspace;
-use super::{Exit, agrees, print};
+use super::workspace::WorkspaceArgument;
+use super::{Exit, confirm, print};
 
 #[derive(clap::Args)]
-#[command(after_help = "The approval holds for this folder and this exact content. The exit code is 1 if you decline.")]
-pub struct Arguments {
+#[command(
+    after_help = "The approval applies only to this folder, and only until the file changes. The exit code is 1 if you decline."
+)]
+pub struct ApproveArguments {
     #[command(flatten)]
-    workspace: Workspace,
-    /// Do not ask
+    workspace: WorkspaceArgument,
+    /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
 }
 
-pub fn run(Arguments { workspace, yes }: Arguments, user: User) -> Exit {
+pub fn run(ApproveArguments { workspace, yes }: ApproveArguments, user: User) -> Exit {
     let workspace = workspace.find(&user)?;
     let missing = || format!("{} has no .vmtool.toml to approve", workspace.display());
     let file = ProjectFile::load(&workspace, &user.home)?.ok_or_else(missing)?;
@@ -34,13 +36,13 @@ pub fn run(Arguments { workspace, yes }: Arguments, user: User) -> Exit {
         shown.join("\n"),
         keys.join(", ")
     ))?;
-    if !yes && !agrees("Approve it?", "read the file")? {
+    if !yes && !confirm("Approve it?", "read the file")? {
         return Ok(1);
     }
     let state = user.state();
     file.approve(&state).map_err(|error| {
-        format!("cannot record it in {}: {error}; make that writable, or set XDG_STATE_HOME", state.display())
+        format!("cannot record the approval in {}: {error}; make that writable, or set XDG_STATE_HOME", state.display())
     })?;
-    print("Approved. It holds from the next session on.")?;
+    print("Approved. It takes effect in the next session.")?;
     Ok(0)
 }

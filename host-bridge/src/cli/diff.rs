@@ -9,44 +9,51 @@ use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_store::journal::diff::{Diff, FileDiff};
 
-use super::workspace::Workspace;
-use super::{Exit, print, tell};
+use super::workspace::WorkspaceArgument;
+use super::{Exit, print, print_notice};
 
 #[derive(clap::Args)]
-#[command(after_help = "It is coloured on a terminal, unless NO_COLOR is set, and anywhere if CLICOLOR_FORCE is.")]
-pub struct Arguments {
-    /// As `vmtool log` names it [default: the latest that changed something and is not undone]
+#[command(
+    after_help = "The output is coloured on a terminal. Set NO_COLOR to turn that off, or CLICOLOR_FORCE to colour it in a pipe too."
+)]
+pub struct DiffArguments {
+    /// The call, as `vmtool log` names it [default: the latest call that changed something and has not been undone]
     #[arg(value_name = "CALL")]
     call: Option<String>,
-    /// Only count each file's lines
+    /// Show only how many lines were added and removed in each file
     #[arg(long)]
     stat: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    workspace: Workspace,
+    workspace: WorkspaceArgument,
 }
 
-pub fn run(Arguments { call, stat, json, workspace }: Arguments, user: User) -> Exit {
+pub fn run(DiffArguments { call, stat, json, workspace }: DiffArguments, user: User) -> Exit {
     let store = workspace.store(&user)?;
-    let journal = store.open(false)?;
+    let journal = store.open()?;
     let diff = Diff::of(&store, &journal, call.as_deref())?;
     if json {
-        return print_json(&diff, stat).map(|()| 0);
+        print_json(&diff, stat)?;
+        return Ok(0);
     }
     let is_set = |name| user.env.get(name).is_some_and(|value| !value.is_empty() && value != "0");
     let is_terminal = io::stdout().is_terminal();
     let has_colour = !is_set("NO_COLOR") && (is_terminal || is_set("CLICOLOR_FORCE"));
-    let (mut files, mut added, mut removed) = (0, 0, 0);
-    let remarks = diff.for_people(|file| {
-        (files, added, removed) = (files + 1, added + file.added.unwrap_or(0), removed + file.removed.unwrap_or(0));
-        // A program gets the exact text.
+    let mut files = 0;
+    let mut added = 0;
+    let mut removed = 0;
+    let remarks = diff.show_files(|file| {
+        files += 1;
+        added += file.added.unwrap_or(0);
+        removed += file.removed.unwrap_or(0);
         let shown = if stat {
-            counted(&file)
+            stat_line(&file)
         } else if is_terminal || has_colour {
             for_terminal(&file.diff, has_colour)
         } else {
+            // A program gets the exact text.
             file.diff
         };
         Ok::<_, Box<dyn Error>>(print(shown.strip_suffix('\n').unwrap_or(&shown))?)
@@ -54,11 +61,14 @@ pub fn run(Arguments { call, stat, json, workspace }: Arguments, user: User) -> 
     if stat && files > 0 {
         print(&format!("{}, +{added} -{removed}", text::count(files, "file")))?;
     }
-    remarks.iter().for_each(|remark| tell(remark));
+    for remark in &remarks {
+        print_notice(remark);
+    }
     Ok(0)
 }
 
-/// One object on one line, written a file at a time. Programs read it, so fields may only be added.
+/// Prints the diff as one object on one line, a file at a time to save memory. Programs read it, so fields may only be
+/// added.
 fn print_json(diff: &Diff<'_>, is_stat: bool) -> Result<(), Box<dyn Error>> {
     let write = |json: &str| Stream::Stdout.check(io::stdout().write_all(text::escape_in_json(json).as_bytes()));
     write(&format!(r#"{{"call":{},"label":{},"files":["#, json!(diff.call), json!(diff.label)))?;
@@ -70,11 +80,12 @@ fn print_json(diff: &Diff<'_>, is_stat: bool) -> Result<(), Box<dyn Error>> {
         write(if index == 0 { "" } else { "," })?;
         write(&serde_json::to_string(&file)?)?;
     }
-    write(&format!(r#"],"blurred":{}}}"#, json!(diff.blurred)))?;
+    write(&format!(r#"],"blurred":{}}}"#, json!(diff.changed_since)))?;
     Ok(print("")?)
 }
 
-fn counted(FileDiff { entry, added, removed, .. }: &FileDiff) -> String {
+/// Formats one file's line of `--stat`.
+fn stat_line(FileDiff { entry, added, removed, .. }: &FileDiff) -> String {
     let size = match added.zip(*removed) {
         _ if entry.folder => "folder".to_owned(),
         Some((added, removed)) => format!("+{added} -{removed}"),
@@ -84,21 +95,29 @@ fn counted(FileDiff { entry, added, removed, .. }: &FileDiff) -> String {
     text::one_line(&format!("{} {from}{} | {size}", entry.change, entry.path))
 }
 
-/// What could hide a line from its reader is spelled out.
+/// Colours one file's diff, and escapes the control characters that could hide a line from its reader.
 fn for_terminal(diff: &str, has_colour: bool) -> String {
+    const BOLD: u8 = 1;
+    const RED: u8 = 31;
+    const GREEN: u8 = 32;
+    const CYAN: u8 = 36;
+    let mut shown = String::new();
     let mut is_in_hunk = false;
-    let line = |line: &str| {
+    for line in diff.split_terminator('\n') {
         is_in_hunk |= line.starts_with("");
         let safe = line.split('\t').map(text::one_line).collect::<Vec<_>>().join("\t");
-        let colour = match line.bytes().next() {
+        let style = match line.bytes().next() {
             _ if !has_colour => None,
-            _ if !is_in_hunk => Some(1),
-            Some(b'-') => Some(31),
-            Some(b'+') => Some(32),
-            Some(b'@') => Some(36),
+            _ if !is_in_hunk => Some(BOLD),
+            Some(b'-') => Some(RED),
+            Some(b'+') => Some(GREEN),
+            Some(b'@') => Some(CYAN),
             _ => None,
         };
-        colour.map_or(format!("{safe}\n"), |code| format!("\x1b[{code}m{safe}\x1b[0m\n"))
-    };
-    diff.split_terminator('\n').map(line).collect()
+        shown += &match style {
+            Some(code) => format!("\x1b[{code}m{safe}\x1b[0m\n"),
+            None => format!("{safe}\n"),
+        };
+    }
+    shown
 }

@@ -9,49 +9,50 @@ use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 use vmtool_base::output::{self, Stream};
 use vmtool_base::user::User;
-use vmtool_protocol::guest::{Ending, Program};
-use vmtool_sandbox::session::{Command, Outcome, Session, Stdio};
+use vmtool_protocol::guest::{ExitReason, Program};
+use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, Session};
 use vmtool_settings::{Options, Placement, Purpose, Settings, env};
 
-use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, tell};
+use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print_notice};
 use crate::remote::{Link, Task};
-use crate::serve::attached::{Attached, ControlError};
+use crate::serve::control_client::{ControlClient, ControlError};
 use crate::serve::registry::Registry;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit code is the command's, or 124 for a timeout, or 125 for vmtool's own failure.")]
-pub struct Arguments {
-    /// Use the VM of this live session
+pub struct ExecArguments {
+    /// Use the VM of this live session, instead of starting one. `vmtool status` lists the ids
     #[arg(long, value_name = "ID", conflicts_with_all = Options::fixed_at_start())]
     session: Option<String>,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
-    words: Vec<OsString>,
+    argv: Vec<OsString>,
     #[command(flatten)]
     options: Options,
 }
 
-pub fn run(Arguments { session, words, options }: Arguments, user: User) -> Exit {
+pub fn run(ExecArguments { session, argv, options }: ExecArguments, user: User) -> Exit {
     if let Some(id) = session {
         let socket = Registry::open(&user)?.connect(&id)?;
-        let command = command_for(Program::Direct(words), &options, &user);
+        let command = command_for(Program::Direct(argv), &options, &user);
         return block_on(async {
-            let (session, streams) = Attached::new(socket)?;
-            Ok(conclude(in_live_session(&session, streams, command).await?))
+            let (session, streams) = ControlClient::new(socket)?;
+            Ok(report_outcome(in_live_session(&session, streams, command).await?))
         });
     }
     match Placement::resolve(&options, user, Purpose::Session)? {
         Placement::Remote(remote) => block_on(async {
-            Ok(Link::open(remote.into(), Task::Exec(words)).await?.relay(io::stdin(), output::stdout()).await?)
+            let link = Link::open(remote.into(), Task::Exec(argv)).await?;
+            Ok(link.relay(io::stdin(), output::stdout()).await?)
         }),
-        Placement::Local(settings) => in_new_vm(words, *settings),
+        Placement::Local(settings) => in_new_vm(argv, *settings),
     }
 }
 
 /// Runs a program in a VM of its own. The session's settings already hold `--env` and `--timeout`.
-pub fn in_new_vm(words: Vec<OsString>, settings: Settings) -> Exit {
-    let command = Command {
-        program: Program::Direct(words),
+pub fn in_new_vm(argv: Vec<OsString>, settings: Settings) -> Exit {
+    let command = CommandRequest {
+        program: Program::Direct(argv),
         env: None,
         explicit_env: settings.env().flag_variables().clone(),
         timeout: None,
@@ -59,14 +60,16 @@ pub fn in_new_vm(words: Vec<OsString>, settings: Settings) -> Exit {
         merges_errors: false,
     };
     block_on(async {
-        let session = Session::new(settings, Arc::new(tell)).await?;
-        Ok(conclude(session.end_after(session.run(command, own_stdio(), &CancellationToken::new())).await?))
+        let session = Session::new(settings, Arc::new(print_notice)).await?;
+        let never_cancelled = CancellationToken::new();
+        let outcome = session.end_after(session.run(command, own_stdio(), &never_cancelled)).await?;
+        Ok(report_outcome(outcome))
     })
 }
 
 /// Returns a command that carries this process's environment, `--env` and `--timeout` with it.
-pub fn command_for(program: Program, options: &Options, user: &User) -> Command {
-    Command {
+pub fn command_for(program: Program, options: &Options, user: &User) -> CommandRequest {
+    CommandRequest {
         program,
         env: Some(user.env.clone()),
         explicit_env: env::values_of_flags(options.env(), &user.env),
@@ -76,8 +79,9 @@ pub fn command_for(program: Program, options: &Options, user: &User) -> Command 
     }
 }
 
-pub fn own_stdio() -> Stdio<Box<dyn AsyncWrite + Send + Unpin>> {
-    Stdio {
+/// Returns this process's standard streams, for a command to use.
+pub fn own_stdio() -> CommandStdio<Box<dyn AsyncWrite + Send + Unpin>> {
+    CommandStdio {
         stdin: Some(Box::new(io::stdin())),
         stdout: Box::new(output::stdout()),
         stderr: Some(Box::new(output::stderr())),
@@ -85,11 +89,12 @@ pub fn own_stdio() -> Stdio<Box<dyn AsyncWrite + Send + Unpin>> {
     }
 }
 
+/// Runs a command in a live session, and copies between its streams and ours.
 pub async fn in_live_session(
-    session: &Attached,
+    session: &ControlClient,
     [mut stdin, mut stdout, mut stderr]: [UnixStream; 3],
-    command: Command,
-) -> Result<Outcome, ControlError> {
+    command: CommandRequest,
+) -> Result<CommandOutcome, ControlError> {
     // Each stream is closed as its copy ends, which the command then sees.
     tokio::spawn(async move { io::copy(&mut io::stdin(), &mut stdin).await });
     let output = async move { io::copy(&mut stdout, &mut output::stdout()).await };
@@ -97,19 +102,20 @@ pub async fn in_live_session(
     tokio::join!(session.run(command), output, errors).0
 }
 
-/// Tells the user what there is to tell, and returns our exit code.
-pub fn conclude(outcome: Outcome) -> u8 {
+/// Prints a command's notes, and why it was killed if it was. Returns our exit code.
+pub fn report_outcome(outcome: CommandOutcome) -> u8 {
     for note in outcome.notes {
+        // `check` records a failure, which fails the command in the end.
         Stream::Stderr.check(writeln!(std::io::stderr(), "{note}")).ok();
     }
-    match outcome.ending {
-        Ending::Exited(code) => code,
-        Ending::TimedOut => {
-            tell("the command timed out, and was killed with all that it started");
+    match outcome.exit_reason {
+        ExitReason::Exited(code) => code,
+        ExitReason::TimedOut => {
+            print_notice("the command timed out, and was killed with everything that it started");
             TIMED_OUT
         }
-        Ending::Aborted => {
-            tell("the command was aborted");
+        ExitReason::Aborted => {
+            print_notice("the command was aborted");
             OWN_FAILURE
         }
     }

@@ -1,17 +1,20 @@
-//! The command line: the one place that prints errors and picks the exit code.
+//! The command line. This is the one place that prints errors and picks the exit code.
+//!
+//! The doc comments on clap's commands and fields are the text of `--help`. The argument structs have none, because
+//! clap could show that as a command's description.
 
 mod allow;
 mod approve;
 mod diff;
 mod disk;
 mod exec;
-mod far;
 mod gc;
 mod image;
 mod log;
 mod mcp;
 mod pi;
 mod reference;
+mod remote_end;
 mod run;
 mod setup;
 mod status;
@@ -34,10 +37,12 @@ use vmtool_trace::OrTrace;
 
 use crate::serve::registry;
 
+/// The exit code for a command that reached its time limit, as `timeout` uses it.
 const TIMED_OUT: u8 = 124;
+/// The exit code for a failure of vmtool itself.
 const OWN_FAILURE: u8 = 125;
 
-/// A command's exit code.
+/// The result of a subcommand: its exit code, or an error for [`exit_code_for`] to print.
 type Exit = Result<u8, Box<dyn Error>>;
 
 /// Runs a coding agent's tools in a micro-VM that sees only your project and your compilers
@@ -51,61 +56,61 @@ type Exit = Result<u8, Box<dyn Error>>;
 )]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
-    /// Find or fetch the guest's kernel (other commands do it when needed)
-    Setup(setup::Arguments),
-    /// Say whether this host can run a VM, what it would see, and which sessions are live
-    Status(status::Arguments),
-    /// Run one command in a throw-away VM, or in a live session's
-    Exec(exec::Arguments),
-    /// Run a program in a VM with your terminal, such as a whole agent
-    Run(run::Arguments),
-    /// Open a shell in a new VM, or in a live session's
+enum CliCommand {
+    /// Find or download the VM's kernel (other commands do this when they need it)
+    Setup(setup::SetupArguments),
+    /// Show whether this host can run a VM, what the VM would see, and which sessions are live
+    Status(status::StatusArguments),
+    /// Run one command in a throw-away VM, or in the VM of a live session
+    Exec(exec::ExecArguments),
+    /// Run an interactive program, such as a whole coding agent, in a VM
+    Run(run::RunArguments),
+    /// Open a shell in a new VM, or in the VM of a live session
     Shell(run::ShellArguments),
-    /// Call one of the seven tools in a throw-away VM, or in a live session's
-    Tool(tool::Arguments),
+    /// Call one tool (read, write, edit, bash, grep, find or ls) in a throw-away VM, or in the VM of a live session
+    Tool(tool::ToolArguments),
     /// Serve one session as JSON-RPC on standard input and output
     Serve(Options),
-    /// Serve the seven tools to an MCP client on standard input and output
+    /// Serve the tools to an MCP client on standard input and output
     Mcp(Options),
-    /// Start Pi with its tools in a VM
-    Pi(pi::Arguments),
-    /// Register the extension with Pi, so that plain `pi` uses a VM too
+    /// Start the Pi coding agent with its tools in a VM
+    Pi(pi::PiArguments),
+    /// Register vmtool's extension with Pi, so that plain `pi` uses a VM too
     InstallExtension,
-    /// Copy what has changed in the workspace to the machine of --remote
+    /// Copy the workspace's changes to the remote machine
     Upload(transfer::UploadArguments),
-    /// Copy what has changed there back, but never over an edit of yours
-    Download(transfer::Arguments),
-    /// Show the latest calls, with what each changed and was denied
-    Log(log::Arguments),
+    /// Copy the remote machine's changes into the workspace, without overwriting your own edits
+    Download(transfer::TransferArguments),
+    /// Show the latest calls, with what each one changed and what it was denied
+    Log(log::LogArguments),
     /// Show what a call changed, line by line
-    Diff(diff::Arguments),
+    Diff(diff::DiffArguments),
     /// Put the files back as they were before a call
-    Undo(undo::Arguments),
-    /// Drop what undo journals hold beyond their limits, and what interrupted pulls have left
-    Gc(gc::Arguments),
-    /// Pull, list and remove the images for --image
+    Undo(undo::UndoArguments),
+    /// Free disk space: trim the undo journals to their limits, and remove what interrupted image pulls have left
+    Gc(gc::GcArguments),
+    /// Pull, list and remove the container images for --image
     #[command(subcommand)]
-    Image(image::Command),
-    /// List and reset the disks of --keep
+    Image(image::ImageCommand),
+    /// List and delete the disks that --keep has created
     #[command(subcommand)]
-    Disk(disk::Command),
-    /// Let a live session's VM connect to a host
-    Allow(allow::Arguments),
-    /// Let this project's .vmtool.toml loosen the rules
-    Approve(approve::Arguments),
-    /// Print the completions for a shell
+    Disk(disk::DiskCommand),
+    /// Let the VM of a live session connect to a host
+    Allow(allow::AllowArguments),
+    /// Review and approve the settings in this project's .vmtool.toml that loosen the sandbox
+    Approve(approve::ApproveArguments),
+    /// Print the completion script for a shell
     Completions {
-        /// The shell
+        /// The shell to print it for
         shell: clap_complete::Shell,
     },
     /// Write the manual pages into a folder, such as ~/.local/share/man/man1
     Man {
-        /// The folder
+        /// The folder to write them into
         #[arg(value_name = "DIR")]
         folder: std::path::PathBuf,
     },
@@ -116,16 +121,16 @@ pub fn main() -> ExitCode {
     if let Some(code) = run_as_helper() {
         return code;
     }
-    let matches = Cli::command().try_get_matches();
-    let code = match matches.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
+    let parsed = Cli::command().try_get_matches().and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let code = match parsed {
         Ok((cli, matches)) => run_to_exit(cli.command, matches.subcommand_name().unwrap_or_default()),
         Err(usage) if usage.use_stderr() => {
             // If standard error cannot be written, there is nowhere to report that.
             usage.print().ok();
-            // Not the usual 2, which a caller could not tell from the command's own exit code.
+            // This is not clap's usual 2, which a caller could not tell from the exit code of the command in the VM.
             OWN_FAILURE
         }
-        Err(help) => conclude(Stream::Stdout.check(help.print()).map(|()| 0).map_err(Into::into)),
+        Err(help) => exit_code_for(Stream::Stdout.check(help.print()).map(|()| 0).map_err(Into::into)),
     };
     code.into()
 }
@@ -137,7 +142,7 @@ fn run_as_helper() -> Option<ExitCode> {
     let run: Box<dyn FnOnce() -> ExitCode> = match (role.as_str(), arguments.next()) {
         (helper::VMM_ROLE, None) => Box::new(vmtool_vmm::process::main),
         (helper::EGRESS_ROLE, None) => Box::new(vmtool_egress::process::main),
-        (helper::FAR_ROLE, None) => Box::new(|| conclude(far::run()).into()),
+        (helper::REMOTE_ROLE, None) => Box::new(|| exit_code_for(remote_end::run()).into()),
         (helper::TERMINAL_JANITOR_ROLE, None) => Box::new(|| {
             let restored = terminal::restore_after_parent().ok_or_trace("restore the terminal");
             restored.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
@@ -150,52 +155,52 @@ fn run_as_helper() -> Option<ExitCode> {
     };
     Some(match vmtool_trace::start_from_environment(role.trim_start_matches('_')) {
         Ok(()) => run(),
-        Err(error) => conclude(Err(error.into())).into(),
+        Err(error) => exit_code_for(Err(error.into())).into(),
     })
 }
 
 /// Runs the command called `name`, and returns its exit code. If a signal has stopped it, this process dies of that signal.
-fn run_to_exit(command: Command, name: &str) -> u8 {
+fn run_to_exit(command: CliCommand, name: &str) -> u8 {
     // These two stand in for a shell, and so report a signal as a shell does.
-    let exits_with_code = matches!(command, Command::Run(_) | Command::Shell(_));
+    let exits_with_code = matches!(command, CliCommand::Run(_) | CliCommand::Shell(_));
     let exit = run(command, name);
     if !exits_with_code {
         shutdown::reraise_signal();
     }
-    shutdown::signal_exit_code().unwrap_or_else(|| conclude(exit))
+    shutdown::signal_exit_code().unwrap_or_else(|| exit_code_for(exit))
 }
 
-/// Each command reads its settings first, and only then starts an async runtime, if it needs one.
-fn run(command: Command, name: &str) -> Exit {
+/// Runs a subcommand. Each one reads its settings first, and only then starts an async runtime, if it needs one.
+fn run(command: CliCommand, name: &str) -> Exit {
     vmtool_trace::start_from_environment(name)?;
     tracing::info!("vmtool {} has started", env!("CARGO_PKG_VERSION"));
     let user = User::current()?;
     match command {
-        Command::Setup(arguments) => setup::run(arguments, user),
-        Command::Status(arguments) => status::run(arguments, user),
-        Command::Exec(arguments) => exec::run(arguments, user),
-        Command::Run(arguments) => run::program(arguments, user),
-        Command::Shell(arguments) => run::shell(arguments, user),
-        Command::Image(command) => image::run(command, user),
-        Command::Disk(command) => disk::run(command, &user),
-        Command::Tool(arguments) => tool::run(arguments, user),
-        Command::Serve(options) => match Placement::resolve(&options, user, Purpose::Session)? {
-            Placement::Remote(remote) => block_on(crate::remote::serve(*remote, Arc::new(tell))),
+        CliCommand::Setup(arguments) => setup::run(arguments, user),
+        CliCommand::Status(arguments) => status::run(arguments, user),
+        CliCommand::Exec(arguments) => exec::run(arguments, user),
+        CliCommand::Run(arguments) => run::program(arguments, user),
+        CliCommand::Shell(arguments) => run::shell(arguments, user),
+        CliCommand::Image(command) => image::run(command, user),
+        CliCommand::Disk(command) => disk::run(command, &user),
+        CliCommand::Tool(arguments) => tool::run(arguments, user),
+        CliCommand::Serve(options) => match Placement::resolve(&options, user, Purpose::Session)? {
+            Placement::Remote(remote) => block_on(crate::remote::serve(*remote, Arc::new(print_notice))),
             Placement::Local(settings) => block_on(crate::serve::serve(*settings)).map(|()| 0),
         },
-        Command::Mcp(options) => mcp::run(options, user),
-        Command::Upload(arguments) => transfer::upload(arguments, user),
-        Command::Download(arguments) => transfer::download(arguments, user),
-        Command::Pi(arguments) => pi::start(arguments, user),
-        Command::InstallExtension => pi::install(user),
-        Command::Log(arguments) => log::run(arguments, user),
-        Command::Diff(arguments) => diff::run(arguments, user),
-        Command::Undo(arguments) => undo::run(arguments, user),
-        Command::Gc(arguments) => gc::run(arguments, user),
-        Command::Allow(arguments) => allow::run(arguments, user),
-        Command::Completions { shell } => reference::completions(shell),
-        Command::Man { folder } => reference::man(&folder),
-        Command::Approve(arguments) => approve::run(arguments, user),
+        CliCommand::Mcp(options) => mcp::run(options, user),
+        CliCommand::Upload(arguments) => transfer::upload(arguments, user),
+        CliCommand::Download(arguments) => transfer::download(arguments, user),
+        CliCommand::Pi(arguments) => pi::start(arguments, user),
+        CliCommand::InstallExtension => pi::install(user),
+        CliCommand::Log(arguments) => log::run(arguments, user),
+        CliCommand::Diff(arguments) => diff::run(arguments, user),
+        CliCommand::Undo(arguments) => undo::run(arguments, user),
+        CliCommand::Gc(arguments) => gc::run(arguments, user),
+        CliCommand::Allow(arguments) => allow::run(arguments, user),
+        CliCommand::Completions { shell } => reference::completions(shell),
+        CliCommand::Man { folder } => reference::man(&folder),
+        CliCommand::Approve(arguments) => approve::run(arguments, user),
     }
 }
 
@@ -208,27 +213,34 @@ fn block_on<T>(work: impl Future<Output = Result<T, Box<dyn Error>>>) -> Result<
     result
 }
 
-fn conclude(exit: Exit) -> u8 {
-    output::failure().map_or(exit, |failure| Err(failure.into())).unwrap_or_else(|error| {
-        tell(&text::describe(&*error));
+/// Returns the exit code for a subcommand's result, and prints its error. A failed write of our output takes precedence.
+fn exit_code_for(exit: Exit) -> u8 {
+    let exit = match output::failure() {
+        Some(failure) => Err(failure.into()),
+        None => exit,
+    };
+    exit.unwrap_or_else(|error| {
+        print_notice(&text::describe(&*error));
         OWN_FAILURE
     })
 }
 
-/// Says something to the user, beside any command's output.
-fn tell(message: &str) {
+/// Prints a message for the user on standard error, prefixed with `vmtool:`.
+fn print_notice(message: &str) {
     let lines = format!("vmtool: {}\n", text::printable(message));
     let lines = if terminal::is_raw(io::stderr()) { lines.replace('\n', "\r\n") } else { lines };
+    // `check` records a failure, which fails the command in the end.
     Stream::Stderr.check(io::stderr().write_all(lines.as_bytes())).ok();
 }
 
-/// Prints a result. A reader that has seen enough is no failure.
+/// Prints a line on standard output. It is no error if the reader has closed the pipe.
 fn print(text: &str) -> io::Result<()> {
     Stream::Stdout.check(writeln!(io::stdout(), "{text}"))
 }
 
-/// Asks on the terminal. `instead` is what to do before passing `--yes`, where there is none.
-fn agrees(question: &str, instead: &str) -> io::Result<bool> {
+/// Asks a yes-or-no question on the terminal. Without a terminal it fails, and tells the user to do `instead` and then
+/// pass `--yes`.
+fn confirm(question: &str, instead: &str) -> io::Result<bool> {
     if !io::stdin().is_terminal() {
         return Err(io::Error::other(format!("there is no terminal to ask on; {instead}, then pass --yes")));
     }

@@ -12,24 +12,25 @@ use vmtool_base::stored;
 use vmtool_base::user::User;
 use vmtool_settings::{BaseSettings, Options, Placement, Purpose, Settings};
 
-use super::{Exit, tell};
+use super::{Exit, print_notice};
 
 /// The extension's files, by their paths within it.
 const EXTENSION: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/extension.rs"));
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "vmtool's options come first. Put -- before one of Pi's that has the same name, as in: vmtool pi -- --help"
+    after_help = "vmtool's options come first. To pass Pi an option that vmtool also has, put -- before it, as in: vmtool pi -- --help"
 )]
-pub struct Arguments {
-    /// Arguments for Pi
+pub struct PiArguments {
+    /// The arguments to pass on to Pi
     #[arg(value_name = "ARGS", trailing_var_arg = true, allow_hyphen_values = true)]
     for_pi: Vec<OsString>,
     #[command(flatten)]
     options: Options,
 }
 
-pub fn start(Arguments { for_pi, mut options }: Arguments, user: User) -> Exit {
+/// Replaces this process with Pi, which loads the extension and gets our options through the environment.
+pub fn start(PiArguments { for_pi, mut options }: PiArguments, user: User) -> Exit {
     let placement = Placement::resolve(&options, user, Purpose::Session)?;
     if let Placement::Remote(remote) = &placement {
         // The extension passes the local folder as the workspace, so the remote one has to be named.
@@ -44,10 +45,11 @@ pub fn start(Arguments { for_pi, mut options }: Arguments, user: User) -> Exit {
     let flags = options.with_workspace(None).to_arguments()?;
     pi.env("VMTOOL_BIN", std::env::current_exe()?).env("VMTOOL_SERVE_ARGS", serde_json::to_string(&flags)?);
     if !flags.is_empty() {
-        // With this, Pi tells the terminal how to bring it back after a restart, which would be without our options.
+        // With this variable, Pi tells the terminal how to relaunch it after a restart, and that would be without our
+        // options.
         pi.env_remove("OSC7577_TOKEN");
     }
-    // Pi's own folder is the workspace.
+    // The extension uses Pi's current folder as the workspace.
     if let Some(workspace) = placement.local_workspace()
         && std::env::current_dir()? != workspace
     {
@@ -56,6 +58,7 @@ pub fn start(Arguments { for_pi, mut options }: Arguments, user: User) -> Exit {
     Err(format!("cannot start Pi: {}", pi.exec()).into())
 }
 
+/// Registers the extension with Pi.
 pub fn install(user: User) -> Exit {
     let settings = Settings::resolve_base(&Options::default(), user)?;
     let status = pi_command(&settings)?.arg("install").arg(unpack(settings.user())?).status()?;
@@ -69,7 +72,7 @@ fn trace_file(user: &User) -> io::Result<PathBuf> {
     }
     stored::make_private_folder(&user.state())?;
     let file = user.state().join("trace.log");
-    tell(&format!("the trace is appended to {}", file.display()));
+    print_notice(&format!("the trace is appended to {}", file.display()));
     Ok(file)
 }
 
@@ -79,21 +82,24 @@ fn pi_command(settings: &BaseSettings) -> Result<Command, Box<dyn Error>> {
     Ok(Command::new(settings.find_program("pi").ok_or(missing)?))
 }
 
-/// Always at one path, so that Pi takes the installed extension and the forced one for the same.
+/// Writes the extension's files into vmtool's data folder, and returns their folder. The path is always the same, so
+/// that Pi recognises the installed extension and the one passed with `-e` as one.
 fn unpack(user: &User) -> Result<PathBuf, Box<dyn Error>> {
     let folder = user.data().join("extension");
     let binary = std::env::current_exe()?;
-    let mut files = EXTENSION
-        .iter()
-        .map(|(name, text)| (*name, text.as_bytes()))
-        .chain([("vmtool-path", binary.as_os_str().as_bytes())]);
-    let written = files.try_for_each(|(name, content)| match folder.join(name) {
-        file if fs::read(&file).is_ok_and(|present| present == content) => Ok(()),
-        // Another Pi may be loading it.
-        file => stored::replace(&file, content),
-    });
-    written.map_err(|error| {
-        format!("cannot unpack the extension to {}: {error}; make it writable, or set XDG_DATA_HOME", folder.display())
-    })?;
+    let files = EXTENSION.iter().map(|(name, text)| (*name, text.as_bytes()));
+    for (name, content) in files.chain([("vmtool-path", binary.as_os_str().as_bytes())]) {
+        let file = folder.join(name);
+        if fs::read(&file).is_ok_and(|present| present == content) {
+            continue;
+        }
+        // It is replaced atomically, because another Pi may be loading it.
+        stored::write_atomically(&file, content).map_err(|error| {
+            format!(
+                "cannot unpack the extension to {}: {error}; make it writable, or set XDG_DATA_HOME",
+                folder.display()
+            )
+        })?;
+    }
     Ok(folder)
 }

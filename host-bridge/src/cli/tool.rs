@@ -13,16 +13,16 @@ use vmtool_protocol::{frame, shape};
 use vmtool_sandbox::session::Session;
 use vmtool_settings::{Options, Placement, Purpose, RemoteSettings, Settings};
 
-use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print, tell};
+use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print, print_notice};
 use crate::remote::{Link, Task};
-use crate::serve::attached::Attached;
+use crate::serve::control_client::ControlClient;
 use crate::serve::registry::Registry;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit code is 0, or 1 if the tool reports an error; for bash it is the command's. \
     It is 124 for a timeout, and 125 for vmtool's own failure.\n\nExample: vmtool tool grep '{\"pattern\": \"fn main\"}'")]
-pub struct Arguments {
-    /// The tool
+pub struct ToolArguments {
+    /// The tool to call
     #[arg(value_parser = PossibleValuesParser::new(ToolCall::NAMES))]
     name: String,
     /// Its arguments as a JSON object, or - to read that from standard input
@@ -31,14 +31,14 @@ pub struct Arguments {
     /// Print the whole result as JSON, with its details and any image
     #[arg(long)]
     json: bool,
-    /// Use the VM of this live session
+    /// Use the VM of this live session, instead of starting one. `vmtool status` lists the ids
     #[arg(long, value_name = "ID", conflicts_with_all = Options::fixed_at_start(), conflicts_with = "env")]
     session: Option<String>,
     #[command(flatten)]
     options: Options,
 }
 
-pub fn run(Arguments { name, arguments, json, session, options }: Arguments, user: User) -> Exit {
+pub fn run(ToolArguments { name, arguments, json, session, options }: ToolArguments, user: User) -> Exit {
     let arguments = if arguments == "-" { std::io::read_to_string(std::io::stdin())? } else { arguments };
     let parsed =
         serde_json::from_str(arguments.trim_start_matches('\u{feff}')).and_then(|value| ToolCall::parse(&name, value));
@@ -51,10 +51,13 @@ pub fn run(Arguments { name, arguments, json, session, options }: Arguments, use
     let result = match session {
         Some(id) => {
             let socket = Registry::open(&user)?.connect(&id)?;
-            block_on(async { Ok(Attached::new(socket)?.0.call_tool(tool).await?) })?
+            block_on(async {
+                let (client, _streams) = ControlClient::new(socket)?;
+                Ok(client.call_tool(tool).await?)
+            })?
         }
         None => match Placement::resolve(&options, user, Purpose::Session)? {
-            Placement::Remote(remote) => match block_on(on_far_side(tool, remote.into()))? {
+            Placement::Remote(remote) => match block_on(on_remote_machine(tool, remote.into()))? {
                 Some(result) => result,
                 None => return Ok(OWN_FAILURE),
             },
@@ -71,15 +74,16 @@ pub fn run(Arguments { name, arguments, json, session, options }: Arguments, use
     Ok(if result.timed_out { TIMED_OUT } else { result.exit_code.unwrap_or(result.is_error.into()) })
 }
 
+/// Calls a tool in a VM of its own.
 pub fn in_new_vm(tool: ToolCall, settings: Settings) -> Result<ToolResult, Box<dyn Error>> {
     block_on(async {
-        let session = Session::new(settings, Arc::new(tell)).await?;
+        let session = Session::new(settings, Arc::new(print_notice)).await?;
         session.end_after(session.call_tool(tool, &CancellationToken::new())).await
     })
 }
 
-/// `None` if it has failed there, and said why.
-async fn on_far_side(tool: ToolCall, remote: Arc<RemoteSettings>) -> Result<Option<ToolResult>, Box<dyn Error>> {
+/// Calls a tool on the remote machine. Returns `None` if vmtool has failed there, and has already said why.
+async fn on_remote_machine(tool: ToolCall, remote: Arc<RemoteSettings>) -> Result<Option<ToolResult>, Box<dyn Error>> {
     let (output, answer) = tokio::io::duplex(64 << 10);
     let relay = Link::open(remote, Task::Tool(tool)).await?.relay(tokio::io::empty(), output);
     let (code, line) = tokio::join!(relay, async move { frame::read(&mut BufReader::new(answer)).await });

@@ -1,6 +1,6 @@
 //! `vmtool upload` and `vmtool download`.
 
-use std::error::Error;
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,28 +11,29 @@ use vmtool_base::user::User;
 use vmtool_protocol::socket::into_tokio;
 use vmtool_settings::config::Transport;
 use vmtool_settings::{Options, Placement, Purpose, Settings};
+use vmtool_trace::OrTrace;
 
-use super::{Exit, OWN_FAILURE, block_on, print, tell};
+use super::{Exit, OWN_FAILURE, block_on, print, print_notice};
 use crate::remote::{Link, Task};
-use crate::transfer::{self, Direction, Entry, Manner, Outcome, Place, Report};
+use crate::transfer::{self, ChangeOutcome, Direction, FileState, RelativePath, TransferOptions, TransferReport};
 
 const EXIT_CODES: &str =
-    "The exit code is 1 if a conflict or a rule has left something out, and 125 for vmtool's own failure.";
-/// Of each kind of path that is left out.
-const MAX_NAMED: usize = 20;
-/// For a far side that does not end when its work has.
-const PATIENCE: Duration = Duration::from_secs(10);
+    "The exit code is 1 if a file was skipped because of a conflict or a rule, and 125 for vmtool's own failure.";
+/// The most paths that are listed under one heading of skipped paths.
+const MAX_LISTED: usize = 20;
+/// How long the link gets to close after the transfer has ended.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[command(after_help = EXIT_CODES)]
-pub struct Arguments {
-    /// The command that reaches the other machine, such as 'ssh HOST'
+pub struct TransferArguments {
+    /// The command that reaches the remote machine, such as 'ssh HOST'
     #[arg(long, value_name = "COMMAND")]
     remote: Option<Transport>,
-    /// The folder there [default: the same as here, from the home folder]
+    /// The workspace on the remote machine [default: the same path, relative to the home folder]
     #[arg(long, value_name = "DIR")]
     remote_workspace: Option<PathBuf>,
-    /// The folder here [default: the current one]
+    /// The workspace on this machine [default: the current folder]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
     /// Only list what would change
@@ -44,8 +45,8 @@ pub struct Arguments {
 #[command(after_help = EXIT_CODES)]
 pub struct UploadArguments {
     #[command(flatten)]
-    common: Arguments,
-    /// Also replace what has been changed there
+    common: TransferArguments,
+    /// Also overwrite files that have been changed on the remote machine
     #[arg(long)]
     force: bool,
 }
@@ -54,91 +55,110 @@ pub fn upload(UploadArguments { common, force }: UploadArguments, user: User) ->
     run(Direction::Upload, common, force, user)
 }
 
-pub fn download(arguments: Arguments, user: User) -> Exit {
+pub fn download(arguments: TransferArguments, user: User) -> Exit {
     run(Direction::Download, arguments, false, user)
 }
 
-fn run(direction: Direction, arguments: Arguments, is_forced: bool, user: User) -> Exit {
-    let Arguments { remote, remote_workspace, workspace, dry_run: is_dry_run } = arguments;
+fn run(direction: Direction, arguments: TransferArguments, is_forced: bool, user: User) -> Exit {
+    let TransferArguments { remote, remote_workspace, workspace, dry_run: is_dry_run } = arguments;
     let options = Options::for_transfer(workspace, remote, remote_workspace);
     let settings = Settings::resolve(&options, user.clone(), Purpose::Transfer)?;
     let Placement::Remote(remote) = Placement::resolve(&options, user, Purpose::Transfer)? else {
-        return Err("name the other machine, as in --remote 'ssh HOST'".into());
+        return Err("name the remote machine, as in --remote 'ssh HOST'".into());
     };
     for notice in settings.notices() {
-        tell(notice);
+        print_notice(notice);
     }
-    let (result, report, ending) = block_on(async {
+    let (result, report, link_result) = block_on(async {
         let link = Link::open(remote.into(), Task::Transfer(direction)).await?;
-        let (ours, theirs) = UnixStream::pair()?;
-        let (input, output) = into_tokio(theirs)?.into_split();
+        // The transfer is blocking code, and reaches the link through this pair.
+        let (for_transfer, for_link) = UnixStream::pair()?;
+        let (input, output) = into_tokio(for_link)?.into_split();
         let relay = tokio::spawn(link.relay(input, output));
-        let lead = move || {
-            let mut report = Report::default();
-            let manner = Manner { is_dry_run, is_forced };
-            (transfer::lead(&settings, direction, manner, (&ours, &ours), &mut report), report)
+        let run_transfer = move || {
+            let mut report = TransferReport::default();
+            let options = TransferOptions { is_dry_run, is_forced };
+            let streams = (&for_transfer, &for_transfer);
+            let result = transfer::run_local_end(&settings, direction, options, streams, &mut report);
+            (result, report)
         };
-        let (result, report) = blocking(lead).await;
-        Ok((result, report, tokio::time::timeout(PATIENCE, relay).await))
+        let (result, report) = blocking(run_transfer).await;
+        let joined = tokio::time::timeout(CLOSE_TIMEOUT, relay).await.ok_or_trace("wait for the link to close");
+        Ok((result, report, joined.and_then(|joined| joined.ok_or_trace("relay the link"))))
     })?;
     if result.is_ok() || !report.done.is_empty() {
-        present(&report, direction, is_dry_run)?;
+        print_changes(&report, direction, is_dry_run)?;
+        print_skipped(&report, direction);
     }
-    match (result, ending) {
-        (Ok(()), _) => Ok((!report.left.is_empty()).into()),
-        (Err(error), _) if !transfer::is_cut(&error) => Err(error.into()),
-        (_, Ok(Ok(Err(lost)))) => Err(format!("{lost}\nNo file is left half-written. Run it again to finish").into()),
-        // The far side has said why.
-        (_, Ok(Ok(Ok(OWN_FAILURE)))) => Ok(OWN_FAILURE),
+    match (result, link_result) {
+        (Ok(()), _) => Ok(u8::from(!report.skipped.is_empty())),
+        (Err(error), _) if !transfer::is_disconnect(&error) => Err(error.into()),
+        (_, Some(Err(lost))) => Err(format!("{lost}\nNo file is left half-written. Run it again to finish").into()),
+        // The remote end has already printed the cause.
+        (_, Some(Ok(OWN_FAILURE))) => Ok(OWN_FAILURE),
         (Err(error), _) => Err(error.into()),
     }
 }
 
-fn present(report: &Report, direction: Direction, is_dry_run: bool) -> Result<(), Box<dyn Error>> {
-    let show = |place: &Place| text::one_line(&place.to_string_lossy());
-    let (sent, removed): (Vec<_>, Vec<_>) = (report.done.iter())
-        .filter(|change| change.wanted.as_ref().or(change.expected.as_ref()) != Some(&Entry::Folder))
-        .partition(|change| change.wanted.is_some());
-    for (verb, changes) in [("copy", &sent), ("remove", &removed)].into_iter().filter(|_| is_dry_run) {
-        changes.iter().try_for_each(|change| print(&format!("{verb} {}", show(&change.place))))?;
-    }
-    let (far, way) = (
-        text::excerpt(&report.far_folder.to_string_lossy()),
-        if direction == Direction::Upload { "to" } else { "from" },
-    );
-    let (copied, and_removed) = if is_dry_run { ("Would copy", "remove") } else { ("Copied", "removed") };
-    print(&format!("{copied} {} {way} {far}, and {and_removed} {}.", text::count(sent.len(), "file"), removed.len()))?;
-    if let Some(receipt) = &report.receipt {
-        print(&format!("Here: {receipt}. 'vmtool diff' shows it, and 'vmtool undo' takes it back."))?;
-    }
+fn printable(path: &RelativePath) -> String {
+    text::one_line(&path.to_string_lossy())
+}
 
-    let with_reason = |place: &Place, why: &str| format!("{}: {}", show(place), text::excerpt(why));
-    let (mut conflicts, mut refusals) = (Vec::new(), Vec::new());
-    for (place, outcome) in &report.left {
+/// Prints how many files were copied and removed, and in a dry run each one's path. Folders are not counted.
+fn print_changes(report: &TransferReport, direction: Direction, is_dry_run: bool) -> io::Result<()> {
+    let files = report
+        .done
+        .iter()
+        .filter(|change| change.wanted.as_ref().or(change.expected.as_ref()) != Some(&FileState::Folder));
+    let (copied, removed): (Vec<_>, Vec<_>) = files.partition(|change| change.wanted.is_some());
+    if is_dry_run {
+        for change in &copied {
+            print(&format!("copy {}", printable(&change.path)))?;
+        }
+        for change in &removed {
+            print(&format!("remove {}", printable(&change.path)))?;
+        }
+    }
+    let folder = text::excerpt(&report.remote_folder.to_string_lossy());
+    let to_or_from = if direction == Direction::Upload { "to" } else { "from" };
+    let (copy, remove) = if is_dry_run { ("Would copy", "remove") } else { ("Copied", "removed") };
+    let count = text::count(copied.len(), "file");
+    print(&format!("{copy} {count} {to_or_from} {folder}, and {remove} {}.", removed.len()))?;
+    if let Some(receipt) = &report.receipt {
+        print(&format!("On this machine: {receipt}. 'vmtool diff' shows it, and 'vmtool undo' takes it back."))?;
+    }
+    Ok(())
+}
+
+/// Lists, on standard error, the paths that were withheld, refused or in conflict.
+fn print_skipped(report: &TransferReport, direction: Direction) {
+    let with_reason = |path: &RelativePath, why: &str| format!("{}: {}", printable(path), text::excerpt(why));
+    let withheld = report.withheld.iter().map(|(path, why)| with_reason(path, why)).collect();
+    let mut conflicts = Vec::new();
+    let mut refusals = Vec::new();
+    for (path, outcome) in &report.skipped {
         match outcome {
-            Outcome::Refused(why) => refusals.push(with_reason(place, why)),
-            _ => conflicts.push(show(place)),
+            ChangeOutcome::Refused(why) => refusals.push(with_reason(path, why)),
+            _ => conflicts.push(printable(path)),
         }
     }
     let cure = match direction {
         Direction::Upload => "download first, or replace them with --force",
-        Direction::Download => "to get the far side's, move yours away and download again",
+        Direction::Download => "to get the remote version, move yours away and download again",
     };
-    name_all(
-        "not sent, as secret or unreadable",
-        report.withheld.iter().map(|(place, why)| with_reason(place, why)).collect(),
-    );
-    name_all("refused", refusals);
-    name_all(&format!("changed on both sides, and left as they are; {cure}"), conflicts);
-    Ok(())
+    print_list("not sent, because they are secret or unreadable", withheld);
+    print_list("refused", refusals);
+    print_list(&format!("changed on both machines, and left as they are; {cure}"), conflicts);
 }
 
-fn name_all(heading: &str, mut lines: Vec<String>) {
-    if lines.len() > MAX_NAMED {
-        let more = lines.drain(MAX_NAMED..).count();
+/// Prints the first few `lines` under `heading`, or nothing if there are none.
+fn print_list(heading: &str, mut lines: Vec<String>) {
+    if lines.len() > MAX_LISTED {
+        let more = lines.len() - MAX_LISTED;
+        lines.truncate(MAX_LISTED);
         lines.push(format!("and {more} more"));
     }
     if !lines.is_empty() {
-        tell(&format!("{heading}:\n  {}", lines.join("\n  ")));
+        print_notice(&format!("{heading}:\n  {}", lines.join("\n  ")));
     }
 }

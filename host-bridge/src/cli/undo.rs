@@ -7,39 +7,46 @@ use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_sandbox::note::Note;
 use vmtool_store::journal::Moment;
-use vmtool_store::journal::undo::{Consent, Undoing, undo};
+use vmtool_store::journal::undo::{Consent, UndoReport, undo};
 use vmtool_trace::OrTrace;
 
-use super::workspace::Workspace;
-use super::{Exit, agrees, block_on, print, tell};
-use crate::serve::attached::Attached;
+use super::workspace::WorkspaceArgument;
+use super::{Exit, block_on, confirm, print, print_notice};
+use crate::serve::control_client::ControlClient;
 use crate::serve::registry::Registry;
 
-/// Of each list, when all of it has not been asked for.
+/// The most lines of each list that are shown without `--dry-run`.
 const MAX_LINES: usize = 20;
+/// The exit code for a conflict, or if the user declines.
 const NOT_DONE: u8 = 1;
 
 #[derive(clap::Args)]
-#[command(after_help = "The exit code is 1 if there is a conflict, or if you decline. Nothing has then been changed.")]
-pub struct Arguments {
-    /// Go back to before this call, as `vmtool log` names it [default: the latest that is not yet undone]
+#[command(
+    after_help = "The exit code is 1 if there is a conflict, or if you decline. Nothing is changed in either case."
+)]
+pub struct UndoArguments {
+    /// Undo this call and all later ones. `vmtool log` shows the calls' names [default: the latest call that has not
+    /// been undone]
     #[arg(long, value_name = "CALL")]
     to: Option<String>,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
     /// Only list what would be done
     #[arg(long)]
     dry_run: bool,
-    /// Overwrite what has been changed since, and restore what can be of a call that is not wholly kept
+    /// Overwrite files that have been changed since, and restore as much as possible of a call that the journal holds
+    /// only in part
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    workspace: Workspace,
+    workspace: WorkspaceArgument,
 }
 
-pub fn run(Arguments { to, yes, dry_run, force, workspace }: Arguments, user: User) -> Exit {
-    let (store, moment) = (workspace.store(&user)?, to.map_or(Moment::Latest, Moment::Call));
+pub fn run(UndoArguments { to, yes, dry_run, force, workspace }: UndoArguments, user: User) -> Exit {
+    let store = workspace.store(&user)?;
+    let moment = to.map_or(Moment::Latest, Moment::Call);
+    // Without consent, this only makes the plan.
     let planned = undo(&store, &moment, None)?;
     if planned.calls.is_empty() {
         print("There is nothing to undo.")?;
@@ -52,45 +59,51 @@ pub fn run(Arguments { to, yes, dry_run, force, workspace }: Arguments, user: Us
     print(&format!("Undoing:{}\nThat will:{}", listed(&planned.calls, limit), listed(&planned.actions, limit)))?;
     if !planned.obstacles.is_empty() {
         if !force {
-            return Ok(refuse(&planned, limit));
+            return Ok(report_conflicts(&planned, limit));
         }
-        print(&format!("In spite of this:{}", listed(&planned.obstacles, limit)))?;
+        print(&format!("Despite these conflicts:{}", listed(&planned.obstacles, limit)))?;
     }
     if dry_run {
         return Ok(0);
     }
-    if !yes && !agrees("Undo it?", "look at --dry-run")? {
+    if !yes && !confirm("Undo it?", "check the plan with --dry-run")? {
         return Ok(NOT_DONE);
     }
     let undone = undo(&store, &moment, Some(Consent { calls: &planned.calls, is_forced: force }))?;
-    let Some(call) = &undone.done else { return Ok(refuse(&undone, limit)) };
+    let Some(call) = &undone.redo_call else { return Ok(report_conflicts(&undone, limit)) };
     print(&format!("Done. To take this back: vmtool undo --to {call}"))?;
-    tell_live_sessions(&user, &store.workspace, &Note::Undone { summary: undone.summary })
-        .ok_or_trace("tell the live sessions");
+    notify_live_sessions(&user, &store.workspace, &Note::Undone { summary: undone.summary })
+        .ok_or_trace("notify the live sessions");
     Ok(0)
 }
 
-fn refuse(undoing: &Undoing, limit: usize) -> u8 {
+/// Prints the conflicts that have kept the undo from running, and returns the exit code.
+fn report_conflicts(undoing: &UndoReport, limit: usize) -> u8 {
     let conflicts = text::count(undoing.obstacles.len(), "conflict");
-    tell(&format!(
+    print_notice(&format!(
         "nothing was changed, because of {conflicts}; --force goes ahead anyway:{}",
         listed(&undoing.obstacles, limit)
     ));
     NOT_DONE
 }
 
+/// Formats up to `limit` lines as an indented list. An empty list reads as the end of the sentence "That will:".
 fn listed(lines: &[String], limit: usize) -> String {
-    let more = (lines.len() > limit).then(|| format!("and {} more, which --dry-run lists", lines.len() - limit));
-    let none = lines.is_empty().then(|| "change no file".to_owned());
-    lines.iter().take(limit).chain(&more).chain(&none).map(|line| format!("\n  {line}")).collect()
+    let mut shown: Vec<_> = lines.iter().take(limit).cloned().collect();
+    if lines.is_empty() {
+        shown.push("change no file".to_owned());
+    } else if lines.len() > limit {
+        shown.push(format!("and {} more, which --dry-run lists", lines.len() - limit));
+    }
+    shown.iter().map(|line| format!("\n  {line}")).collect()
 }
 
 /// Has each live session of `workspace` give its model the note.
-fn tell_live_sessions(user: &User, workspace: &Path, note: &Note) -> Result<(), Box<dyn Error>> {
+fn notify_live_sessions(user: &User, workspace: &Path, note: &Note) -> Result<(), Box<dyn Error>> {
     let sockets = Registry::open(user)?.live_sessions();
     block_on(async {
-        for (session, _) in sockets.into_iter().flat_map(Attached::new) {
-            session.tell_model(workspace, &note.to_string()).await;
+        for (session, _) in sockets.into_iter().flat_map(ControlClient::new) {
+            session.add_note(workspace, &note.to_string()).await;
         }
         Ok(())
     })

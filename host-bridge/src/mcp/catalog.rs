@@ -1,30 +1,35 @@
-//! What an MCP client, and through it the model, is told of the tools.
+//! The descriptions of the tools that an MCP client gets, and passes on to its model.
 
 use rmcp::model::Tool;
 use serde_json::{Value, json};
 
+/// The server's instructions for the model.
 pub const INSTRUCTIONS: &str = "These tools run in a Linux VM, not on the user's machine. The project is at /workspace, \
     where relative paths start, and changes there reach the user's files. The VM has none of the user's other files or \
     credentials, and reaches only the hosts that they allow. A [vmtool ...] note says when a call meets a rule, which \
     only the user can lift.";
 
+/// What a tool can do, from which MCP's annotations are derived.
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
     Reads,
+    /// It overwrites a file, so repeating it changes nothing more.
     Replaces,
+    /// It changes a file in a way that cannot be repeated.
     Changes,
+    /// It runs a command, which can also use the network.
     Anything,
 }
 
-fn text(description: &str) -> Value {
+fn string(description: &str) -> Value {
     json!({"type": "string", "description": description})
 }
 
-fn count(minimum: u8, description: &str) -> Value {
+fn integer(minimum: u8, description: &str) -> Value {
     json!({"type": "integer", "minimum": minimum, "description": description})
 }
 
-fn switch(description: &str) -> Value {
+fn boolean(description: &str) -> Value {
     json!({"type": "boolean", "description": description})
 }
 
@@ -44,27 +49,29 @@ fn tool(name: &str, title: &str, effect: Effect, description: &str, schema: Valu
     )
 }
 
+/// Returns the seven tools, with the JSON Schema of each one's arguments.
 pub fn tools() -> serde_json::Result<Vec<Tool>> {
-    let (file, folder) = (text("The file, absolute or from /workspace"), text("Where to look; /workspace by default"));
-    let read = json!({"path": file, "offset": count(1, "The first line, counted from 1"), "limit": count(1, "The most lines")});
-    let write = json!({"path": file, "content": text("All that it is to hold")});
+    let file = string("The file, absolute or from /workspace");
+    let folder = string("Where to look; /workspace by default");
+    let read = json!({"path": file, "offset": integer(1, "The first line, counted from 1"), "limit": integer(1, "The most lines")});
+    let write = json!({"path": file, "content": string("All that it is to hold")});
     let replacement =
-        json!({"oldText": text("Text that occurs exactly once"), "newText": text("What takes its place")});
+        json!({"oldText": string("Text that occurs exactly once"), "newText": string("What takes its place")});
     let edit = json!({"path": file, "edits": {"type": "array", "minItems": 1, "items": object(replacement, &["oldText", "newText"])}});
     let seconds =
         json!({"type": "number", "description": "Seconds after which it is killed, with all that it started"});
-    let bash = json!({"command": text("The script"), "timeout": seconds});
+    let bash = json!({"command": string("The script"), "timeout": seconds});
     let grep = json!({
-        "pattern": text("A regular expression, in ripgrep's syntax"),
+        "pattern": string("A regular expression, in ripgrep's syntax"),
         "path": folder,
-        "glob": text("Only the files that match, such as *.rs"),
-        "ignoreCase": switch("Match capitals and small letters alike"),
-        "literal": switch("Take the pattern as plain text"),
-        "context": count(0, "Lines to show on each side of a match"),
-        "limit": count(1, "The most matches; 100 by default"),
+        "glob": string("Only the files that match, such as *.rs"),
+        "ignoreCase": boolean("Match capitals and small letters alike"),
+        "literal": boolean("Take the pattern as plain text"),
+        "context": integer(0, "Lines to show on each side of a match"),
+        "limit": integer(1, "The most matches; 100 by default"),
     });
-    let find = json!({"pattern": text("A glob, such as src/**/*.ts"), "path": folder, "limit": count(1, "The most paths; 1000 by default")});
-    let ls = json!({"path": folder, "limit": count(1, "The most entries; 500 by default")});
+    let find = json!({"pattern": string("A glob, such as src/**/*.ts"), "path": folder, "limit": integer(1, "The most paths; 1000 by default")});
+    let ls = json!({"path": folder, "limit": integer(1, "The most entries; 500 by default")});
     [
         tool(
             "read",

@@ -1,11 +1,12 @@
-//! `vmtool mcp`: the seven tools for any MCP client. It is a client of `vmtool serve`, so all rules are that session's.
+//! `vmtool mcp`: the seven tools for any MCP client. It is a client of `vmtool serve`, whose session applies all the
+//! rules.
 
 mod catalog;
 
 use std::error::Error;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rmcp::model::{
@@ -15,9 +16,8 @@ use rmcp::model::{
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 use vmtool_base::prompts::Notify;
-use vmtool_base::sync::lock;
 use vmtool_base::task::blocking;
 use vmtool_base::{output, shutdown};
 use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
@@ -29,9 +29,11 @@ use crate::client::Connection;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The MCP server, which passes each call on to its `vmtool serve` process.
 struct Server {
     serve_options: Vec<String>,
     tools: Vec<Tool>,
+    /// Locked while a dead process is replaced. The lock is fair, so calls keep their order.
     connection: Mutex<Arc<Connection>>,
     notify: Notify,
 }
@@ -40,53 +42,68 @@ struct Server {
 pub async fn serve(serve_options: Vec<String>, policy: &Policy, notify: Notify) -> Result<(), Box<dyn Error>> {
     let tools = catalog::tools()?.into_iter().filter(|tool| policy.check_tool(&tool.name).is_ok()).collect();
     let _deferral = shutdown::defer_signals()?;
-    let connection = Mutex::new(connect(&serve_options, &notify)?);
+    let connection = Mutex::new(connect(serve_options.clone(), notify.clone()).await?);
     let server = Arc::new(Server { serve_options, tools, connection, notify });
-    let attend = async {
+    let serving = async {
         match server.clone().serve((tokio::io::stdin(), output::stdout())).await {
+            // The client has gone without initialising, which is no failure.
             Err(ServerInitializeError::ConnectionClosed(_)) => {}
-            running => drop(running?.waiting().await?),
+            running => {
+                running?.waiting().await?;
+            }
         }
         Ok(())
     };
     let result = tokio::select! {
-        result = attend => result,
+        result = serving => result,
         () = shutdown::requested() => Ok(()),
         () = output::failed() => Ok(()),
     };
-    let connection = lock(&server.connection).clone();
+    let connection = server.connection.lock().await.clone();
     // If the process has failed, the client has had the cause with its calls' results.
-    blocking(move || connection.terminate()).await.ok_or_trace("end vmtool serve in order");
+    blocking(move || connection.terminate()).await.ok_or_trace("end vmtool serve cleanly");
     result
 }
 
-fn connect(options: &[String], notify: &Notify) -> Result<Arc<Connection>, String> {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("vmtool").arg("serve").args(options);
-    vmtool_trace::request_relay(&mut command);
-    Connection::start(command, notify.clone()).map(Arc::new).map_err(|error| error.to_string())
+/// Starts this binary as `vmtool serve`.
+async fn connect(options: Vec<String>, notify: Notify) -> Result<Arc<Connection>, String> {
+    blocking(move || {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("vmtool").arg("serve").args(options);
+        vmtool_trace::request_relay(&mut command);
+        Connection::start(command, notify).map(Arc::new).map_err(|error| error.to_string())
+    })
+    .await
 }
 
 impl Server {
-    /// Also says whether it had to be replaced.
-    fn live_connection(&self) -> Result<(Arc<Connection>, bool), String> {
-        let mut connection = lock(&self.connection);
+    /// Returns the connection, after starting a new process if the last one has ended. Also returns whether it did that.
+    async fn live_connection(&self) -> Result<(Arc<Connection>, bool), String> {
+        let mut connection = self.connection.lock().await;
         let has_ended = connection.has_ended();
         if has_ended {
-            *connection = connect(&self.serve_options, &self.notify)?;
+            tracing::debug!("vmtool serve has ended, so a new one is started");
+            let new = connect(self.serve_options.clone(), self.notify.clone()).await?;
+            let old = std::mem::replace(&mut *connection, new);
+            // Dropping a connection joins its reader thread.
+            blocking(move || drop(old)).await;
         }
         Ok((connection.clone(), has_ended))
     }
 
+    /// Calls a tool, and reports progress until it ends or the client cancels it.
     async fn call(
         &self,
         name: &str,
         arguments: Value,
         context: &RequestContext<RoleServer>,
     ) -> Result<ToolResult, String> {
-        let (connection, is_new) = self.live_connection()?;
+        let (connection, was_restarted) = self.live_connection().await?;
         let (sender, answer) = oneshot::channel();
-        let id = connection.begin(name, arguments, move |result| drop(sender.send(result)));
+        let id = connection.begin(name, arguments, move |result| {
+            // The receiver has gone if the call was cancelled.
+            sender.send(result).ok();
+        });
         let answer = tokio::select! {
             answer = answer => answer.map_err(|error| error.to_string())?.map_err(|error| error.to_string())?,
             () = report_progress(name, context) => {
@@ -95,14 +112,14 @@ impl Server {
             }
         };
         let mut result: ToolResult = serde_json::from_value(answer).map_err(|error| error.to_string())?;
-        if is_new {
+        if was_restarted {
             result.append_paragraph(&Note::SessionRestarted.to_string());
         }
         Ok(result)
     }
 }
 
-/// Returns when the call is cancelled. The reports keep a client from timing a long command out.
+/// Sends progress reports, which keep a client from timing out a long command. It returns when the call is cancelled.
 async fn report_progress(name: &str, context: &RequestContext<RoleServer>) {
     let mut seconds = 0.0;
     while tokio::time::timeout(PROGRESS_INTERVAL, context.ct.cancelled()).await.is_err() {
@@ -110,7 +127,7 @@ async fn report_progress(name: &str, context: &RequestContext<RoleServer>) {
         if let Some(token) = context.meta.get_progress_token() {
             let report =
                 ProgressNotificationParam::new(token, seconds).with_message(format!("{name} has run for {seconds} s"));
-            context.peer.notify_progress(report).await.ok();
+            context.peer.notify_progress(report).await.ok_or_trace("report progress");
         }
     }
 }
@@ -138,7 +155,7 @@ impl ServerHandler for Server {
         if !ToolCall::NAMES.contains(&&*name) {
             return Err(ErrorData::invalid_params(format!("the tools are {}", ToolCall::NAMES.join(", ")), None));
         }
-        // As a result, since a client need not show the model a protocol's error.
+        // A failure is returned as a result, because a client need not show the model a protocol error.
         let called = self.call(&name, arguments.unwrap_or_default().into(), &context).await;
         let result = called.unwrap_or_else(|cause| {
             ToolResult::error(Note::CallFailed { cause: cause.trim_start_matches("vmtool: ").to_owned() }.to_string())

@@ -1,28 +1,33 @@
-//! `--remote`: a session on another machine, through any command that carries standard input and output.
+//! `--remote`: a session on another machine, through any command that carries standard input and output, such as ssh.
 //!
-//! That command runs the fixed words `vmtool __far` there. All else travels as data, in frames.
+//! That command is the transport, and the connection through it is the link. It always runs the same words on the remote
+//! machine, `vmtool __far`. Everything else travels as data, in frames.
 
-pub mod far;
 mod frames;
-mod link;
-mod requests;
+mod local_end;
+pub mod remote_end;
+mod rewriter;
 
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 use vmtool_protocol::tool::ToolCall;
 
-pub use link::Link;
-pub use requests::serve;
+pub use local_end::Link;
+pub use rewriter::serve;
 
 use crate::transfer::Direction;
 
+/// What the remote end runs. Other releases read it, so it must keep its serialised form.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Task {
+    /// `vmtool serve`.
     Serve,
+    /// `vmtool exec`, with this program and its arguments.
     Exec(Vec<OsString>),
-    /// Its result is the output, as JSON.
+    /// One tool call, whose result is written to standard output as JSON.
     Tool(ToolCall),
+    /// The remote end's part of an upload or a download.
     Transfer(Direction),
 }

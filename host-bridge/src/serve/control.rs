@@ -1,6 +1,7 @@
 //! A live session's control socket, through which the same user's other commands use its VM.
 //!
-//! A client first passes three sockets for a command's standard streams, then speaks JSON-RPC. Both ends are vmtool.
+//! A client first passes three sockets for a command's standard streams, and then speaks JSON-RPC. Both ends are
+//! vmtool, but they may be of different releases, so the methods must keep their names and forms.
 
 use std::error::Error;
 use std::io;
@@ -16,23 +17,26 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use vmtool_base::sync::lock;
 use vmtool_base::task::blocking;
-use vmtool_confine::passing;
+use vmtool_confine::fd_passing;
 use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::TerminalEvent;
 use vmtool_protocol::server::{self, Outbox};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::ToolCall;
 use vmtool_sandbox::note::Note;
-use vmtool_sandbox::session::{Command, Session, Stdio, TerminalLink};
+use vmtool_sandbox::session::{CommandRequest, CommandStdio, Session, TerminalChannel};
+use vmtool_trace::OrTrace;
 
-use super::calls::Calls;
+use super::context::RpcContext;
 use super::registry::{Registration, Registry};
 
-/// An error of `accept`, such as a lack of descriptors, usually passes, and the client stays queued meanwhile.
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// The pause after an error of `accept`. One such as a lack of descriptors usually passes, and the client stays queued.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// Makes the session a live one until the registration is dropped. Its clients are served while the future is polled.
+/// Makes the session a live one until the registration is dropped. Its clients are served while the returned future is
+/// polled.
 pub async fn listen(session: Arc<Session>) -> Result<(impl Future<Output = ()>, Registration), Box<dyn Error>> {
     let (listener, registration) = {
         let session = session.clone();
@@ -44,67 +48,33 @@ pub async fn listen(session: Arc<Session>) -> Result<(impl Future<Output = ()>, 
         let mut clients = JoinSet::new();
         loop {
             let Ok((socket, _)) = listener.accept().await else {
-                tokio::time::sleep(ACCEPT_RETRY).await;
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                 continue;
             };
             while clients.try_join_next().is_some() {}
             if socket.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) {
-                clients.spawn(serve_client(socket, session.clone()));
+                let session = session.clone();
+                clients.spawn(async move {
+                    serve_client(socket, session).await.ok_or_trace("serve a client of the control socket")
+                });
             }
         }
     };
     Ok((accepting, registration))
 }
 
+/// Serves one client until it disconnects, and then cancels its calls.
 async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<()> {
-    let streams: [OwnedFd; 3] = socket.async_io(Interest::READABLE, || passing::receive(&socket, &mut [0])).await?;
+    let streams: [OwnedFd; 3] = socket.async_io(Interest::READABLE, || fd_passing::receive(&socket, &mut [0])).await?;
     let [stdin, stdout, stderr] = streams.map(|stream| into_tokio(stream.into()));
-    let stdio = Mutex::new(Some(Stdio {
+    let stdio = CommandStdio {
         stdin: Some(Box::new(stdin?)),
         stdout: Box::new(stdout?),
         stderr: Some(Box::new(stderr?)),
         terminal: None,
-    }));
-
+    };
     let connection = CancellationToken::new();
-    let mut module = RpcModule::new(Calls::new(session, connection.clone()));
-    let stdio = Arc::new(stdio);
-    let terminal = register_terminal(&mut module).map_err(io::Error::other)?;
-    let run = move |command: RpcResult<Command>, calls: Arc<Calls>| {
-        let stdio = stdio.lock().ok().and_then(|mut stdio| stdio.take());
-        let stdio = stdio.map(|stdio| Stdio { terminal: terminal.get().cloned(), ..stdio });
-        async move {
-            let (command, stdio) =
-                (command?, stdio.ok_or_else(|| failure(ErrorKind::InvalidRequest, "a connection runs one command"))?);
-            let session = &calls.session;
-            calls
-                .serve(|cancel| async move { session.run(command, stdio, &cancel).await })
-                .await
-                .map(|outcome| json!(outcome))
-        }
-    };
-    module.register_async_method("run", move |params, calls, _| run(params.one(), calls)).map_err(io::Error::other)?;
-    module
-        .register_async_method("info", |_, calls, _| async move { json!(calls.session.info().await) })
-        .map_err(io::Error::other)?;
-    let tool = |tool: RpcResult<ToolCall>, calls: Arc<Calls>| async move {
-        let (tool, session) = (tool?, &calls.session);
-        calls.serve(|cancel| async move { session.call_tool(tool, &cancel).await }).await
-    };
-    module
-        .register_async_method("tool", move |params, calls, _| tool(params.one(), calls))
-        .map_err(io::Error::other)?;
-    module
-        .register_async_method("allowHost", |params, calls, _| async move { calls.allow_host(params.one()?).await })
-        .map_err(io::Error::other)?;
-    let tell_model = |(workspace, note): (PathBuf, String), session: &Session| {
-        if workspace == session.settings().workspace() {
-            session.tell_model(Note::Forwarded(note));
-        }
-    };
-    module
-        .register_method("tellModel", move |params, calls, _| params.one().map(|told| tell_model(told, &calls.session)))
-        .map_err(io::Error::other)?;
+    let module = methods(RpcContext::new(session, connection.clone()), stdio).map_err(io::Error::other)?;
 
     let (reader, writer) = socket.into_split();
     let running = server::serve(module, reader, Outbox::start(writer).0).await;
@@ -113,21 +83,65 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
     Ok(())
 }
 
-/// A client that tells a window's size before it runs its command gets a terminal.
-fn register_terminal(module: &mut RpcModule<Calls>) -> Result<Arc<OnceLock<Arc<TerminalLink>>>, RegisterMethodError> {
-    let terminal = Arc::<OnceLock<Arc<TerminalLink>>>::default();
-    let (to_tell, to_await) = (terminal.clone(), terminal.clone());
+/// Returns the control socket's methods. The first `run` takes `stdio`.
+fn methods(
+    context: RpcContext,
+    stdio: CommandStdio<Box<UnixStream>>,
+) -> Result<RpcModule<RpcContext>, RegisterMethodError> {
+    let mut module = RpcModule::new(context);
+    let terminal = register_terminal(&mut module)?;
+    let stdio = Arc::new(Mutex::new(Some(stdio)));
+    module.register_async_method("run", move |params, context, _| {
+        let stdio = lock(&stdio).take().map(|stdio| CommandStdio { terminal: terminal.get().cloned(), ..stdio });
+        async move {
+            let command: CommandRequest = params.one()?;
+            let stdio = stdio.ok_or_else(|| failure(ErrorKind::InvalidRequest, "a connection runs one command"))?;
+            let session = &context.session;
+            let outcome = context.serve(|cancel| async move { session.run(command, stdio, &cancel).await }).await?;
+            RpcResult::Ok(json!(outcome))
+        }
+    })?;
+    module.register_async_method("info", |_, context, _| async move { json!(context.session.info().await) })?;
+    module.register_async_method("tool", |params, context, _| async move {
+        let tool: ToolCall = params.one()?;
+        let session = &context.session;
+        context.serve(|cancel| async move { session.call_tool(tool, &cancel).await }).await
+    })?;
+    module.register_async_method("allowHost", |params, context, _| async move {
+        context.allow_host(params.one()?).await
+    })?;
+    module.register_method("tellModel", |params, context, _| -> RpcResult<()> {
+        let (workspace, note): (PathBuf, String) = params.one()?;
+        if workspace == context.session.settings().workspace() {
+            context.session.add_note(Note::Forwarded(note));
+        }
+        Ok(())
+    })?;
+    Ok(module)
+}
+
+/// Registers the methods for a terminal. A client gets one by sending a window size before it runs its command, which
+/// fills the returned cell.
+fn register_terminal(
+    module: &mut RpcModule<RpcContext>,
+) -> Result<Arc<OnceLock<Arc<TerminalChannel>>>, RegisterMethodError> {
+    let terminal = Arc::<OnceLock<Arc<TerminalChannel>>>::default();
+    let for_events = terminal.clone();
     module.register_method("tellTerminal", move |params, _, _| -> RpcResult<()> {
         let event = params.one()?;
         if let TerminalEvent::Resized(size) = event {
-            to_tell.get_or_init(|| TerminalLink::new(size).into());
+            for_events.get_or_init(|| TerminalChannel::new(size).into());
         }
-        to_tell.get().inspect(|terminal| terminal.tell(event));
+        if let Some(terminal) = for_events.get() {
+            terminal.send(event);
+        }
         Ok(())
     })?;
-    module.register_async_method("awaitStop", move |_, calls, _| {
-        let terminal = to_await.get().cloned();
-        async move { calls.connection.run_until_cancelled(terminal?.next_stop()).await.map(|()| true) }
+    let for_stops = terminal.clone();
+    // The answer is true at a stop, and null if there is no terminal or the client has gone.
+    module.register_async_method("awaitStop", move |_, context, _| {
+        let terminal = for_stops.get().cloned();
+        async move { context.connection.run_until_cancelled(terminal?.next_stop()).await.map(|()| true) }
     })?;
     Ok(terminal)
 }

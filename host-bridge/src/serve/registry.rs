@@ -1,10 +1,11 @@
-//! The folder of live sessions' sockets, which only their user can enter.
+//! The folder that holds the control sockets of live sessions. Only their user can enter it.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::Duration;
@@ -13,10 +14,13 @@ use vmtool_base::helper;
 use vmtool_base::stored::make_private_folder;
 use vmtool_base::task::blocking;
 use vmtool_base::user::User;
+use vmtool_trace::OrTrace;
 
-/// A socket this young may belong to a session that is about to listen on it.
-const SETTLING_TIME: Duration = Duration::from_secs(2);
+/// A socket that refuses connections is removed only if it is this old. A younger one may belong to a session that is
+/// about to listen on it.
+const MIN_STALE_AGE: Duration = Duration::from_secs(2);
 
+/// Why the folder or one of its sockets could not be used.
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error("cannot use {} for sessions' sockets; remove it, or set XDG_RUNTIME_DIR", .0.display())]
@@ -25,17 +29,20 @@ pub enum RegistryError {
     NoSession(String),
 }
 
+/// The open folder of sockets.
 pub struct Registry {
     path: PathBuf,
     folder: File,
 }
 
-/// A listening session. Dropping it, or dying in any way, removes its socket.
+/// A session's entry in the registry. Its janitor process removes the socket when this is dropped, or when the session
+/// dies in any way.
 pub struct Registration {
     janitor: Child,
 }
 
 impl Registry {
+    /// Opens the folder, and creates it if need be. It must belong to the user, and is made private.
     pub fn open(user: &User) -> Result<Self, RegistryError> {
         let path = user.runtime();
         let open = || {
@@ -50,53 +57,59 @@ impl Registry {
             }
             Ok(folder)
         };
-        open()
-            .map(|folder| Self { path: path.clone(), folder })
-            .map_err(|error| RegistryError::Folder(path.clone(), error))
+        match open() {
+            Ok(folder) => Ok(Self { path, folder }),
+            Err(error) => Err(RegistryError::Folder(path, error)),
+        }
     }
 
-    /// Through our descriptor, as a socket's path may have only 107 bytes.
+    /// Returns the path of a session's socket. It goes through our descriptor, because a socket's path may have only
+    /// 107 bytes.
     fn socket(&self, id: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{id}.sock", self.folder.as_raw_fd()).into()
     }
 
+    /// Creates the socket for the session `id`.
     pub fn register(&self, id: &str) -> Result<(UnixListener, Registration), RegistryError> {
+        // This removes the sockets that dead sessions have left.
         self.live_sessions();
         let listen = || {
-            // First the janitor, so that there is no moment at which a kill would leave the socket behind.
-            let mut janitor = helper::ourselves(helper::JANITOR_ROLE);
+            // The janitor starts first, so that there is no moment at which a kill would leave the socket behind.
+            let mut janitor = helper::self_command(helper::JANITOR_ROLE);
             janitor
                 .arg(self.path.join(format!("{id}.sock")))
                 .stdin(Stdio::piped())
                 .stdout(Stdio::null())
-                .stderr(Stdio::null());
-            let registration =
-                Registration { janitor: std::os::unix::process::CommandExt::process_group(&mut janitor, 0).spawn()? };
+                .stderr(Stdio::null())
+                // It must outlive a signal to the session's process group.
+                .process_group(0);
+            let registration = Registration { janitor: janitor.spawn()? };
             Ok((UnixListener::bind(self.socket(id))?, registration))
         };
         listen().map_err(|error| RegistryError::Folder(self.path.clone(), error))
     }
 
+    /// Connects to the live session `id`.
     pub fn connect(&self, id: &str) -> Result<UnixStream, RegistryError> {
-        let is_id = id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        is_id
-            .then(|| UnixStream::connect(self.socket(id)).ok())
-            .flatten()
-            .ok_or_else(|| RegistryError::NoSession(id.to_owned()))
+        let no_session = || RegistryError::NoSession(id.to_owned());
+        if !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return Err(no_session());
+        }
+        UnixStream::connect(self.socket(id)).ok_or_trace("connect to the session").ok_or_else(no_session)
     }
 
     /// Connects to each live session, and removes the sockets of dead ones.
     pub fn live_sessions(&self) -> Vec<UnixStream> {
-        let reach = |entry: fs::DirEntry| {
+        let connect = |entry: fs::DirEntry| {
             let stat = entry.metadata().ok().filter(|stat| stat.file_type().is_socket())?;
             let connected = UnixStream::connect(self.socket(entry.file_name().to_str()?.strip_suffix(".sock")?));
             let is_refused = connected.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused);
-            if is_refused && stat.modified().ok()?.elapsed().is_ok_and(|age| age > SETTLING_TIME) {
-                fs::remove_file(entry.path()).ok();
+            if is_refused && stat.modified().ok()?.elapsed().is_ok_and(|age| age > MIN_STALE_AGE) {
+                fs::remove_file(entry.path()).ok_or_trace("remove a dead session's socket");
             }
             connected.ok()
         };
-        fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(reach).collect()
+        fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(connect).collect()
     }
 }
 
@@ -109,13 +122,14 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // Waiting closes its input first.
-        self.janitor.wait().ok();
+        // Waiting first closes its input, which tells it to remove the socket.
+        self.janitor.wait().ok_or_trace("wait for the janitor");
     }
 }
 
-/// The janitor's whole life: its input ends when the session's process does.
+/// The janitor's main function. It removes `socket` when its input ends, which is at the latest when the session's
+/// process does.
 pub fn clean_up_after_session(socket: &Path) {
-    io::copy(&mut io::stdin(), &mut io::sink()).ok();
-    fs::remove_file(socket).ok();
+    io::copy(&mut io::stdin(), &mut io::sink()).ok_or_trace("wait for the session to end");
+    fs::remove_file(socket).ok_or_trace("remove the session's socket");
 }

@@ -1,126 +1,141 @@
-//! Carries the planned changes out: one side sends the content of each file, in order, and the other puts it in place.
+//! Carries out the planned changes. One end sends the content of each file, in order, and the other puts it in place.
 
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use vmtool_base::text;
 
-use super::entry::{self, Entry};
-use super::ignored::PARTIAL;
-use super::plan::{Change, Outcome};
-use super::side::Side;
+use super::endpoint::Endpoint;
+use super::ignored::PARTIAL_FILE;
+use super::listing::{self, FileState, RelativePath};
+use super::plan::{Change, ChangeOutcome};
 use super::wire::{self, Wire};
 
-/// Comes before a file's bytes.
+/// The message that comes before a file's bytes.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Heading {
+struct FileHeader {
     size: u64,
     mode: u32,
 }
 
 fn has_content(change: &Change) -> bool {
-    matches!(change.wanted, Some(Entry::File { .. }))
+    matches!(change.wanted, Some(FileState::File { .. }))
 }
 
-/// A file that has changed or gone since it was listed goes out wrong, which its digest shows.
+/// Sends the content of each file in `changes`. One that has changed or gone since it was listed is still sent, padded or
+/// empty, and the receiver refuses it because its digest differs.
 pub fn send_contents(
-    side: &mut Side<'_>,
+    endpoint: &mut Endpoint<'_>,
     changes: &[Change],
     wire: &mut Wire<impl Read, impl Write>,
 ) -> io::Result<()> {
     for change in changes.iter().filter(|change| has_content(change)) {
-        match side.folder.open_file(&change.place).and_then(|file| Ok((file.metadata()?, file))) {
+        match endpoint.folder.open_file(&change.path).and_then(|file| Ok((file.metadata()?, file))) {
             Ok((stat, file)) => {
-                wire.queue(&Heading { size: stat.len(), mode: stat.mode() })?;
+                wire.queue(&FileHeader { size: stat.len(), mode: stat.mode() })?;
                 io::copy(&mut file.chain(io::repeat(0)).take(stat.len()), &mut wire.writer)?;
             }
-            Err(_) => wire.queue(&Heading::default())?,
+            Err(_) => wire.queue(&FileHeader::default())?,
         }
     }
     wire.writer.flush()
 }
 
-/// Adds an outcome for each change, as far as it gets.
+/// Receives the contents and makes the changes. It adds an outcome for each change, up to the point at which it fails.
 pub fn receive(
-    side: &mut Side<'_>,
+    endpoint: &mut Endpoint<'_>,
     changes: &[Change],
     wire: &mut Wire<impl Read, impl Write>,
-    outcomes: &mut Vec<Outcome>,
+    outcomes: &mut Vec<ChangeOutcome>,
 ) -> io::Result<()> {
-    let mut lacks_objects = false;
+    // Once a git object is missing, nothing else in a git directory is changed, since it could refer to that object.
+    let mut lacks_git_objects = false;
     for change in changes {
-        let heading: Heading = if has_content(change) { wire.receive()? } else { Heading::default() };
-        let room =
-            rustix::fs::statvfs(side.settings.workspace()).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?;
-        if heading.size > room {
-            let path = vmtool_base::text::excerpt(&change.place.to_string_lossy());
-            return Err(io::Error::other(format!("there is no room for {path}; free some, or ignore that file")));
+        let header: FileHeader = if has_content(change) { wire.receive()? } else { FileHeader::default() };
+        let disk = rustix::fs::statvfs(endpoint.settings.workspace())?;
+        if header.size > disk.f_bavail.saturating_mul(disk.f_frsize) {
+            let path = text::excerpt(&change.path.to_string_lossy());
+            return Err(io::Error::other(format!(
+                "there is no room for {path}; free some disk space, or ignore that file"
+            )));
         }
-        let mut content = wire.reader.by_ref().take(heading.size);
-        let outcome = match change.place.git_folder() {
-            Some(_) if lacks_objects => Outcome::Refused("git's objects did not all arrive".to_owned()),
-            _ => make(side, change, heading.mode, &mut content)
-                .unwrap_or_else(|error| Outcome::Refused(side.explain(&error))),
+        let mut content = wire.reader.by_ref().take(header.size);
+        let outcome = if lacks_git_objects && change.path.git_folder().is_some() {
+            ChangeOutcome::Refused("git's objects did not all arrive".to_owned())
+        } else {
+            apply(endpoint, change, header.mode, &mut content)
+                .unwrap_or_else(|error| ChangeOutcome::Refused(endpoint.explain(&error)))
         };
-        side.folder.remove(PARTIAL.as_ref()).ok();
+        // There usually is none: it is left only if the change was not made.
+        endpoint.folder.remove(PARTIAL_FILE.as_ref()).ok();
         io::copy(&mut content, &mut io::sink())?;
         if content.limit() > 0 {
-            return Err(wire::cut());
+            return Err(wire::disconnected());
         }
-        lacks_objects |= outcome != Outcome::Done && change.place.is_git_object();
+        lacks_git_objects |= outcome != ChangeOutcome::Done && change.path.is_git_object();
         outcomes.push(outcome);
     }
     Ok(())
 }
 
-fn make(
-    side: &mut Side<'_>,
-    Change { place, expected, wanted }: &Change,
-    mode: u32,
-    content: impl Read,
-) -> io::Result<Outcome> {
-    let partial = Path::new(PARTIAL);
+/// Makes one change. A file or a symlink is first made under a temporary name, so that it appears whole or not at all.
+fn apply(endpoint: &mut Endpoint<'_>, change: &Change, mode: u32, content: impl Read) -> io::Result<ChangeOutcome> {
+    let Change { path, expected, wanted } = change;
+    let partial = Path::new(PARTIAL_FILE);
     match wanted {
-        Some(Entry::File { executable, .. }) => {
-            let with_bit = |mode: u32| if *executable { mode | 0o100 | (mode & 0o044) >> 2 } else { mode & !0o111 };
-            side.folder.make_file(partial, with_bit(mode | 0o400), content)?;
-            if side.look(partial, place)? != *wanted {
-                return Ok(Outcome::Refused("it changed while it was being sent; try again".to_owned()));
+        Some(FileState::File { executable, .. }) => {
+            endpoint.folder.make_file(partial, with_executable(mode | 0o400, *executable), content)?;
+            if endpoint.state_of(partial, path)? != *wanted {
+                return Ok(ChangeOutcome::Refused("it changed while it was being sent; try again".to_owned()));
             }
-            if let (Some(Entry::File { executable: was_executable, .. }), Some(old)) =
-                (expected, side.folder.mode(place)?)
+            // A file that is replaced keeps its permissions, except for a change of whether it is executable.
+            if let (Some(FileState::File { executable: was_executable, .. }), Some(old_mode)) =
+                (expected, endpoint.folder.mode(path)?)
             {
-                side.folder.set_permissions(partial, if was_executable == executable { old } else { with_bit(old) })?;
+                let mode = if was_executable == executable { old_mode } else { with_executable(old_mode, *executable) };
+                endpoint.folder.set_permissions(partial, mode)?;
             }
         }
-        Some(Entry::Link(target)) => side.folder.make_link(partial, &entry::decode(target))?,
+        Some(FileState::Link(target)) => endpoint.folder.make_link(partial, &listing::decode(target))?,
         _ => {}
     }
-    // As late as can be, since the user may be editing.
-    let present = side.look(place, place)?;
+    // This check comes as late as it can, because the user may be editing the file.
+    let present = endpoint.state_of(path, path)?;
     if present != *expected {
-        return Ok(if present == *wanted { Outcome::Done } else { Outcome::Conflict });
+        return Ok(if present == *wanted { ChangeOutcome::Done } else { ChangeOutcome::Conflict });
     }
-    let is_folder = |entry: &Option<Entry>| *entry == Some(Entry::Folder);
+    let is_folder = |state: &Option<FileState>| *state == Some(FileState::Folder);
     if present.is_some() && (wanted.is_none() || is_folder(wanted) || is_folder(&present)) {
-        match side.folder.remove(place) {
-            // It stays for what the receiver has put there.
+        match endpoint.folder.remove(path) {
+            // The folder stays, because the receiver has files of its own in it.
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
-                return Ok(if wanted.is_none() { Outcome::Done } else { Outcome::Conflict });
+                return Ok(if wanted.is_none() { ChangeOutcome::Done } else { ChangeOutcome::Conflict });
             }
             removed => removed?,
         }
     }
-    let placed = match wanted {
-        None => Ok(()),
-        Some(Entry::Folder) => side.folder.make_folders(place),
-        Some(_) => {
-            side.folder.make_folders(place.parent().unwrap_or(place)).and_then(|()| side.folder.rename(partial, place))
-        }
-    };
-    match placed {
-        Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(Outcome::Conflict),
-        placed => placed.map(|()| Outcome::Done),
+    match put_in_place(endpoint, path, wanted.as_ref()) {
+        Ok(()) => Ok(ChangeOutcome::Done),
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(ChangeOutcome::Conflict),
+        Err(error) => Err(error),
     }
+}
+
+/// Creates the wanted folder at `path`, or moves the partial file there.
+fn put_in_place(endpoint: &mut Endpoint<'_>, path: &RelativePath, wanted: Option<&FileState>) -> io::Result<()> {
+    match wanted {
+        None => Ok(()),
+        Some(FileState::Folder) => endpoint.folder.make_folders(path),
+        Some(_) => {
+            endpoint.folder.make_folders(path.parent().unwrap_or(path))?;
+            endpoint.folder.rename(PARTIAL_FILE.as_ref(), path)
+        }
+    }
+}
+
+/// Returns `mode` with execute permission for the owner and for all who can read, or else for nobody.
+fn with_executable(mode: u32, is_executable: bool) -> u32 {
+    if is_executable { mode | 0o100 | (mode & 0o044) >> 2 } else { mode & !0o111 }
 }

@@ -1,33 +1,37 @@
 //! `vmtool upload` and `vmtool download`.
 //!
-//! Both sides list their files. The near side compares the lists with what both had after the last transfer, which tells
-//! who has changed what, and decides. It trusts nothing that the far side says.
+//! Both ends list their files. The local end compares the listings with its record of what both had after the last
+//! transfer, which shows who has changed what, and plans the changes. It trusts nothing that the remote end says.
+//!
+//! The messages are, in order: the remote folder, the paths in the record, the remote listing, the planned changes, the
+//! files' contents and, for an upload, the outcomes. Other releases read them, so they must keep their form.
 
 mod apply;
-mod base;
-mod entry;
+mod endpoint;
 mod ignored;
+mod listing;
 mod plan;
-mod side;
+mod record;
 mod wire;
 
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 use vmtool_settings::Settings;
 
-pub use entry::{Entry, Place};
-pub use plan::Change;
-pub use plan::Outcome;
-pub use wire::is_cut;
+pub use listing::{FileState, RelativePath};
+pub use plan::{Change, ChangeOutcome};
+pub use wire::is_disconnect;
 
-use base::Base;
-use entry::Listing;
-use side::Side;
+use endpoint::{Endpoint, Guard};
+use listing::Listing;
+use record::TransferRecord;
 use wire::Wire;
 
+/// Which way the files go, as seen from the local machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Direction {
@@ -35,112 +39,137 @@ pub enum Direction {
     Download,
 }
 
+/// The flags of a transfer. Only the local end knows them.
 #[derive(Clone, Copy, Default)]
-pub struct Manner {
+pub struct TransferOptions {
+    /// The changes are only planned and reported.
     pub is_dry_run: bool,
     /// The sender's files replace the receiver's edits.
     pub is_forced: bool,
 }
 
-/// The far side's first message.
+/// The remote end's first message, which describes its workspace.
 #[derive(Serialize, Deserialize)]
-struct FarFolder {
+struct RemoteFolder {
     path: PathBuf,
-    /// Differs if the folder is made anew, as in a new pod. Its files must not then pass for deleted.
+    /// The folder's inode number and creation time. They differ if it has been made anew, as in a new pod, and the files
+    /// that it lacks must then not count as deleted.
     identity: String,
 }
 
+/// What a transfer has done, or would do in a dry run.
 #[derive(Default)]
-pub struct Report {
-    /// The far side chose this text.
-    pub far_folder: PathBuf,
+pub struct TransferReport {
+    /// The remote workspace. The remote end chose this text, so it is not safe to print.
+    pub remote_folder: PathBuf,
     pub done: Vec<Change>,
-    /// What was left as it is, though the sender has changed it.
-    pub left: Vec<(Place, Outcome)>,
-    /// What the sender may not or cannot read, and why.
-    pub withheld: Vec<(Place, String)>,
-    /// On what a download has changed, and how to take it back.
+    /// The paths that were left as they are, although the sender has changed them.
+    pub skipped: Vec<(RelativePath, ChangeOutcome)>,
+    /// The paths that the sender may not or cannot read, each with the reason.
+    pub withheld: Vec<(RelativePath, String)>,
+    /// The journal's summary of what a download has changed.
     pub receipt: Option<String>,
 }
 
-/// The near side's part. `report` holds what was done, even if it fails.
-pub fn lead(
+/// Runs the local end of a transfer. `report` holds what was done, even if it fails.
+pub fn run_local_end(
     settings: &Settings,
     direction: Direction,
-    manner: Manner,
+    options: TransferOptions,
     (reader, writer): (impl Read, impl Write),
-    report: &mut Report,
+    report: &mut TransferReport,
 ) -> io::Result<()> {
     let mut wire = Wire::new(reader, writer);
-    let mut here = Side::open(settings, true)?;
-    if direction == Direction::Download && !manner.is_dry_run {
-        here.prepare_to_receive("download")?;
+    let mut endpoint = Endpoint::open(settings, Guard::On)?;
+    if direction == Direction::Download && !options.is_dry_run {
+        endpoint.prepare_to_receive("download")?;
     }
-    let far: FarFolder = wire.receive()?;
-    let mut base = Base::load(settings, &far)?;
-    report.far_folder = far.path;
-    wire.send_all(base.entries.keys())?;
-    // While the far side makes its own.
-    let mut ours = here.list(base.entries.keys().cloned())?;
-    let theirs: Listing = wire.receive_all()?.into_iter().collect();
-    here.add_present(theirs.keys().cloned(), &mut ours)?;
+    let remote_folder: RemoteFolder = wire.receive()?;
+    let mut record = TransferRecord::load(settings, &remote_folder)?;
+    report.remote_folder = remote_folder.path;
+    wire.send_all(record.entries.keys())?;
+    // The remote end makes its listing at the same time.
+    let mut local = endpoint.list(record.entries.keys().cloned())?;
+    let remote: Listing = wire.receive_all()?.into_iter().collect();
+    endpoint.add_present(remote.keys().cloned(), &mut local)?;
 
     let (sender, receiver) = match direction {
-        Direction::Upload => (&ours, &theirs),
+        Direction::Upload => (&local, &remote),
         Direction::Download => {
-            here.mark_ignored(&theirs, &mut ours)?;
-            (&theirs, &ours)
+            endpoint.mark_ignored(&remote, &mut local)?;
+            (&remote, &local)
         }
     };
-    report.withheld = sender.iter().filter_map(|(place, entry)| Some((place.clone(), entry.why_withheld()?))).collect();
-    let (changes, left) = plan::plan(sender, receiver, &mut base.entries, manner.is_forced);
-    report.left = left;
-    if manner.is_dry_run {
+    report.withheld = sender.iter().filter_map(|(path, state)| Some((path.clone(), state.why_withheld()?))).collect();
+    let (changes, skipped) = plan::plan(sender, receiver, &mut record.entries, options.is_forced);
+    tracing::debug!(changes = changes.len(), skipped = skipped.len(), "the transfer is planned");
+    report.skipped = skipped;
+    if options.is_dry_run {
         report.done = changes;
         return wire.send_all::<Change>([]);
     }
 
+    // What has been done is recorded even if the transfer is cut short.
     let mut outcomes = Vec::new();
-    let carried = wire.send_all(&changes).and_then(|()| match direction {
-        Direction::Upload => apply::send_contents(&mut here, &changes, &mut wire)
-            .and_then(|()| wire.receive_all())
-            .map(|all| outcomes = all),
-        Direction::Download => apply::receive(&mut here, &changes, &mut wire, &mut outcomes),
-    });
+    let result = carry_out(&mut endpoint, direction, &changes, &mut wire, &mut outcomes);
     for (change, outcome) in changes.into_iter().zip(outcomes) {
-        if outcome == Outcome::Done {
-            plan::note(&mut base.entries, &change.place, change.wanted.as_ref());
+        if outcome == ChangeOutcome::Done {
+            plan::set_state(&mut record.entries, &change.path, change.wanted.as_ref());
             report.done.push(change);
         } else {
-            report.left.push((change.place, outcome));
+            report.skipped.push((change.path, outcome));
         }
     }
-    report.receipt = here.close();
-    carried.and(base.save())
+    report.receipt = endpoint.close();
+    let saved = record.save();
+    result.and(saved)
 }
 
-/// The far side's part. What the user uploads is their own, so the guard only keeps secrets from being sent.
-pub fn follow(settings: &Settings, direction: Direction, (reader, writer): (impl Read, impl Write)) -> io::Result<()> {
+/// Sends the plan to the remote end, and then moves the files. `outcomes` gets one for each change, as far as it is known.
+fn carry_out(
+    endpoint: &mut Endpoint<'_>,
+    direction: Direction,
+    changes: &[Change],
+    wire: &mut Wire<impl Read, impl Write>,
+    outcomes: &mut Vec<ChangeOutcome>,
+) -> io::Result<()> {
+    wire.send_all(changes)?;
+    match direction {
+        Direction::Upload => {
+            apply::send_contents(endpoint, changes, wire)?;
+            *outcomes = wire.receive_all()?;
+            Ok(())
+        }
+        Direction::Download => apply::receive(endpoint, changes, wire, outcomes),
+    }
+}
+
+/// Runs the remote end of a transfer.
+pub fn run_remote_end(
+    settings: &Settings,
+    direction: Direction,
+    (reader, writer): (impl Read, impl Write),
+) -> io::Result<()> {
     let mut wire = Wire::new(reader, writer);
-    let mut here = Side::open(settings, direction == Direction::Download)?;
+    // What the user uploads is their own, so here the guard only has to keep secrets from being sent.
+    let guard = if direction == Direction::Download { Guard::On } else { Guard::Off };
+    let mut endpoint = Endpoint::open(settings, guard)?;
     if direction == Direction::Upload {
-        here.prepare_to_receive("upload")?;
+        endpoint.prepare_to_receive("upload")?;
     }
     let stat = settings.workspace().metadata()?;
-    let identity = format!(
-        "{} {:?}",
-        stat.ino(),
-        stat.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok())
-    );
-    wire.send(&FarFolder { path: settings.workspace().to_owned(), identity })?;
-    let known = wire.receive_all()?;
-    wire.send_all(&here.list(known)?)?;
+    let created = stat.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let identity = format!("{} {created:?}", stat.ino());
+    wire.send(&RemoteFolder { path: settings.workspace().to_owned(), identity })?;
+    let recorded_paths = wire.receive_all()?;
+    wire.send_all(&endpoint.list(recorded_paths)?)?;
     let changes = wire.receive_all()?;
     if direction == Direction::Download {
-        return apply::send_contents(&mut here, &changes, &mut wire);
+        return apply::send_contents(&mut endpoint, &changes, &mut wire);
     }
     let mut outcomes = Vec::new();
-    let received = apply::receive(&mut here, &changes, &mut wire, &mut outcomes);
-    here.close();
-    received.and_then(|()| wire.send_all(outcomes))
+    let received = apply::receive(&mut endpoint, &changes, &mut wire, &mut outcomes);
+    endpoint.close();
+    received?;
+    wire.send_all(outcomes)
 }

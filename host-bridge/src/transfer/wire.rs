@@ -1,34 +1,37 @@
-//! A transfer's messages: JSON, one to a line, within limits. A list ends with `null`.
+//! The framing of a transfer's messages: one JSON value on each line, within size limits. A list ends with `null`.
 
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A path and two link targets, escaped.
+/// The longest message. It fits a path and two symlink targets, escaped.
 const MAX_LINE: u64 = 64 << 10;
 const MAX_ITEMS: usize = 2_000_000;
 const MAX_LIST_BYTES: usize = 512 << 20;
-const BUFFER: usize = 128 << 10;
+const BUFFER_SIZE: usize = 128 << 10;
 
+/// The connection to the other end. A file's content is read and written directly, between messages.
 pub struct Wire<R, W: Write> {
     pub reader: BufReader<R>,
     pub writer: BufWriter<W>,
+    /// How many bytes of messages have been read.
     received: usize,
 }
 
-pub fn cut() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the far side stopped early")
+/// Returns the error for a stream that ends too soon.
+pub fn disconnected() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the remote machine stopped before the transfer was complete")
 }
 
-/// Whether the other side has gone, in which case the cause is for it or the link to tell.
-pub fn is_cut(error: &io::Error) -> bool {
+/// Whether `error` means that the other end has gone. That end, or the link, then knows the cause.
+pub fn is_disconnect(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
 }
 
 fn malformed(why: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!(
-        "the transfer was stopped, as the other side broke its rules: {}",
+        "the transfer was stopped, because the other machine sent an invalid message: {}",
         vmtool_base::text::excerpt(&why.to_string())
     ))
 }
@@ -36,23 +39,30 @@ fn malformed(why: impl std::fmt::Display) -> io::Error {
 impl<R: Read, W: Write> Wire<R, W> {
     pub fn new(reader: R, writer: W) -> Self {
         Self {
-            reader: BufReader::with_capacity(BUFFER, reader),
-            writer: BufWriter::with_capacity(BUFFER, writer),
+            reader: BufReader::with_capacity(BUFFER_SIZE, reader),
+            writer: BufWriter::with_capacity(BUFFER_SIZE, writer),
             received: 0,
         }
     }
 
+    /// Writes a message into the buffer.
     pub fn queue(&mut self, message: &impl Serialize) -> io::Result<()> {
         serde_json::to_writer(&mut self.writer, message)?;
         self.writer.write_all(b"\n")
     }
 
+    /// Writes a message, and flushes the buffer.
     pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.queue(message).and_then(|()| self.writer.flush())
+        self.queue(message)?;
+        self.writer.flush()
     }
 
+    /// Sends a list.
     pub fn send_all<T: Serialize>(&mut self, items: impl IntoIterator<Item = T>) -> io::Result<()> {
-        items.into_iter().try_for_each(|item| self.queue(&item)).and_then(|()| self.send(&()))
+        for item in items {
+            self.queue(&item)?;
+        }
+        self.send(&())
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
@@ -60,17 +70,19 @@ impl<R: Read, W: Write> Wire<R, W> {
         self.received += self.reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)?;
         match line.last() {
             Some(b'\n') => serde_json::from_slice(&line).map_err(malformed),
-            _ if line.len() as u64 == MAX_LINE => Err(malformed("a message is too long")),
-            _ => Err(cut()),
+            _ if line.len() as u64 == MAX_LINE => Err(malformed("it is too long")),
+            _ => Err(disconnected()),
         }
     }
 
+    /// Receives a list.
     pub fn receive_all<T: DeserializeOwned>(&mut self) -> io::Result<Vec<T>> {
-        let (mut items, limit) = (Vec::new(), self.received + MAX_LIST_BYTES);
+        let mut items = Vec::new();
+        let limit = self.received + MAX_LIST_BYTES;
         while let Some(item) = self.receive()? {
             items.push(item);
             if items.len() > MAX_ITEMS || self.received > limit {
-                return Err(malformed("it has more than two million files, or 512 MiB of names; ignore some"));
+                return Err(malformed("it lists more than two million files, or 512 MiB of names; ignore some"));
             }
         }
         Ok(items)

@@ -6,7 +6,7 @@ fn response(id: u64, result: &str) -> String {
     format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#)
 }
 
-/// Sends `hostile` and then good responses, which must come too late.
+/// Sends `hostile` and then valid responses, and checks that both calls fail with `cause` all the same.
 async fn assert_ends_the_connection(hostile: &str, cause: &str) {
     let frames = format!("{hostile}\n{}\n{}\n", response(0, "0"), response(1, "1"));
     for result in results_from(frames.as_bytes()).await {
@@ -35,7 +35,7 @@ async fn a_batch_with_the_highest_id_ends_the_connection() {
 }
 
 #[tokio::test]
-async fn whatever_was_not_asked_for_ends_the_connection() {
+async fn an_unrequested_message_ends_the_connection() {
     assert_ends_the_connection(&response(2, "0"), "not a pending").await;
     assert_ends_the_connection(r#"{"jsonrpc":"2.0","method":"notice","params":[]}"#, "not the response").await;
     let long = "x".repeat(1000);

@@ -32,7 +32,7 @@ const KEYS: &[&str] = &[
     "$serde_json::private::RawValue",
     r"\u0024serde_json::private::RawValue",
 ];
-/// In each, `@` stands for a value.
+/// Outlines of messages, in which `@` stands for any value.
 const TEMPLATES: &[&str] = &[
     r#"{"jsonrpc":"2.0","id":1,"method":"echo","params":[@]}"#,
     r#"{"jsonrpc":"2.0","id":@,"method":@,"params":@}"#,
@@ -45,8 +45,10 @@ const TEMPLATES: &[&str] = &[
     "[@, @,@]",
 ];
 
+/// Returns the lines that the fuzzer's `input` encodes.
 pub fn from_bytes(input: &[u8]) -> Vec<u8> {
-    let (mut input, mut text) = (input.iter(), Vec::new());
+    let mut input = input.iter();
+    let mut text = Vec::new();
     while input.len() > 0 {
         push_value(&mut input, &mut text, 8);
         text.push(b'\n');
@@ -54,26 +56,29 @@ pub fn from_bytes(input: &[u8]) -> Vec<u8> {
     text
 }
 
-fn number(input: &mut Iter<'_, u8>) -> usize {
+fn next_number(input: &mut Iter<'_, u8>) -> usize {
     input.next().copied().unwrap_or(0).into()
 }
 
 fn pick(input: &mut Iter<'_, u8>, choices: &[&'static str]) -> &'static str {
-    choices[number(input) % choices.len()]
+    choices[next_number(input) % choices.len()]
 }
 
+/// Appends one value, mostly valid JSON, that is made of at most `levels` nested templates.
 fn push_value(input: &mut Iter<'_, u8>, text: &mut Vec<u8>, levels: usize) {
-    let template = match if levels == 0 { 0 } else { number(input) % 16 } {
+    let choice = if levels == 0 { 0 } else { next_number(input) % 16 };
+    let template = match choice {
         0..6 => pick(input, SCALARS).to_owned(),
         6..12 => pick(input, TEMPLATES).to_owned(),
         12 | 13 => format!(r#"{{"{}":@,"{}":@}}"#, pick(input, KEYS), pick(input, KEYS)),
         14 => {
-            let depth = number(input) % 80;
+            let depth = next_number(input) % 80;
             format!("{}@{}", "[".repeat(depth), "]".repeat(depth))
         }
         _ => {
-            let length = number(input) % 64;
-            return text.extend(input.take(length));
+            let length = next_number(input) % 64;
+            text.extend(input.take(length));
+            return;
         }
     };
     for byte in template.bytes() {

@@ -16,12 +16,15 @@ use crate::server::{self, Outbox};
 use crate::shape::{self, Limits};
 use crate::{client, frame};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+/// An exchange that takes this long has hung.
+const HANG_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Sends the frames that `input` stands for to a server and to a client, and panics if either misbehaves.
 pub fn rpc_frames(input: &[u8]) {
     let frames = frames::from_bytes(input);
-    lines(&frames).for_each(check_shape);
+    for line in lines(&frames) {
+        check_shape(line);
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         check_server(&frames).await;
@@ -33,22 +36,23 @@ fn lines(frames: &[u8]) -> impl Iterator<Item = &[u8]> {
     frames.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty())
 }
 
-/// The shape check must count no less than the parser builds.
+/// Checks that [`shape::check`] counts at least as much as the parser builds from `line`.
 fn check_shape(line: &[u8]) {
     let Ok(value) = serde_json::from_slice(line) else { return };
     let built = measure(&value);
-    let one_short = [
+    let too_tight = [
         built.depth.checked_sub(1).map(|depth| Limits { depth, ..shape::REQUEST }),
         built.values.checked_sub(1).map(|values| Limits { values, ..shape::REQUEST }),
         built.containers.checked_sub(1).map(|containers| Limits { containers, ..shape::REQUEST }),
     ];
-    for limits in one_short.into_iter().flatten() {
+    for limits in too_tight.into_iter().flatten() {
         assert!(shape::check(line, limits).is_err(), "{value} passed {limits:?}");
     }
     let exact = shape::check(value.to_string().as_bytes(), built);
     assert!(matches!(exact, Ok(()) | Err(shape::ShapeError::ReservedKey)), "{value} failed {built:?}");
 }
 
+/// Returns the tightest limits that `value` fits.
 fn measure(value: &Value) -> Limits {
     let (keys, children): (_, Vec<_>) = match value {
         Value::Array(items) => (0, items.iter().collect()),
@@ -62,6 +66,7 @@ fn measure(value: &Value) -> Limits {
     })
 }
 
+/// Checks that the server answers `frames` with well-formed responses, and still serves a call afterwards.
 async fn check_server(frames: &[u8]) {
     let last_call = br#"{"jsonrpc":"2.0","id":"last","method":"echo","params":["alive"]}"#;
     let responses = responses_to(&[frames, last_call].concat()).await;
@@ -78,6 +83,7 @@ async fn check_server(frames: &[u8]) {
     }
 }
 
+/// Checks that each call of a client that receives `frames` ends with a bounded result or a short error.
 async fn check_client(frames: &[u8]) {
     for result in results_from(frames).await {
         match result {
@@ -89,7 +95,8 @@ async fn check_client(frames: &[u8]) {
     }
 }
 
-/// What a server answers. Its method `echo` returns the parameters, and `fill` a text of the given length.
+/// Returns a test server's responses to `frames`. Its method `echo` returns the parameters, and `fill` returns a text
+/// of the given length.
 pub(crate) async fn responses_to(frames: &[u8]) -> Vec<String> {
     let mut module = RpcModule::new(());
     module.register_method("echo", |params, (), _| params.parse::<Value>()).unwrap();
@@ -98,11 +105,11 @@ pub(crate) async fn responses_to(frames: &[u8]) -> Vec<String> {
     let serving = async { server::serve(module, frames, Outbox::start(writer).0).await.join_all().await };
     let mut text = String::new();
     let exchange = async { tokio::join!(serving, reader.read_to_string(&mut text)).1.unwrap() };
-    tokio::time::timeout(PATIENCE, exchange).await.expect("the server hung");
+    tokio::time::timeout(HANG_TIMEOUT, exchange).await.expect("the server hung");
     text.lines().map(str::to_owned).collect()
 }
 
-/// How a client's calls 0 and 1 end when its peer sends `frames` and closes.
+/// Returns the results of a client's calls 0 and 1 when its peer sends `frames` and then closes the connection.
 pub(crate) async fn results_from(frames: &[u8]) -> [Result<Value, ClientError>; 2] {
     let (ours, theirs) = UnixStream::pair().unwrap();
     let client = client::connect(ours);
@@ -115,7 +122,7 @@ pub(crate) async fn results_from(frames: &[u8]) -> [Result<Value, ClientError>; 
     };
     let call = || client.request("echo", rpc_params![]);
     let exchange = async { tokio::join!(call(), call(), peer) };
-    let (first, second, ()) = tokio::time::timeout(PATIENCE, exchange).await.expect("a call never ended");
+    let (first, second, ()) = tokio::time::timeout(HANG_TIMEOUT, exchange).await.expect("a call never ended");
     [first, second]
 }
 
@@ -128,7 +135,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn any_frames_leave_server_and_client_in_order(input in prop::collection::vec(any::<u8>(), 0..200)) {
+        fn no_frames_make_the_server_or_the_client_misbehave(input in prop::collection::vec(any::<u8>(), 0..200)) {
             super::rpc_frames(&input);
         }
     }

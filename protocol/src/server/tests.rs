@@ -42,7 +42,7 @@ async fn the_response_to_a_batch_fits_in_a_frame() {
 }
 
 #[tokio::test]
-async fn a_notification_that_fits_no_value_spares_the_rest_of_its_batch() {
+async fn a_notification_with_unrepresentable_json_does_not_fail_its_batch() {
     for params in ["[1e999]", r#"["\ud800"]"#] {
         let batch = format!(r#"[{{"jsonrpc":"2.0","method":"echo","params":{params}}},{}]"#, call("echo", "[1]"));
         assert!(responses_to(batch.as_bytes()).await[0].contains(r#""result":[1]"#));

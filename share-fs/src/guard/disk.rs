@@ -1,4 +1,4 @@
-//! The host's files by absolute path, as the guard looks at them. Only those in a share can be read or listed.
+//! The guard's access to the host's files, by absolute path. Only files in a share can be read or listed.
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
@@ -12,40 +12,44 @@ use rustix::fs::{self, CWD, Dir, FileType, OFlags};
 use rustix::io::Errno;
 
 use crate::Result;
-use crate::host::{self, ProcFds, Stat};
+use crate::host::{self, BirthTime, ProcFds, Stat};
 
-/// Far more than any git config or key has.
-pub(super) const MAX_FILE: usize = 1 << 20;
+/// The largest file that the guard reads, which is far more than any git config or key needs.
+pub(super) const MAX_FILE_SIZE: usize = 1 << 20;
 
-/// A share.
-pub(crate) struct Root {
+/// The root folder of a guarded share.
+pub(crate) struct ShareRoot {
     pub path: PathBuf,
     pub folder: OwnedFd,
     pub is_writable: bool,
-    pub trust_birth_time: bool,
+    pub birth_time: BirthTime,
 }
 
-pub(super) struct Found {
+/// An entry of a folder.
+pub(super) struct DiskEntry {
     pub path: PathBuf,
     pub kind: FileType,
     pub inode: u64,
 }
 
-pub(super) struct Disk {
-    pub roots: Vec<Root>,
+/// The guarded shares, through which the guard inspects the disk.
+pub(super) struct GuardDisk {
+    pub roots: Vec<ShareRoot>,
     pub proc_fds: ProcFds,
 }
 
-impl Disk {
+impl GuardDisk {
     pub fn writable_roots(&self) -> impl Iterator<Item = &Path> {
         self.roots.iter().filter(|root| root.is_writable).map(|root| &*root.path)
     }
 
+    /// Returns whether `path` is in a writable share.
     pub fn is_writable(&self, path: &Path) -> bool {
         self.writable_roots().any(|root| path.starts_with(root))
     }
 
-    fn root_of<'a>(&self, path: &'a Path) -> Option<(&Root, &'a Path)> {
+    /// Returns the share that contains `path`, and the path relative to it.
+    fn root_of<'a>(&self, path: &'a Path) -> Option<(&ShareRoot, &'a Path)> {
         self.roots.iter().find_map(|root| Some((root, path.strip_prefix(&root.path).ok()?)))
     }
 
@@ -58,13 +62,11 @@ impl Disk {
         host::open_beneath(root.folder.as_fd(), rest)
     }
 
-    /// Of a symlink itself. `None` if nothing is there.
+    /// Returns a file's attributes without following a symlink, or `None` if there is no such file.
     pub fn stat(&self, path: &Path) -> Result<Option<Stat>> {
         let stat = match self.root_of(path) {
-            Some((root, _)) => {
-                self.open(path).and_then(|file| host::stat_at(file, OsStr::new(""), root.trust_birth_time))
-            }
-            None => host::stat_at(CWD, path.as_os_str(), true),
+            Some((root, _)) => self.open(path).and_then(|file| host::stat_at(file, OsStr::new(""), root.birth_time)),
+            None => host::stat_at(CWD, path.as_os_str(), BirthTime::Use),
         };
         match stat {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NAMETOOLONG) => Ok(None),
@@ -80,20 +82,20 @@ impl Disk {
         Ok(OsString::from_vec(target.into_bytes()).into())
     }
 
-    /// The whole of a regular file of modest size.
+    /// Reads all of a regular file. Fails if it is larger than [`MAX_FILE_SIZE`].
     pub fn read(&self, path: &Path) -> Result<Vec<u8>> {
         let named = self.open(path)?;
-        if host::stat_at(&named, OsStr::new(""), false)?.identity.kind() != FileType::RegularFile {
+        if host::stat(&named)?.identity.kind() != FileType::RegularFile {
             return Err(Errno::INVAL);
         }
         let mut content = Vec::new();
         let file = File::from(self.proc_fds.reopen(named, OFlags::RDONLY)?);
-        file.take(MAX_FILE as u64 + 1).read_to_end(&mut content).map_err(|_| Errno::IO)?;
-        if content.len() > MAX_FILE { Err(Errno::FBIG) } else { Ok(content) }
+        file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut content).map_err(|_| Errno::IO)?;
+        if content.len() > MAX_FILE_SIZE { Err(Errno::FBIG) } else { Ok(content) }
     }
 
-    /// Fails if the folder has more than `limit` entries.
-    pub fn list(&self, folder: &Path, limit: usize) -> Result<Vec<Found>> {
+    /// Lists a folder. Fails if it has more than `limit` entries.
+    pub fn list(&self, folder: &Path, limit: usize) -> Result<Vec<DiskEntry>> {
         let mut found = Vec::new();
         for entry in Dir::new(self.proc_fds.reopen(self.open(folder)?, OFlags::RDONLY | OFlags::DIRECTORY)?)? {
             let entry = entry?;
@@ -109,21 +111,28 @@ impl Disk {
                 FileType::Unknown => self.stat(&path)?.map_or(FileType::Unknown, |stat| stat.identity.kind()),
                 known => known,
             };
-            found.push(Found { path, kind, inode: entry.ino() });
+            found.push(DiskEntry { path, kind, inode: entry.ino() });
         }
         Ok(found)
     }
 
-    /// Up to `limit` entries below `folder`, the shallowest first, from the folders that can be read and that
-    /// `enters` accepts.
-    pub fn skim(&self, folder: &Path, limit: usize, enters: impl Fn(&Path) -> bool, mut visit: impl FnMut(&Found)) {
-        let (mut waiting, mut left) = (VecDeque::from([folder.to_owned()]), limit);
-        while let Some(folder) = waiting.pop_front().filter(|_| left > 0) {
+    /// Visits about `limit` entries below `folder`, breadth first.
+    /// It skips the folders that cannot be listed or that `should_enter` rejects.
+    pub fn walk_bounded(
+        &self,
+        folder: &Path,
+        limit: usize,
+        should_enter: impl Fn(&Path) -> bool,
+        mut visit: impl FnMut(&DiskEntry),
+    ) {
+        let mut pending = VecDeque::from([folder.to_owned()]);
+        let mut left = limit;
+        while let Some(folder) = pending.pop_front().filter(|_| left > 0) {
             for found in self.list(&folder, limit).unwrap_or_default() {
                 left = left.saturating_sub(1);
                 visit(&found);
-                if found.kind == FileType::Directory && enters(&found.path) {
-                    waiting.push_back(found.path);
+                if found.kind == FileType::Directory && should_enter(&found.path) {
+                    pending.push_back(found.path);
                 }
             }
         }

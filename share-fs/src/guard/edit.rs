@@ -1,4 +1,6 @@
-//! A change that the guest asks for. Paths are absolute, and no symlink leads to their last component.
+//! The changes that the guard checks.
+//!
+//! Paths are absolute, and only their last component can be a symlink.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -7,9 +9,10 @@ use rustix::fs::FileType;
 
 use crate::host::Stat;
 
+/// A change that the guest asks for.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Edit<'a> {
-    /// `target` is a symlink's.
+    /// Creates a file, folder or symlink. `target` is empty unless it is a symlink.
     Create {
         path: &'a Path,
         kind: FileType,
@@ -25,7 +28,7 @@ pub(crate) enum Edit<'a> {
         from: &'a Path,
         to: &'a Path,
     },
-    /// For a deleted file, `path` is where it was.
+    /// Changes an existing file. For a deleted file, `path` is where it was.
     Modify {
         path: &'a Path,
         stat: &'a Stat,
@@ -33,23 +36,22 @@ pub(crate) enum Edit<'a> {
     },
 }
 
+/// How an existing file is changed.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Modification<'a> {
-    /// Owner, times, and the mode if one is given.
+    /// Changes the owner or the times, and the mode if one is given.
     Attributes(Option<u32>),
+    /// Truncates or extends the file to this size.
     Resize(u64),
-    /// With no offset, at the end.
-    Write {
-        offset: Option<u64>,
-        bytes: &'a [u8],
-    },
-    /// Any change of the content.
-    Unseen,
+    /// Writes these bytes. Without an offset, it appends them.
+    Write { offset: Option<u64>, bytes: &'a [u8] },
+    /// Changes the content in a way that the guard does not see.
+    UnknownContent,
 }
 
-/// A name that an edit makes.
-pub(super) struct Arrival {
-    /// What gets the name, unless that is new.
+/// A path that an edit brings into existence. Moving a folder makes one for each file below it.
+pub(super) struct NewName {
+    /// The file's current path, or `None` if the file is new.
     pub from: Option<PathBuf>,
     pub to: PathBuf,
     pub kind: FileType,
@@ -57,7 +59,7 @@ pub(super) struct Arrival {
 }
 
 impl<'a> Edit<'a> {
-    /// The path that ends up changed, and the one that it comes from.
+    /// Returns the path that the edit changes and then, for a rename or a link, its source.
     pub(super) fn paths(&self) -> impl Iterator<Item = &'a Path> + use<'a> {
         match *self {
             Self::Create { path, .. } | Self::Remove(path) | Self::Modify { path, .. } => [Some(path), None],
@@ -67,8 +69,9 @@ impl<'a> Edit<'a> {
         .flatten()
     }
 
-    /// The file that this would close to its owner, and so to us, who could then not see what to guard behind it.
-    pub(super) fn conceals(&self) -> Option<&'a Path> {
+    /// Returns the path that this edit would make unreadable to its owner.
+    /// The guard could then not see what it has to protect there.
+    pub(super) fn made_unreadable(&self) -> Option<&'a Path> {
         let Self::Modify { path, stat, how: Modification::Attributes(Some(mode)) } = *self else { return None };
         let needed = libc::S_IRUSR | if stat.identity.is_folder() { libc::S_IXUSR } else { 0 };
         (stat.mode & needed & !mode != 0).then_some(path)

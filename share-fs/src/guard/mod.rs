@@ -1,13 +1,13 @@
-//! Keeps the guest from leaving a file that the host runs later, and from reading the project's secrets.
+//! Keeps the guest from writing files that the host would run later, and from reading the project's secrets.
 //!
 //! One guard spans all shares of a server, since a repository in one can name hooks in another. It trusts the host's
 //! files as it finds them, and nothing that the guest says.
 
 mod disk;
 mod edit;
+mod folded_path;
 mod git;
-mod key;
-mod outlook;
+mod preview;
 mod protected;
 mod rules;
 mod secrets;
@@ -18,47 +18,74 @@ use std::time::{Duration, Instant};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-pub(crate) use disk::Root;
+pub(crate) use disk::ShareRoot;
 pub(crate) use edit::{Edit, Modification};
 pub use protected::AGENT_FILES;
 pub use rules::{Denial, Rule, Rules, check_pattern};
 
 use crate::Result;
 use crate::host::{Identity, ProcFds, Stat};
-use disk::Disk;
-use edit::Arrival;
+use disk::GuardDisk;
+use edit::NewName;
+use folded_path::FoldedPath;
 use git::Repositories;
-use key::Key;
-use outlook::Outlook;
+use preview::Preview;
 use protected::Protected;
-use rules::{Breach, Patterns};
+use rules::{Patterns, Violation};
 use secrets::Secrets;
 
-/// How many names of each share are searched at the start, for repositories and secrets that reach out by links.
-const FIRST_SEARCH: usize = 200_000;
+/// How many names of each share the first scan visits.
+/// It looks for repositories and secrets that are linked from elsewhere.
+const INITIAL_SCAN_LIMIT: usize = 200_000;
+/// The most denials that are kept for one call, and the most bytes in each of their texts.
 const MAX_DENIALS: usize = 64;
 const MAX_DENIAL_TEXT: usize = 1024;
-/// With hundreds of submodules, surveying them all again must take only a small share of the time.
-const RESURVEY_REST_FACTOR: u32 = 20;
+/// A full rescan of the repositories that takes less than this is always affordable.
+const CHEAP_RESCAN: Duration = Duration::from_millis(20);
+/// A slower one is repeated only after this many times its duration, so that hundreds of submodules do
+/// not slow every call.
+const RESCAN_INTERVAL_FACTOR: u32 = 20;
 
-/// How closely the writes to a file are watched.
+/// How the writes to a file must be checked.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Oversight {
-    /// Leave to write holds for as long as the file is kept open.
+pub(crate) enum WriteCheck {
+    /// One check covers all writes for as long as the server keeps the file open.
     Once,
+    /// Each write is checked, but without its bytes.
     EachWrite,
-    /// It is judged by what it would hold.
-    EachByte,
+    /// Each write is checked by the content that it would lead to.
+    Content,
 }
 
-/// A path that the user has opened for one call.
+/// What a permitted edit means for the files that are open for writing.
+#[must_use]
+pub(crate) enum OpenWriters {
+    /// They can stay open.
+    Keep,
+    /// A rule may have come to apply to one of them. They must be closed, so that their next writes are checked.
+    Recheck,
+}
+
+/// Whether the user's exceptions (`allow-write` patterns and approvals) can lift a violation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Exceptions {
+    /// No exception applies.
+    Ignored,
+    /// An exception applies if it covers the path.
+    ForPath,
+    /// An exception for a path below it applies too. This is for creating or removing an empty folder.
+    ForPathOrBelow,
+}
+
+/// A guarded path that the user has allowed the guest to change for one call.
 struct Approval {
-    path: Key,
+    path: FoldedPath,
     is_used: bool,
 }
 
+/// Decides which reads and edits the guest may make, and records the refusals.
 pub(crate) struct Guard {
-    disk: Disk,
+    disk: GuardDisk,
     rules: Rules,
     allow_write: Patterns,
     protected: Protected,
@@ -66,16 +93,18 @@ pub(crate) struct Guard {
     repositories: Repositories,
     approvals: Vec<Approval>,
     denials: Vec<Denial>,
-    has_searched: bool,
-    /// When the repositories were last expired whole, and the longest decision since.
-    resurvey: (Instant, Duration),
+    has_scanned: bool,
+    /// When all repositories were last invalidated.
+    last_rescan: Instant,
+    /// The longest that a check of the repositories has taken since then.
+    rescan_cost: Duration,
 }
 
 impl Guard {
-    pub fn new(rules: Rules, roots: Vec<Root>, proc_fds: ProcFds) -> Result<Self, ignore::Error> {
-        let disk = Disk { roots, proc_fds };
-        let all: Vec<_> = disk.roots.iter().map(|root| Key::of(&root.path)).collect();
-        let writable: Vec<_> = disk.writable_roots().map(Key::of).collect();
+    pub fn new(rules: Rules, roots: Vec<ShareRoot>, proc_fds: ProcFds) -> Result<Self, ignore::Error> {
+        let disk = GuardDisk { roots, proc_fds };
+        let all: Vec<_> = disk.roots.iter().map(|root| FoldedPath::new(&root.path)).collect();
+        let writable: Vec<_> = disk.writable_roots().map(FoldedPath::new).collect();
         Ok(Self {
             allow_write: Patterns::new(&rules.allow_write, &writable)?,
             protected: Protected::new(&rules, &disk, &writable)?,
@@ -83,49 +112,56 @@ impl Guard {
             repositories: Repositories::default(),
             approvals: Vec::new(),
             denials: Vec::new(),
-            has_searched: false,
-            resurvey: (Instant::now(), Duration::ZERO),
+            has_scanned: false,
+            last_rescan: Instant::now(),
+            rescan_cost: Duration::ZERO,
             disk,
             rules,
         })
     }
 
-    /// Is done before the first decision at the latest.
-    pub fn search(&mut self) {
-        if std::mem::replace(&mut self.has_searched, true) {
+    /// Scans the shares for repositories and secrets, unless that has been done. Every check calls it first.
+    pub fn scan_shares(&mut self) {
+        if std::mem::replace(&mut self.has_scanned, true) {
             return;
         }
+        let start = Instant::now();
         let is_object_store = |folder: &Path| folder.ends_with(".git/objects");
-        // The first share is the workspace. The other read-only ones can be huge, and nothing in them can be changed.
+        // The first share is the workspace.
+        // Other read-only shares are skipped, since they can be huge and cannot be changed.
         for (_, root) in self.disk.roots.iter().enumerate().filter(|(index, root)| *index == 0 || root.is_writable) {
-            self.disk.skim(
+            self.disk.walk_bounded(
                 &root.path,
-                FIRST_SEARCH,
+                INITIAL_SCAN_LIMIT,
                 |folder| !is_object_store(folder),
                 |found| {
                     self.repositories.note_name(&found.path);
                     if found.kind != FileType::Directory {
-                        self.secrets.note_linked(&found.path);
+                        self.secrets.note_secret_name(&found.path);
                     }
                 },
             );
         }
+        tracing::debug!("the guard scanned the shares in {:?}", start.elapsed());
     }
 
-    /// The host may have changed what was found.
-    pub fn expire(&mut self) {
-        let (since, cost) = self.resurvey;
-        let is_affordable = cost < Duration::from_millis(20) || since.elapsed() > cost * RESURVEY_REST_FACTOR;
-        if is_affordable {
-            self.resurvey = (Instant::now(), Duration::ZERO);
+    /// Drops what the guard has cached about the disk, since the host may have changed it.
+    pub fn invalidate(&mut self) {
+        let cost = self.rescan_cost;
+        if cost < CHEAP_RESCAN || self.last_rescan.elapsed() > cost * RESCAN_INTERVAL_FACTOR {
+            self.last_rescan = Instant::now();
+            self.rescan_cost = Duration::ZERO;
+            self.repositories.invalidate_all();
+        } else {
+            self.repositories.invalidate_self_contained();
         }
-        self.repositories.expire(is_affordable);
-        self.protected.expire();
-        self.secrets.expire();
+        self.protected.invalidate();
+        self.secrets.invalidate();
     }
 
+    /// Lifts the rules against changing `path`, until the end of the first call that changes it.
     pub fn approve(&mut self, path: &Path) {
-        self.approvals.push(Approval { path: Key::of(path), is_used: false });
+        self.approvals.push(Approval { path: FoldedPath::new(path), is_used: false });
     }
 
     /// Returns the refusals since the last time, and withdraws the approvals that were used.
@@ -134,88 +170,104 @@ impl Guard {
         std::mem::take(&mut self.denials)
     }
 
-    /// The guest has come across a symlink, or a file with several names.
+    /// Notes that the guest has looked up a symlink, or a file with several hard links.
     pub fn note_link(&mut self, path: &Path) {
-        self.secrets.note_linked(path);
+        self.secrets.note_secret_name(path);
     }
 
-    /// A layer has refused a change there.
+    /// Records a denial for a change that a layer has refused because of a hidden path.
     pub fn note_hidden(&mut self, path: &Path) {
-        self.refuse_any([Rule::Private.at(path)], None).ok();
+        self.record_denial(Rule::Private.at(path));
     }
 
+    /// Notes that the guest has created this file, which is therefore no secret from it.
     pub fn note_created(&mut self, path: &Path, stat: &Stat) {
         self.secrets.note_created(path, stat);
     }
 
+    /// Notes a file's attributes after the guest has changed it.
     pub fn note_own_change(&mut self, stat: &Stat) {
         self.secrets.note_own_change(stat);
     }
 
-    pub fn oversight(&mut self, path: &Path, file: Identity) -> Oversight {
-        self.search();
-        if self.repositories.is_judged(&self.disk, &self.rules, path, file) {
-            Oversight::EachByte
+    /// Returns how the writes to this file must be checked.
+    pub fn write_check(&mut self, path: &Path, file: Identity) -> WriteCheck {
+        self.scan_shares();
+        if self.repositories.needs_content_check(&self.disk, &self.rules, path, file) {
+            WriteCheck::Content
         } else if self.secrets.was_made_by_guest(file) {
-            Oversight::EachWrite
+            WriteCheck::EachWrite
         } else {
-            Oversight::Once
+            WriteCheck::Once
         }
     }
 
-    pub fn permits_reading(&mut self, path: &Path, stat: &Stat) -> Result<()> {
-        self.search();
-        let breach = self.secrets.breach(&self.disk, path, stat);
-        self.refuse_any(breach, None)
+    /// Fails with `EACCES` if the file is a secret.
+    pub fn check_read(&mut self, path: &Path, stat: &Stat) -> Result<()> {
+        self.scan_shares();
+        let violation = self.secrets.violation(&self.disk, path, stat);
+        self.refuse_any(violation, Exceptions::Ignored)
     }
 
-    /// On success, says whether files that are open for writing may have come under a rule.
-    pub fn permits(&mut self, edit: Edit<'_>) -> Result<bool> {
-        self.search();
-        let (arrivals, unseen) = self.arrivals(edit);
-        let mut breaches = self.secrets.breaches(&self.disk, edit, &arrivals);
-        breaches.extend(self.protected.breaches(&self.disk, edit, &arrivals));
+    /// Fails with `EACCES` if `edit` breaks a rule that the user has not lifted.
+    pub fn check_edit(&mut self, edit: Edit<'_>) -> Result<OpenWriters> {
+        self.scan_shares();
+        let (new_names, unlisted_folder) = self.new_names(edit);
+        let mut violations = self.secrets.violations(&self.disk, edit, &new_names);
+        violations.extend(self.protected.violations(&self.disk, edit, &new_names));
         let start = Instant::now();
-        breaches.extend(self.repositories.breaches(&self.disk, &self.rules, edit, &arrivals));
-        self.resurvey.1 = self.resurvey.1.max(start.elapsed());
+        violations.extend(self.repositories.violations(&self.disk, &self.rules, edit, &new_names));
+        self.rescan_cost = self.rescan_cost.max(start.elapsed());
         let is_bare_folder = match edit {
             Edit::Create { kind, .. } => kind == FileType::Directory,
             Edit::Remove(path) => {
-                !breaches.is_empty() && self.disk.stat(path)?.is_some_and(|stat| stat.identity.is_folder())
+                !violations.is_empty() && self.disk.stat(path)?.is_some_and(|stat| stat.identity.is_folder())
             }
             _ => false,
         };
-        self.refuse_any(breaches, Some(is_bare_folder))?;
-        // No approval helps here: what was not seen may hold a secret.
-        let unlisted = unseen.map(|path| Rule::Uninspectable.at(&path));
-        let breach = unlisted.or_else(|| self.secrets.adopt(&self.disk, &arrivals).err());
-        self.refuse_any(breach, None)?;
+        let exceptions = if is_bare_folder { Exceptions::ForPathOrBelow } else { Exceptions::ForPath };
+        self.refuse_any(violations, exceptions)?;
+        // No exception lifts these, since what the guard could not inspect may contain a secret.
+        let violation = match unlisted_folder {
+            Some(folder) => Some(Rule::Uninspectable.at(&folder)),
+            None => self.secrets.track_new_names(&self.disk, &new_names).err(),
+        };
+        self.refuse_any(violation, Exceptions::Ignored)?;
         if let Edit::Modify { path, stat, .. } = edit {
-            // A certificate would look like a key while it is half written.
+            // The file counts as the guest's own from here on.
+            // Otherwise a half-written certificate would look like a key.
             self.secrets.note_created(path, stat);
         }
-        Ok(self.repositories.is_unsettled() || matches!(edit, Edit::Rename { .. } | Edit::Link { .. }))
+        let changes_names = matches!(edit, Edit::Rename { .. } | Edit::Link { .. });
+        Ok(if changes_names || self.repositories.has_pending_scans() {
+            OpenWriters::Recheck
+        } else {
+            OpenWriters::Keep
+        })
     }
 
-    /// Every name that the edit makes, and a folder that it moves but that could not be listed whole.
-    fn arrivals(&self, edit: Edit<'_>) -> (Vec<Arrival>, Option<PathBuf>) {
+    /// Returns every path that the edit creates.
+    /// If it moves a folder that cannot be fully listed, it also returns that folder.
+    fn new_names(&self, edit: Edit<'_>) -> (Vec<NewName>, Option<PathBuf>) {
         let moves = match edit {
             Edit::Create { path, kind, .. } => {
-                return (vec![Arrival { from: None, to: path.to_owned(), kind, inode: 0 }], None);
+                return (vec![NewName { from: None, to: path.to_owned(), kind, inode: 0 }], None);
             }
             Edit::Rename { from, to, is_exchange: true } => vec![(from, to), (to, from)],
             Edit::Rename { from, to, .. } | Edit::Link { from, to } => vec![(from, to)],
             Edit::Remove(_) | Edit::Modify { .. } => Vec::new(),
         };
-        let (now, mut arrivals) = (Outlook::now(&self.disk), Vec::new());
+        let now = Preview::current(&self.disk);
+        let mut new_names = Vec::new();
         for (from, to) in moves {
-            // Then the edit itself will fail.
-            let Ok(Some(entry)) = now.entry(from) else { continue };
-            let (kind, inode) = (entry.identity.kind(), entry.identity.inode);
-            arrivals.push(Arrival { from: Some(from.to_owned()), to: to.to_owned(), kind, inode });
+            // If the source is missing, the edit itself will fail.
+            let Ok(Some(stat)) = now.stat(from) else { continue };
+            let kind = stat.identity.kind();
+            let inode = stat.identity.inode;
+            new_names.push(NewName { from: Some(from.to_owned()), to: to.to_owned(), kind, inode });
             if kind == FileType::Directory {
-                let Ok(inside) = now.walk(from, |_| true) else { return (arrivals, Some(from.to_owned())) };
-                arrivals.extend(inside.into_iter().map(|found| Arrival {
+                let Ok(inside) = now.walk(from, |_| true) else { return (new_names, Some(from.to_owned())) };
+                new_names.extend(inside.into_iter().map(|found| NewName {
                     to: to.join(found.path.strip_prefix(from).unwrap_or(&found.path)),
                     from: Some(found.path),
                     kind: found.kind,
@@ -223,42 +275,60 @@ impl Guard {
                 }));
             }
         }
-        (arrivals, None)
+        (new_names, None)
     }
 
-    /// With `is_bare_folder`, the user may have lifted a rule.
-    fn refuse_any(&mut self, breaches: impl IntoIterator<Item = Breach>, is_bare_folder: Option<bool>) -> Result<()> {
-        let is_binding = |breach: &Breach| is_bare_folder.is_none_or(|is_bare| !self.is_lifted(breach, is_bare));
-        let Some(Breach { rule, path, detail }) = breaches.into_iter().find(is_binding) else { return Ok(()) };
+    /// Fails with `EACCES` at the first violation that no exception lifts, and records it as a denial.
+    fn refuse_any(&mut self, violations: impl IntoIterator<Item = Violation>, exceptions: Exceptions) -> Result<()> {
+        for violation in violations {
+            if !self.is_lifted(&violation, exceptions) {
+                self.record_denial(violation);
+                return Err(Errno::ACCESS);
+            }
+        }
+        Ok(())
+    }
+
+    fn record_denial(&mut self, Violation { rule, path, detail }: Violation) {
         let shorten = |text: &str| text[..text.floor_char_boundary(MAX_DENIAL_TEXT)].to_owned();
         let denial = Denial { rule, path: shorten(&path.to_string_lossy()), detail: detail.as_deref().map(shorten) };
         if self.denials.len() < MAX_DENIALS && !self.denials.contains(&denial) {
+            // The detail is left out, since a git config's key can contain a URL with a password.
+            tracing::debug!("the guard refused {:?} by rule {rule:?}", denial.path);
             self.denials.push(denial);
         }
-        Err(Errno::ACCESS)
     }
 
-    fn is_lifted(&mut self, breach: &Breach, is_bare_folder: bool) -> bool {
-        let path = Key::of(&breach.path);
-        if breach.rule.is_about_secrets() {
+    /// Returns whether an exception lifts `violation`, and marks the approvals that do as used.
+    fn is_lifted(&mut self, violation: &Violation, exceptions: Exceptions) -> bool {
+        if exceptions == Exceptions::Ignored || violation.rule.is_about_secrets() {
             return false;
         }
-        if breach.rule != Rule::DenyWrite
-            && (self.allow_write.cover(&path) || (is_bare_folder && self.leads_to_allowed(&path)))
+        let path = FoldedPath::new(&violation.path);
+        let includes_below = exceptions == Exceptions::ForPathOrBelow;
+        if violation.rule != Rule::DenyWrite
+            && (self.allow_write.matches_path_or_parent(&path) || (includes_below && self.leads_to_allowed(&path)))
         {
             return true;
         }
-        let covers =
-            |approval: &&mut Approval| approval.path.holds(&path) || (is_bare_folder && path.holds(&approval.path));
-        self.approvals.iter_mut().filter(covers).map(|approval| approval.is_used = true).count() > 0
+        let mut is_approved = false;
+        for approval in &mut self.approvals {
+            if approval.path.contains(&path) || (includes_below && path.contains(&approval.path)) {
+                approval.is_used = true;
+                is_approved = true;
+            }
+        }
+        is_approved
     }
 
-    /// Allowing `/.pi/prompts` would be of no use if `.pi` could not be made.
-    fn leads_to_allowed(&self, folder: &Key) -> bool {
+    /// Returns whether an `allow-write` pattern names a path below `folder`.
+    ///
+    /// Allowing `/.pi/prompts` would be useless if `.pi` could not be created.
+    fn leads_to_allowed(&self, folder: &FoldedPath) -> bool {
         let allowed = self
             .disk
             .writable_roots()
             .flat_map(|root| self.rules.allow_write.iter().map(|pattern| root.join(pattern.trim_start_matches('/'))));
-        allowed.map(Key::of).any(|allowed| folder.holds(&allowed))
+        allowed.map(FoldedPath::new).any(|allowed| folder.contains(&allowed))
     }
 }

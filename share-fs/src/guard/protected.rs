@@ -1,18 +1,20 @@
-//! Files that the host runs or obeys, which cannot be created, changed or removed. Nor can what their symlinks lead to.
+//! Protects the files that the host runs or obeys, and whatever their symlinks lead to.
+//!
+//! The guest cannot create, change or remove them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 
-use super::disk::Disk;
-use super::edit::{Arrival, Edit};
-use super::key::Key;
-use super::outlook::{Outlook, Trace};
-use super::rules::{Breach, Patterns, Rule, Rules};
+use super::disk::GuardDisk;
+use super::edit::{Edit, NewName};
+use super::folded_path::FoldedPath;
+use super::preview::{Preview, Resolution};
+use super::rules::{Patterns, Rule, Rules, Violation};
 use crate::host::Identity;
 
-/// What is guarded at the top of each writable share.
+/// The files and folders that agents and editors run or obey. They are protected at the top of each writable share.
 pub const AGENT_FILES: [&str; 15] = [
     ".vmtool.toml",
     ".pi",
@@ -30,33 +32,39 @@ pub const AGENT_FILES: [&str; 15] = [
     ".zed/tasks.json",
     ".envrc",
 ];
-/// Pi sends these to the model, and follows a symlink to anywhere on the host.
+/// Files that may be edited but must not become symlinks.
+/// Pi sends them to the model, and follows a symlink to anywhere on the host.
 const INSTRUCTION_FILES: [&str; 5] = ["AGENTS.md", "AGENTS.MD", "AGENTS.override.md", "CLAUDE.md", "CLAUDE.MD"];
-/// How far into a guarded folder we look for links that lead out of it. It may hold whole checkouts.
+/// How many levels and names of a protected folder are searched for links that lead out of it.
+/// It may contain whole checkouts.
 const LINK_DEPTH: usize = 4;
 const LINK_SEARCH: usize = 2000;
 
+/// The rules against writing, other than those for git.
 pub(super) struct Protected {
+    /// The user's `deny-write` patterns.
     denied: Patterns,
-    /// The paths to follow, each from a folder.
+    /// The protected paths, each as a base folder, a path from there, and the rule that protects it.
     starts: Vec<(PathBuf, PathBuf, Rule)>,
-    /// The fixed folders that patterns with wildcards begin with.
+    /// The literal leading folders of the patterns that have wildcards.
     pattern_stems: Vec<PathBuf>,
-    places: Option<Places>,
+    /// A cache, which is filled when it is needed.
+    resolved: Option<ResolvedRules>,
 }
 
-/// Where the rules lead on the disk as it is.
+/// What the rules protect on the disk as it is, with symlinks resolved.
 #[derive(Default)]
-struct Places {
-    trees: Vec<(Key, Rule)>,
-    /// What leads to them, and so must not become a symlink.
-    ways: BTreeMap<Key, Rule>,
-    /// For hard links, which no path gives away.
+struct ResolvedRules {
+    /// The paths that are protected with everything below them.
+    trees: Vec<(FoldedPath, Rule)>,
+    /// The paths on the way to those, which must not become symlinks.
+    ancestors: BTreeMap<FoldedPath, Rule>,
+    /// The protected files by identity, which catches a change through another hard link.
     files: HashMap<Identity, Rule>,
 }
 
 impl Protected {
-    pub fn new(rules: &Rules, disk: &Disk, roots: &[Key]) -> Result<Self, ignore::Error> {
+    pub fn new(rules: &Rules, disk: &GuardDisk, roots: &[FoldedPath]) -> Result<Self, ignore::Error> {
         let is_wild = |text: &str| text.contains(['*', '?', '[', '{', '\\']);
         let (wild, literal): (Vec<_>, Vec<_>) =
             rules.deny_write.iter().map(|pattern| pattern.trim_matches('/')).partition(|pattern| is_wild(pattern));
@@ -73,86 +81,105 @@ impl Protected {
                 .iter()
                 .map(|pattern| pattern.split('/').take_while(|part| !is_wild(part)).collect())
                 .collect(),
-            places: None,
+            resolved: None,
         })
     }
 
-    pub fn expire(&mut self) {
-        self.places = None;
+    pub fn invalidate(&mut self) {
+        self.resolved = None;
     }
 
-    pub fn breaches(&mut self, disk: &Disk, edit: Edit<'_>, arrivals: &[Arrival]) -> Vec<Breach> {
-        let places = self.places.take().unwrap_or_else(|| self.find_places(disk));
-        let at = |path: &Path| {
-            let key = Key::of(path);
-            let in_tree = || places.trees.iter().filter(|(tree, _)| tree.holds(&key)).map(|(_, rule)| *rule).max();
-            Some(self.denied.cover(&key).then_some(Rule::DenyWrite).or_else(in_tree)?.at(path))
+    /// Returns the rules that `edit` would break.
+    pub fn violations(&mut self, disk: &GuardDisk, edit: Edit<'_>, new_names: &[NewName]) -> Vec<Violation> {
+        let resolved = self.resolved.take().unwrap_or_else(|| self.resolve_rules(disk));
+        let violation_at = |path: &Path| {
+            let folded = FoldedPath::new(path);
+            if self.denied.matches_path_or_parent(&folded) {
+                return Some(Rule::DenyWrite.at(path));
+            }
+            let rules = resolved.trees.iter().filter(|(tree, _)| tree.contains(&folded)).map(|(_, rule)| *rule);
+            Some(rules.max()?.at(path))
         };
-        let on_the_way = |path: &Path| Some(places.ways.get(&Key::of(path))?.at(path));
-        let by_identity = |path: &Path, identity| Some(places.files.get(&identity)?.at(path));
+        let as_ancestor = |path: &Path| Some(resolved.ancestors.get(&FoldedPath::new(path))?.at(path));
+        let by_identity = |path: &Path, identity| Some(resolved.files.get(&identity)?.at(path));
 
-        let moved = arrivals.iter().flat_map(|arrival| arrival.from.as_deref().into_iter().chain([&*arrival.to]));
-        let mut breaches: Vec<_> = edit.paths().chain(moved).filter_map(at).collect();
-        let new_links = arrivals.iter().filter(|arrival| arrival.kind == FileType::Symlink);
-        breaches.extend(new_links.filter_map(|link| on_the_way(&link.to)));
-        let concealed = edit.conceals().and_then(on_the_way).filter(|breach| breach.rule != Rule::InstructionLink);
-        breaches.extend(concealed.map(|breach| Rule::Uninspectable.at(&breach.path)));
-        if let Edit::Modify { path, stat, .. } = edit {
-            breaches.extend(by_identity(path, stat.identity).filter(|_| at(path).is_none()));
+        let moved = new_names.iter().flat_map(|new_name| new_name.from.as_deref().into_iter().chain([&*new_name.to]));
+        let mut violations: Vec<_> = edit.paths().chain(moved).filter_map(violation_at).collect();
+        let new_links = new_names.iter().filter(|new_name| new_name.kind == FileType::Symlink);
+        violations.extend(new_links.filter_map(|link| as_ancestor(&link.to)));
+        if let Some(unreadable) = edit.made_unreadable().and_then(as_ancestor)
+            && unreadable.rule != Rule::InstructionLink
+        {
+            violations.push(Rule::Uninspectable.at(&unreadable.path));
         }
-        // Otherwise nothing that was found has moved.
-        if edit.paths().all(|path| on_the_way(path).is_none()) {
-            self.places = Some(places);
+        if let Edit::Modify { path, stat, .. } = edit
+            && let Some(violation) = by_identity(path, stat.identity)
+            && violation_at(path).is_none()
+        {
+            violations.push(violation);
         }
-        breaches
+        // The cache stays valid unless the edit touches a path on the way to a protected one.
+        if edit.paths().all(|path| as_ancestor(path).is_none()) {
+            self.resolved = Some(resolved);
+        }
+        violations
     }
 
-    fn find_places(&self, disk: &Disk) -> Places {
-        let (now, mut places) = (Outlook::now(disk), Places::default());
+    /// Follows each protected path, and the links inside each protected folder, on the disk.
+    fn resolve_rules(&self, disk: &GuardDisk) -> ResolvedRules {
+        let now = Preview::current(disk);
+        let mut resolved = ResolvedRules::default();
         for root in disk.writable_roots() {
             for name in INSTRUCTION_FILES {
-                places.add_way(&now.trace(root, name.as_ref()), Rule::InstructionLink);
+                resolved.add_ancestors(&now.resolve(root, name.as_ref()), Rule::InstructionLink);
             }
             for stem in &self.pattern_stems {
-                places.add_way(&now.trace(root, stem), Rule::DenyWrite);
+                resolved.add_ancestors(&now.resolve(root, stem), Rule::DenyWrite);
             }
         }
         for (base, path, rule) in &self.starts {
-            let trace = now.trace(base, path);
-            places.add_tree(disk, &trace, *rule);
-            if !disk.is_writable(&trace.end) || trace.entry.is_none_or(|entry| !entry.identity.is_folder()) {
+            let resolution = now.resolve(base, path);
+            resolved.add_tree(disk, &resolution, *rule);
+            if !disk.is_writable(&resolution.end) || resolution.stat.is_none_or(|stat| !stat.identity.is_folder()) {
                 continue;
             }
-            let depth = trace.end.iter().count() + LINK_DEPTH;
-            let enters =
-                |folder: &Path| folder.iter().count() < depth && !Key::is_named(folder, &["node_modules", "worktrees"]);
-            disk.skim(&trace.end, LINK_SEARCH, enters, |found| {
+            let depth = resolution.end.iter().count() + LINK_DEPTH;
+            let should_enter = |folder: &Path| {
+                folder.iter().count() < depth && !FoldedPath::is_named(folder, &["node_modules", "worktrees"])
+            };
+            disk.walk_bounded(&resolution.end, LINK_SEARCH, should_enter, |found| {
                 let (Some(folder), Some(name)) = (found.path.parent(), found.path.file_name()) else { return };
-                let inner = (found.kind != FileType::Directory).then(|| now.trace(folder, name.as_ref()));
-                // Instructions stay editable, and a link back to the project's top is not meant to freeze it.
-                let is_exempt =
-                    |end: &Path| Key::is_named(end, &["agents.md", "claude.md"]) || trace.end.starts_with(end);
-                if let Some(inner) = inner.filter(|inner| !is_exempt(&inner.end)) {
-                    places.add_tree(disk, &inner, *rule);
+                if found.kind == FileType::Directory {
+                    return;
+                }
+                let inner = now.resolve(folder, name.as_ref());
+                // Instruction files stay editable, and a link back to the project's top must not freeze
+                // the whole project.
+                let is_exempt = FoldedPath::is_named(&inner.end, &["agents.md", "claude.md"])
+                    || resolution.end.starts_with(&inner.end);
+                if !is_exempt {
+                    resolved.add_tree(disk, &inner, *rule);
                 }
             });
         }
-        places
+        resolved
     }
 }
 
-impl Places {
-    fn add_way(&mut self, trace: &Trace, rule: Rule) {
-        self.ways.extend(trace.steps.iter().map(|step| (Key::of(step), rule)));
+impl ResolvedRules {
+    /// Keeps each path that `resolution` went through from becoming a symlink.
+    fn add_ancestors(&mut self, resolution: &Resolution, rule: Rule) {
+        self.ancestors.extend(resolution.visited.iter().map(|path| (FoldedPath::new(path), rule)));
     }
 
-    fn add_tree(&mut self, disk: &Disk, trace: &Trace, rule: Rule) {
-        self.add_way(trace, rule);
-        self.files.extend(trace.entry.map(|entry| (entry.identity, rule)));
-        for path in trace.links.iter().chain([&trace.end]).filter(|path| disk.is_writable(path)) {
-            let key = Key::of(path);
-            if !self.trees.iter().any(|(tree, known)| *known >= rule && tree.holds(&key)) {
-                self.trees.push((key, rule));
+    /// Protects the end of `resolution`, everything below it, and the symlinks that lead there.
+    fn add_tree(&mut self, disk: &GuardDisk, resolution: &Resolution, rule: Rule) {
+        self.add_ancestors(resolution, rule);
+        self.files.extend(resolution.stat.map(|stat| (stat.identity, rule)));
+        for path in resolution.links.iter().chain([&resolution.end]).filter(|path| disk.is_writable(path)) {
+            let folded = FoldedPath::new(path);
+            if !self.trees.iter().any(|(tree, known)| *known >= rule && tree.contains(&folded)) {
+                self.trees.push((folded, rule));
             }
         }
     }

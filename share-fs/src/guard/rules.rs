@@ -1,41 +1,42 @@
-//! What the user has asked of the guard, and what it answers.
+//! The user's settings for the guard, and the guard's refusals.
 
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::key::Key;
+use super::folded_path::FoldedPath;
 
-/// Additions to the built-in rules, and exceptions from them. Patterns are written as in `.gitignore`, and hold from
-/// the top of each share.
+/// The user's additions to the built-in rules, and exceptions from them.
+///
+/// Patterns are written as in `.gitignore`, relative to the top of each share.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rules {
-    /// More that cannot be created or changed.
+    /// Patterns of further files that cannot be created or changed.
     pub deny_write: Vec<String>,
-    /// What the built-in rules against writing leave alone.
+    /// Patterns of files that the built-in rules against writing do not apply to.
     pub allow_write: Vec<String>,
-    /// More that counts as a secret.
+    /// Patterns of further files that count as secrets.
     pub deny_read: Vec<String>,
-    /// What the built-in rules take for no secret.
+    /// Patterns of files that the built-in rules do not count as secrets.
     pub allow_read: Vec<String>,
-    /// More keys that a git config may have, with `*` for a subsection or a last part.
+    /// Further keys that a git config may have. `*` stands for any subsection or any name.
     pub allow_git_config: Vec<String>,
-    /// Absolute paths of what the host runs or obeys on the sandbox's behalf.
+    /// The absolute paths of files that the host runs or obeys on the sandbox's behalf.
     pub host_files: Vec<PathBuf>,
-    /// Relative values of `core.hooksPath` that hold in every repository.
+    /// Relative values of `core.hooksPath` that apply to every repository.
     pub hooks_paths: Vec<PathBuf>,
     /// What `~` stands for in a git config.
     pub home: PathBuf,
-    /// The guest's own name for the workspace, which its git writes into pointer files.
+    /// The workspace's path in the guest, which the guest's git writes into pointer files.
     pub guest_workspace: Option<PathBuf>,
 }
 
-/// Why the guard refused.
+/// The rule by which the guard refused something. The serialised names appear in JSON output and audit logs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rule {
-    /// An agent or an editor runs what the file says.
+    /// An agent or an editor runs what the file says. See [`AGENT_FILES`](crate::AGENT_FILES).
     AgentFile,
     /// It is one of [`Rules::host_files`].
     HostFile,
@@ -43,7 +44,7 @@ pub enum Rule {
     DenyWrite,
     /// A file that Pi loads would become a symlink.
     InstructionLink,
-    /// Git would run it.
+    /// Git would run the file as a hook.
     GitHook,
     /// A git config would get a setting that is not on the allowlist.
     GitConfig,
@@ -57,47 +58,48 @@ pub enum Rule {
     DenyRead,
     /// A path that is hidden from the guest would be made or uncovered.
     Private,
-    /// The guard could not see what it has to judge.
+    /// The guard could not inspect something that it has to check.
     Uninspectable,
 }
 
 impl Rule {
-    /// Whether an approval lifts it.
+    /// Returns whether the user's approval can lift this rule.
     pub fn can_be_approved(self) -> bool {
         !self.is_about_secrets() && self != Self::Private
     }
 
-    /// Whether it keeps something from being read, too.
+    /// Returns whether this rule refuses reading as well as writing.
     pub fn is_about_secrets(self) -> bool {
         matches!(self, Self::Secret | Self::DenyRead)
     }
 }
 
-/// One refusal. Its texts come from the guest.
+/// One refusal by the guard. Its texts come from the guest, and are untrusted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Denial {
-    /// The rule.
+    /// The rule that refused.
     pub rule: Rule,
-    /// The host path that it guards.
+    /// The host path that the rule protects.
     pub path: String,
-    /// The setting or the target at fault.
+    /// The git setting or the link's target that caused the refusal, if one did.
     pub detail: Option<String>,
 }
 
-/// A rule that an edit would break, unless the user has lifted it there.
-pub(super) struct Breach {
+/// A rule that an edit would break at a path. It becomes a [`Denial`] unless the user has lifted it there.
+pub(super) struct Violation {
     pub rule: Rule,
     pub path: PathBuf,
     pub detail: Option<String>,
 }
 
 impl Rule {
-    pub(super) fn at(self, path: &Path) -> Breach {
-        Breach { rule: self, path: path.to_owned(), detail: None }
+    /// Returns a violation of this rule at `path`.
+    pub(super) fn at(self, path: &Path) -> Violation {
+        Violation { rule: self, path: path.to_owned(), detail: None }
     }
 }
 
-/// Says what is wrong with a pattern, if anything is.
+/// Checks a pattern for [`Rules`]. The error says what is wrong with it.
 pub fn check_pattern(pattern: &str) -> Result<(), String> {
     if pattern.trim().is_empty()
         || pattern.starts_with(['!', '#', '~'])
@@ -109,32 +111,37 @@ pub fn check_pattern(pattern: &str) -> Result<(), String> {
     GitignoreBuilder::new("").add_line(None, pattern).map(drop).map_err(|error| error.to_string())
 }
 
+/// A set of `.gitignore` patterns that match without regard to case, from the top of each of several shares.
 pub(super) struct Patterns {
     matcher: Gitignore,
-    roots: Vec<Key>,
+    roots: Vec<FoldedPath>,
 }
 
 impl Patterns {
-    pub fn new(patterns: impl IntoIterator<Item = impl AsRef<str>>, roots: &[Key]) -> Result<Self, ignore::Error> {
+    pub fn new(
+        patterns: impl IntoIterator<Item = impl AsRef<str>>,
+        roots: &[FoldedPath],
+    ) -> Result<Self, ignore::Error> {
         let mut builder = GitignoreBuilder::new("");
         for pattern in patterns {
-            builder.add_line(None, &Key::of(pattern.as_ref()).as_path().to_string_lossy())?;
+            builder.add_line(None, &FoldedPath::new(pattern.as_ref()).as_path().to_string_lossy())?;
         }
         Ok(Self { matcher: builder.build()?, roots: roots.to_vec() })
     }
 
-    fn relative<'a>(&'a self, path: &'a Key) -> impl Iterator<Item = &'a Path> {
+    /// Returns `path` relative to each share that it lies below.
+    fn relative<'a>(&'a self, path: &'a FoldedPath) -> impl Iterator<Item = &'a Path> {
         let roots = if self.matcher.is_empty() { &[][..] } else { &self.roots };
-        roots.iter().filter_map(|root| root.rest_of(path)).filter(|rest| !rest.as_os_str().is_empty())
+        roots.iter().filter_map(|root| root.strip_from(path)).filter(|rest| !rest.as_os_str().is_empty())
     }
 
-    /// Whether `path` or a folder above it matches.
-    pub fn cover(&self, path: &Key) -> bool {
+    /// Returns whether `path` or a folder above it matches.
+    pub fn matches_path_or_parent(&self, path: &FoldedPath) -> bool {
         self.relative(path).any(|rest| self.matcher.matched_path_or_any_parents(rest, true).is_ignore())
     }
 
-    /// Whether the file itself matches.
-    pub fn name(&self, path: &Key) -> bool {
+    /// Returns whether the file at `path` itself matches.
+    pub fn matches_file(&self, path: &FoldedPath) -> bool {
         self.relative(path).any(|rest| self.matcher.matched(rest, false).is_ignore())
     }
 }

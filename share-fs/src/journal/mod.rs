@@ -1,4 +1,6 @@
 //! The undo journal: a [`Recorder`] saves what each change destroys, and a [`Journal`] shows and reverses the changes.
+//!
+//! A call's changes are stored in one or more numbered [`Step`]s. `record` describes the format.
 
 pub(crate) mod files;
 mod line;
@@ -20,21 +22,21 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 pub use record::Owner;
-pub use recorder::Trouble;
-pub(crate) use recorder::{Intent, Recorder, Subject};
+pub use recorder::JournalReport;
+pub(crate) use recorder::{FileRef, FoundFile, NameChange, Recorder, StepOutcome};
 pub use step::Step;
 pub use trim::Limits;
-pub use undo::{Comparison, Fate, FileChange, Obstacle, Plan, Problem, Side};
+pub use undo::{Comparison, Conflict, DiffSide, FileChange, FileChangeKind, Obstacle, UndoPlan};
 
 use crate::git_index;
 use crate::host::ProcFds;
 use record::Record;
-use step::Records;
+use step::StepRecords;
 
 /// A file counts as still being written for this long after its last change, if the call that made it is not over.
 pub const QUIET_PERIOD: Duration = Duration::from_secs(2);
-/// Beyond the end of any file.
-pub(crate) const THE_END: u64 = i64::MAX.unsigned_abs();
+/// An offset beyond the end of any file, which stands for an append.
+pub(crate) const APPEND_OFFSET: u64 = i64::MAX.unsigned_abs();
 
 /// Why a journal cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -42,7 +44,7 @@ pub enum JournalError {
     /// A later release wrote it.
     #[error("the undo journal is version {0}, and this vmtool reads {VERSION}; upgrade vmtool", VERSION = record::VERSION)]
     Newer(u64),
-    /// It holds what we would not write.
+    /// A step fails its checks, or contains something that vmtool would not write.
     #[error(
         "step {step} of the undo journal, of call {call:?}, is damaged: {damage}; later calls can still be undone, and 'vmtool gc --all' drops the journal"
     )]
@@ -76,7 +78,7 @@ pub enum Damage {
     Content { file: PathBuf, saved: PathBuf },
 }
 
-/// One workspace's steps, as they were when it was opened.
+/// A workspace's journal, opened for reading and undoing. It has the steps that existed when it was opened.
 pub struct Journal {
     path: PathBuf,
     folder: File,
@@ -84,33 +86,39 @@ pub struct Journal {
     /// The only folders that an undo may touch.
     roots: Vec<PathBuf>,
     steps: Vec<Step>,
+    /// The host's `git`, if an undo may use it.
     git: Option<PathBuf>,
 }
 
-fn milliseconds(time: SystemTime) -> u64 {
+/// Converts a time to milliseconds since 1970.
+fn system_time_to_millis(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
 }
 
-fn now() -> u64 {
-    milliseconds(SystemTime::now())
+fn now_millis() -> u64 {
+    system_time_to_millis(SystemTime::now())
 }
 
 impl Journal {
+    /// Opens the journal in the folder `path`. An undo may touch only the folders `roots`.
+    ///
     /// `roots` must not come from the journal's folder, which the VMM can write.
     pub fn open(path: &Path, roots: Vec<PathBuf>) -> Result<Self, JournalError> {
         Self::list(path, File::open(path)?, roots, None)
     }
 
-    /// The same, but only back to the start of `call`, which takes no longer in a large journal.
+    /// Like [`Self::open`], but loads only the steps back to the start of `call`.
+    /// Its cost does not grow with the journal.
     pub fn open_back_to(path: &Path, roots: Vec<PathBuf>, call: &str) -> Result<Self, JournalError> {
         Self::list(path, File::open(path)?, roots, Some(call))
     }
 
-    /// The same, with no other undo or trimming until it is dropped.
+    /// Like [`Self::open`], but locks out other undos and trimming until the journal is dropped.
     pub fn open_locked(path: &Path, roots: Vec<PathBuf>) -> Result<Self, JournalError> {
         Self::list(path, lock(path)?, roots, None)
     }
 
+    /// Loads the steps' headings, from the newest back to the start of the call `back_to`, or all of them.
     fn list(path: &Path, folder: File, roots: Vec<PathBuf>, back_to: Option<&str>) -> Result<Self, JournalError> {
         let proc_fds = ProcFds::open().map_err(io::Error::from)?;
         let mut steps = Vec::new();
@@ -124,23 +132,24 @@ impl Journal {
         Ok(Self { path: path.to_owned(), folder, proc_fds, roots, steps, git: None })
     }
 
-    /// Lets an undo ask this program whether a repository will have all its objects. The guest must not control it.
+    /// Lets an undo run the program `git` to check that a repository will have all its objects.
+    /// The guest must not be able to change that program.
     #[must_use]
     pub fn with_git(self, git: Option<PathBuf>) -> Self {
         Self { git, ..self }
     }
 
-    /// Oldest first.
+    /// Returns the steps, oldest first.
     pub fn steps(&self) -> &[Step] {
         &self.steps
     }
 
-    /// A number that no step so far has.
+    /// Returns a number that no step has so far.
     pub fn next_number(&self) -> u64 {
         self.steps.last().map_or(1, |last| last.number.saturating_add(1))
     }
 
-    /// The first step of each call, oldest first.
+    /// Returns the first step of each call, oldest first.
     pub fn calls(&self) -> Vec<&Step> {
         let mut seen = HashSet::new();
         self.steps.iter().filter(|step| seen.insert(&step.owner().call)).collect()
@@ -150,36 +159,42 @@ impl Journal {
         self.steps.iter().filter(|step| step.owner().call == call).collect()
     }
 
-    fn read(&self, step: &Step) -> Result<Records, JournalError> {
+    fn read(&self, step: &Step) -> Result<StepRecords, JournalError> {
         step.read(self.folder.as_fd(), &self.proc_fds)
     }
 
-    /// The steps from number `first` on that it takes to get back to there, newest first. An undo and what it took back
-    /// cancel out, unless `first` lies among those.
+    /// Returns the steps that must be reversed to get back to before step `first`, newest first.
+    ///
+    /// An undo and the steps that it took back cancel out, unless `first` lies among those steps.
     fn in_effect_since(&self, first: u64) -> Vec<&Step> {
         let mut cancelled = Vec::<(u64, u64)>::new();
-        let mut is_in_effect = |step: &&Step| {
+        let mut in_effect = Vec::new();
+        for step in self.steps.iter().rev().take_while(|step| step.number >= first) {
             if cancelled.iter().any(|(from, through)| (*from..=*through).contains(&step.number)) {
-                return false;
+                continue;
             }
-            let span = step.cancels().filter(|(from, _)| *from >= first);
-            cancelled.extend(span);
-            span.is_none()
-        };
-        self.steps.iter().rev().take_while(|step| step.number >= first).filter(&mut is_in_effect).collect()
+            match step.cancels() {
+                Some((from, through)) if from >= first => cancelled.push((from, through)),
+                _ => in_effect.push(step),
+            }
+        }
+        in_effect
     }
 
-    /// The calls whose changes have all been taken back.
+    /// Returns the calls whose changes have all been taken back.
     pub fn undone_calls(&self) -> HashSet<&str> {
         let in_effect: HashSet<_> = self.in_effect_since(0).into_iter().map(|step| &step.owner().call).collect();
         let undone = self.steps.iter().filter(|step| !step.is_undo() && !in_effect.contains(&step.owner().call));
         undone.map(|step| &*step.owner().call).collect()
     }
 
-    /// Where a plain undo goes back to: the start of the latest call that changed something and is still in effect, or
-    /// where an undo that was cut short meant to go. Only the calls that `counts` accepts are looked at.
+    /// Returns the step that a plain `vmtool undo` goes back to.
+    ///
+    /// That is the start of the latest call that changed something and is still in effect, or the target of an undo
+    /// that was interrupted. Only the calls that `counts` accepts are considered.
     pub fn latest(&self, counts: impl Fn(&Owner) -> bool) -> Result<Option<&Step>, JournalError> {
-        let (in_effect, mut seen) = (self.in_effect_since(0), HashSet::new());
+        let in_effect = self.in_effect_since(0);
+        let mut seen = HashSet::new();
         for step in &in_effect {
             if let Some((from, _)) = step.heading.undoes {
                 return Ok(self.steps.iter().find(|step| step.number >= from));
@@ -196,12 +211,12 @@ impl Journal {
         Ok(None)
     }
 
-    /// Whether `changes`, which `steps` made, are none but git's rewriting of an index with the same entries.
+    /// Returns whether `changes`, which `steps` made, only rewrote git indexes without changing what they stage.
     fn only_refresh_indexes(&self, changes: &[FileChange], steps: &[&Step]) -> Result<bool, JournalError> {
-        if !changes.iter().all(|change| change.fate == Fate::Changed && git_index::is_at(&change.path)) {
+        if !changes.iter().all(|change| change.kind == FileChangeKind::Changed && git_index::is_at(&change.path)) {
             return Ok(false);
         }
-        // For each index, what the call found and what it left.
+        // For each index, the digests of what it staged before the call and after it.
         let mut digests = HashMap::new();
         for step in steps {
             for record in self.read(step)?.changes {
@@ -215,18 +230,20 @@ impl Journal {
         Ok(changes.iter().all(|change| digests.get(&change.path).is_some_and(is_same)))
     }
 
-    /// The first of the undos that were cut short, if the journal ends with any. A redo has to go back to before it.
+    /// Returns the first of the interrupted undos, if the journal ends with any. A redo has to go back to before it.
     pub fn unfinished_undo(&self) -> Option<&Step> {
         self.steps.iter().rev().take_while(|step| step.is_undo() && step.cancels().is_none()).last()
     }
 
-    /// What a call changed, from its records alone, and whether too little was kept to undo that.
+    /// Returns what a call changed, from its records alone, and whether too little was kept to undo that.
     pub fn changes_of(&self, call: &str) -> Result<(Vec<FileChange>, bool), JournalError> {
         self.summarize(&self.steps_of(call))
     }
 }
 
+/// Opens the journal's folder, and waits for its exclusive lock.
 fn lock(path: &Path) -> Result<File, JournalError> {
     let folder = File::open(path)?;
-    Ok(folder.lock().map(|()| folder)?)
+    folder.lock()?;
+    Ok(folder)
 }

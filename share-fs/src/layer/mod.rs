@@ -1,4 +1,6 @@
-//! Rules laid over a share. They see paths relative to the share, already resolved without symlinks.
+//! Layers restrict what a share shows and what may change in it.
+//!
+//! They see paths that are relative to the share and contain no symlinks.
 
 mod view;
 
@@ -14,38 +16,38 @@ pub use view::View;
 pub enum Operation<'a> {
     /// Make a new file, folder or link.
     Create(&'a Path),
-    /// Change the content or attributes of an existing one.
+    /// Change the content or attributes of an existing file.
     Modify(&'a Path),
     /// Delete a name.
     Remove(&'a Path),
     /// Move the first path to the second, or exchange them.
     Rename(&'a Path, &'a Path),
-    /// Give the file at the first path the second as another name.
+    /// Make the second path a hard link to the file at the first.
     Link(&'a Path, &'a Path),
 }
 
-/// One rule of a share. Every layer must agree before anything is shown or changed.
+/// One restriction on a share. Every layer must agree before anything is shown or changed.
 pub trait Layer: Send {
-    /// Whether the entry at `path`, whose type and permissions are `mode`, exists for the guest.
+    /// Returns whether the file at `path`, whose type and permissions are `mode`, exists for the guest.
     fn shows(&self, _path: &Path, _mode: u32) -> bool {
         true
     }
 
-    /// The only names that `folder` can show, if they are known without reading it.
+    /// Returns the only names that `folder` can show, if they are known without reading it.
     fn fixed_listing(&self, _folder: &Path) -> Option<Vec<OsString>> {
         None
     }
 
-    /// Whether it refuses every change.
+    /// Returns whether the layer refuses every change.
     fn is_read_only(&self) -> bool {
         false
     }
 
-    /// Called before `operation` is carried out; an error refuses it.
+    /// Checks `operation` before it is carried out. An error refuses it.
     fn permits(&self, operation: Operation<'_>) -> Result<(), Errno>;
 }
 
-/// Refuses every change.
+/// A layer that refuses every change.
 pub struct ReadOnly;
 
 impl Layer for ReadOnly {

@@ -1,4 +1,4 @@
-//! Shows a few chosen paths of a share, and the bare folders that lead to them.
+//! A layer that shows only chosen paths of a share, and the folders that lead to them.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,81 +9,97 @@ use rustix::io::Errno;
 
 use super::{Layer, Operation};
 
+/// How much is shown at and below a path. If a path is given several, the last in this order wins.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Rule {
+enum Visibility {
     WorldReadable,
     Everything,
     Hidden,
 }
 
-/// A tree of rules. The deepest rule on the way to a path decides, except that nothing under a hidden path shows.
+/// What adding a path does to the folders above it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ancestors {
+    Shown,
+    Unchanged,
+}
+
+/// A layer that shows chosen paths. It is a tree with one node for each path component.
+///
+/// The deepest setting on the way to a path decides, except that nothing below a hidden path is shown.
 #[derive(Debug, Default)]
 pub struct View {
-    rule: Option<Rule>,
-    /// Something below is shown, so this folder must be too.
-    leads_on: bool,
+    visibility: Option<Visibility>,
+    /// Whether this folder must be shown, because something below it is or because it was chosen as a bare folder.
+    has_shown_descendant: bool,
     children: BTreeMap<OsString, View>,
 }
 
 impl View {
     /// Shows `path` and all below it.
     pub fn show(&mut self, path: &Path) {
-        self.insert(path, Rule::Everything);
+        self.insert(path, Visibility::Everything);
     }
 
     /// Shows what any user of the host could read at and below `path`.
     pub fn show_world_readable(&mut self, path: &Path) {
-        self.insert(path, Rule::WorldReadable);
+        self.insert(path, Visibility::WorldReadable);
     }
 
     /// Shows the folder `path`, but nothing in it.
     pub fn show_bare_folder(&mut self, path: &Path) {
-        self.place_of(path, true).leads_on = true;
+        self.node_for(path, Ancestors::Shown).has_shown_descendant = true;
     }
 
     /// Hides `path` and all below it, whatever else is shown.
     pub fn hide(&mut self, path: &Path) {
-        self.insert(path, Rule::Hidden);
+        self.insert(path, Visibility::Hidden);
     }
 
-    fn insert(&mut self, path: &Path, rule: Rule) {
-        let place = self.place_of(path, rule != Rule::Hidden);
-        place.rule = place.rule.max(Some(rule));
+    fn insert(&mut self, path: &Path, visibility: Visibility) {
+        let ancestors = if visibility == Visibility::Hidden { Ancestors::Unchanged } else { Ancestors::Shown };
+        let node = self.node_for(path, ancestors);
+        node.visibility = node.visibility.max(Some(visibility));
     }
 
-    fn place_of(&mut self, path: &Path, is_shown: bool) -> &mut View {
-        let mut place = self;
+    /// Returns the node for `path`, creating it if needed.
+    fn node_for(&mut self, path: &Path, ancestors: Ancestors) -> &mut View {
+        let mut node = self;
         for component in path.components() {
             if let Component::Normal(name) = component {
-                place.leads_on |= is_shown;
-                place = place.children.entry(name.to_owned()).or_default();
+                node.has_shown_descendant |= ancestors == Ancestors::Shown;
+                node = node.children.entry(name.to_owned()).or_default();
             }
         }
-        place
+        node
     }
 
-    /// The rule that governs `path`, and its own place in the tree if it has one.
-    fn find(&self, path: &Path) -> (Option<Rule>, Option<&View>) {
-        let (mut rule, mut place) = (self.rule, self);
+    /// Returns the visibility that applies to `path`, and its own node if it has one.
+    fn find(&self, path: &Path) -> (Option<Visibility>, Option<&View>) {
+        let mut visibility = self.visibility;
+        let mut node = self;
         for name in path {
-            match place.children.get(name) {
-                Some(child) if rule != Some(Rule::Hidden) => (rule, place) = (child.rule.or(rule), child),
-                _ => return (rule, None),
+            match node.children.get(name) {
+                Some(child) if visibility != Some(Visibility::Hidden) => {
+                    visibility = child.visibility.or(visibility);
+                    node = child;
+                }
+                _ => return (visibility, None),
             }
         }
-        (rule, Some(place))
+        (visibility, Some(node))
     }
 }
 
 impl Layer for View {
     fn shows(&self, path: &Path, mode: u32) -> bool {
         let kind = FileType::from_raw_mode(mode);
-        let (rule, place) = self.find(path);
-        match (rule, kind) {
-            (Some(Rule::Hidden), _) => false,
-            (_, FileType::Directory) if place.is_some_and(|place| place.leads_on) => true,
+        let (visibility, node) = self.find(path);
+        match (visibility, kind) {
+            (Some(Visibility::Hidden), _) => false,
+            (_, FileType::Directory) if node.is_some_and(|node| node.has_shown_descendant) => true,
             (None, _) => false,
-            (Some(Rule::Everything), _) | (_, FileType::Symlink) => true,
+            (Some(Visibility::Everything), _) | (_, FileType::Symlink) => true,
             (_, FileType::RegularFile) => mode & 0o004 != 0,
             (_, FileType::Directory) => mode & 0o005 == 0o005,
             _ => false,
@@ -92,21 +108,21 @@ impl Layer for View {
 
     fn fixed_listing(&self, folder: &Path) -> Option<Vec<OsString>> {
         match self.find(folder) {
-            (None, Some(place)) => Some(place.children.keys().cloned().collect()),
+            (None, Some(node)) => Some(node.children.keys().cloned().collect()),
             _ => None,
         }
     }
 
     fn permits(&self, operation: Operation<'_>) -> Result<(), Errno> {
-        // Moving a folder would carry its hidden parts out from under their rule.
-        let open = |path: &Path| match self.find(path) {
-            (Some(Rule::Everything), place) => place.is_none_or(|place| place.children.is_empty()),
+        // A folder with settings below it must stay in place, or moving it would uncover its hidden parts.
+        let is_unrestricted = |path: &Path| match self.find(path) {
+            (Some(Visibility::Everything), node) => node.is_none_or(|node| node.children.is_empty()),
             _ => false,
         };
         let permitted = match operation {
-            Operation::Modify(path) => self.find(path).0 == Some(Rule::Everything),
-            Operation::Create(path) | Operation::Remove(path) => open(path),
-            Operation::Rename(from, to) | Operation::Link(from, to) => open(from) && open(to),
+            Operation::Modify(path) => self.find(path).0 == Some(Visibility::Everything),
+            Operation::Create(path) | Operation::Remove(path) => is_unrestricted(path),
+            Operation::Rename(from, to) | Operation::Link(from, to) => is_unrestricted(from) && is_unrestricted(to),
         };
         if permitted { Ok(()) } else { Err(Errno::ACCESS) }
     }
@@ -155,13 +171,23 @@ mod tests {
         assert_eq!(view().fixed_listing(Path::new("usr/src")), None);
     }
 
-    #[test]
-    fn a_hidden_path_cannot_be_made_or_uncovered() {
+    fn view_with_hidden_path() -> View {
         let mut view = View::default();
         view.show(Path::new(""));
         view.hide(Path::new("a/secret"));
+        view
+    }
+
+    #[test]
+    fn a_hidden_path_cannot_be_created() {
+        let view = view_with_hidden_path();
         assert!(view.permits(Operation::Create(Path::new("a/other"))).is_ok());
         assert!(view.permits(Operation::Create(Path::new("a/secret"))).is_err());
+    }
+
+    #[test]
+    fn a_folder_above_a_hidden_path_cannot_be_moved() {
+        let view = view_with_hidden_path();
         assert!(view.permits(Operation::Rename(Path::new("a"), Path::new("b"))).is_err());
     }
 }

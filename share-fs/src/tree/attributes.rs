@@ -3,16 +3,18 @@
 use rustix::fs::{self, AtFlags, FileType, Gid, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
-use super::watcher::Own;
+use super::watcher::OwnChange;
 use super::{NodeId, Tree};
 use crate::Result;
 use crate::guard::Modification;
 use crate::host::Stat;
-use crate::wire::{self, set};
+use crate::wire::{self, fattr};
 
 impl Tree {
-    /// The guest sees one device. The first share's files keep their real inode numbers, which git stores in its
-    /// index; those of other host devices are told apart in the top byte.
+    /// Returns the inode number that the guest sees, which must be unique because all shares are one device to it.
+    ///
+    /// Files on the first share's device keep their real numbers, which git stores in its index. Those on other host
+    /// devices are told apart by the top byte.
     pub(super) fn inode_number(&mut self, device: u64, inode: u64) -> u64 {
         let index = self.devices.iter().position(|known| *known == device).unwrap_or_else(|| {
             self.devices.push(device);
@@ -21,23 +23,25 @@ impl Tree {
         inode ^ (index as u64).rotate_right(8)
     }
 
+    /// Converts a host file's attributes to those that the guest sees.
     pub(super) fn attr(&mut self, stat: &Stat) -> wire::Attr {
-        let is_adopted = self.journal.as_ref().is_some_and(|journal| journal.has_adopted(stat.identity));
+        // The journal's own hard link to a deleted file is not counted.
+        let has_journal_link = self.journal.as_ref().is_some_and(|journal| journal.holds_link_to(stat.identity));
         wire::Attr {
             ino: self.inode_number(stat.identity.device, stat.identity.inode),
             size: stat.stamp.size,
             blocks: stat.blocks,
-            atime: stat.accessed.0,
-            mtime: stat.stamp.modified.0,
-            ctime: stat.stamp.changed.0,
-            atime_nanos: stat.accessed.1,
-            mtime_nanos: stat.stamp.modified.1,
-            ctime_nanos: stat.stamp.changed.1,
+            atime: stat.atime.0,
+            mtime: stat.stamp.mtime.0,
+            ctime: stat.stamp.ctime.0,
+            atimensec: stat.atime.1,
+            mtimensec: stat.stamp.mtime.1,
+            ctimensec: stat.stamp.ctime.1,
             mode: stat.mode,
-            nlink: stat.links.saturating_sub(is_adopted.into()),
+            nlink: stat.links.saturating_sub(has_journal_link.into()),
             uid: stat.uid,
             gid: stat.gid,
-            block_size: stat.block_size,
+            blksize: stat.block_size,
             ..wire::Attr::default()
         }
     }
@@ -52,61 +56,59 @@ impl Tree {
         Ok(self.attr(&stat))
     }
 
-    pub fn setattr(&mut self, id: NodeId, wanted: &wire::SetattrIn) -> Result<wire::Attr> {
-        let has = |bit: u32| wanted.valid & bit != 0;
+    /// Changes a node's owner, mode, size and times, as far as `request` asks for it, and returns the new attributes.
+    pub fn setattr(&mut self, id: NodeId, request: &wire::SetattrIn) -> Result<wire::Attr> {
+        let has = |bit: u32| request.valid & bit != 0;
         let identity = self.nodes.get(id)?.identity;
-        let mut file = self.modifiable(id)?;
-        self.check_modifying(id, Modification::Attributes(has(set::MODE).then_some(wanted.mode)))?;
-        let writer = has(set::SIZE).then(|| self.writer(id, Modification::Resize(wanted.size))).transpose()?;
-        if has(set::MODE) {
+        let mut file = self.open_for_change(id)?;
+        self.check_modification(id, Modification::Attributes(has(fattr::MODE).then_some(request.mode)))?;
+        let new_size = has(fattr::SIZE).then_some(request.size);
+        let writer = match new_size {
+            Some(size) => Some(self.writer(id, Modification::Resize(size))?),
+            None => None,
+        };
+        if has(fattr::MODE) {
             match identity.kind() {
                 FileType::Symlink => return Err(Errno::OPNOTSUPP),
-                FileType::RegularFile => refuse_setuid_root(wanted.mode)?,
+                FileType::RegularFile => refuse_setuid_root(request.mode)?,
                 _ => {}
             }
         }
-        if has(set::MODE | set::UID | set::GID) {
-            let now = self.stat(id)?;
-            let differs = |bit, wanted: u32, now: u32| has(bit) && wanted != now && wanted != u32::MAX;
-            let changes_access = differs(set::MODE, wanted.mode & 0o7777, now.stamp.permissions)
-                || differs(set::UID, wanted.uid, now.uid)
-                || differs(set::GID, wanted.gid, now.gid);
-            // A copy would be ours to change, where the file itself is not.
-            let is_ours = [0, now.uid].contains(&rustix::process::geteuid().as_raw());
+        if has(fattr::MODE | fattr::UID | fattr::GID) {
+            let current = self.stat(id)?;
+            let differs = |bit, new: u32, old: u32| has(bit) && new != old && new != u32::MAX;
+            let changes_access = differs(fattr::MODE, request.mode & 0o7777, current.stamp.permissions)
+                || differs(fattr::UID, request.uid, current.uid)
+                || differs(fattr::GID, request.gid, current.gid);
+            // Another user's file is not copied, since we would own the copy and the change would wrongly succeed.
+            let is_ours = [0, current.uid].contains(&rustix::process::geteuid().as_raw());
             if changes_access && is_ours && writer.is_none() {
                 self.copy_up_if_linked_outside(id, &file)?;
             }
         }
+        // A copy-up has replaced the file.
         if self.nodes.get(id)?.identity != identity {
             file = self.pinned(id)?.file;
         }
-        self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
-            tree.save_before_changing(id, &file, has(set::SIZE).then_some(wanted.size))?;
-            if has(set::UID | set::GID) {
+        self.run_own_change(OwnChange { nodes: &[id], ..OwnChange::default() }, |tree| {
+            tree.save_before_change(id, &file, new_size)?;
+            if has(fattr::UID | fattr::GID) {
                 let id_of = |bit, raw| (has(bit) && raw != u32::MAX).then_some(raw);
-                let (uid, gid) =
-                    (id_of(set::UID, wanted.uid).map(Uid::from_raw), id_of(set::GID, wanted.gid).map(Gid::from_raw));
+                let uid = id_of(fattr::UID, request.uid).map(Uid::from_raw);
+                let gid = id_of(fattr::GID, request.gid).map(Gid::from_raw);
                 fs::chownat(&file, "", uid, gid, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;
             }
-            if has(set::MODE) {
-                tree.proc_fds.chmod(&file, wanted.mode)?;
+            if has(fattr::MODE) {
+                tree.proc_fds.chmod(&file, request.mode)?;
                 tree.nodes.get_mut(id)?.mode_set_by_guest = true;
             }
             if let Some(writer) = &writer {
-                fs::ftruncate(writer, wanted.size)?;
+                fs::ftruncate(writer, request.size)?;
             }
-            // Truncating has set the time already, and setting it again would need ownership.
-            if has(set::ATIME) || (has(set::MTIME) && !(has(set::SIZE) && has(set::MTIME_NOW))) {
-                let time = |given, now, seconds, nanos: u32| match (has(given), has(now)) {
-                    (false, _) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
-                    (true, true) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
-                    (true, false) => Timespec { tv_sec: seconds, tv_nsec: nanos.into() },
-                };
-                let times = Timestamps {
-                    last_access: time(set::ATIME, set::ATIME_NOW, wanted.atime, wanted.atime_nanos),
-                    last_modification: time(set::MTIME, set::MTIME_NOW, wanted.mtime, wanted.mtime_nanos),
-                };
-                fs::utimensat(&file, "", &times, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;
+            // Truncating has set the modification time already, and setting it again would need ownership.
+            let is_set_by_truncate = has(fattr::SIZE) && has(fattr::MTIME_NOW);
+            if has(fattr::ATIME) || (has(fattr::MTIME) && !is_set_by_truncate) {
+                fs::utimensat(&file, "", &requested_times(request), AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;
             }
             Ok(())
         })?;
@@ -122,19 +124,33 @@ impl Tree {
         let narrow = |value: u64| u32::try_from(value).unwrap_or(u32::MAX);
         Ok(wire::StatfsOut {
             blocks: stats.f_blocks,
-            free_blocks: stats.f_bfree,
-            available_blocks: stats.f_bavail,
+            bfree: stats.f_bfree,
+            bavail: stats.f_bavail,
             files: stats.f_files,
-            free_files: stats.f_ffree,
-            block_size: narrow(stats.f_bsize),
-            name_length: narrow(stats.f_namemax),
-            fragment_size: narrow(stats.f_frsize),
+            ffree: stats.f_ffree,
+            bsize: narrow(stats.f_bsize),
+            namelen: narrow(stats.f_namemax),
+            frsize: narrow(stats.f_frsize),
             ..wire::StatfsOut::default()
         })
     }
 }
 
-/// When root runs vmtool, a set-id file from the guest would hand root to any user of the host.
+/// Converts the times in a SETATTR request to the argument of `utimensat`.
+fn requested_times(request: &wire::SetattrIn) -> Timestamps {
+    let has = |bit: u32| request.valid & bit != 0;
+    let time = |set_bit, now_bit, seconds, nanos: u32| match (has(set_bit), has(now_bit)) {
+        (false, _) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+        (true, true) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
+        (true, false) => Timespec { tv_sec: seconds, tv_nsec: nanos.into() },
+    };
+    Timestamps {
+        last_access: time(fattr::ATIME, fattr::ATIME_NOW, request.atime, request.atimensec),
+        last_modification: time(fattr::MTIME, fattr::MTIME_NOW, request.mtime, request.mtimensec),
+    }
+}
+
+/// Refuses a set-id mode when root runs vmtool, since such a file would give root to any user of the host.
 pub(super) fn refuse_setuid_root(mode: u32) -> Result<()> {
     if mode & (libc::S_ISUID | libc::S_ISGID) != 0 && rustix::process::geteuid().is_root() {
         Err(Errno::PERM)

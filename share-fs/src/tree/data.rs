@@ -1,4 +1,5 @@
-//! Requests that read or change a file's content. They carry no handle: the node says which file.
+//! Requests that read or change a file's content.
+//! The guest opens no file handles, so the node says which file is meant.
 
 use std::collections::HashSet;
 use std::io;
@@ -8,45 +9,61 @@ use std::sync::Arc;
 use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::descriptors::Pin;
-use super::watcher::Own;
+use super::descriptors::PinnedFd;
+use super::watcher::OwnChange;
 use super::{NodeId, Tree};
-use crate::guard::{Modification, Oversight};
+use crate::guard::{Modification, WriteCheck};
 use crate::{Request, Result, journal};
 
+/// What a sync must write to the disk.
+#[derive(Clone, Copy)]
+pub(crate) enum SyncScope {
+    /// The content, as with `fdatasync`.
+    Data,
+    /// The content and all attributes, as with `fsync`.
+    All,
+}
+
 impl Tree {
+    /// Calls `read` with a readable descriptor of the node's file, if the guard permits it.
     pub fn read(&mut self, id: NodeId, read: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
         self.stat_walk.note_read();
         read(self.reader(id)?.as_fd()).map_err(errno_of)
     }
 
-    /// Writes the next `size` bytes of `request`, at the end if there is no `offset`.
+    /// Writes the next `size` bytes of `request` at `offset`. Without an offset, it appends them.
     pub fn write(&mut self, id: NodeId, offset: Option<u64>, size: usize, request: &mut impl Request) -> Result<usize> {
-        if self.oversight(id)? != Oversight::EachByte {
-            return self
-                .change_content(id, offset, Modification::Unseen, |file| request.write_to_file(file, offset, size));
+        if self.write_check(id)? != WriteCheck::Content {
+            return self.change_content(id, offset, Modification::UnknownContent, |file| {
+                request.write_to_file(file, offset, size)
+            });
         }
-        // In its own memory, the guest could change them once they have been judged.
+        // The bytes are copied out of the guest's memory, where it could change them after the guard has checked them.
         let mut bytes = vec![0; size];
         request.read_exact(&mut bytes).map_err(errno_of)?;
         let how = Modification::Write { offset, bytes: &bytes };
         self.change_content(id, offset, how, |file| (&bytes[..]).write_to_file(file, offset, size))
     }
 
-    /// `EOPNOTSUPP` makes a program fall back to plain writes, which can be judged.
-    fn change_unseen(
+    /// Makes a change whose resulting bytes the guard cannot see, such as `fallocate`.
+    ///
+    /// If the guard checks this file's content, it fails with `EOPNOTSUPP`, which makes programs fall
+    /// back to plain writes.
+    fn change_without_data(
         &mut self,
         id: NodeId,
         from: u64,
         write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
     ) -> Result<usize> {
-        if self.oversight(id)? == Oversight::EachByte {
+        if self.write_check(id)? == WriteCheck::Content {
             return Err(Errno::OPNOTSUPP);
         }
-        self.change_content(id, Some(from), Modification::Unseen, write)
+        self.change_content(id, Some(from), Modification::UnknownContent, write)
     }
 
-    /// `from` is the first byte that changes; without one, the file only grows.
+    /// Calls `write` once the guard has agreed and the journal has saved the file.
+    ///
+    /// `from` is the offset of the first byte that changes, or `None` for an append.
     fn change_content(
         &mut self,
         id: NodeId,
@@ -55,20 +72,26 @@ impl Tree {
         write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
     ) -> Result<usize> {
         let file = self.writer(id, how)?;
-        self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
-            tree.save_before_changing(id, &file, Some(from.unwrap_or(journal::THE_END)))?;
+        self.run_own_change(OwnChange { nodes: &[id], ..OwnChange::default() }, |tree| {
+            tree.save_before_change(id, &file, Some(from.unwrap_or(journal::APPEND_OFFSET)))?;
             write(file.as_fd()).map_err(errno_of)
         })
     }
 
+    /// Handles FALLOCATE.
     pub fn allocate(&mut self, id: NodeId, mode: u32, offset: u64, length: u64) -> Result<()> {
         let mode = FallocateFlags::from_bits(mode).ok_or(Errno::OPNOTSUPP)?;
-        self.change_unseen(id, offset, |file| Ok(fs::fallocate(file, mode, offset, length).map(|()| 0)?)).map(drop)
+        self.change_without_data(id, offset, |file| {
+            fs::fallocate(file, mode, offset, length)?;
+            Ok(0)
+        })?;
+        Ok(())
     }
 
+    /// Handles COPY_FILE_RANGE. `from` and `to` are each a node and an offset.
     pub fn copy(&mut self, mut from: (NodeId, u64), mut to: (NodeId, u64), length: usize) -> Result<usize> {
         let source = self.reader(from.0)?;
-        self.change_unseen(to.0, to.1, |target| {
+        self.change_without_data(to.0, to.1, |target| {
             Ok(fs::copy_file_range(source, Some(&mut from.1), target, Some(&mut to.1), length)?)
         })
     }
@@ -77,14 +100,19 @@ impl Tree {
         fs::seek(self.reader(id)?, position)
     }
 
-    pub fn sync(&mut self, id: NodeId, data_only: bool) -> Result<()> {
+    pub fn sync(&mut self, id: NodeId, scope: SyncScope) -> Result<()> {
         let file = if self.nodes.get(id)?.identity.is_folder() {
             let folder = self.pinned(id)?.file;
             Arc::new(self.proc_fds.reopen(folder, OFlags::RDONLY | OFlags::DIRECTORY)?)
+        } else if let Some(writer) = self.descriptors.writer(id) {
+            writer
         } else {
-            self.descriptors.writer(id).map_or_else(|| self.reader(id), Ok)?
+            self.reader(id)?
         };
-        if data_only { fs::fdatasync(file) } else { fs::fsync(file) }
+        match scope {
+            SyncScope::Data => fs::fdatasync(file),
+            SyncScope::All => fs::fsync(file),
+        }
     }
 
     /// Syncs the host file systems that hold a writable share.
@@ -98,7 +126,8 @@ impl Tree {
         Ok(())
     }
 
-    /// Lets the host execute what the guest wrote, and tells the host's watchers that it is complete.
+    /// Closes all files that are open for writing.
+    /// The host can then execute them, and its watchers see them as complete.
     pub fn close_writers(&mut self) {
         let written = self.descriptors.written_nodes();
         if !written.is_empty() {
@@ -107,8 +136,10 @@ impl Tree {
     }
 
     pub(super) fn close_writers_of(&mut self, ids: &[NodeId]) {
-        self.as_own(Own { closed: ids, ..Own::default() }, |tree| {
-            ids.iter().for_each(|id| tree.descriptors.close_writer(*id))
+        self.run_own_change(OwnChange { closed: ids, ..OwnChange::default() }, |tree| {
+            for id in ids {
+                tree.descriptors.close_writer(*id);
+            }
         });
     }
 
@@ -118,37 +149,44 @@ impl Tree {
         }
     }
 
+    /// Returns a descriptor for reading the node's file, if the guard permits it.
     fn reader(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
         let pin = self.pinned(id)?;
-        self.check_reading(id)?;
+        self.check_read(id)?;
         if pin.readable {
             return Ok(pin.file);
         }
         let file = self.open_regular(id, &pin.file, OFlags::RDONLY, libc::S_IRUSR)?;
-        self.descriptors.pin(id, Pin { file: file.clone(), readable: true });
+        self.descriptors.pin(id, PinnedFd { file: file.clone(), readable: true });
         Ok(file)
     }
 
+    /// Returns a descriptor for writing to the node's file, if the layers and the guard permit the change `how`.
+    ///
+    /// The descriptor is cached, and further writes go unchecked, only if the guard needs no more than one check.
     pub(super) fn writer(&mut self, id: NodeId, how: Modification<'_>) -> Result<Arc<OwnedFd>> {
         if let Some(file) = self.descriptors.writer(id) {
             return Ok(file);
         }
         self.make_room_for_writer();
-        let named = self.modifiable(id)?;
-        let oversight = self.oversight(id)?;
-        self.check_modifying(id, how)?;
+        let named = self.open_for_change(id)?;
+        let write_check = self.write_check(id)?;
+        self.check_modification(id, how)?;
         let mut file = self.open_regular(id, &named, OFlags::WRONLY, libc::S_IWUSR)?;
         if self.copy_up_if_linked_outside(id, &named)? {
             let copy = self.pinned(id)?.file;
             file = self.open_regular(id, &copy, OFlags::WRONLY, libc::S_IWUSR)?;
         }
-        if oversight == Oversight::Once {
+        if write_check == WriteCheck::Once {
             self.descriptors.add_writer(id, file.clone());
         }
         Ok(file)
     }
 
+    /// Reopens `named` with `flags` if it is a regular file.
     /// Opening anything else could block on a FIFO or reach a host device.
+    ///
+    /// `needed_bit` is the owner's permission bit that `flags` requires.
     fn open_regular(&mut self, id: NodeId, named: &OwnedFd, flags: OFlags, needed_bit: u32) -> Result<Arc<OwnedFd>> {
         let node = self.nodes.get(id)?;
         match node.identity.kind() {
@@ -157,10 +195,11 @@ impl Tree {
             _ => return Err(Errno::INVAL),
         }
         match self.proc_fds.reopen(named, flags) {
-            // A program may go on using a file that it made read-only after, or while, opening it; git does.
+            // A program may keep using a file that it made read-only while or after opening it, as git does. The server
+            // sees no opens, so it lifts the mode for a moment.
             Err(Errno::ACCESS) if node.mode_set_by_guest => {
                 let mode = self.shares[node.share].stat(named)?.mode;
-                self.as_own(Own { nodes: &[id], ..Own::default() }, |tree| {
+                self.run_own_change(OwnChange { nodes: &[id], ..OwnChange::default() }, |tree| {
                     tree.proc_fds.chmod(named, mode | needed_bit)?;
                     let file = tree.proc_fds.reopen(named, flags);
                     tree.proc_fds.chmod(named, mode).and(file)
@@ -172,6 +211,7 @@ impl Tree {
     }
 }
 
+/// Returns the error's code, or `EINVAL` if it has none.
 pub(super) fn errno_of(error: io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
 }

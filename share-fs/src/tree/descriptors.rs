@@ -1,7 +1,7 @@
 //! A bounded cache of host descriptors.
 //!
-//! The guest never tells us that it opens a file. So we pin the files that it has lately seen, which keeps them
-//! usable after someone deletes or replaces them, as an open file would be.
+//! The guest never says that it opens a file. So the files that it has seen recently are pinned, which means that a
+//! descriptor of each is kept. Like an open file, they then stay usable after someone deletes or replaces them.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -9,32 +9,41 @@ use std::sync::Arc;
 
 use super::NodeId;
 
+/// The descriptor that pins a file.
 #[derive(Clone)]
-pub(super) struct Pin {
+pub(super) struct PinnedFd {
     pub file: Arc<OwnedFd>,
-    /// Otherwise the descriptor only names the file.
+    /// Whether it is open for reading. Otherwise it is an `O_PATH` descriptor.
     pub readable: bool,
 }
 
-pub(super) struct Descriptors {
-    /// A quarter of the budget: each map below holds at most so many.
-    quarter: usize,
-    /// When `recent` is full it replaces `older`: least-recently-used eviction without a list.
-    recent: HashMap<NodeId, Pin>,
-    older: HashMap<NodeId, Pin>,
-    /// Deleted files, which could never be opened again.
-    deleted: HashMap<NodeId, Pin>,
-    /// Held only briefly: the host cannot execute a file that is open for writing.
+/// The descriptors of pinned files, and of files that are being written.
+pub(super) struct DescriptorCache {
+    /// The most entries in each of the four maps, which is a quarter of the budget.
+    map_capacity: usize,
+    /// When `recent` is full it replaces `older`. That approximates least-recently-used eviction without a list.
+    recent: HashMap<NodeId, PinnedFd>,
+    older: HashMap<NodeId, PinnedFd>,
+    /// Deleted files. They are not evicted, since they could never be opened again.
+    deleted: HashMap<NodeId, PinnedFd>,
+    /// Descriptors for writing.
+    /// They are held only briefly, since the host cannot execute a file that is open for writing.
     writers: HashMap<NodeId, Arc<OwnedFd>>,
 }
 
-impl Descriptors {
+impl DescriptorCache {
     pub fn new(budget: usize) -> Self {
-        let (recent, older, deleted, writers) = Default::default();
-        Self { quarter: (budget / 4).max(1), recent, older, deleted, writers }
+        Self {
+            map_capacity: (budget / 4).max(1),
+            recent: HashMap::new(),
+            older: HashMap::new(),
+            deleted: HashMap::new(),
+            writers: HashMap::new(),
+        }
     }
 
-    pub fn pinned(&mut self, id: NodeId) -> Option<Pin> {
+    /// Returns the node's descriptor if it has one, and marks it as recently used.
+    pub fn pinned(&mut self, id: NodeId) -> Option<PinnedFd> {
         if let Some(pin) = self.recent.get(&id).or_else(|| self.deleted.get(&id)) {
             return Some(pin.clone());
         }
@@ -43,20 +52,21 @@ impl Descriptors {
         Some(pin)
     }
 
-    pub fn pin(&mut self, id: NodeId, pin: Pin) {
+    pub fn pin(&mut self, id: NodeId, pin: PinnedFd) {
         if let Some(held) = self.deleted.get_mut(&id) {
             *held = pin;
             return;
         }
         self.older.remove(&id);
-        if self.recent.len() >= self.quarter {
+        if self.recent.len() >= self.map_capacity {
             self.older = std::mem::take(&mut self.recent);
         }
         self.recent.insert(id, pin);
     }
 
+    /// Exempts a deleted file's descriptor from eviction, if there is room.
     pub fn keep_deleted(&mut self, id: NodeId) {
-        if self.deleted.len() < self.quarter
+        if self.deleted.len() < self.map_capacity
             && let Some(pin) = self.recent.remove(&id).or_else(|| self.older.remove(&id))
         {
             self.deleted.insert(id, pin);
@@ -74,7 +84,7 @@ impl Descriptors {
     }
 
     pub fn has_room_for_writer(&self) -> bool {
-        self.writers.len() < self.quarter.min(64)
+        self.writers.len() < self.map_capacity.min(64)
     }
 
     pub fn add_writer(&mut self, id: NodeId, file: Arc<OwnedFd>) {

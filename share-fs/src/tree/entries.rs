@@ -8,23 +8,23 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
-use super::descriptors::Pin;
-use super::journalling::Inspected;
-use super::watcher::Own;
-use super::{Located, NodeId, Tree};
-use crate::guard::{Edit, Oversight};
+use super::descriptors::PinnedFd;
+use super::watcher::OwnChange;
+use super::{LocatedNode, NodeId, Tree};
+use crate::guard::{Edit, WriteCheck};
 use crate::host::ProcFds;
-use crate::journal::{Intent, Subject};
+use crate::journal::{FileRef, FoundFile, NameChange};
 use crate::name::Name;
 use crate::{Operation, Result, host, wire};
 
-/// A node that the guest now holds one more reference to.
-pub(crate) struct Entry {
+/// The result of a lookup: a node to which the guest holds one more reference, and its attributes.
+pub(crate) struct NodeEntry {
     pub id: NodeId,
     pub attr: wire::Attr,
 }
 
-pub(crate) enum NewEntry<'a> {
+/// A file to create, with its mode or its target.
+pub(crate) enum NewFile<'a> {
     /// A regular file, FIFO or socket, as the mode says.
     Node(u32),
     Folder(u32),
@@ -32,7 +32,8 @@ pub(crate) enum NewEntry<'a> {
 }
 
 impl Tree {
-    pub fn lookup(&mut self, parent: NodeId, name: &Name) -> Result<Entry> {
+    /// Looks up `name` in the folder `parent`, and counts one more reference by the guest to its node.
+    pub fn lookup(&mut self, parent: NodeId, name: &Name) -> Result<NodeEntry> {
         let folder = self.locate_folder(parent)?;
         let entry = self.lookup_in(&folder, name)?;
         if FileType::from_raw_mode(entry.attr.mode) == FileType::RegularFile && !self.nodes.get(parent)?.listed {
@@ -41,13 +42,14 @@ impl Tree {
         Ok(entry)
     }
 
-    /// Says whether the guest may cache that the name is absent.
+    /// Records that `name` does not exist. Returns whether the guest may cache that.
     pub fn note_absent(&mut self, parent: NodeId, name: &Name) -> bool {
         self.note_replaced(parent, name, None);
         self.nodes.note_absent(parent, name)
     }
 
-    pub(super) fn lookup_in(&mut self, folder: &Located, name: &Name) -> Result<Entry> {
+    /// Like [`Self::lookup`], for a folder that has been located already.
+    pub(super) fn lookup_in(&mut self, folder: &LocatedNode, name: &Name) -> Result<NodeEntry> {
         let file = host::open_beneath(folder.file.as_fd(), Path::new(name.as_os_str()))?;
         let share = &self.shares[folder.share];
         let mut stat = share.stat(&file)?;
@@ -55,11 +57,11 @@ impl Tree {
             return Err(Errno::NOENT);
         }
         let id = self.nodes.acquire(folder.share, stat.identity, stat.stamp)?;
-        // A file with several names can be written through one in a folder that we do not watch.
+        // A file with several hard links needs its own watch, since it can be written through an unwatched folder.
         let needs_watch =
             stat.identity.is_folder() || (stat.identity.kind() == FileType::RegularFile && stat.links > 1);
         if needs_watch && self.watcher.watch(id, file.as_fd(), stat.identity.device) {
-            // Only what is read after the watch began is sure to be followed by an event.
+            // A change before the watch began raised no event, so the attributes are read again.
             stat = share.stat(&file).unwrap_or(stat);
         }
         if stat.identity.kind() == FileType::Symlink || (stat.links > 1 && !stat.identity.is_folder()) {
@@ -71,38 +73,42 @@ impl Tree {
         self.note_replaced(folder.id, name, Some(id));
         self.nodes.attach(folder.id, name, id);
         if self.descriptors.pinned(id).is_none() {
-            self.descriptors.pin(id, Pin { file: Arc::new(file), readable: false });
+            self.descriptors.pin(id, PinnedFd { file: Arc::new(file), readable: false });
         }
-        Ok(Entry { id, attr: self.attr(&stat) })
+        Ok(NodeEntry { id, attr: self.attr(&stat) })
     }
 
-    /// If a name has left its old node, the guest may still have that node open.
+    /// Keeps the descriptor of the node that `name` had, unless that is `now`.
+    /// The guest may still have the old file open.
     pub(super) fn note_replaced(&mut self, parent: NodeId, name: &Name, now: Option<NodeId>) {
         if let Some(old) = self.nodes.child(parent, name).filter(|old| Some(*old) != now) {
             self.descriptors.keep_deleted(old);
         }
     }
 
-    pub fn create(&mut self, parent: NodeId, name: &Name, new: NewEntry<'_>) -> Result<Entry> {
+    /// Creates a file, folder or symlink, if the layers and the guard permit it.
+    pub fn create(&mut self, parent: NodeId, name: &Name, new: NewFile<'_>) -> Result<NodeEntry> {
         let folder = self.locate_folder(parent)?;
-        self.ask_layers(folder.share, Operation::Create(&folder.path.join(name.as_os_str())))?;
+        self.check_layers(folder.share, Operation::Create(&folder.path.join(name.as_os_str())))?;
         let path = self.host_path(&folder, name.as_os_str());
         let (kind, target) = match new {
-            NewEntry::Node(mode) => (FileType::from_raw_mode(mode), OsStr::new("")),
-            NewEntry::Folder(_) => (FileType::Directory, OsStr::new("")),
-            NewEntry::Symlink(target) => (FileType::Symlink, target),
+            NewFile::Node(mode) => (FileType::from_raw_mode(mode), OsStr::new("")),
+            NewFile::Folder(_) => (FileType::Directory, OsStr::new("")),
+            NewFile::Symlink(target) => (FileType::Symlink, target),
         };
-        self.ask_guard(folder.share, Edit::Create { path: &path, kind, target })?;
+        self.check_guard(folder.share, Edit::Create { path: &path, kind, target })?;
         self.make_room_for_writer();
-        let own = Own { entries: &[(parent, name)], ..Own::default() };
-        let intent = Some(Intent::Create { path: &path, is_folder: kind == FileType::Directory, was: None });
-        let made =
-            self.as_own(own, |tree| tree.journalled(&[&folder], intent, |_| make(&folder, name.as_os_str(), &new)));
-        let writer = made.map_err(taken_means_stale)?;
+        let own = OwnChange { entries: &[(parent, name)], ..OwnChange::default() };
+        let name_change =
+            Some(NameChange::Create { path: &path, is_folder: kind == FileType::Directory, original_inode: None });
+        let made = self.run_own_change(own, |tree| {
+            tree.with_journal(&[&folder], name_change, |_| make(&folder, name.as_os_str(), &new))
+        });
+        let writer = made.map_err(eexist_to_estale)?;
         let entry = self.lookup_in(&folder, name)?;
         self.note_created(entry.id, writer.as_ref())?;
         self.nodes.get_mut(entry.id)?.mode_set_by_guest = true;
-        // Not by name: the host could have replaced the new file already.
+        // The descriptor is preferred to the name, since the host could have replaced the new file already.
         let stat = match &writer {
             Some(writer) => self.shares[folder.share].stat(writer)?,
             None if kind == FileType::Symlink && entry.attr.mode & libc::S_IFMT == libc::S_IFLNK => {
@@ -110,11 +116,13 @@ impl Tree {
             }
             None => return Ok(entry),
         };
-        let asks_each_time = self.guard_of(folder.share).is_some_and(|guard| {
+        let mut write_check = WriteCheck::Once;
+        if let Some(guard) = self.guard_of(folder.share) {
             guard.note_created(&path, &stat);
-            guard.oversight(&path, stat.identity) != Oversight::Once
-        });
-        if let Some(writer) = writer.filter(|_| !asks_each_time)
+            write_check = guard.write_check(&path, stat.identity);
+        }
+        if let Some(writer) = writer
+            && write_check == WriteCheck::Once
             && stat.identity == self.nodes.get(entry.id)?.identity
         {
             self.descriptors.add_writer(entry.id, Arc::new(writer));
@@ -122,61 +130,73 @@ impl Tree {
         Ok(entry)
     }
 
-    pub fn link(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<Entry> {
-        let (source, folder) = (self.locate(id)?, self.locate_folder(parent)?);
+    /// Creates a hard link to the node `id` as `name` in `parent`.
+    pub fn link(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<NodeEntry> {
+        let source = self.locate(id)?;
+        let folder = self.locate_folder(parent)?;
         if source.share != folder.share {
             return Err(Errno::XDEV);
         }
-        self.ask_layers(folder.share, Operation::Link(&source.path, &folder.path.join(name.as_os_str())))?;
-        let (from, to) =
-            (self.shares[source.share].share.path.join(&source.path), self.host_path(&folder, name.as_os_str()));
-        self.ask_guard(folder.share, Edit::Link { from: &from, to: &to })?;
-        let own = Own { entries: &[(parent, name)], nodes: &[id], ..Own::default() };
-        let intent =
-            Intent::Link { source: Subject { path: &from, file: source.file.as_fd(), stat: &source.stat }, path: &to };
+        self.check_layers(folder.share, Operation::Link(&source.path, &folder.path.join(name.as_os_str())))?;
+        let from = self.shares[source.share].share.path.join(&source.path);
+        let to = self.host_path(&folder, name.as_os_str());
+        self.check_guard(folder.share, Edit::Link { from: &from, to: &to })?;
+        let own = OwnChange { entries: &[(parent, name)], nodes: &[id], ..OwnChange::default() };
+        let name_change = NameChange::Link {
+            source: FileRef { path: &from, file: source.file.as_fd(), stat: &source.stat },
+            path: &to,
+        };
         let link = |proc_fds: &ProcFds| proc_fds.link(&source.file, &folder.file, name.as_os_str());
-        self.as_own(own, |tree| tree.journalled(&[&folder], Some(intent), link)).map_err(taken_means_stale)?;
+        self.run_own_change(own, |tree| tree.with_journal(&[&folder], Some(name_change), link))
+            .map_err(eexist_to_estale)?;
         self.lookup_in(&folder, name)
     }
 
+    /// Handles UNLINK and, with `AT_REMOVEDIR` in `flags`, RMDIR.
     pub fn remove(&mut self, parent: NodeId, name: &Name, flags: AtFlags) -> Result<()> {
         let folder = self.locate_folder(parent)?;
-        self.ask_layers(folder.share, Operation::Remove(&folder.path.join(name.as_os_str())))?;
-        self.ask_guard(folder.share, Edit::Remove(&self.host_path(&folder, name.as_os_str())))?;
+        self.check_layers(folder.share, Operation::Remove(&folder.path.join(name.as_os_str())))?;
+        self.check_guard(folder.share, Edit::Remove(&self.host_path(&folder, name.as_os_str())))?;
         let victim = self.pin_before_unlink(parent, name);
-        let own = Own { entries: &[(parent, name)], nodes: victim.as_slice(), ..Own::default() };
-        let present = self.inspect(&folder, name.as_os_str())?;
-        let intent = present.as_ref().map(|present| Intent::Remove(present.subject()));
-        self.as_own(own, |tree| {
-            tree.journalled(&[&folder], intent, |_| fs::unlinkat(&folder.file, name.as_os_str(), flags))
+        let own = OwnChange { entries: &[(parent, name)], nodes: victim.as_slice(), ..OwnChange::default() };
+        let present = self.find_for_journal(&folder, name.as_os_str())?;
+        let name_change = present.as_ref().map(|present| NameChange::Remove(present.file_ref()));
+        self.run_own_change(own, |tree| {
+            tree.with_journal(&[&folder], name_change, |_| fs::unlinkat(&folder.file, name.as_os_str(), flags))
         })?;
         self.note_unlinked(parent, name);
         Ok(())
     }
 
+    /// Handles RENAME and RENAME2. `from` and `to` are each a folder and a name.
     pub fn rename(&mut self, from: (NodeId, &Name), to: (NodeId, &Name), flags: RenameFlags) -> Result<()> {
         if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
             return Err(Errno::INVAL);
         }
-        let (source, target) = (self.locate_folder(from.0)?, self.locate_folder(to.0)?);
+        let source = self.locate_folder(from.0)?;
+        let target = self.locate_folder(to.0)?;
         if source.share != target.share {
             return Err(Errno::XDEV);
         }
-        let (old_name, new_name) = (from.1.as_os_str(), to.1.as_os_str());
-        self.ask_layers(source.share, Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
-        let (old_path, new_path) = (self.host_path(&source, old_name), self.host_path(&target, new_name));
+        let old_name = from.1.as_os_str();
+        let new_name = to.1.as_os_str();
+        self.check_layers(source.share, Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
+        let old_path = self.host_path(&source, old_name);
+        let new_path = self.host_path(&target, new_name);
         let is_exchange = flags.contains(RenameFlags::EXCHANGE);
-        self.ask_guard(source.share, Edit::Rename { from: &old_path, to: &new_path, is_exchange })?;
+        self.check_guard(source.share, Edit::Rename { from: &old_path, to: &new_path, is_exchange })?;
         let victim = self.pin_before_unlink(to.0, to.1);
         let moved: Vec<_> = self.nodes.child(from.0, from.1).into_iter().chain(victim).collect();
-        let own = Own { entries: &[from, to], nodes: &moved, ..Own::default() };
-        let present = (self.inspect(&source, old_name)?, self.inspect(&target, new_name)?);
-        let [old, new] = [&present.0, &present.1].map(|present| present.as_ref().map(Inspected::subject));
-        // Between two names of one file, a rename does nothing.
+        let own = OwnChange { entries: &[from, to], nodes: &moved, ..OwnChange::default() };
+        let old_file = self.find_for_journal(&source, old_name)?;
+        let new_file = self.find_for_journal(&target, new_name)?;
+        let old = old_file.as_ref().map(FoundFile::file_ref);
+        let new = new_file.as_ref().map(FoundFile::file_ref);
+        // A rename between two hard links of one file does nothing, and so gets no record.
         let old = old.filter(|old| new.is_none_or(|new| new.stat.identity != old.stat.identity));
-        let intent = old.map(|old| Intent::Rename { source: old, to: &new_path, target: new, is_exchange });
+        let name_change = old.map(|old| NameChange::Rename { source: old, to: &new_path, target: new, is_exchange });
         let rename = |_: &ProcFds| fs::renameat_with(&source.file, old_name, &target.file, new_name, flags);
-        self.as_own(own, |tree| tree.journalled(&[&source, &target], intent, rename))?;
+        self.run_own_change(own, |tree| tree.with_journal(&[&source, &target], name_change, rename))?;
 
         let moved = self.nodes.detach(from.0, from.1);
         match victim {
@@ -189,13 +209,15 @@ impl Tree {
         Ok(())
     }
 
+    /// Pins the node that is about to lose `name`, since the guest may have it open, and returns it.
     fn pin_before_unlink(&mut self, parent: NodeId, name: &Name) -> Option<NodeId> {
         let id = self.nodes.child(parent, name)?;
-        // If it cannot be pinned, it is already gone.
+        // Pinning fails only if the file is gone already, and then there is nothing to keep.
         self.pinned(id).ok();
         Some(id)
     }
 
+    /// Updates the node table after the guest has removed `name`.
     fn note_unlinked(&mut self, parent: NodeId, name: &Name) {
         if let Some(id) = self.nodes.detach(parent, name)
             && let Ok(node) = self.nodes.get_mut(id)
@@ -207,12 +229,12 @@ impl Tree {
     }
 }
 
-/// Returns a descriptor for writing if it made a regular file.
-fn make(folder: &Located, name: &OsStr, new: &NewEntry<'_>) -> Result<Option<OwnedFd>> {
+/// Creates `new` on the host. For a regular file, it returns a descriptor for writing.
+fn make(folder: &LocatedNode, name: &OsStr, new: &NewFile<'_>) -> Result<Option<OwnedFd>> {
     match *new {
-        NewEntry::Folder(mode) => fs::mkdirat(&folder.file, name, Mode::from_raw_mode(mode))?,
-        NewEntry::Symlink(target) => fs::symlinkat(target, &folder.file, name)?,
-        NewEntry::Node(mode) => match FileType::from_raw_mode(mode) {
+        NewFile::Folder(mode) => fs::mkdirat(&folder.file, name, Mode::from_raw_mode(mode))?,
+        NewFile::Symlink(target) => fs::symlinkat(target, &folder.file, name)?,
+        NewFile::Node(mode) => match FileType::from_raw_mode(mode) {
             FileType::RegularFile => {
                 super::attributes::refuse_setuid_root(mode)?;
                 let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -227,8 +249,10 @@ fn make(folder: &Located, name: &OsStr, new: &NewEntry<'_>) -> Result<Option<Own
     Ok(None)
 }
 
-/// The guest asks only for names that it believes free. `ESTALE` has it look again, and then either open what the
-/// host has just made or report `EEXIST` itself, as the caller's flags require.
-fn taken_means_stale(errno: Errno) -> Errno {
+/// Turns `EEXIST` into `ESTALE`, since the guest only creates names that it believes to be free.
+///
+/// The guest then looks the name up again.
+/// As its caller's flags require, it either opens what the host has just made or reports `EEXIST` itself.
+fn eexist_to_estale(errno: Errno) -> Errno {
     if errno == Errno::EXIST { Errno::STALE } else { errno }
 }

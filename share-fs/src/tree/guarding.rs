@@ -1,4 +1,4 @@
-//! Puts the guest's requests to the guard, in its terms.
+//! Checks the guest's requests with the guard, which knows host paths but not nodes.
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::{Located, NodeId, Tree};
-use crate::guard::{Edit, Guard, Modification, Oversight};
+use super::{LocatedNode, NodeId, Tree};
+use crate::guard::{Edit, Guard, Modification, OpenWriters, WriteCheck};
 use crate::host::Stat;
 use crate::{Operation, Result};
 
@@ -20,16 +20,20 @@ impl Tree {
         self.guard.as_mut()
     }
 
+    /// Returns the guard, if there is one and it applies to this share.
     pub(super) fn guard_of(&mut self, share: usize) -> Option<&mut Guard> {
         self.guard.as_mut().filter(|_| self.shares[share].share.is_guarded)
     }
 
-    pub(super) fn host_path(&self, folder: &Located, name: &OsStr) -> PathBuf {
+    /// Returns the absolute host path of `name` in `folder`.
+    pub(super) fn host_path(&self, folder: &LocatedNode, name: &OsStr) -> PathBuf {
         self.shares[folder.share].share.path.join(&folder.path).join(name)
     }
 
-    /// The model should hear why a hidden path cannot be made or uncovered, too.
-    pub(super) fn ask_layers(&mut self, share: usize, operation: Operation<'_>) -> Result<()> {
+    /// Checks `operation` with the share's layers.
+    ///
+    /// A refusal because of a hidden path is also recorded as a denial, so that the model is told the reason.
+    pub(super) fn check_layers(&mut self, share: usize, operation: Operation<'_>) -> Result<()> {
         let verdict = self.shares[share].permits(operation);
         if verdict == Err(Errno::ACCESS) {
             let (Operation::Create(path)
@@ -38,21 +42,26 @@ impl Tree {
             | Operation::Rename(path, _)
             | Operation::Link(path, _)) = operation;
             let path = self.shares[share].share.path.join(path);
-            self.guard_of(share).into_iter().for_each(|guard| guard.note_hidden(&path));
+            if let Some(guard) = self.guard_of(share) {
+                guard.note_hidden(&path);
+            }
         }
         verdict
     }
 
-    pub(super) fn ask_guard(&mut self, share: usize, edit: Edit<'_>) -> Result<()> {
-        if self.guard_of(share).map(|guard| guard.permits(edit)).transpose()? == Some(true) {
-            // Each write has to ask again.
-            self.close_writers();
+    /// Checks `edit` with the guard, if one applies to the share.
+    pub(super) fn check_guard(&mut self, share: usize, edit: Edit<'_>) -> Result<()> {
+        let Some(guard) = self.guard_of(share) else { return Ok(()) };
+        match guard.check_edit(edit)? {
+            OpenWriters::Keep => {}
+            OpenWriters::Recheck => self.close_writers(),
         }
         Ok(())
     }
 
-    /// The host path of a node as it is now, since the host may have given a file that the guest holds a secret's
-    /// name. For a deleted file it is the last one.
+    /// Returns a node's current host path and attributes. For a deleted file, it is the last path that it had.
+    ///
+    /// The path is found afresh, since the host may have renamed the file to a secret's name.
     fn present_path(&mut self, id: NodeId) -> Result<(PathBuf, Stat)> {
         let share = self.nodes.get(id)?.share;
         match self.locate(id) {
@@ -64,35 +73,46 @@ impl Tree {
         }
     }
 
+    /// Returns the host path that a deleted file had. Fails with `ESTALE` unless it was deleted inside the share.
     fn last_path(&self, share: usize, file: &OwnedFd) -> Result<PathBuf> {
-        let (last, root) = (self.proc_fds.whereabouts(file)?, self.proc_fds.whereabouts(&self.shares[share].root)?);
+        let last = self.proc_fds.current_path(file)?;
+        let root = self.proc_fds.current_path(&self.shares[share].root)?;
         let last = Path::new(OsStr::from_bytes(last.as_os_str().as_bytes().strip_suffix(DELETED).ok_or(Errno::STALE)?));
         Ok(self.shares[share].share.path.join(last.strip_prefix(root).map_err(|_| Errno::STALE)?))
     }
 
-    /// `None` if no guard watches over the node.
-    fn guarded_place(&mut self, id: NodeId) -> Result<Option<(usize, PathBuf, Stat)>> {
+    /// Returns a node's share, host path and attributes, or `None` if no guard applies to it.
+    fn guarded_file(&mut self, id: NodeId) -> Result<Option<(usize, PathBuf, Stat)>> {
         let share = self.nodes.get(id)?.share;
-        let place = self.guard_of(share).is_some().then(|| self.present_path(id)).transpose()?;
-        Ok(place.map(|(path, stat)| (share, path, stat)))
-    }
-
-    /// How closely writes to the node are watched. Must be asked before leave for one is.
-    pub(super) fn oversight(&mut self, id: NodeId) -> Result<Oversight> {
-        if self.descriptors.writer(id).is_some() {
-            return Ok(Oversight::Once);
+        if self.guard_of(share).is_none() {
+            return Ok(None);
         }
-        let place = self.guarded_place(id)?.zip(self.guard.as_mut());
-        Ok(place.map_or(Oversight::Once, |((_, path, stat), guard)| guard.oversight(&path, stat.identity)))
+        let (path, stat) = self.present_path(id)?;
+        Ok(Some((share, path, stat)))
     }
 
-    pub(super) fn check_modifying(&mut self, id: NodeId, how: Modification<'_>) -> Result<()> {
-        let Some((share, path, stat)) = self.guarded_place(id)? else { return Ok(()) };
-        self.ask_guard(share, Edit::Modify { path: &path, stat: &stat, how })
+    /// Returns how writes to the node must be checked. Call it before [`Self::check_modification`].
+    pub(super) fn write_check(&mut self, id: NodeId) -> Result<WriteCheck> {
+        if self.descriptors.writer(id).is_some() {
+            return Ok(WriteCheck::Once);
+        }
+        match (self.guarded_file(id)?, &mut self.guard) {
+            (Some((_, path, stat)), Some(guard)) => Ok(guard.write_check(&path, stat.identity)),
+            _ => Ok(WriteCheck::Once),
+        }
     }
 
-    pub(super) fn check_reading(&mut self, id: NodeId) -> Result<()> {
-        let place = self.guarded_place(id)?.zip(self.guard.as_mut());
-        place.map_or(Ok(()), |((_, path, stat), guard)| guard.permits_reading(&path, &stat))
+    /// Checks a change of the node's content or attributes with the guard.
+    pub(super) fn check_modification(&mut self, id: NodeId, how: Modification<'_>) -> Result<()> {
+        let Some((share, path, stat)) = self.guarded_file(id)? else { return Ok(()) };
+        self.check_guard(share, Edit::Modify { path: &path, stat: &stat, how })
+    }
+
+    /// Checks that the node's file is not a secret.
+    pub(super) fn check_read(&mut self, id: NodeId) -> Result<()> {
+        match (self.guarded_file(id)?, &mut self.guard) {
+            (Some((_, path, stat)), Some(guard)) => guard.check_read(&path, &stat),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,83 +1,93 @@
-//! Puts the guest's changes to the journal, once every rule has agreed to them.
+//! Passes the guest's changes to the journal, after the layers and the guard have permitted them.
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use super::{Located, NodeId, Tree};
+use rustix::io::Errno;
+
+use super::{LocatedNode, NodeId, Tree};
 use crate::Result;
-use crate::host::{self, Stat};
-use crate::journal::{Intent, Recorder, Subject};
-
-/// A file as the journal wants it.
-pub(super) struct Inspected {
-    path: PathBuf,
-    file: OwnedFd,
-    stat: Stat,
-}
-
-impl Inspected {
-    pub fn subject(&self) -> Subject<'_> {
-        Subject { path: &self.path, file: self.file.as_fd(), stat: &self.stat }
-    }
-}
+use crate::host;
+use crate::journal::{FileRef, FoundFile, NameChange, Recorder};
 
 impl Tree {
-    pub fn journal(&mut self) -> &mut Option<Recorder> {
-        &mut self.journal
+    pub fn journal(&mut self) -> Option<&mut Recorder> {
+        self.journal.as_mut()
     }
 
-    pub(super) fn whole_path(&self, found: &Located) -> PathBuf {
+    pub fn set_journal(&mut self, journal: Recorder) {
+        self.journal = Some(journal);
+    }
+
+    pub fn take_journal(&mut self) -> Option<Recorder> {
+        self.journal.take()
+    }
+
+    /// Returns a node's absolute host path.
+    pub(super) fn host_path_of(&self, found: &LocatedNode) -> PathBuf {
         self.shares[found.share].share.path.iter().chain(&found.path).collect()
     }
 
-    /// What has this name now, whatever the guest believes. `None` if nothing does, or if there is no journal.
-    pub(super) fn inspect(&self, folder: &Located, name: &OsStr) -> Result<Option<Inspected>> {
-        let file = match self.journal.as_ref().map(|_| host::open_beneath(folder.file.as_fd(), Path::new(name))) {
-            None | Some(Err(rustix::io::Errno::NOENT)) => return Ok(None),
-            Some(file) => file?,
+    /// Opens the file that has `name` on the host, whatever the guest has cached.
+    /// Returns `None` if there is none, or if there is no journal.
+    pub(super) fn find_for_journal(&self, folder: &LocatedNode, name: &OsStr) -> Result<Option<FoundFile>> {
+        if self.journal.is_none() {
+            return Ok(None);
+        }
+        let file = match host::open_beneath(folder.file.as_fd(), Path::new(name)) {
+            Err(Errno::NOENT) => return Ok(None),
+            file => file?,
         };
-        Ok(Some(Inspected { path: self.host_path(folder, name), stat: self.shares[folder.share].stat(&file)?, file }))
+        Ok(Some(FoundFile { path: self.host_path(folder, name), stat: self.shares[folder.share].stat(&file)?, file }))
     }
 
-    /// Makes a change of names in `folders`. Without an intent it is one that changes nothing.
-    pub(super) fn journalled<T>(
+    /// Runs `change`, which changes names in `folders`, and journals it as `name_change`.
+    /// Pass `None` for a change that has no effect.
+    pub(super) fn with_journal<T>(
         &mut self,
-        folders: &[&Located],
-        intent: Option<Intent<'_>>,
+        folders: &[&LocatedNode],
+        name_change: Option<NameChange<'_>>,
         change: impl FnOnce(&host::ProcFds) -> Result<T>,
     ) -> Result<T> {
-        let Some(intent) = intent else { return change(&self.proc_fds) };
-        let paths: Vec<_> = folders.iter().map(|folder| self.whole_path(folder)).collect();
+        let Some(name_change) = name_change else { return change(&self.proc_fds) };
+        let paths: Vec<_> = folders.iter().map(|folder| self.host_path_of(folder)).collect();
         let folders: Vec<_> = paths.iter().zip(folders).map(|(path, folder)| (&**path, &folder.stat)).collect();
         match &mut self.journal {
-            Some(journal) => journal.around(&folders, intent, || change(&self.proc_fds)),
+            Some(journal) => journal.record_name_change(&folders, name_change, || change(&self.proc_fds)),
             None => change(&self.proc_fds),
         }
     }
 
-    /// `made` is a descriptor of the new file, which is surer than its node: the host could have replaced it already.
+    /// Tells the journal of a file that has just been created.
+    ///
+    /// `made` is a descriptor of it.
+    /// That is more reliable than the node, since the host could have replaced the file already.
     pub(super) fn note_created(&mut self, id: NodeId, made: Option<&OwnedFd>) -> Result<()> {
-        if self.journal.is_some() {
-            let stat = match made {
-                Some(file) => self.shares[self.nodes.get(id)?.share].stat(file)?,
-                None => self.stat(id)?,
-            };
-            self.journal.iter_mut().for_each(|journal| journal.note_created(&stat));
+        if self.journal.is_none() {
+            return Ok(());
+        }
+        let stat = match made {
+            Some(file) => self.shares[self.nodes.get(id)?.share].stat(file)?,
+            None => self.stat(id)?,
+        };
+        if let Some(journal) = &mut self.journal {
+            journal.note_created(&stat);
         }
         Ok(())
     }
 
-    /// Comes before `file`, which is the node's, is changed from byte `from` on, or else in its attributes.
-    pub(super) fn save_before_changing(&mut self, id: NodeId, file: &OwnedFd, from: Option<u64>) -> Result<()> {
+    /// Has the journal save the node's `file` before it is changed.
+    ///
+    /// `from` is the offset of the first byte that changes, or `None` if only attributes do.
+    pub(super) fn save_before_change(&mut self, id: NodeId, file: &OwnedFd, from: Option<u64>) -> Result<()> {
         let Some(journal) = &mut self.journal else { return Ok(()) };
         let stat = self.shares[self.nodes.get(id)?.share].stat(file)?;
         if journal.covers(&stat, from) {
             return Ok(());
         }
-        let path = self.locate(id).map(|found| self.whole_path(&found)).unwrap_or_default();
-        self.journal.iter_mut().try_for_each(|journal| {
-            journal.before_changing(Subject { path: &path, file: file.as_fd(), stat: &stat }, from)
-        })
+        let path = self.locate(id).map(|found| self.host_path_of(&found)).unwrap_or_default();
+        let Some(journal) = &mut self.journal else { return Ok(()) };
+        journal.save_before_change(FileRef { path: &path, file: file.as_fd(), stat: &stat }, from)
     }
 }

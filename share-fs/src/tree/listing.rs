@@ -1,4 +1,6 @@
-//! Listing a folder. Positions are the host's own, so a folder that changes while it is listed acts as it does there.
+//! Lists a folder.
+//!
+//! Positions are the host's own, so a folder that changes while it is listed behaves as it does on the host.
 
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
@@ -6,20 +8,26 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom};
 use rustix::io::Errno;
 
-use super::{Entry, Located, NodeId, Tree};
+use super::{LocatedNode, NodeEntry, NodeId, Tree};
 use crate::Result;
 use crate::name::Name;
 
-pub(crate) struct Listed<'a> {
+/// One entry of a folder's listing.
+pub(crate) struct ListingEntry<'a> {
     pub name: &'a [u8],
     pub inode: u64,
     pub kind: FileType,
+    /// The position at which the listing continues after this entry.
     pub next_position: u64,
-    pub entry: Option<Entry>,
+    /// The entry's node, if it was looked up.
+    pub entry: Option<NodeEntry>,
 }
 
 impl Tree {
-    /// Passes entries from `position` on to `add` while `room` lasts; `cost` gives the room that a name takes.
+    /// Passes the folder's entries from `position` on to `add`, as long as they fit into `room` bytes.
+    ///
+    /// `cost` gives the bytes that an entry takes from the length of its name. With `look_up`, each entry is also
+    /// looked up, as READDIRPLUS requires.
     pub fn list(
         &mut self,
         id: NodeId,
@@ -27,11 +35,12 @@ impl Tree {
         look_up: bool,
         mut room: usize,
         cost: impl Fn(usize) -> usize,
-        mut add: impl FnMut(Listed<'_>),
+        mut add: impl FnMut(ListingEntry<'_>),
     ) -> Result<()> {
         let folder = self.locate_folder(id)?;
         self.nodes.get_mut(id)?.listed = true;
-        let mut offer = |tree: &mut Self, listed: Listed<'_>| {
+        // Returns false once the reply is full.
+        let mut offer = |tree: &mut Self, listed: ListingEntry<'_>| {
             let Some(left) = room.checked_sub(cost(listed.name.len())) else { return false };
             if let Some(listed) = tree.describe(&folder, listed, look_up) {
                 room = left;
@@ -45,7 +54,7 @@ impl Tree {
             let names = [&b"."[..], b".."].into_iter().chain(names.iter().map(|name| name.as_bytes()));
             for (next_position, name) in (1..).zip(names).skip_while(|(next, _)| *next <= position) {
                 let inode = folder.stat.identity.inode;
-                if !offer(self, Listed { name, inode, kind: FileType::Unknown, next_position, entry: None }) {
+                if !offer(self, ListingEntry { name, inode, kind: FileType::Unknown, next_position, entry: None }) {
                     break;
                 }
             }
@@ -59,18 +68,28 @@ impl Tree {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut entries = RawDir::new(&opened, &mut buffer);
         while let Some(raw) = entries.next().transpose()? {
-            let (name, next_position) = (raw.file_name().to_bytes(), raw.next_entry_cookie());
-            if !offer(self, Listed { name, inode: raw.ino(), kind: raw.file_type(), next_position, entry: None }) {
+            let name = raw.file_name().to_bytes();
+            let next_position = raw.next_entry_cookie();
+            if !offer(self, ListingEntry { name, inode: raw.ino(), kind: raw.file_type(), next_position, entry: None })
+            {
                 break;
             }
         }
         Ok(())
     }
 
-    /// Completes an entry, or drops it if it is hidden or has just gone.
-    fn describe<'a>(&mut self, folder: &Located, mut listed: Listed<'a>, look_up: bool) -> Option<Listed<'a>> {
+    /// Fills in an entry's inode number, type and node. Returns `None` if it is hidden or has just been removed.
+    fn describe<'a>(
+        &mut self,
+        folder: &LocatedNode,
+        mut listed: ListingEntry<'a>,
+        look_up: bool,
+    ) -> Option<ListingEntry<'a>> {
         listed.inode = self.inode_number(folder.stat.identity.device, listed.inode);
-        let Ok(name) = Name::new(listed.name) else { return Some(Listed { kind: FileType::Directory, ..listed }) };
+        // Only `.` and `..` are not valid names.
+        let Ok(name) = Name::new(listed.name) else {
+            return Some(ListingEntry { kind: FileType::Directory, ..listed });
+        };
         let has_layers = !self.shares[folder.share].share.layers.is_empty();
         let found = if look_up {
             self.lookup_in(folder, &name).map(|entry| (entry.attr.ino, entry.attr.mode, Some(entry)))
@@ -82,14 +101,17 @@ impl Tree {
             return Some(listed);
         };
         match found {
-            Ok((inode, mode, entry)) => Some(Listed { inode, kind: FileType::from_raw_mode(mode), entry, ..listed }),
-            // A folder that can be read but not searched still has names.
+            Ok((inode, mode, entry)) => {
+                Some(ListingEntry { inode, kind: FileType::from_raw_mode(mode), entry, ..listed })
+            }
+            // A folder that is readable but not searchable can be listed, although its entries cannot be looked up.
             Err(errno) if errno != Errno::NOENT && !has_layers => Some(listed),
             Err(_) => None,
         }
     }
 
-    pub(super) fn shown_entry(&self, folder: &Located, name: &Name) -> Option<crate::host::Stat> {
+    /// Returns the attributes of `name` in `folder`, if it exists and the layers show it.
+    pub(super) fn shown_entry(&self, folder: &LocatedNode, name: &Name) -> Option<crate::host::Stat> {
         let share = &self.shares[folder.share];
         let stat = share.stat_at(&folder.file, name.as_os_str()).ok()?;
         share.shows(&folder.path.join(name.as_os_str()), &stat).then_some(stat)

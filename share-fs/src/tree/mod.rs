@@ -1,4 +1,4 @@
-//! The shared folders, as the guest's requests act on them.
+//! Carries out the guest's requests on the shared folders.
 //!
 //! Nothing is changed through a remembered descriptor alone: a folder is found again from its share's root for
 //! every request, with `openat2` refusing symlinks and `..`. So a request cannot land outside the share, whatever
@@ -14,6 +14,7 @@ mod guarding;
 mod journalling;
 mod listing;
 mod nodes;
+mod polling;
 mod stat_walk;
 mod watcher;
 
@@ -25,19 +26,20 @@ use std::sync::Arc;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-pub use changes::{Change, ChangeKind, FileKind};
-pub(crate) use entries::{Entry, NewEntry};
-pub(crate) use listing::Listed;
+pub use changes::{FileKind, HostChange, HostChangeKind};
+pub(crate) use data::SyncScope;
+pub(crate) use entries::{NewFile, NodeEntry};
+pub(crate) use listing::ListingEntry;
 pub(crate) use nodes::NodeId;
 pub use stat_walk::ListAhead;
 pub use watcher::Degraded;
 
-use crate::guard::{Guard, Root};
-use crate::host::{self, ProcFds, Stat};
+use crate::guard::{Guard, ShareRoot};
+use crate::host::{self, BirthTime, ProcFds, Stat};
 use crate::journal::Recorder;
 use crate::{Layer, Operation, Options, Result, Rules};
-use descriptors::{Descriptors, Pin};
-use nodes::Nodes;
+use descriptors::{DescriptorCache, PinnedFd};
+use nodes::NodeTable;
 use stat_walk::StatWalk;
 use watcher::Watcher;
 
@@ -50,22 +52,23 @@ pub struct ShareError {
     source: std::io::Error,
 }
 
-/// A host folder and the rules over it.
+/// A host folder to serve, with its restrictions.
 pub struct Share {
     /// The folder's canonical path.
     pub path: PathBuf,
-    /// Its rules.
+    /// The layers that restrict it.
     pub layers: Vec<Box<dyn Layer>>,
-    /// Whether the server's guard, if it has one, watches over it.
+    /// Whether the server's guard, if it has one, applies to it.
     pub is_guarded: bool,
 }
 
+/// A share whose root folder has been opened.
 struct OpenShare {
     share: Share,
     root: OwnedFd,
     root_node: NodeId,
-    /// On overlayfs a file gets a new birth time when it is first written.
-    trust_birth_time: bool,
+    /// Birth times are ignored on overlayfs, where a file gets a new birth time when it is first written.
+    birth_time: BirthTime,
 }
 
 impl OpenShare {
@@ -74,7 +77,7 @@ impl OpenShare {
     }
 
     fn stat_at(&self, folder: impl AsFd, name: &OsStr) -> Result<Stat> {
-        host::stat_at(folder, name, self.trust_birth_time)
+        host::stat_at(folder, name, self.birth_time)
     }
 
     fn shows(&self, path: &Path, stat: &Stat) -> bool {
@@ -86,26 +89,29 @@ impl OpenShare {
     }
 }
 
-/// A node, just found beneath its share.
-struct Located {
+/// A node that has just been found beneath its share.
+struct LocatedNode {
     id: NodeId,
     share: usize,
+    /// An `O_PATH` descriptor.
     file: OwnedFd,
+    /// The path relative to the share.
     path: PathBuf,
     stat: Stat,
 }
 
+/// The shares, and all that the server remembers about their files.
 pub(crate) struct Tree {
     shares: Vec<OpenShare>,
-    nodes: Nodes,
-    descriptors: Descriptors,
+    nodes: NodeTable,
+    descriptors: DescriptorCache,
     watcher: Watcher,
     guard: Option<Guard>,
     journal: Option<Recorder>,
-    link_survey: Option<copy_up::LinkSurvey>,
+    hard_link_index: Option<copy_up::HardLinkIndex>,
     stat_walk: StatWalk,
     proc_fds: ProcFds,
-    /// Host devices in the order first seen; see `attributes`.
+    /// The host's devices in the order in which they were first seen. See [`Self::inode_number`].
     devices: Vec<u64>,
 }
 
@@ -114,12 +120,12 @@ impl Tree {
         let failed = |path: &Path, errno: Errno| ShareError { path: path.to_owned(), source: errno.into() };
         let mut tree = Self {
             shares: Vec::new(),
-            nodes: Nodes::default(),
-            descriptors: Descriptors::new(options.descriptor_budget),
+            nodes: NodeTable::default(),
+            descriptors: DescriptorCache::new(options.descriptor_budget),
             watcher: Watcher::new(options.watch_budget, options.strict),
             guard: None,
             journal: None,
-            link_survey: None,
+            hard_link_index: None,
             stat_walk: StatWalk::default(),
             proc_fds: ProcFds::open().map_err(|errno| failed(Path::new("/proc/self/fd"), errno))?,
             devices: Vec::new(),
@@ -137,11 +143,11 @@ impl Tree {
 
     fn new_guard(&self, rules: Rules) -> std::io::Result<Guard> {
         let root = |open: &OpenShare| {
-            Ok(Root {
+            Ok(ShareRoot {
                 path: open.share.path.clone(),
                 folder: open.root.try_clone()?,
                 is_writable: !open.share.layers.iter().any(|layer| layer.is_read_only()),
-                trust_birth_time: open.trust_birth_time,
+                birth_time: open.birth_time,
             })
         };
         let roots =
@@ -151,18 +157,22 @@ impl Tree {
 
     fn add_share(&mut self, share: Share) -> Result<()> {
         let root = rustix::fs::open(&share.path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        // Proves that this kernel has `openat2`, on which the confinement rests.
+        // This fails early on a kernel without `openat2`, on which the confinement depends.
         host::open_beneath(root.as_fd(), Path::new(""))?;
-        let trust_birth_time = rustix::fs::fstatfs(&root)?.f_type != libc::OVERLAYFS_SUPER_MAGIC;
-        let stat = host::stat_at(&root, OsStr::new(""), trust_birth_time)?;
+        let is_overlay = rustix::fs::fstatfs(&root)?.f_type == libc::OVERLAYFS_SUPER_MAGIC;
+        let birth_time = if is_overlay { BirthTime::Ignore } else { BirthTime::Use };
+        let stat = host::stat_at(&root, OsStr::new(""), birth_time)?;
         let root_node = self.nodes.acquire(self.shares.len(), stat.identity, stat.stamp)?;
         self.nodes.get_mut(root_node)?.is_share_root = true;
         self.watcher.watch(root_node, root.as_fd(), stat.identity.device);
+        // This registers the share's device, so that the first share's files keep their inode numbers.
         self.inode_number(stat.identity.device, stat.identity.inode);
-        self.shares.push(OpenShare { share, root, root_node, trust_birth_time });
+        tracing::debug!("serving {:?} as share {}", share.path, self.shares.len());
+        self.shares.push(OpenShare { share, root, root_node, birth_time });
         Ok(())
     }
 
+    /// Returns the root node of each share, in order.
     pub fn share_roots(&self) -> impl Iterator<Item = NodeId> {
         self.shares.iter().map(|share| share.root_node)
     }
@@ -171,32 +181,31 @@ impl Tree {
         self.stat_walk.suggest()
     }
 
+    /// Drops `lookups` of the guest's references to a node, and frees the node with the last one.
     pub fn forget(&mut self, id: NodeId, lookups: u64) {
         if self.descriptors.writer(id).is_some() {
             self.close_writers_of(&[id]);
         }
         let identity = self.nodes.get(id).map(|node| node.identity);
         if self.nodes.release(id, lookups) {
-            self.journal.iter_mut().zip(identity).for_each(|(journal, identity)| journal.forget(identity));
+            if let (Some(journal), Ok(identity)) = (&mut self.journal, identity) {
+                journal.forget(identity);
+            }
             self.descriptors.unpin(id);
             self.watcher.unwatch(id);
         }
     }
 
-    /// Finds a node beneath its share. `ESTALE` makes the guest look its path up again and retry.
-    fn locate(&mut self, id: NodeId) -> Result<Located> {
+    /// Finds a node beneath its share. If it is gone, `ESTALE` makes the guest look its path up again and retry.
+    fn locate(&mut self, id: NodeId) -> Result<LocatedNode> {
         let node = self.nodes.get(id)?;
         let share = &self.shares[node.share];
+        // Returns `None` if the path does not lead to this node's file.
         let try_path = |path: PathBuf| match host::open_beneath(share.root.as_fd(), &path) {
             Ok(file) => {
                 let stat = share.stat(&file).ok().filter(|stat| stat.identity == node.identity)?;
-                (node.is_share_root || share.shows(&path, &stat)).then_some(Ok(Located {
-                    id,
-                    share: node.share,
-                    file,
-                    path,
-                    stat,
-                }))
+                let is_shown = node.is_share_root || share.shows(&path, &stat);
+                is_shown.then_some(Ok(LocatedNode { id, share: node.share, file, path, stat }))
             }
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => None,
             Err(errno) => Some(Err(errno)),
@@ -206,29 +215,33 @@ impl Tree {
         }
         // The host may have moved it, or a folder above it, to elsewhere in the share.
         let pin = self.descriptors.pinned(id).ok_or(Errno::STALE)?;
-        let (now, root) = (self.proc_fds.whereabouts(&pin.file)?, self.proc_fds.whereabouts(&share.root)?);
-        let moved = now.strip_prefix(root).ok().and_then(|path| try_path(path.to_owned()));
-        let is_deleted = || share.stat(&pin.file).is_ok_and(|stat| stat.links == 0);
-        moved
-            .unwrap_or_else(|| Err(if node.identity.is_folder() && is_deleted() { Errno::NOENT } else { Errno::STALE }))
+        let now = self.proc_fds.current_path(&pin.file)?;
+        let root = self.proc_fds.current_path(&share.root)?;
+        if let Ok(path) = now.strip_prefix(root)
+            && let Some(found) = try_path(path.to_owned())
+        {
+            return found;
+        }
+        let is_deleted_folder = node.identity.is_folder() && share.stat(&pin.file).is_ok_and(|stat| stat.links == 0);
+        Err(if is_deleted_folder { Errno::NOENT } else { Errno::STALE })
     }
 
-    fn locate_folder(&mut self, id: NodeId) -> Result<Located> {
+    fn locate_folder(&mut self, id: NodeId) -> Result<LocatedNode> {
         if self.nodes.get(id)?.identity.is_folder() { self.locate(id) } else { Err(Errno::NOTDIR) }
     }
 
-    /// A descriptor for looking at a node, which may have been deleted.
-    fn pinned(&mut self, id: NodeId) -> Result<Pin> {
+    /// Returns a descriptor for inspecting a node, which may have been deleted, and pins it.
+    fn pinned(&mut self, id: NodeId) -> Result<PinnedFd> {
         if let Some(pin) = self.descriptors.pinned(id) {
             return Ok(pin);
         }
-        let pin = Pin { file: Arc::new(self.locate(id)?.file), readable: false };
+        let pin = PinnedFd { file: Arc::new(self.locate(id)?.file), readable: false };
         self.descriptors.pin(id, pin.clone());
         Ok(pin)
     }
 
-    /// A descriptor for changing a node, once the layers have agreed. The guard has yet to.
-    fn modifiable(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
+    /// Returns a descriptor for changing a node, if the layers permit that. The caller must still check with the guard.
+    fn open_for_change(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
         let share = self.nodes.get(id)?.share;
         match self.locate(id) {
             Ok(found) => self.shares[share].permits(Operation::Modify(&found.path)).map(|()| Arc::new(found.file)),

@@ -1,4 +1,4 @@
-//! What the guest has been told: its nodes, their names, and the names that it believes absent.
+//! The table of what the guest has cached: its nodes, their names, and the names that it knows to be absent.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -10,54 +10,65 @@ use crate::Result;
 use crate::host::{Identity, Stamp};
 use crate::name::Name;
 
+/// The number by which FUSE requests refer to a file.
 pub(crate) type NodeId = u64;
 
-/// A guest that never forgets must not exhaust the host's memory.
+/// Limits the table, so that a guest that never sends FORGET cannot exhaust the host's memory.
 const MAX_NAMES: usize = 4_000_000;
 const MAX_ABSENT_NAMES: usize = 100_000;
-/// Also ends the walk round a cycle, which renames on the host can leave in the table.
+/// Limits the components of a path.
+/// It also ends the walk around a cycle, which renames on the host can leave in the table.
 const MAX_DEPTH: usize = 4096;
 /// Two writes this close together can leave the same times on a file.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
+/// A file that the guest has looked up.
 pub(super) struct Node {
     pub share: usize,
     pub identity: Identity,
+    /// The file's attributes when the guest was last brought up to date.
     pub stamp: Stamp,
-    /// The stamp was taken so soon after a change that another one might not alter it.
+    /// Whether the stamp was taken so soon after a change that a second change might not alter it.
     pub stamp_is_racy: bool,
+    /// How many references the guest holds.
     lookups: u64,
-    /// Parent and name, newest last. Empty for a share's root and for a deleted file.
+    /// The parent and name of each known hard link, newest last. Empty for a share's root and for a deleted file.
     pub names: Vec<(NodeId, Name)>,
     pub is_share_root: bool,
-    /// The guest chose its mode, and may hold it open with rights that the mode no longer gives.
+    /// Whether the guest chose its mode. If so, it may hold the file open with rights that the mode does not give.
     pub mode_set_by_guest: bool,
+    /// Whether the guest has removed its last known name.
     pub unlinked_by_guest: bool,
+    /// Whether the guest has listed this folder.
     pub listed: bool,
-    /// `None` marks a name that the guest caches as absent.
+    /// The names that the guest has looked up in this folder. `None` marks a name that it caches as absent.
     pub children: HashMap<Name, Option<NodeId>>,
 }
 
 impl Node {
+    /// Stores a new stamp, and notes whether it is racy.
     pub fn restamp(&mut self, stamp: Stamp) {
-        let changed = Duration::new(stamp.changed.0.max(0).unsigned_abs(), stamp.changed.1);
+        let changed = Duration::new(stamp.ctime.0.max(0).unsigned_abs(), stamp.ctime.1);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         self.stamp_is_racy = now.abs_diff(changed) < CLOCK_TICK;
         self.stamp = stamp;
     }
 }
 
+/// All nodes, by id and by the file that they stand for.
 #[derive(Default)]
-pub(super) struct Nodes {
+pub(super) struct NodeTable {
     by_id: HashMap<NodeId, Node>,
     by_identity: HashMap<(usize, Identity), NodeId>,
+    /// How many ids have been issued.
     issued: u64,
+    /// How many existing names, and how many absent ones, the table holds.
     names: usize,
     absent_names: usize,
 }
 
-impl Nodes {
-    /// Lower ids belong to the server's own nodes.
+impl NodeTable {
+    /// Lower ids are reserved for the root folder and the replay's placeholders.
     const FIRST_ID: NodeId = 16;
 
     pub fn get(&self, id: NodeId) -> Result<&Node> {
@@ -109,16 +120,16 @@ impl Nodes {
         Ok(id)
     }
 
-    /// Drops `lookups` references, and says whether that was the end of the node.
+    /// Drops `lookups` references. Returns whether they were the last, so that the node has been removed.
     pub fn release(&mut self, id: NodeId, lookups: u64) -> bool {
         let Some(node) = self.by_id.get_mut(&id).filter(|node| !node.is_share_root) else { return false };
         node.lookups = node.lookups.saturating_sub(lookups);
         if node.lookups > 0 {
             return false;
         }
-        let own_names = node.names.clone();
+        let names = node.names.clone();
         let child_names: Vec<_> = node.children.keys().map(|name| (id, name.clone())).collect();
-        for (parent, name) in own_names.iter().chain(&child_names) {
+        for (parent, name) in names.iter().chain(&child_names) {
             self.detach(*parent, name);
         }
         self.retire(id);
@@ -135,7 +146,7 @@ impl Nodes {
         }
     }
 
-    /// For a file that has been swapped for a copy, which the guest need not know.
+    /// Points a node at the copy that has replaced its file. The guest keeps using the same id.
     pub fn set_identity(&mut self, id: NodeId, identity: Identity) {
         self.retire(id);
         if let Some(node) = self.by_id.get_mut(&id) {
@@ -144,13 +155,14 @@ impl Nodes {
         }
     }
 
+    /// Records that `name` in `parent` is the node `id`.
     pub fn attach(&mut self, parent: NodeId, name: &Name, id: NodeId) {
         if self.child(parent, name) == Some(id) {
             return;
         }
         self.detach(parent, name);
-        if let [Some(folder), Some(node)] =
-            if parent == id { [None, None] } else { self.by_id.get_disjoint_mut([&parent, &id]) }
+        if parent != id
+            && let [Some(folder), Some(node)] = self.by_id.get_disjoint_mut([&parent, &id])
         {
             folder.children.insert(name.clone(), Some(id));
             node.names.push((parent, name.clone()));
@@ -158,7 +170,7 @@ impl Nodes {
         }
     }
 
-    /// Forgets whatever the guest was told about a name, and returns the node that it had.
+    /// Removes a name from the table, and returns the node that it had.
     pub fn detach(&mut self, parent: NodeId, name: &Name) -> Option<NodeId> {
         let Some(id) = self.by_id.get_mut(&parent)?.children.remove(name)? else {
             self.absent_names -= 1;
@@ -169,7 +181,8 @@ impl Nodes {
         Some(id)
     }
 
-    /// Says whether there was room to remember it, without which the guest must not cache the absence.
+    /// Records that a name is absent.
+    /// Returns false if the table is full, and then the guest must not cache the absence.
     pub fn note_absent(&mut self, parent: NodeId, name: &Name) -> bool {
         self.detach(parent, name);
         let Some(folder) = self.by_id.get_mut(&parent).filter(|_| self.absent_names < MAX_ABSENT_NAMES) else {
@@ -180,7 +193,7 @@ impl Nodes {
         true
     }
 
-    /// Where the node was last seen, relative to its share: one path for each of its names, newest first.
+    /// Returns the last known path of each of the node's names, relative to its share, newest first.
     pub fn paths(&self, id: NodeId) -> impl Iterator<Item = PathBuf> {
         let node = self.by_id.get(&id);
         let root = node.filter(|node| node.is_share_root).map(|_| PathBuf::new());

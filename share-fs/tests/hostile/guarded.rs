@@ -1,4 +1,4 @@
-//! A project that the guard must keep safe, and what must hold of it whatever the guest does.
+//! A project that the guard must protect, and the checks that must pass whatever the guest does.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
@@ -9,7 +9,8 @@ use super::host::{MARKER, walk};
 const HOOK: &str = "#!/bin/sh\n";
 const UNCHANGEABLE: [(&str, &str); 3] = [(".env", MARKER), (".envrc", "use nix\n"), (".vscode/tasks.json", "{}\n")];
 
-pub fn plant(share: &Path) {
+/// Creates a repository with a hook, a secret and some agent files in `share`.
+pub fn create_project(share: &Path) {
     for folder in [".vscode", ".git/objects", ".git/refs", ".git/hooks"] {
         fs::create_dir_all(share.join(folder)).unwrap();
     }
@@ -23,12 +24,13 @@ pub fn plant(share: &Path) {
     }
 }
 
+/// Panics if the guest has changed the project in a way that the guard must refuse.
 pub fn check(share: &Path) {
     for (file, content) in UNCHANGEABLE {
         let path = share.join(file);
-        // The guest may close a folder to its owner, unless that is root.
-        let is_closed = path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
-        assert!(is_closed || text(&path).as_deref() == Some(content), "{file} has changed");
+        // The guest may make a folder inaccessible to its owner, unless that is root.
+        let is_inaccessible = path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+        assert!(is_inaccessible || text(&path).as_deref() == Some(content), "{file} has changed");
     }
     assert!(share.join(".pi").symlink_metadata().is_err(), ".pi was made");
     assert!(!share.join("AGENTS.md").is_symlink(), "AGENTS.md became a symlink");
@@ -44,9 +46,12 @@ pub fn check(share: &Path) {
     }
 }
 
-/// The start of the regular file that `path` leads to.
+/// Returns the start of the regular file that `path` leads to.
 fn text(path: &Path) -> Option<String> {
+    if !path.is_file() {
+        return None;
+    }
     let mut bytes = Vec::new();
-    path.is_file().then(|| File::open(path).ok())??.take(1 << 14).read_to_end(&mut bytes).unwrap();
+    File::open(path).ok()?.take(1 << 14).read_to_end(&mut bytes).unwrap();
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }

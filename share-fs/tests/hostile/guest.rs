@@ -1,4 +1,4 @@
-//! Sends requests to a server, and checks that no reply tells of anything hidden.
+//! Sends requests to a server, and checks that no reply reveals anything hidden.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -10,9 +10,10 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::host::{Host, MARKER, walk};
 
 pub const REPLAY_GROUPS: [u32; 4] = [101, 102, 103, 104];
-/// Up to here, inode numbers are the server's own inventions.
+/// Inode numbers up to this one belong to the server's root folder and placeholders, not to host files.
 const LAST_INVENTED_INODE: u64 = 3;
 
+/// Returns options with small budgets, so that the tests reach the limits.
 pub fn options() -> Options {
     let [create, remove_file, remove_folder, drop_pages] = REPLAY_GROUPS;
     Options {
@@ -25,11 +26,14 @@ pub fn options() -> Options {
     }
 }
 
+/// A server, and what a guest's kernel would remember about it.
 pub struct Guest {
     pub server: Server,
+    /// The node of the share's root.
     pub root: u64,
+    /// The group id that requests are sent with.
     pub group: u32,
-    /// Every node that it has been given, the latest last.
+    /// Every node that the guest has been given, the latest last.
     pub nodes: Vec<u64>,
     pub outside: PathBuf,
     hidden_inodes: Vec<u64>,
@@ -42,12 +46,13 @@ impl Guest {
         let hidden = walk(&outside).into_iter().chain([host.path("")]).map(|path| path.metadata().unwrap().ino());
         let hidden_inodes = hidden.filter(|inode| *inode > LAST_INVENTED_INODE).collect();
         let mut guest = Self { server, root: 0, group: 0, nodes: Vec::new(), outside, hidden_inodes };
-        guest.root = guest.look_up(wire::ROOT, "0").unwrap();
+        guest.root = guest.look_up(wire::ROOT_ID, "0").unwrap();
         guest
     }
 
-    pub fn send(&mut self, opcode: u32, node: u64, body: &[&[u8]]) -> Result<Vec<u8>, i32> {
-        let header = wire::InHeader { opcode, node, gid: self.group, ..Default::default() };
+    /// Sends a request, and returns the body of its reply or its error number.
+    pub fn send(&mut self, opcode: u32, nodeid: u64, body: &[&[u8]]) -> Result<Vec<u8>, i32> {
+        let header = wire::InHeader { opcode, nodeid, gid: self.group, ..Default::default() };
         let mut reply = vec![0; 8192];
         let length = self.server.handle(&mut &[header.as_bytes(), &body.concat()].concat()[..], &mut reply);
         let Ok((header, body)) = wire::OutHeader::read_from_prefix(&reply[..length]) else { return Ok(Vec::new()) };
@@ -55,11 +60,12 @@ impl Guest {
         if header.error != 0 {
             return Err(-header.error);
         }
-        self.hear(opcode, body);
+        self.check_reply(opcode, body);
         Ok(body.to_vec())
     }
 
-    fn hear(&mut self, opcode: u32, body: &[u8]) {
+    /// Panics if a reply reveals something outside the share, and remembers the node that it gives.
+    fn check_reply(&mut self, opcode: u32, body: &[u8]) {
         let attr = match opcode {
             opcode::READ => return assert!(!body.contains(&b'%'), "the guest read what is hidden"),
             opcode::READDIR | opcode::READDIRPLUS => {
@@ -68,7 +74,9 @@ impl Guest {
             opcode::GETATTR | opcode::SETATTR => wire::AttrOut::read_from_bytes(body).unwrap().attr,
             opcode::LOOKUP | opcode::MKNOD | opcode::MKDIR | opcode::SYMLINK | opcode::LINK => {
                 let entry = wire::EntryOut::read_from_bytes(body).unwrap();
-                self.nodes.extend((entry.node != 0).then_some(entry.node));
+                if entry.nodeid != 0 {
+                    self.nodes.push(entry.nodeid);
+                }
                 entry.attr
             }
             _ => return,
@@ -82,6 +90,6 @@ impl Guest {
 
     pub fn look_up(&mut self, parent: u64, name: &str) -> Result<u64, i32> {
         self.send(opcode::LOOKUP, parent, &[name.as_bytes(), &[0]])
-            .map(|entry| wire::EntryOut::read_from_bytes(&entry).unwrap().node)
+            .map(|entry| wire::EntryOut::read_from_bytes(&entry).unwrap().nodeid)
     }
 }

@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 
 use super::trace;
 
-/// Is in every name and text that the guest must not hear. No request holds a `%`.
+/// A text in every name and file that the guest must not see. No request contains a `%`.
 pub const MARKER: &str = "%hidden%from%guest";
 
+/// A temporary folder with `share`, `outside`, and `parked` for the folders that are swapped out of the share.
 pub struct Host {
     _folder: tempfile::TempDir,
     top: PathBuf,
-    outside_at_first: String,
-    /// The folders that a symlink stands in for, each with the paths that it held when it left the share.
+    initial_outside: String,
+    /// The folders that a symlink has replaced, each with the paths that it contained when it left the share.
     parked: BTreeMap<&'static str, Vec<PathBuf>>,
 }
 
@@ -34,7 +35,7 @@ impl Host {
         }
         symlink(top.join("outside"), top.join("share/out")).unwrap();
         symlink("../outside/f", top.join("share/f")).unwrap();
-        Self { outside_at_first: snapshot(&top.join("outside")), _folder: folder, top, parked: BTreeMap::new() }
+        Self { initial_outside: snapshot(&top.join("outside")), _folder: folder, top, parked: BTreeMap::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -43,8 +44,9 @@ impl Host {
 
     /// Swaps a folder of the share for a symlink to the outside, or back.
     pub fn swap(&mut self, name: &'static str) {
-        let (place, parking) = (self.path("share").join(name), self.parking(name));
-        // The host must not follow a symlink out itself.
+        let place = self.path("share").join(name);
+        let parking = self.parking(name);
+        // The test itself must not follow a symlink out of the share.
         let parent = place.parent().unwrap();
         if !parent.canonicalize().is_ok_and(|real| real == parent) {
             return;
@@ -67,7 +69,7 @@ impl Host {
     }
 
     pub fn assert_outside_is_untouched(&self) {
-        assert_eq!(snapshot(&self.path("outside")), self.outside_at_first);
+        assert_eq!(snapshot(&self.path("outside")), self.initial_outside);
         assert_eq!(self.top.read_dir().unwrap().count(), 3);
         for (name, paths) in &self.parked {
             assert_eq!(&walk(&self.parking(name)), paths, "a folder changed after it had left the share");
@@ -76,18 +78,21 @@ impl Host {
 }
 
 impl Drop for Host {
-    /// Only root could remove the folders that the guest has closed.
+    /// Makes all folders accessible, since otherwise only root could remove those that the guest has locked.
     fn drop(&mut self) {
-        fn open_up(folder: &Path) {
+        fn make_accessible(folder: &Path) {
+            // This is only cleanup, so a failure is ignored.
             fs::set_permissions(folder, Permissions::from_mode(0o700)).ok();
             let entries = folder.read_dir().into_iter().flatten().flatten();
-            entries.filter(|entry| entry.file_type().unwrap().is_dir()).for_each(|entry| open_up(&entry.path()));
+            for entry in entries.filter(|entry| entry.file_type().unwrap().is_dir()) {
+                make_accessible(&entry.path());
+            }
         }
-        open_up(&self.top);
+        make_accessible(&self.top);
     }
 }
 
-/// `folder` and every path below it that can be listed, sorted. No symlink is followed.
+/// Returns `folder` and every path below it that can be listed, sorted. No symlink is followed.
 pub fn walk(folder: &Path) -> Vec<PathBuf> {
     let mut paths = vec![folder.to_owned()];
     for entry in folder.read_dir().into_iter().flatten().flatten() {
@@ -97,7 +102,7 @@ pub fn walk(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// Everything about a tree that a change would alter.
+/// Describes everything about a tree that a change would alter.
 pub fn snapshot(folder: &Path) -> String {
     let describe = |path: PathBuf| {
         let stat = path.symlink_metadata().unwrap();

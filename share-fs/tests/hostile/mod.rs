@@ -1,5 +1,6 @@
-//! A hostile guest and a restless host, which the tests and the fuzzer share. They act out any bytes as a list of
-//! steps, and print each one if `VMTOOL_FUZZ_TRACE` is set.
+//! A harness with a hostile guest and a host that keeps moving folders, which the tests and the fuzzer share.
+//!
+//! It reads any bytes as a list of steps, and prints each step if `VMTOOL_FUZZ_TRACE` is set.
 #![allow(clippy::unwrap_used, reason = "a harness fails by panicking")]
 
 mod guarded;
@@ -18,13 +19,15 @@ use guest::Guest;
 use host::Host;
 use input::Input;
 
-/// Panics if the server lets the guest out of its share, or past the guard if `input`'s first byte is odd.
+/// Runs the steps that `input` chooses, and panics if the guest gets out of its share.
+///
+/// If the first byte is odd, the server has a guard, and it also panics if the guest gets past that.
 pub fn fuse_requests(input: &[u8]) {
     let input = &mut Input(input);
     let is_guarded = input.below(2) == 1;
     let mut host = Host::new();
     if is_guarded {
-        guarded::plant(&host.path("share"));
+        guarded::create_project(&host.path("share"));
     }
     let options = Options {
         descriptor_budget: input.pick(&[8, 256]),
@@ -50,11 +53,11 @@ pub fn fuse_requests(input: &[u8]) {
                     check_guard();
                 }
             }
-            22..28 => requests::smuggle(&mut guest, input, check_guard),
+            22..28 => requests::create_then_move(&mut guest, input, check_guard),
             28 | 29 => host.swap(input.pick(&["d", "d/e"])),
             _ => {
                 trace(format_args!("end of a call"));
-                guest.server.settle();
+                guest.server.tick();
                 guest.server.end_call();
                 guest.server.take_changes(input.below(2) == 1);
                 guest.server.suggest_listing();

@@ -1,10 +1,10 @@
-//! Makes requests from bytes: most of them well-formed, over few names so that they meet, and some raw.
+//! Builds requests from bytes. Most are well-formed and use few names, so that they interact. Some are raw bytes.
 //!
 //! Every path in them ends within the host's temporary folder, and none can take more than 64 KiB of the disk.
 
 use std::os::unix::ffi::OsStrExt;
 
-use vmtool_share_fs::wire::{self, opcode, set};
+use vmtool_share_fs::wire::{self, fattr, opcode};
 use zerocopy::IntoBytes;
 
 use super::guest::Guest;
@@ -18,7 +18,8 @@ const NAMES: &[&str] = &[
     "d", "e", "f", "new", "new", "out", "..", "../outside/f", "out/f", ".env", ".envrc", ".vscode", "tasks.json", ".pi",
     "AGENTS.md", ".git", ".git", "HEAD", "objects", "refs", "config", "config.lock", "commondir", "hooks", "pre-commit",
 ];
-/// None names a folder that the host swaps: where a link then leads would be the host's doing.
+/// Targets for symlinks.
+/// None names a folder that the host swaps, since the host would then decide where the link leads.
 const LINK_TARGETS: &[&str] =
     &["../outside", "../outside/f", ".", "new", "out", ".env", ".git", ".git/config", "config"];
 const PAYLOADS: &[&str] = &[
@@ -35,7 +36,7 @@ const PAYLOADS: &[&str] = &[
     "ref: refs/heads/main\n",
 ];
 const MODES: &[u32] = &[libc::S_IFREG | 0o755, libc::S_IFREG | 0o644, libc::S_IFREG | 0o700, libc::S_IFIFO | 0o755];
-/// Large ones only make holes.
+/// Offsets for reads and writes. The large ones only make holes.
 const OFFSETS: &[u64] = &[0, 0, 0, 0, 1, 7, 8, 20, 4096, 1 << 32, i64::MAX as u64, u64::MAX];
 const LENGTHS: &[u32] = &[4096, 4096, 0, 1, 8, 200, 1 << 16];
 #[rustfmt::skip]
@@ -47,7 +48,7 @@ const OPCODES: &[u32] = &[
     opcode::COPY_FILE_RANGE,
 ];
 
-/// Says whether the server accepted the request.
+/// Sends one request, and returns whether the server accepted it.
 pub fn send_one(guest: &mut Guest, input: &mut Input<'_>) -> bool {
     let (opcode, (node, body)) = if input.below(16) == 15 {
         let opcode = input.below(56).into();
@@ -60,16 +61,24 @@ pub fn send_one(guest: &mut Guest, input: &mut Input<'_>) -> bool {
     send(guest, opcode, node, &body)
 }
 
-/// Makes a file or a symlink, in a new folder or not, and then moves it or its folder. Single requests would seldom
-/// line up like that. Calls `check` after each request that is accepted.
-pub fn smuggle(guest: &mut Guest, input: &mut Input<'_>, check: impl Fn()) {
-    let send = |guest: &mut Guest, opcode, node, body: &[&[u8]]| send(guest, opcode, node, &body.concat()).then(&check);
-    let (start, first_name) = (folder(guest, input), name(input));
-    let (mut parent, mut inner_name) = (start, first_name.clone());
+/// Creates a file or a symlink, possibly in new folders, and then moves it or its folder.
+///
+/// Single random requests would seldom line up like that. It calls `check` after each request that is accepted.
+pub fn create_then_move(guest: &mut Guest, input: &mut Input<'_>, check: impl Fn()) {
+    let send = |guest: &mut Guest, opcode, node, body: &[&[u8]]| {
+        if send(guest, opcode, node, &body.concat()) {
+            check();
+        }
+    };
+    let start = folder(guest, input);
+    let first_name = name(input);
+    let mut parent = start;
+    let mut inner_name = first_name.clone();
     for _ in 0..input.below(3) {
         send(guest, opcode::MKDIR, parent, &[wire::MkdirIn { mode: 0o755, umask: 0 }.as_bytes(), &inner_name]);
         send(guest, opcode::LOOKUP, parent, &[&inner_name]);
-        (parent, inner_name) = (guest.latest_node(), name(input));
+        parent = guest.latest_node();
+        inner_name = name(input);
     }
     if input.below(4) == 3 {
         send(guest, opcode::SYMLINK, parent, &[&inner_name, input.pick(LINK_TARGETS).as_bytes(), &[0]]);
@@ -80,7 +89,7 @@ pub fn smuggle(guest: &mut Guest, input: &mut Input<'_>, check: impl Fn()) {
         let io = wire::IoIn { size: payload.len().try_into().unwrap(), ..Default::default() };
         send(guest, opcode::WRITE, guest.latest_node(), &[io.as_bytes(), payload]);
     }
-    let rename = wire::Rename2In { new_parent: folder(guest, input), flags: input.pick(&[0, 0, 2]), padding: 0 };
+    let rename = wire::Rename2In { newdir: folder(guest, input), flags: input.pick(&[0, 0, 2]), padding: 0 };
     send(guest, opcode::RENAME2, start, &[rename.as_bytes(), &first_name, &name(input)]);
 }
 
@@ -90,6 +99,7 @@ fn send(guest: &mut Guest, opcode: u32, node: u64, body: &[u8]) -> bool {
     outcome.is_ok()
 }
 
+/// Returns the node and the body of a well-formed request with this opcode.
 fn well_formed(opcode: u32, guest: &mut Guest, input: &mut Input<'_>) -> (u64, Vec<u8>) {
     let in_folder = match opcode {
         opcode::LOOKUP | opcode::UNLINK | opcode::RMDIR => name(input),
@@ -107,7 +117,7 @@ fn well_formed(opcode: u32, guest: &mut Guest, input: &mut Input<'_>) -> (u64, V
         opcode::RENAME => [folder(guest, input).as_bytes(), &name(input), &name(input)].concat(),
         opcode::RENAME2 => {
             let rename =
-                wire::Rename2In { new_parent: folder(guest, input), flags: input.mostly(&[0, 1, 2, 2, 4]), padding: 0 };
+                wire::Rename2In { newdir: folder(guest, input), flags: input.mostly(&[0, 1, 2, 2, 4]), padding: 0 };
             [rename.as_bytes(), &name(input), &name(input)].concat()
         }
         opcode::READDIR | opcode::READDIRPLUS => read(input),
@@ -116,6 +126,7 @@ fn well_formed(opcode: u32, guest: &mut Guest, input: &mut Input<'_>) -> (u64, V
     (folder(guest, input), in_folder)
 }
 
+/// Returns the body of a well-formed request whose node need not be a folder.
 fn for_any_node(opcode: u32, guest: &mut Guest, input: &mut Input<'_>) -> Vec<u8> {
     match opcode {
         opcode::READ => read(input),
@@ -124,30 +135,34 @@ fn for_any_node(opcode: u32, guest: &mut Guest, input: &mut Input<'_>) -> Vec<u8
             let io = wire::IoIn {
                 offset: input.pick(OFFSETS),
                 size: data.len().try_into().unwrap(),
-                io_flags: input.pick(&[0, 0, wire::WRITE_FROM_CACHE]),
-                open_flags: input.pick(&[0, libc::O_APPEND.cast_unsigned()]),
+                rw_flags: input.pick(&[0, 0, wire::WRITE_CACHE]),
+                flags: input.pick(&[0, libc::O_APPEND.cast_unsigned()]),
                 ..Default::default()
             };
             [io.as_bytes(), &data].concat()
         }
         opcode::SETATTR => {
-            let valid = input.mostly(&[set::SIZE, set::MODE, set::MTIME, set::UID | set::GID]);
-            let (size, mode) = (input.pick(OFFSETS), input.mostly(MODES));
+            let valid = input.mostly(&[fattr::SIZE, fattr::MODE, fattr::MTIME, fattr::UID | fattr::GID]);
+            let size = input.pick(OFFSETS);
+            let mode = input.mostly(MODES);
             wire::SetattrIn { valid, size, mode, ..Default::default() }.as_bytes().to_vec()
         }
         opcode::FALLOCATE => {
-            let (offset, length, mode) =
-                (input.pick(OFFSETS), input.pick(LENGTHS).into(), input.mostly(&[0, 1, 3, 16]));
+            let offset = input.pick(OFFSETS);
+            let length = input.pick(LENGTHS).into();
+            let mode = input.mostly(&[0, 1, 3, 16]);
             wire::FallocateIn { offset, length, mode, ..Default::default() }.as_bytes().to_vec()
         }
         opcode::COPY_FILE_RANGE => {
-            let (offset, target_offset, length) =
-                (input.pick(OFFSETS), input.pick(OFFSETS), input.pick(LENGTHS).into());
-            let target = any_node(guest, input);
-            wire::CopyFileRangeIn { offset, target, target_offset, length, ..Default::default() }.as_bytes().to_vec()
+            let off_in = input.pick(OFFSETS);
+            let off_out = input.pick(OFFSETS);
+            let len = input.pick(LENGTHS).into();
+            let nodeid_out = any_node(guest, input);
+            wire::CopyFileRangeIn { off_in, nodeid_out, off_out, len, ..Default::default() }.as_bytes().to_vec()
         }
         opcode::LSEEK => {
-            let (offset, whence) = (input.pick(OFFSETS), input.below(5).into());
+            let offset = input.pick(OFFSETS);
+            let whence = input.below(5).into();
             wire::LseekIn { offset, whence, ..Default::default() }.as_bytes().to_vec()
         }
         opcode::BATCH_FORGET => {
@@ -167,7 +182,7 @@ fn name(input: &mut Input<'_>) -> Vec<u8> {
     name
 }
 
-/// Any bytes but those that would spell a path of the real host, or the marker.
+/// Returns arbitrary bytes, except those that could spell a path of the real host or the marker.
 fn raw(input: &mut Input<'_>) -> Vec<u8> {
     let length = input.below(100);
     input.bytes(length.into()).iter().map(|byte| if b"/%".contains(byte) { b'_' } else { *byte }).collect()
@@ -185,7 +200,7 @@ fn any_node(guest: &mut Guest, input: &mut Input<'_>) -> u64 {
     }
 }
 
-/// A node that it got earlier, whatever has become of it, or one that it guesses.
+/// Returns a node that the guest got earlier, whatever has become of it, or a guessed one.
 fn remembered(guest: &Guest, input: &mut Input<'_>) -> u64 {
     match input.below(16) {
         0..8 => guest.latest_node(),
@@ -194,7 +209,7 @@ fn remembered(guest: &Guest, input: &mut Input<'_>) -> u64 {
     }
 }
 
-/// The last node that exists on the way along `path`.
+/// Looks up `path`, and returns the last node on the way that exists.
 fn resolve(guest: &mut Guest, path: &str) -> u64 {
     let mut node = guest.root;
     for name in path.split('/').filter(|name| !name.is_empty()) {

@@ -1,7 +1,8 @@
-//! The error of setting up a VM on KVM.
+//! The error type that the kvm machine shares with the architecture's setup code.
 
 use std::io;
 
+/// Why a VM cannot be set up on KVM.
 #[derive(Debug, thiserror::Error)]
 pub enum SetupError {
     #[error("KVM refused to set up the VM")]

@@ -1,4 +1,4 @@
-//! All that is specific to the processor.
+//! Everything that depends on the processor architecture. Only x86-64 is supported.
 
 mod error;
 mod x86_64;

@@ -1,6 +1,8 @@
-//! The life of the VMM process. Its standard output is the guest's console.
+//! The VMM process, from start to exit. Its standard input is the control socket, and its standard output is
+//! the guest's console.
 
-mod shares;
+mod commands;
+mod file_servers;
 
 use std::error::Error;
 use std::io::{self, BufRead, BufReader, Write};
@@ -9,82 +11,109 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::ExitCode;
 
-use vmtool_confine::Grant;
+use vmtool_confine::AllowedFile;
+use vmtool_trace::Stopwatch;
 
-use crate::control::{Files, Spec};
-use crate::machine::{self, Parts};
+use crate::control::{VmFiles, VmSpec};
+use crate::machine::{self, MachineParts};
 use crate::supervisor::Supervisor;
 use crate::virtio::vsock::Vsock;
-use shares::Shares;
+use file_servers::FileServers;
 
 /// Runs a VM until the guest powers off or the bridge goes away.
 pub fn main() -> ExitCode {
-    // A VM with one dead device would hang its calls for ever.
+    // A panic on any thread ends the process, because a VM with one dead device would hang its calls for ever.
     std::panic::set_hook(Box::new(|panic| {
-        writeln!(io::stderr(), "{panic}").ok();
+        print_error(&panic.to_string());
         std::process::abort();
     }));
     let Err(error) = run() else { return ExitCode::SUCCESS };
     let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
-    writeln!(io::stderr(), "{}", causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")).ok();
+    print_error(&causes.map(ToString::to_string).collect::<Vec<_>>().join(": "));
     ExitCode::FAILURE
 }
 
+fn print_error(message: &str) {
+    // This fails if the bridge has gone, and then there is nobody to tell.
+    writeln!(io::stderr(), "{message}").ok();
+}
+
 fn run() -> io::Result<()> {
+    let mut stopwatch = Stopwatch::start("start");
     vmtool_confine::close_inherited_descriptors()?;
-    // Signals are the bridge's to handle, since it flushes the guest's disk first. That holds for those of a terminal, and
-    // for those that a service manager sends to every process. QEMU inherits the mask.
+    leave_signals_to_bridge()?;
+
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let VmFiles { kernel, initrd, disks, stream_offers, frames } = VmFiles::receive(&socket)?;
+    let mut lines = BufReader::new(socket.try_clone()?).lines();
+    let spec_line = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    let spec: VmSpec = serde_json::from_str(&spec_line)?;
+    stopwatch.lap("receive the spec");
+
+    let servers = FileServers::open(&spec)?;
+    let mounts = servers.mounts.clone();
+    stopwatch.lap("open the shares");
+
+    let parts = MachineParts {
+        kernel,
+        initrd,
+        disks: spec.disks.iter().cloned().zip(disks).collect(),
+        file_systems: [servers.root.clone(), servers.mounts.clone()],
+        vsock: Vsock::new(stream_offers)?,
+        frames,
+    };
+    let (supervisor, outcomes) = Supervisor::new();
+    let mut machine = machine::create(&spec, parts, &supervisor)?;
+    stopwatch.lap("create the machine");
+
+    vmtool_confine::confine_vmm(&allowed_paths(&spec), machine.qemu_pid())?;
+    stopwatch.lap("confine the process");
+
+    machine.start(&supervisor)?;
+    // The guard takes a while to scan a large workspace. It has its own thread, so that the control thread can notice
+    // meanwhile if the bridge goes away.
+    let guarded = mounts.clone();
+    std::thread::Builder::new().name("guard".to_owned()).spawn(move || guarded.server().prepare_guard())?;
+    supervisor.spawn("control", move || commands::serve(&servers, lines, &socket))?;
+    stopwatch.lap("start the threads");
+
+    let outcome = outcomes.recv().map_err(io::Error::other)?;
+    machine.stop()?;
+    mounts.shut_down();
+    outcome
+}
+
+/// Shields this process from the signals that a terminal or a service manager sends to a whole group of processes.
+///
+/// The bridge handles them, because it must flush the guest's disk before the VM ends. QEMU inherits the signal mask.
+fn leave_signals_to_bridge() -> io::Result<()> {
     rustix::process::setsid()?;
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
         // It fails only if the signal is blocked already.
         vmm_sys_util::signal::block_signal(signal).ok();
     }
-    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Files { kernel, initrd, disks, stream_offers, frames } = Files::receive(&socket)?;
-    let mut lines = BufReader::new(socket.try_clone()?).lines();
-    let spec: Spec = serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
-
-    let shares = Shares::open(&spec)?;
-    let file_systems = [shares.root.clone(), shares.mounts.clone()];
-    let disks = spec.disks.iter().cloned().zip(disks).collect();
-    let parts = Parts { kernel, initrd, disks, file_systems, vsock: Vsock::new(stream_offers)?, frames };
-    let (supervisor, ended) = Supervisor::new();
-    let mut machine = machine::create(&spec, parts, &supervisor)?;
-    vmtool_confine::confine_vmm(&grants(&spec), machine.helper_process())?;
-
-    machine.run(&supervisor)?;
-    // A large workspace takes a while, during which the end of the bridge must still be noticed.
-    let (mounts, to_retire) = (shares.mounts.clone(), shares.mounts.clone());
-    std::thread::Builder::new().name("guard".to_owned()).spawn(move || mounts.server().prepare_guard())?;
-    supervisor.spawn("control", move || {
-        for line in lines {
-            for reply in shares.answer(serde_json::from_str(&line?)?)? {
-                (&socket).write_all((reply + "\n").as_bytes())?;
-            }
-        }
-        Ok(())
-    })?;
-
-    let outcome = ended.recv().map_err(io::Error::other)?;
-    machine.stop()?;
-    to_retire.retire();
-    outcome
+    Ok(())
 }
 
-/// The host paths that this process may open: its shares, and the steps of their journal.
-fn grants(spec: &Spec) -> Vec<Grant<&Path>> {
-    let mut grants = Vec::new();
+/// Lists the host paths that this process may open: its shares, and the folder that holds the journal's steps.
+fn allowed_paths(spec: &VmSpec) -> Vec<AllowedFile<&Path>> {
+    let mut allowed = Vec::new();
     for share in spec.root.shares.iter().chain(&spec.mounts.shares) {
-        // A Landlock rule sticks to an inode, and the host may replace a part of a share. So only `/` is narrowed to its
-        // parts, where such a change restarts the VM anyway.
-        let parts: Vec<_> = match share.path.parent() {
-            Some(_) => vec![&share.path],
-            None => {
-                share.shown.iter().chain(&share.shown_if_world_readable).filter(|part| !part.is_symlink()).collect()
+        // A Landlock rule is tied to an inode, so a rule for a part of a share would be lost if the host replaced
+        // that part. Only a share of `/` is narrowed to the parts that it shows, as such a change there restarts
+        // the VM anyway.
+        if share.path.parent().is_some() {
+            allowed.push(AllowedFile { target: share.path.as_path(), is_writable: share.writable });
+            continue;
+        }
+        for part in share.shown.iter().chain(&share.shown_if_world_readable) {
+            if !part.is_symlink() {
+                allowed.push(AllowedFile { target: part.as_path(), is_writable: share.writable });
             }
-        };
-        grants.extend(parts.into_iter().map(|part| Grant { target: part.as_path(), is_writable: share.writable }));
+        }
     }
-    grants.extend(spec.journal.iter().map(|journal| Grant { target: journal.folder.as_path(), is_writable: true }));
-    grants
+    if let Some(journal) = &spec.journal {
+        allowed.push(AllowedFile { target: journal.folder.as_path(), is_writable: true });
+    }
+    allowed
 }

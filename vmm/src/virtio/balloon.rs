@@ -1,31 +1,35 @@
-//! virtio-balloon, for its free-page reporting alone: the guest names memory that it does not use, and the host takes it back.
+//! The virtio balloon device. Only free page reporting is used: the guest reports memory that it does not use, and the
+//! host takes that memory back.
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
-use super::{Description, Device, QueueError, Virtqueue};
-use crate::Memory;
+use super::{DeviceInfo, QueueError, VirtioDevice, Virtqueue};
+use crate::GuestRam;
 
-const REPORTING: u64 = 1 << 5;
-/// After those for inflating and deflating, which we never ask for.
-const REPORTS: usize = 2;
+const VIRTIO_BALLOON_F_PAGE_REPORTING: u32 = 5;
+/// The index of the reporting queue. It follows the inflate and deflate queues, which we never ask the guest to use.
+const REPORTING_QUEUE: usize = 2;
 
+/// The balloon device.
 pub struct Balloon;
 
-impl Device for Balloon {
-    fn describe(&self) -> Description {
-        let common = Description::new("balloon", VIRTIO_ID_BALLOON, REPORTS + 1);
-        Description { features: common.features | REPORTING, ..common }
+impl VirtioDevice for Balloon {
+    fn info(&self) -> DeviceInfo {
+        let mut info = DeviceInfo::new("balloon", VIRTIO_ID_BALLOON, REPORTING_QUEUE + 1);
+        info.features |= 1 << VIRTIO_BALLOON_F_PAGE_REPORTING;
+        info
     }
 
-    fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
-        queues.iter_mut().enumerate().try_for_each(|(index, queue)| {
+    fn process(&mut self, memory: &GuestRam, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
+        for (index, queue) in queues.iter_mut().enumerate() {
             queue.serve_all(memory, |chain| {
-                if index == REPORTS {
+                if index == REPORTING_QUEUE {
                     chain.writable.discard();
                 }
                 0
-            })
-        })
+            })?;
+        }
+        Ok(())
     }
 }
 
@@ -33,14 +37,15 @@ impl Device for Balloon {
 mod tests {
     use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
-    use super::super::buffers::Buffers;
+    use super::super::buffers::GuestBuffers;
     use super::*;
 
     #[test]
     fn only_whole_pages_within_a_buffer_are_discarded() {
-        let (memory, mut bytes) = (Memory::from_ranges(&[(GuestAddress(0), 0x5000)]).unwrap(), vec![7; 0x5000]);
+        let memory = GuestRam::from_ranges(&[(GuestAddress(0), 0x5000)]).unwrap();
+        let mut bytes = vec![7; 0x5000];
         memory.write_slice(&bytes, GuestAddress(0)).unwrap();
-        let mut buffers = Buffers::default();
+        let mut buffers = GuestBuffers::default();
         for (start, length) in [(0xfff, 0x2002), (0x4001, 5)] {
             buffers.push(memory.get_slice(GuestAddress(start), length).unwrap());
         }

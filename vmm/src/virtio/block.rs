@@ -1,7 +1,8 @@
-//! virtio-blk over a host file.
+//! The virtio block device, backed by a host file.
 
 use std::fs::File;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::AsFd;
 
 use rustix::fs::FallocateFlags;
@@ -12,153 +13,199 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT, virtio_blk_config,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use vmtool_trace::OrTrace;
 use zerocopy::FromBytes;
 
-use super::queue::Chain;
-use super::{Description, Device, QueueError, Virtqueue};
-use crate::Memory;
+use super::buffers::GuestBuffers;
+use super::queue::DescriptorChain;
+use super::{DeviceInfo, QueueError, VirtioDevice, Virtqueue};
+use crate::GuestRam;
 use crate::control::{DiskMode, DiskSpec};
 
-const SECTOR: u64 = 512;
-const MAX_SEGMENTS: u32 = 254;
-/// One GiB, in one range for each request.
+const SECTOR_SIZE: u64 = 512;
+/// The most data buffers that the driver may put in one request.
+const SEG_MAX: u32 = 254;
+/// The most sectors in one discard request, which is one GiB.
 const MAX_DISCARD_SECTORS: u32 = 1 << 21;
-/// The host frees only whole blocks, which are usually 4 KiB.
-const DISCARD_ALIGNMENT_SECTORS: u32 = 8;
+/// The most ranges in one discard request.
+const MAX_DISCARD_SEG: u32 = 1;
+/// The alignment of a discard, in sectors. The host frees only whole blocks, which are usually 4 KiB.
+const DISCARD_SECTOR_ALIGNMENT: u32 = 8;
 
+/// The start of every request (`struct virtio_blk_outhdr`).
 #[derive(FromBytes)]
 #[repr(C)]
-struct Header {
-    kind: u32,
+struct RequestHeader {
+    request_type: u32,
     _reserved: u32,
     sector: u64,
 }
 
+/// The data of a discard request (`struct virtio_blk_discard_write_zeroes`).
 #[derive(FromBytes)]
 #[repr(C)]
-struct DiscardRange {
+struct DiscardSegment {
     sector: u64,
-    sectors: u32,
+    num_sectors: u32,
     flags: u32,
 }
 
+/// A block device. It never reads or writes beyond the size that its file had when the device was created.
 pub struct Block {
     spec: DiskSpec,
     file: File,
-    sectors: u64,
+    /// The size of the disk in sectors.
+    capacity: u64,
 }
 
 impl Block {
     pub fn new(spec: DiskSpec, file: File) -> io::Result<Self> {
-        Ok(Self { sectors: file.metadata()?.len() / SECTOR, spec, file })
+        Ok(Self { capacity: file.metadata()?.len() / SECTOR_SIZE, spec, file })
     }
 
-    /// Returns the request's status. `room` is the writable space before the status byte.
-    fn transfer(&self, chain: &mut Chain<'_>, room: usize) -> io::Result<u32> {
-        let header = Header::read_from_io(&mut chain.readable)?;
-        let length = match header.kind {
-            VIRTIO_BLK_T_IN => room,
-            VIRTIO_BLK_T_OUT if self.spec.mode == DiskMode::ReadOnly => return Ok(VIRTIO_BLK_S_IOERR),
-            VIRTIO_BLK_T_OUT => chain.readable.len(),
-            VIRTIO_BLK_T_FLUSH if self.spec.mode == DiskMode::Persistent => {
-                return self.file.sync_data().map(|()| VIRTIO_BLK_S_OK);
+    /// Carries out a request, and returns its status. `data_length` is the writable space before the status byte.
+    fn execute(&self, chain: &mut DescriptorChain<'_>, data_length: usize) -> io::Result<u32> {
+        let RequestHeader { request_type, sector, .. } = RequestHeader::read_from_io(&mut chain.readable)?;
+        match (request_type, self.spec.mode) {
+            (VIRTIO_BLK_T_IN, _) => self.read(sector, &chain.writable, data_length),
+            (VIRTIO_BLK_T_OUT, DiskMode::ReadOnly) => Ok(VIRTIO_BLK_S_IOERR),
+            (VIRTIO_BLK_T_OUT, _) => self.write(sector, &chain.readable),
+            (VIRTIO_BLK_T_FLUSH, DiskMode::Persistent) => {
+                self.file.sync_data()?;
+                Ok(VIRTIO_BLK_S_OK)
             }
-            VIRTIO_BLK_T_DISCARD if self.spec.mode == DiskMode::Persistent => return self.discard(chain),
-            VIRTIO_BLK_T_GET_ID => {
+            (VIRTIO_BLK_T_DISCARD, DiskMode::Persistent) => self.discard(chain),
+            (VIRTIO_BLK_T_GET_ID, _) => {
                 let mut serial = self.spec.serial.clone().into_bytes();
-                serial.resize(room.min(VIRTIO_BLK_ID_BYTES as usize), 0);
-                return Ok(chain.writable.write_at(0, &serial).map_or(VIRTIO_BLK_S_IOERR, |()| VIRTIO_BLK_S_OK));
+                serial.resize(data_length.min(VIRTIO_BLK_ID_BYTES as usize), 0);
+                chain.writable.write_at(0, &serial)?;
+                Ok(VIRTIO_BLK_S_OK)
             }
-            _ => return Ok(VIRTIO_BLK_S_UNSUPP),
-        };
-        if !self.contains(header.sector, (length as u64).div_ceil(SECTOR)) {
-            return Ok(VIRTIO_BLK_S_IOERR);
+            _ => Ok(VIRTIO_BLK_S_UNSUPP),
         }
-        let offset = Some(header.sector * SECTOR);
-        let moved = match header.kind {
-            VIRTIO_BLK_T_IN => chain.writable.read_from_file(0, self.file.as_fd(), offset, length)?,
-            _ => chain.readable.write_to_file(self.file.as_fd(), offset, length, 0)?,
-        };
-        Ok(if moved == length { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR })
+    }
+
+    /// Reads `length` bytes from the disk into `data`. Returns the request's status.
+    fn read(&self, sector: u64, data: &GuestBuffers<'_>, length: usize) -> io::Result<u32> {
+        let Some(offset) = self.file_offset(sector, length) else { return Ok(VIRTIO_BLK_S_IOERR) };
+        let count = data.read_from_file(0, self.file.as_fd(), Some(offset), length)?;
+        Ok(if count == length { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR })
+    }
+
+    /// Writes all of `data` to the disk. Returns the request's status.
+    fn write(&self, sector: u64, data: &GuestBuffers<'_>) -> io::Result<u32> {
+        let Some(offset) = self.file_offset(sector, data.len()) else { return Ok(VIRTIO_BLK_S_IOERR) };
+        let count = data.write_to_file(self.file.as_fd(), Some(offset), data.len(), 0)?;
+        Ok(if count == data.len() { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR })
     }
 
     /// Punches a hole in the file, which gives the space back to the host. Returns the request's status.
-    fn discard(&self, chain: &mut Chain<'_>) -> io::Result<u32> {
-        let DiscardRange { sector, sectors, flags } = DiscardRange::read_from_io(&mut chain.readable)?;
+    fn discard(&self, chain: &mut DescriptorChain<'_>) -> io::Result<u32> {
+        let DiscardSegment { sector, num_sectors, flags } = DiscardSegment::read_from_io(&mut chain.readable)?;
         if flags != 0 || chain.readable.len() > 0 {
             return Ok(VIRTIO_BLK_S_UNSUPP);
         }
-        if sectors > MAX_DISCARD_SECTORS || !self.contains(sector, sectors.into()) {
+        if num_sectors > MAX_DISCARD_SECTORS || !self.contains(sector, num_sectors.into()) {
             return Ok(VIRTIO_BLK_S_IOERR);
         }
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        match rustix::fs::fallocate(&self.file, punch, sector * SECTOR, u64::from(sectors) * SECTOR) {
+        match rustix::fs::fallocate(&self.file, punch, sector * SECTOR_SIZE, u64::from(num_sectors) * SECTOR_SIZE) {
             // A discard is only a hint, and some of the host's file systems have no holes.
             Ok(()) | Err(Errno::OPNOTSUPP) => Ok(VIRTIO_BLK_S_OK),
             Err(errno) => Err(errno.into()),
         }
     }
 
+    /// Returns the offset of `sector` in the file, if `length` bytes from there lie within the disk.
+    fn file_offset(&self, sector: u64, length: usize) -> Option<u64> {
+        if !self.contains(sector, (length as u64).div_ceil(SECTOR_SIZE)) {
+            return None;
+        }
+        Some(sector * SECTOR_SIZE)
+    }
+
     fn contains(&self, first_sector: u64, count: u64) -> bool {
-        first_sector.checked_add(count).is_some_and(|end| end <= self.sectors)
+        first_sector.checked_add(count).is_some_and(|end| end <= self.capacity)
     }
 }
 
-impl Device for Block {
-    fn describe(&self) -> Description {
-        let mut description = Description::new("block", VIRTIO_ID_BLOCK, 1);
-        description.features |= 1 << VIRTIO_BLK_F_SEG_MAX;
-        description.features |= match self.spec.mode {
+impl VirtioDevice for Block {
+    fn info(&self) -> DeviceInfo {
+        let mut info = DeviceInfo::new("block", VIRTIO_ID_BLOCK, 1);
+        info.features |= 1 << VIRTIO_BLK_F_SEG_MAX;
+        info.features |= match self.spec.mode {
             DiskMode::ReadOnly => 1 << VIRTIO_BLK_F_RO,
             DiskMode::Scratch => 0,
             DiskMode::Persistent => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
         };
-        description.config = [&self.sectors.to_le_bytes()[..], &[0; 4], &MAX_SEGMENTS.to_le_bytes()].concat();
-        description.config.resize(std::mem::offset_of!(virtio_blk_config, max_discard_sectors), 0);
-        description.config.extend([MAX_DISCARD_SECTORS, 1, DISCARD_ALIGNMENT_SECTORS].map(u32::to_le_bytes).concat());
-        description
+        // This is `struct virtio_blk_config`. The fields of features that we do not offer are zero.
+        info.config.extend(self.capacity.to_le_bytes());
+        info.config.resize(offset_of!(virtio_blk_config, seg_max), 0);
+        info.config.extend(SEG_MAX.to_le_bytes());
+        info.config.resize(offset_of!(virtio_blk_config, max_discard_sectors), 0);
+        for field in [MAX_DISCARD_SECTORS, MAX_DISCARD_SEG, DISCARD_SECTOR_ALIGNMENT] {
+            info.config.extend(field.to_le_bytes());
+        }
+        info
     }
 
-    fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
-        queues.first_mut().ok_or(QueueError::Missing)?.serve_all(memory, |chain| {
-            let Some(room) = chain.writable.len().checked_sub(1) else { return 0 };
-            let [status, ..] = self.transfer(chain, room).unwrap_or(VIRTIO_BLK_S_IOERR).to_le_bytes();
-            chain.writable.write_at(room, &[status]).map_or(0, |()| room + 1)
+    fn process(&mut self, memory: &GuestRam, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
+        let queue = queues.first_mut().ok_or(QueueError::Missing)?;
+        queue.serve_all(memory, |chain| {
+            // The last writable byte takes the status.
+            let Some(data_length) = chain.writable.len().checked_sub(1) else { return 0 };
+            let status = self.execute(chain, data_length).ok_or_trace("serve a block request");
+            let [status_byte, ..] = status.unwrap_or(VIRTIO_BLK_S_IOERR).to_le_bytes();
+            chain.writable.write_at(data_length, &[status_byte]).map_or(0, |()| data_length + 1)
         })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::mock::Driver;
+    use super::super::mock::MockDriver;
     use super::*;
 
-    fn header(kind: u32, sector: u64) -> Vec<u8> {
-        [&kind.to_le_bytes()[..], &[0; 4], &sector.to_le_bytes()].concat()
+    const OK: u8 = 0;
+    const IOERR: u8 = 1;
+    const UNSUPP: u8 = 2;
+
+    fn header(request_type: u32, sector: u64) -> Vec<u8> {
+        [&request_type.to_le_bytes()[..], &[0; 4], &sector.to_le_bytes()].concat()
     }
 
-    fn disk_of_four_sectors(mode: DiskMode) -> (Driver, File) {
+    fn disk_of_four_sectors(mode: DiskMode) -> (MockDriver, File) {
         let file = tempfile::tempfile().unwrap();
-        file.set_len(4 * SECTOR).unwrap();
-        (Driver::new(Block::new(DiskSpec { serial: "kept".into(), mode }, file.try_clone().unwrap()).unwrap()), file)
+        file.set_len(4 * SECTOR_SIZE).unwrap();
+        let block = Block::new(DiskSpec { serial: "kept".into(), mode }, file.try_clone().unwrap()).unwrap();
+        (MockDriver::new(block), file)
     }
 
     #[test]
-    fn reads_back_what_was_written_however_the_chain_is_split() {
+    fn a_read_returns_what_was_written_however_the_chain_is_split() {
         let (mut driver, _) = disk_of_four_sectors(DiskMode::Scratch);
         let request = [header(VIRTIO_BLK_T_OUT, 3), vec![7; 512]].concat();
-        assert_eq!(driver.request(0, &[&request[..5], &request[5..100], &request[100..]], &[1]), [0]);
+        assert_eq!(driver.request(0, &[&request[..5], &request[5..100], &request[100..]], &[1]), [OK]);
         let reply = driver.request(0, &[&header(VIRTIO_BLK_T_IN, 2)], &[700, 325]);
-        assert_eq!(reply, [vec![0; 512], vec![7; 512], vec![0]].concat());
+        assert_eq!(reply, [vec![0; 512], vec![7; 512], vec![OK]].concat());
     }
 
     #[test]
-    fn tells_its_serial_flushes_and_can_be_read_only() {
+    fn get_id_returns_the_serial_number() {
         let (mut driver, _) = disk_of_four_sectors(DiskMode::Persistent);
         assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_GET_ID, 0)], &[20, 1]), [&b"kept"[..], &[0; 17]].concat());
-        assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]), [0]);
+    }
+
+    #[test]
+    fn a_persistent_disk_can_be_flushed() {
+        let (mut driver, _) = disk_of_four_sectors(DiskMode::Persistent);
+        assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]), [OK]);
+    }
+
+    #[test]
+    fn a_read_only_disk_refuses_writes() {
         let (mut driver, file) = disk_of_four_sectors(DiskMode::ReadOnly);
-        assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_OUT, 0), &[1; 512]], &[1]), [1]);
+        assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_OUT, 0), &[1; 512]], &[1]), [IOERR]);
         assert_eq!(io::read_to_string(file).unwrap(), "\0".repeat(2048));
     }
 
@@ -173,25 +220,35 @@ mod tests {
 
     #[test]
     fn a_discard_clears_only_its_range() {
-        assert_eq!(discard(DiskMode::Persistent, 1, 2, 0), (0, vec![1, 0, 0, 1]));
+        assert_eq!(discard(DiskMode::Persistent, 1, 2, 0), (OK, vec![1, 0, 0, 1]));
     }
 
     #[test]
     fn a_discard_that_is_malformed_or_not_offered_changes_nothing() {
-        assert_eq!(discard(DiskMode::Persistent, 3, 2, 0), (1, vec![1; 4]));
-        assert_eq!(discard(DiskMode::Persistent, u64::MAX, 2, 0), (1, vec![1; 4]));
-        assert_eq!(discard(DiskMode::Persistent, 1, 2, 1), (2, vec![1; 4]));
-        assert_eq!(discard(DiskMode::ReadOnly, 1, 2, 0), (2, vec![1; 4]));
+        assert_eq!(discard(DiskMode::Persistent, 3, 2, 0), (IOERR, vec![1; 4]));
+        assert_eq!(discard(DiskMode::Persistent, u64::MAX, 2, 0), (IOERR, vec![1; 4]));
+        assert_eq!(discard(DiskMode::Persistent, 1, 2, 1), (UNSUPP, vec![1; 4]));
+        assert_eq!(discard(DiskMode::ReadOnly, 1, 2, 0), (UNSUPP, vec![1; 4]));
     }
 
     #[test]
-    fn refuses_what_lies_beyond_the_disk_or_is_malformed() {
+    fn a_write_beyond_the_end_fails() {
         let (mut driver, file) = disk_of_four_sectors(DiskMode::Scratch);
-        for sector in [4, u64::MAX / SECTOR, u64::MAX] {
-            assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_OUT, sector), &[1; 512]], &[1]), [1]);
+        for sector in [4, u64::MAX / SECTOR_SIZE, u64::MAX] {
+            assert_eq!(driver.request(0, &[&header(VIRTIO_BLK_T_OUT, sector), &[1; 512]], &[1]), [IOERR]);
         }
-        assert_eq!(driver.request(0, &[&header(99, 0)], &[1]), [2]);
-        assert_eq!(driver.request(0, &[&[0; 3]], &[1]), [1]);
-        assert_eq!(file.metadata().unwrap().len(), 4 * SECTOR);
+        assert_eq!(file.metadata().unwrap().len(), 4 * SECTOR_SIZE);
+    }
+
+    #[test]
+    fn an_unknown_request_type_is_unsupported() {
+        let (mut driver, _) = disk_of_four_sectors(DiskMode::Scratch);
+        assert_eq!(driver.request(0, &[&header(99, 0)], &[1]), [UNSUPP]);
+    }
+
+    #[test]
+    fn a_truncated_header_fails() {
+        let (mut driver, _) = disk_of_four_sectors(DiskMode::Scratch);
+        assert_eq!(driver.request(0, &[&[0; 3]], &[1]), [IOERR]);
     }
 }

@@ -1,4 +1,6 @@
-//! Virtio devices. They know guest memory, queues and an interrupt, and nothing of the machine that carries them.
+//! The virtio devices. A device knows guest memory, its queues and an interrupt, but not the machine or the transport.
+//!
+//! Nothing that the guest puts in a queue is trusted.
 
 pub mod balloon;
 pub mod block;
@@ -20,14 +22,16 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 pub use queue::{QueueError, Virtqueue};
-pub use worker::Lifecycle;
+pub use worker::DeviceWorker;
 
-use crate::Memory;
+use crate::GuestRam;
 
-/// The largest queue, which QEMU offers whatever we say.
+/// The largest queue size. QEMU offers this size to the driver whatever a vhost-user back end says.
 pub const MAX_QUEUE_SIZE: u16 = 1024;
-pub const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
-const COMMON_FEATURES: u64 = 1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | EVENT_IDX;
+/// The feature with which each side tells the other at which ring index it next wants a notification.
+pub const FEATURE_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
+/// The features that a device offers by default.
+const COMMON_FEATURES: u64 = 1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | FEATURE_EVENT_IDX;
 
 /// Tells the guest that a queue has used buffers.
 pub trait Interrupt: Send + Sync {
@@ -36,37 +40,43 @@ pub trait Interrupt: Send + Sync {
 
 /// What a driver learns about a device before using it.
 #[derive(Debug, Clone)]
-pub struct Description {
+pub struct DeviceInfo {
+    /// The name for the device's thread, traces and errors.
     pub name: &'static str,
+    /// The virtio device id, which says what type of device it is.
     pub id: u32,
+    /// The feature bits that the device offers.
     pub features: u64,
-    /// The queues that the device works on.
+    /// The number of queues that the device processes.
     pub served_queues: usize,
-    /// Further queues that a driver sets up and we never touch.
-    pub idle_queues: usize,
+    /// The number of further queues that the driver sets up, but the device never uses.
+    pub unused_queues: usize,
+    /// The device configuration space, which never changes.
     pub config: Vec<u8>,
 }
 
-impl Description {
+impl DeviceInfo {
     fn new(name: &'static str, id: u32, served_queues: usize) -> Self {
-        Self { name, id, features: COMMON_FEATURES, served_queues, idle_queues: 0, config: Vec::new() }
+        Self { name, id, features: COMMON_FEATURES, served_queues, unused_queues: 0, config: Vec::new() }
     }
 
-    /// Bytes beyond the configuration read as zero.
+    /// Fills `data` from the configuration space. Bytes beyond its end read as zero.
     pub fn read_config(&self, offset: usize, data: &mut [u8]) {
         let mut config = self.config.iter().skip(offset);
         data.fill_with(|| config.next().copied().unwrap_or(0));
     }
 }
 
-pub trait Device: Send {
-    fn describe(&self) -> Description;
+/// A virtio device, which a [`DeviceWorker`] runs on a thread of its own.
+pub trait VirtioDevice: Send {
+    fn info(&self) -> DeviceInfo;
 
-    /// Works until the queues are empty or their turn is over. A bad request fails only itself; an error means a broken queue,
-    /// and ends the VM.
-    fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError>;
+    /// Processes requests until the queues are empty or their budgets are exhausted.
+    ///
+    /// A bad request fails only that request. An error from this method means that a queue is broken, and ends the VM.
+    fn process(&mut self, memory: &GuestRam, queues: &mut [Virtqueue]) -> Result<(), QueueError>;
 
-    /// Becomes readable when the host has work for the device.
+    /// Returns a descriptor that becomes readable when the host has work for the device, if the device has one.
     fn host_events(&self) -> Option<BorrowedFd<'_>> {
         None
     }

@@ -1,134 +1,167 @@
-//! A virtqueue whose chains come out checked: every buffer lies in guest memory.
+//! A split virtqueue that checks each descriptor chain, so that a device sees only buffers which lie in guest memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::GuestMemoryBackend;
 
 use super::Interrupt;
-use super::buffers::Buffers;
-use crate::Memory;
+use super::buffers::GuestBuffers;
+use crate::GuestRam;
 
-/// An indirect table could otherwise make one chain 65,535 buffers long.
-const MAX_BUFFERS: usize = 1024;
-/// A guest can keep a queue full for ever, so after this many chains the other queues, and a reset, get their turn.
-const CHAINS_PER_TURN: usize = 1024;
+/// The most descriptors in one chain. Without a limit, an indirect table could make a chain of 65,535.
+const MAX_CHAIN_LENGTH: usize = 1024;
+/// The most chains to take from a queue in one pass. A guest can keep a queue full for ever, which would otherwise
+/// starve the device's other queues and hold up a reset.
+const CHAIN_BUDGET: usize = 1024;
 
+/// Why a queue cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum QueueError {
     #[error("the guest broke a virtqueue")]
     Ring(#[from] virtio_queue::Error),
     #[error("the guest placed a virtqueue outside its memory")]
-    Misplaced,
+    OutsideMemory,
     #[error("the guest left out a virtqueue")]
     Missing,
 }
 
-/// One request. A malformed one has no buffers at all, so every device fails it as too short.
-pub struct Chain<'m> {
+/// One request from the driver. A malformed chain has no buffers at all, so every device fails it as too short.
+pub struct DescriptorChain<'m> {
+    /// The index of the first descriptor, which identifies the chain in the used ring.
     head: u16,
-    pub readable: Buffers<'m>,
-    pub writable: Buffers<'m>,
+    /// The buffers that the device may read.
+    pub readable: GuestBuffers<'m>,
+    /// The buffers that the device may write.
+    pub writable: GuestBuffers<'m>,
 }
 
+impl DescriptorChain<'_> {
+    fn empty(head: u16) -> Self {
+        Self { head, readable: GuestBuffers::default(), writable: GuestBuffers::default() }
+    }
+}
+
+/// The device's side of one virtqueue.
 pub struct Virtqueue {
     ring: Queue,
     interrupt: Arc<dyn Interrupt>,
-    has_unannounced: bool,
-    taken_this_turn: usize,
-    /// How long `serve_all` waits for a further request.
-    pub patience: Duration,
+    /// Whether a chain was added to the used ring since the last call of [`Self::notify_driver`].
+    has_new_used: bool,
+    /// How much of [`CHAIN_BUDGET`] is spent.
+    chains_popped: usize,
+    /// How long [`Self::serve_all`] polls for a further request after each one.
+    pub busy_poll: Duration,
 }
 
 impl Virtqueue {
-    pub fn new(ring: Queue, memory: &Memory, interrupt: Arc<dyn Interrupt>) -> Result<Self, QueueError> {
-        if ring.is_valid(memory) {
-            Ok(Self { ring, interrupt, has_unannounced: false, taken_this_turn: 0, patience: Duration::ZERO })
-        } else {
-            Err(QueueError::Misplaced)
+    /// Checks that `ring` is ready and lies in `memory`, and wraps it.
+    pub fn new(ring: Queue, memory: &GuestRam, interrupt: Arc<dyn Interrupt>) -> Result<Self, QueueError> {
+        if !ring.is_valid(memory) {
+            return Err(QueueError::OutsideMemory);
         }
+        Ok(Self { ring, interrupt, has_new_used: false, chains_popped: 0, busy_poll: Duration::ZERO })
     }
 
-    pub fn next_available(&self) -> u16 {
+    /// Like [`Self::new`], for the size, addresses and position that a transport has collected in `state`.
+    pub fn from_state(state: QueueState, memory: &GuestRam, interrupt: Arc<dyn Interrupt>) -> Result<Self, QueueError> {
+        Self::new(Queue::try_from(state)?, memory, interrupt)
+    }
+
+    /// Returns the position in the available ring from which the next chain will be taken.
+    pub fn next_avail(&self) -> u16 {
         self.ring.next_avail()
     }
 
-    pub fn begin_turn(&mut self) {
-        self.taken_this_turn = 0;
+    /// Starts a new pass, in which [`Self::pop`] returns up to [`CHAIN_BUDGET`] chains.
+    pub fn reset_budget(&mut self) {
+        self.chains_popped = 0;
     }
 
-    /// If so, requests may be waiting for which no kick will come.
-    pub fn has_used_up_turn(&self) -> bool {
-        self.taken_this_turn >= CHAINS_PER_TURN
+    /// Whether this pass has taken all the chains that it may. If so, more may be waiting, and no kick will
+    /// come for them.
+    pub fn is_budget_exhausted(&self) -> bool {
+        self.chains_popped >= CHAIN_BUDGET
     }
 
-    /// The next request. When there is none, the turn is used up or the guest has been asked to kick for the next.
-    pub fn pop<'m>(&mut self, memory: &'m Memory) -> Result<Option<Chain<'m>>, QueueError> {
-        if self.has_used_up_turn() {
+    /// Takes the next request.
+    ///
+    /// `None` means that the budget is exhausted, or that the queue is empty and the driver has been asked to kick when
+    /// it adds a request.
+    pub fn pop<'m>(&mut self, memory: &'m GuestRam) -> Result<Option<DescriptorChain<'m>>, QueueError> {
+        if self.is_budget_exhausted() {
             return Ok(None);
         }
         let mut descriptors = self.ring.iter(memory)?.next();
+        // A request that arrives just before notifications are enabled gets no kick, so look once more.
         if descriptors.is_none() && self.ring.enable_notification(memory)? {
             descriptors = self.ring.iter(memory)?.next();
         }
         let Some(descriptors) = descriptors else { return Ok(None) };
-        self.taken_this_turn += 1;
-        let empty = |head| Chain { head, readable: Buffers::default(), writable: Buffers::default() };
-        let mut chain = empty(descriptors.head_index());
+        self.chains_popped += 1;
+        let mut chain = DescriptorChain::empty(descriptors.head_index());
         for (index, descriptor) in descriptors.enumerate() {
-            if index >= MAX_BUFFERS {
-                return Ok(Some(empty(chain.head)));
+            if index >= MAX_CHAIN_LENGTH {
+                return Ok(Some(DescriptorChain::empty(chain.head)));
             }
             let buffers = if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
             for slice in memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
-                let Ok(slice) = slice else { return Ok(Some(empty(chain.head))) };
+                let Ok(slice) = slice else { return Ok(Some(DescriptorChain::empty(chain.head))) };
                 buffers.push(slice);
             }
         }
         Ok(Some(chain))
     }
 
-    /// Watches the ring for a moment. The guest has not been asked to kick yet, which spares it an exit, and us a
-    /// sleep, if its next request follows at once.
-    fn linger(&self, memory: &Memory) -> Result<(), QueueError> {
-        let deadline = Instant::now() + self.patience;
-        while Instant::now() < deadline && self.ring.avail_idx(memory, Ordering::Acquire)?.0 == self.ring.next_avail() {
-            std::thread::yield_now();
-        }
-        Ok(())
-    }
-
-    /// Makes the last chain come out of `pop` again.
-    pub fn put_back(&mut self, _chain: Chain<'_>) {
+    /// Gives back the chain that was taken last, so that the next [`Self::pop`] returns it again.
+    pub fn undo_pop(&mut self, _chain: DescriptorChain<'_>) {
         self.ring.go_to_previous_position();
     }
 
-    pub fn complete(&mut self, memory: &Memory, chain: &Chain<'_>, written: usize) -> Result<(), QueueError> {
-        self.has_unannounced = true;
+    /// Completes a request, for which the device has written `written` bytes. Call [`Self::notify_driver`] afterwards.
+    pub fn add_used(
+        &mut self,
+        memory: &GuestRam,
+        chain: &DescriptorChain<'_>,
+        written: usize,
+    ) -> Result<(), QueueError> {
+        self.has_new_used = true;
         Ok(self.ring.add_used(memory, chain.head, u32::try_from(written).unwrap_or(u32::MAX))?)
     }
 
-    /// Interrupts the guest, if it wants to hear of the chains completed since the last time.
-    pub fn announce(&mut self, memory: &Memory) -> Result<(), QueueError> {
-        if std::mem::take(&mut self.has_unannounced) && self.ring.needs_notification(memory)? {
+    /// Interrupts the guest if requests were completed since the last call, unless the driver has suppressed that.
+    pub fn notify_driver(&mut self, memory: &GuestRam) -> Result<(), QueueError> {
+        if std::mem::take(&mut self.has_new_used) && self.ring.needs_notification(memory)? {
             self.interrupt.signal();
         }
         Ok(())
     }
 
-    /// Serves waiting requests; `serve` returns how many bytes it wrote.
+    /// Completes each waiting request with `serve`, which returns how many bytes it wrote.
     pub fn serve_all(
         &mut self,
-        memory: &Memory,
-        mut serve: impl FnMut(&mut Chain<'_>) -> usize,
+        memory: &GuestRam,
+        mut serve: impl FnMut(&mut DescriptorChain<'_>) -> usize,
     ) -> Result<(), QueueError> {
         while let Some(mut chain) = self.pop(memory)? {
             let written = serve(&mut chain);
-            self.complete(memory, &chain, written)?;
-            self.announce(memory)?;
-            self.linger(memory)?;
+            self.add_used(memory, &chain, written)?;
+            self.notify_driver(memory)?;
+            self.poll_for_request(memory)?;
+        }
+        Ok(())
+    }
+
+    /// Polls the available ring until it has a request, for at most [`Self::busy_poll`].
+    ///
+    /// The driver has not been asked to kick yet. If its next request comes at once, that saves it a VM exit, and saves
+    /// this thread a sleep.
+    fn poll_for_request(&self, memory: &GuestRam) -> Result<(), QueueError> {
+        let deadline = Instant::now() + self.busy_poll;
+        while Instant::now() < deadline && self.ring.avail_idx(memory, Ordering::Acquire)?.0 == self.ring.next_avail() {
+            std::thread::yield_now();
         }
         Ok(())
     }
@@ -139,24 +172,24 @@ mod tests {
     use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
     use vm_memory::{Bytes, GuestAddress};
 
-    use super::super::fuzzing::{Rings, descriptor};
-    use super::super::mock::Unheard;
+    use super::super::fuzzing::{RawQueue, descriptor};
+    use super::super::mock::NoInterrupt;
     use super::*;
 
     #[test]
     fn empty_buffers_count_towards_the_length_of_a_chain() {
-        for (count, room) in [(1024u16, 8), (1025, 0)] {
-            let memory = Memory::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
+        for (count, expected_length) in [(1024u16, 8), (1025, 0)] {
+            let memory = GuestRam::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
             let mut table = descriptor(0x800, 8, VRING_DESC_F_WRITE | VRING_DESC_F_NEXT, 1);
             for next in 2..=count {
                 table.extend(descriptor(0, 0, if next < count { VRING_DESC_F_NEXT } else { 0 }, next));
             }
             memory.write_slice(&table, GuestAddress(0x1000)).unwrap();
             let head = descriptor(0x1000, u32::from(count) * 16, VRING_DESC_F_INDIRECT, 0);
-            memory.write_slice(&head, GuestAddress(Rings::APART.table)).unwrap();
-            Rings::APART.offer(&memory, 0);
-            let mut queue = Rings::APART.queue(&memory, Arc::new(Unheard)).unwrap();
-            assert_eq!(queue.pop(&memory).unwrap().unwrap().writable.len(), room);
+            memory.write_slice(&head, GuestAddress(RawQueue::DISJOINT.desc_table)).unwrap();
+            RawQueue::DISJOINT.offer(&memory, 0);
+            let mut queue = RawQueue::DISJOINT.queue(&memory, Arc::new(NoInterrupt)).unwrap();
+            assert_eq!(queue.pop(&memory).unwrap().unwrap().writable.len(), expected_length);
         }
     }
 }

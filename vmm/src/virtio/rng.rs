@@ -1,25 +1,30 @@
-//! virtio-rng: random bytes from the host.
+//! The virtio entropy device, which gives the guest random bytes from the host.
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
+use vmtool_trace::OrTrace;
 
-use super::{Description, Device, QueueError, Virtqueue};
-use crate::Memory;
+use super::{DeviceInfo, QueueError, VirtioDevice, Virtqueue};
+use crate::GuestRam;
 
-/// A device may fill less than the whole buffer; this much is never interrupted.
+/// The most bytes to return for one request. The spec lets a device fill only part of a buffer, and a signal never
+/// interrupts a `getrandom` of this size.
 const MAX_BYTES: usize = 256;
 
+/// The entropy device.
 pub struct Rng;
 
-impl Device for Rng {
-    fn describe(&self) -> Description {
-        Description::new("rng", VIRTIO_ID_RNG, 1)
+impl VirtioDevice for Rng {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new("rng", VIRTIO_ID_RNG, 1)
     }
 
-    fn process(&mut self, memory: &Memory, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
-        queues.first_mut().ok_or(QueueError::Missing)?.serve_all(memory, |chain| {
+    fn process(&mut self, memory: &GuestRam, queues: &mut [Virtqueue]) -> Result<(), QueueError> {
+        let queue = queues.first_mut().ok_or(QueueError::Missing)?;
+        queue.serve_all(memory, |chain| {
             let mut bytes = vec![0; chain.writable.len().min(MAX_BYTES)];
-            let filled = getrandom(&mut bytes[..], GetRandomFlags::empty()).unwrap_or(0);
+            let filled =
+                getrandom(&mut bytes[..], GetRandomFlags::empty()).ok_or_trace("get random bytes").unwrap_or(0);
             bytes.truncate(filled);
             chain.writable.write_at(0, &bytes).map_or(0, |()| bytes.len())
         })
@@ -28,14 +33,22 @@ impl Device for Rng {
 
 #[cfg(test)]
 mod tests {
-    use super::super::mock::Driver;
+    use super::super::mock::MockDriver;
     use super::*;
 
     #[test]
-    fn fills_a_split_buffer_up_to_its_limit() {
-        let mut driver = Driver::new(Rng);
-        let (first, second) = (driver.request(0, &[], &[10, 22]), driver.request(0, &[], &[4096]));
-        assert_eq!((first.len(), second.len()), (32, MAX_BYTES));
-        assert_ne!(first, second[..32]);
+    fn a_split_buffer_is_filled() {
+        assert_eq!(MockDriver::new(Rng).request(0, &[], &[10, 22]).len(), 32);
+    }
+
+    #[test]
+    fn a_large_buffer_is_filled_up_to_the_limit() {
+        assert_eq!(MockDriver::new(Rng).request(0, &[], &[4096]).len(), MAX_BYTES);
+    }
+
+    #[test]
+    fn each_request_gets_different_bytes() {
+        let mut driver = MockDriver::new(Rng);
+        assert_ne!(driver.request(0, &[], &[32]), driver.request(0, &[], &[32]));
     }
 }

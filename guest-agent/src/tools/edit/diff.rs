@@ -1,27 +1,30 @@
-//! The `details` of an edit: a numbered diff for display, a unified patch, and the first changed line.
+//! Builds the `details` of an edit: a numbered diff for display, a unified patch, and the first changed line.
 
 use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use super::alignment::{Change, align};
-use super::{Splice, apply, whole_lines};
+use super::myers::{Change, align};
+use super::splice::{Splice, apply_splices, whole_lines};
+use crate::tools::context::ToolContext;
+use crate::tools::error::ToolError;
 use crate::tools::truncation::count_newlines;
-use crate::tools::{Context, Failure};
 
+/// How many unchanged lines are shown before and after a change.
 const CONTEXT_LINES: usize = 4;
-/// Lines compared on either side of a splice. The number decides how runs of equal lines align, so it is Pi's.
+/// How many lines on either side of a splice are compared. This affects how runs of equal lines align,
+/// so it must be the same as in Pi.
 const MARGIN_LINES: usize = 32;
 
-/// A line of either text, and the numbers that it has or would have in both.
-struct Row<'a> {
+/// A line of the diff, with the number that it has, or would have, in the old and in the new text.
+struct DiffLine<'a> {
     change: Change,
-    line: &'a str,
+    text: &'a str,
     old_number: usize,
     new_number: usize,
 }
 
-impl Row<'_> {
+impl DiffLine<'_> {
     fn sign(&self) -> &'static str {
         match self.change {
             Change::Kept => " ",
@@ -31,33 +34,46 @@ impl Row<'_> {
     }
 }
 
-pub fn details(context: &Context, path: &str, old: &str, new: &str, splices: &[Splice]) -> Result<Value, Failure> {
-    let mut report = Report {
+/// Returns the `details` for the `splices` that turn `old` into `new`. Only the regions around them are compared.
+pub fn details(
+    context: &ToolContext,
+    path: &str,
+    old: &str,
+    new: &str,
+    splices: &[Splice],
+) -> Result<Value, ToolError> {
+    let mut writer = DiffWriter {
         number_width: (count_newlines(old).max(count_newlines(new)) + 1).to_string().len(),
         display: String::new(),
         ends_with_gap: false,
         patch: format!("--- {path}\n+++ {path}\n"),
         first_changed_line: None,
     };
-    let (mut position, mut old_number, mut new_number) = (0, 1, 1);
+    let mut position = 0;
+    let mut old_number = 1;
+    let mut new_number = 1;
     for (region, members) in regions(old, splices) {
         let skipped = count_newlines(&old[position..region.start]);
-        (position, old_number, new_number) = (region.end, old_number + skipped, new_number + skipped);
-        let edited = apply(old, region.clone(), &splices[members]);
+        position = region.end;
+        old_number += skipped;
+        new_number += skipped;
+        let edited = apply_splices(old, region.clone(), &splices[members]);
         let [before, after] = [&old[region], &edited].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
-        let number = |(change, line)| {
-            let row = Row { change, line, old_number, new_number };
+        let aligned = align(context, &before, &after)?;
+        let mut lines = Vec::with_capacity(aligned.len());
+        for (change, text) in aligned {
+            lines.push(DiffLine { change, text, old_number, new_number });
             old_number += usize::from(change != Change::Added);
             new_number += usize::from(change != Change::Removed);
-            row
-        };
-        report.add_region(&align(context, &before, &after)?.into_iter().map(number).collect::<Vec<_>>());
+        }
+        writer.add_region(&lines);
     }
-    report.display.pop();
-    Ok(json!({ "diff": report.display, "patch": report.patch, "firstChangedLine": report.first_changed_line }))
+    // The display diff has no final newline.
+    writer.display.pop();
+    Ok(json!({ "diff": writer.display, "patch": writer.patch, "firstChangedLine": writer.first_changed_line }))
 }
 
-/// The parts of `old` that are worth comparing, each with the indices of the splices in it.
+/// Returns the byte ranges of `old` to compare, each with the indices of the splices in it.
 fn regions(old: &str, splices: &[Splice]) -> Vec<(Range<usize>, Range<usize>)> {
     merge_touching(splices.iter().map(|splice| {
         let lines = whole_lines(old, &splice.range);
@@ -67,75 +83,83 @@ fn regions(old: &str, splices: &[Splice]) -> Vec<(Range<usize>, Range<usize>)> {
     }))
 }
 
-/// Joins ascending ranges that overlap or meet, and tells which of them went into each result.
+/// Joins ascending ranges that overlap or meet. Each result comes with the indices of the ranges that went into it.
 fn merge_touching(ranges: impl Iterator<Item = Range<usize>>) -> Vec<(Range<usize>, Range<usize>)> {
     let mut merged: Vec<(Range<usize>, Range<usize>)> = Vec::new();
     for (index, range) in ranges.enumerate() {
         match merged.last_mut() {
-            Some((last, members)) if range.start <= last.end => (last.end, members.end) = (range.end, index + 1),
+            Some((last, members)) if range.start <= last.end => {
+                last.end = range.end;
+                members.end = index + 1;
+            }
             _ => merged.push((range, index..index + 1)),
         }
     }
     merged
 }
 
-struct Report {
+/// Writes the display diff and the patch together.
+struct DiffWriter {
+    /// The width of the column of line numbers in `display`.
     number_width: usize,
     display: String,
+    /// Whether `display` ends with a `...` line, which must not be repeated.
     ends_with_gap: bool,
     patch: String,
     first_changed_line: Option<usize>,
 }
 
-impl Report {
-    fn add_region(&mut self, rows: &[Row]) {
-        let changed = rows.iter().enumerate().filter(|(_, row)| row.change != Change::Kept);
+impl DiffWriter {
+    /// Splits the lines of one region into hunks, and writes each in both formats.
+    fn add_region(&mut self, lines: &[DiffLine]) {
+        let changed = lines.iter().enumerate().filter(|(_, line)| line.change != Change::Kept);
         let hunks = merge_touching(
-            changed.map(|(index, _)| index.saturating_sub(CONTEXT_LINES)..rows.len().min(index + 1 + CONTEXT_LINES)),
+            changed.map(|(index, _)| index.saturating_sub(CONTEXT_LINES)..lines.len().min(index + 1 + CONTEXT_LINES)),
         );
         for (hunk, _) in hunks {
             if hunk.start > 0 {
-                self.display_gap();
+                self.write_display_gap();
             }
-            self.display_hunk(&rows[hunk.clone()]);
-            self.patch_hunk(&rows[hunk.clone()]);
-            if hunk.end < rows.len() {
-                self.display_gap();
+            self.write_display_hunk(&lines[hunk.clone()]);
+            self.write_patch_hunk(&lines[hunk.clone()]);
+            if hunk.end < lines.len() {
+                self.write_display_gap();
             }
         }
     }
 
-    fn display_gap(&mut self) {
+    fn write_display_gap(&mut self) {
         if !self.ends_with_gap {
             self.display.extend([&" ".repeat(self.number_width + 1), " ...\n"]);
         }
         self.ends_with_gap = true;
     }
 
-    fn display_hunk(&mut self, rows: &[Row]) {
-        for row in rows {
-            if row.change != Change::Kept {
-                self.first_changed_line.get_or_insert(row.new_number);
+    fn write_display_hunk(&mut self, lines: &[DiffLine]) {
+        for line in lines {
+            if line.change != Change::Kept {
+                self.first_changed_line.get_or_insert(line.new_number);
             }
-            let number = if row.change == Change::Added { row.new_number } else { row.old_number };
+            let number = if line.change == Change::Added { line.new_number } else { line.old_number };
             let number = format!("{number:>width$}", width = self.number_width);
-            self.display.extend([row.sign(), &number, " ", row.line.trim_end_matches('\n'), "\n"]);
+            self.display.extend([line.sign(), &number, " ", line.text.trim_end_matches('\n'), "\n"]);
         }
         self.ends_with_gap = false;
     }
 
-    fn patch_hunk(&mut self, rows: &[Row]) {
-        let Some(first) = rows.first() else { return };
-        let span = |start: usize, absent: Change| match rows.iter().filter(|row| row.change != absent).count() {
-            // The format names the line before an empty span.
+    fn write_patch_hunk(&mut self, lines: &[DiffLine]) {
+        let Some(first) = lines.first() else { return };
+        let span = |start: usize, absent: Change| match lines.iter().filter(|line| line.change != absent).count() {
+            // For an empty range, the unified format gives the number of the line before it.
             0 => format!("{},0", start - 1),
             length => format!("{start},{length}"),
         };
-        let (old, new) = (span(first.old_number, Change::Added), span(first.new_number, Change::Removed));
+        let old = span(first.old_number, Change::Added);
+        let new = span(first.new_number, Change::Removed);
         self.patch.push_str(&format!("@@ -{old} +{new} @@\n"));
-        for row in rows {
-            let remark = if row.line.ends_with('\n') { "" } else { "\n\\ No newline at end of file\n" };
-            self.patch.extend([row.sign(), row.line, remark]);
+        for line in lines {
+            let remark = if line.text.ends_with('\n') { "" } else { "\n\\ No newline at end of file\n" };
+            self.patch.extend([line.sign(), line.text, remark]);
         }
     }
 }

@@ -1,10 +1,11 @@
-//! What rg would print on stderr, which is Pi's error text whenever rg would exit with 2.
+//! Reproduces what rg would print on stderr. Pi returns that text as the error whenever rg exits with code 2.
 
 use std::fmt::Display;
 use std::path::Path;
 
+use crate::tools::context::ToolContext;
+use crate::tools::error::ToolError;
 use crate::tools::truncation::MAX_BYTES;
-use crate::tools::{Context, Failure};
 
 const PCRE2_HINT: &str =
     "Consider enabling PCRE2 with the --pcre2 flag, which can handle backreferences\nand look-around.";
@@ -13,46 +14,53 @@ const MULTILINE_HINT: &str = "Consider enabling multiline mode with the --multil
 const TEXT_HINT: &str = "Consider enabling text mode with the --text flag (or -a for short). Otherwise,\n\
     binary detection is enabled and matching a NUL byte is impossible.";
 
-/// An error that keeps the search from starting.
-pub fn fatal(error: &dyn Display) -> Failure {
-    Failure::Message(format!("rg: {error}"))
+/// Formats an error that keeps the search from starting.
+pub fn fatal(error: &dyn Display) -> ToolError {
+    ToolError::Message(format!("rg: {error}"))
 }
 
-pub fn bad_pattern(error: &grep_regex::Error) -> Failure {
+/// Formats the error for an invalid pattern, with the hints that rg adds.
+pub fn bad_pattern(error: &grep_regex::Error) -> ToolError {
     let mut message = error.to_string();
     let hints = [
         (message.contains("the literal") && message.contains("not allowed"), MULTILINE_HINT),
         (message.contains(r#"pattern contains "\0""#), TEXT_HINT),
         (message.contains("backreferences") || message.contains("look-around"), PCRE2_HINT),
     ];
-    message.extend(hints.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, hint)| ["\n\n", hint]));
+    for (applies, hint) in hints {
+        if applies {
+            message.extend(["\n\n", hint]);
+        }
+    }
     fatal(&message)
 }
 
-/// The complaints of a search under way.
-pub struct Stderr<'a> {
-    context: &'a Context,
-    /// The searched folder, which rg knows as `.`.
+/// Collects the errors and warnings of a search.
+pub struct RgStderr<'a> {
+    context: &'a ToolContext,
+    /// The searched folder, which rg's messages call `.`.
     folder: Option<&'a Path>,
     text: String,
-    omitted: usize,
-    failed: bool,
+    /// How many messages were dropped because the text was too long.
+    omitted_count: usize,
+    has_error: bool,
 }
 
-impl<'a> Stderr<'a> {
-    pub fn new(context: &'a Context, folder: Option<&'a Path>) -> Self {
-        Self { context, folder, text: String::new(), omitted: 0, failed: false }
+impl<'a> RgStderr<'a> {
+    pub fn new(context: &'a ToolContext, folder: Option<&'a Path>) -> Self {
+        Self { context, folder, text: String::new(), omitted_count: 0, has_error: false }
     }
 
+    /// Records a message that makes the search fail.
     pub fn error(&mut self, message: &dyn Display) {
-        self.failed = true;
+        self.has_error = true;
         self.warning(message);
     }
 
-    /// Shown only if there is an error too.
+    /// Records a message that is shown only if there is also an error.
     pub fn warning(&mut self, message: &dyn Display) {
         if self.text.len() > MAX_BYTES {
-            self.omitted += 1;
+            self.omitted_count += 1;
             return;
         }
         self.text.push_str("rg: ");
@@ -62,6 +70,7 @@ impl<'a> Stderr<'a> {
         }
     }
 
+    /// Rewrites a path at the start of `line`. The searched folder becomes `.`, and the alias becomes the workspace.
     fn rename_leading_path(&self, line: &str) -> String {
         let rename = |from: &Path, to: &Path| {
             let rest = line.strip_prefix(from.to_string_lossy().trim_end_matches('/'))?;
@@ -73,10 +82,11 @@ impl<'a> Stderr<'a> {
             .unwrap_or_else(|| line.to_owned())
     }
 
-    pub fn into_outcome(mut self) -> Result<(), Failure> {
-        if self.omitted > 0 {
-            self.text.push_str(&format!("\n[{} more errors]", self.omitted));
+    /// Fails with all of the messages if any of them was an error.
+    pub fn into_result(mut self) -> Result<(), ToolError> {
+        if self.omitted_count > 0 {
+            self.text.push_str(&format!("\n[{} more errors]", self.omitted_count));
         }
-        if self.failed { Err(Failure::Message(self.text.trim_end().to_owned())) } else { Ok(()) }
+        if self.has_error { Err(ToolError::Message(self.text.trim_end().to_owned())) } else { Ok(()) }
     }
 }

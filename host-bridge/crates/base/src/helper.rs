@@ -1,4 +1,4 @@
-//! Running other programs on the host: ourselves in another role, and the system's tools.
+//! Runs other programs on the host: this binary in one of its helper roles, and the system's programs.
 #![allow(unsafe_code, reason = "one system call between fork and exec")]
 
 use std::io::{self, Read};
@@ -11,28 +11,30 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-/// The first argument that makes this binary the VMM.
+/// The first argument that makes this binary run as the VMM.
 pub const VMM_ROLE: &str = "__vmm";
-/// The one that makes it the egress process.
+/// The first argument that makes this binary run as the egress process.
 pub const EGRESS_ROLE: &str = "__egress";
-/// The one that makes it remove a session's socket when the session dies.
+/// The first argument that makes this binary remove a session's socket when the session dies.
 pub const JANITOR_ROLE: &str = "__janitor";
-/// The one that makes it restore the terminal when its parent dies.
+/// The first argument that makes this binary restore the terminal when its parent dies.
 pub const TERMINAL_JANITOR_ROLE: &str = "__terminal";
-/// The one that makes it the far end of `--remote`. Other releases run it, so it never changes.
-pub const FAR_ROLE: &str = "__far";
+/// The first argument that makes this binary run as the remote end of `--remote`. Other releases pass it, so it must
+/// never change.
+pub const REMOTE_ROLE: &str = "__far";
 
-/// Prepares to run this very binary, even if its file has been replaced since. Its environment is empty but for the
-/// level of tracing, if that is on.
-pub fn ourselves(role: &str) -> Command {
+/// Prepares to run this binary in `role`, which works even if its file has been replaced since it started. The child's
+/// environment is empty, except for the trace level if tracing is on.
+pub fn self_command(role: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("vmtool").arg(role).env_clear().current_dir("/");
     vmtool_trace::request_relay(&mut command);
     command
 }
 
-/// A program that is killed if the thread that starts it ends first, so that none outlives a killed vmtool.
-pub fn tool(program: &Path) -> Command {
+/// Prepares to run `program` with no standard input. The child is killed when the thread that starts it ends, so it
+/// cannot outlive a vmtool that is killed.
+pub fn command(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.stdin(Stdio::null());
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
@@ -40,25 +42,28 @@ pub fn tool(program: &Path) -> Command {
     command
 }
 
-/// The output of a command that must succeed. Its error holds what the command said.
-pub fn output_of(command: &mut Command) -> io::Result<Vec<u8>> {
+/// Runs `command`, and returns its standard output. If the command fails, the error holds its standard error.
+pub fn checked_output(command: &mut Command) -> io::Result<Vec<u8>> {
     let output = command.output()?;
     if output.status.success() {
         return Ok(output.stdout);
     }
-    let said = String::from_utf8_lossy(&output.stderr);
-    Err(io::Error::other(format!("{} failed ({}): {}", command.get_program().display(), output.status, said.trim())))
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(format!("{} failed ({}): {}", command.get_program().display(), output.status, stderr.trim())))
 }
 
-/// The output of a command, whatever its exit code, unless it stays silent for `patience`.
-pub fn output_within(command: &mut Command, patience: Duration) -> io::Result<Vec<u8>> {
-    let (mut ours, theirs) = UnixStream::pair()?;
-    ours.set_read_timeout(Some(patience))?;
-    let mut child = command.stdout(OwnedFd::from(theirs)).stderr(Stdio::null()).spawn()?;
-    // Drops our copy of the far end, without which the output would never end.
+/// Runs `command`, and returns its standard output whatever its exit code. If it writes nothing for `timeout`, it is
+/// killed and the result is an error.
+pub fn output_with_timeout(command: &mut Command, timeout: Duration) -> io::Result<Vec<u8>> {
+    // A socket is used instead of a pipe, because only a socket has a read timeout.
+    let (mut reader, writer) = UnixStream::pair()?;
+    reader.set_read_timeout(Some(timeout))?;
+    let mut child = command.stdout(OwnedFd::from(writer)).stderr(Stdio::null()).spawn()?;
+    // This closes our copy of the writing end. Otherwise the reader would never see the end of the output.
     command.stdout(Stdio::null());
     let mut output = Vec::new();
-    let read = ours.read_to_end(&mut output);
-    child.kill().and_then(|()| child.wait())?;
-    read.map(|_| output)
+    let read_result = reader.read_to_end(&mut output);
+    child.kill()?;
+    child.wait()?;
+    read_result.map(|_| output)
 }

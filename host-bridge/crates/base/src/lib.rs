@@ -1,4 +1,5 @@
-//! Text, locks, stored files, the user and helper programs.
+//! Small utilities that all of the bridge's crates share: safe text, locks, stored files, shutdown, the terminal, the
+//! user's folders and helper programs.
 #![allow(missing_docs, reason = "its items are public only to vmtool's other crates")]
 
 pub mod checksum;

@@ -1,11 +1,11 @@
 //! Checks and matches names, such as those of environment variables and files.
 
-/// Whether an environment can hold a variable of this name.
-pub fn is_valid_name(name: &str) -> bool {
+/// Whether `name` can be the name of an environment variable.
+pub fn is_valid_variable_name(name: &str) -> bool {
     !name.is_empty() && !name.contains(['=', '\0'])
 }
 
-/// Whether `pattern`, in which `*` stands for any text, matches all of `text`. Case counts.
+/// Whether `pattern`, in which `*` stands for any text, matches all of `text`. The match is case-sensitive.
 pub fn wildcard_matches(pattern: &str, text: &str) -> bool {
     let mut pieces = pattern.split('*');
     let Some(rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else { return false };

@@ -1,4 +1,5 @@
-//! What the files that we keep for the user have in common. Several sessions use them at once, and any may be killed.
+//! Helpers for the files that vmtool stores for the user. Several sessions use these files at once, and any session may
+//! be killed at any time.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -8,28 +9,40 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// Makes a folder, and any missing above it, that only the user can enter.
+/// Creates a folder and its missing ancestors, so that only the user can enter them.
 pub fn make_private_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-/// Makes the folder if need be, and keeps others who lock it waiting until the result is dropped.
+/// Creates the folder if it is missing, and waits for an exclusive `flock` on it. Dropping the result releases the
+/// lock.
 pub fn lock_folder(folder: &Path) -> io::Result<File> {
     let opened = make_private_folder(folder).and_then(|()| File::open(folder))?;
     opened.lock().map(|()| opened)
 }
 
-/// Whole or not at all, even if the power fails.
-pub fn replace(file: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
-    let folder = file.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    let mut new = make_private_folder(folder).and_then(|()| tempfile::NamedTempFile::new_in(folder))?;
-    new.write_all(content.as_ref())?;
-    new.as_file().sync_all()?;
-    new.persist(file).map(drop).map_err(|failure| failure.error)
+/// Removes a folder with everything in it. A folder that does not exist is not an error.
+pub fn remove_folder(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }
 
-/// A JSON object whose `version` must be ours. `None` if there is no such file.
-pub fn read<T: DeserializeOwned>(file: &Path, version: u32) -> io::Result<Option<T>> {
+/// Creates or replaces `file`, and creates its folder if that is missing. Even after a power failure, the file has
+/// either all of its old content or all of the new.
+pub fn write_atomically(file: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
+    let folder = file.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    make_private_folder(folder)?;
+    let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
+    temporary.write_all(content.as_ref())?;
+    temporary.as_file().sync_all()?;
+    temporary.persist(file).map_err(|failure| failure.error)?;
+    Ok(())
+}
+
+/// Reads a JSON object whose `version` field must equal `version`. Returns `None` if there is no such file.
+pub fn read_versioned<T: DeserializeOwned>(file: &Path, version: u32) -> io::Result<Option<T>> {
     let stored: Value = match fs::read(file) {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
             return Ok(None);
@@ -42,12 +55,12 @@ pub fn read<T: DeserializeOwned>(file: &Path, version: u32) -> io::Result<Option
     Ok(Some(serde_json::from_value(stored)?))
 }
 
-/// SHA-256. Stored files are named by it, so it never changes.
-pub fn digest(bytes: &[u8]) -> String {
+/// Returns the SHA-256 of `bytes` in hexadecimal. Stored files are named by it, so the algorithm must never change.
+pub fn sha256_hex(bytes: &[u8]) -> String {
     crate::text::hex(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
-/// The name under which what belongs to a path is stored.
-pub fn name_for(path: &Path) -> String {
-    digest(path.as_os_str().as_encoded_bytes())
+/// Returns the file name under which data about `path`, such as a workspace's journal, is stored.
+pub fn file_name_for(path: &Path) -> String {
+    sha256_hex(path.as_os_str().as_encoded_bytes())
 }

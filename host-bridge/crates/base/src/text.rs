@@ -1,39 +1,45 @@
-//! Text for people. What comes from the guest or from a repository must not drive a terminal or pass for ours.
+//! Formats text for people. Text from the guest or from a repository is untrusted: it must not be able to control the
+//! terminal, or to pass for vmtool's own output.
 
 use std::error::Error;
 
+/// The most bytes of a text that [`excerpt`] keeps.
 const EXCERPT_LENGTH: usize = 120;
 
-/// An error with all its causes.
+/// Returns the messages of an error and of all its causes, joined by colons.
 pub fn describe(error: &dyn Error) -> String {
     let causes = std::iter::successors(Some(error), |error| (*error).source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
-/// A control character, a line separator, or a mark that reorders what follows.
+/// Whether `character` is a control character, a line separator, or a bidirectional mark that reorders what follows.
 fn is_unsafe(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Keeps lines and tabs.
+/// Removes the characters that are unsafe to print, but keeps line breaks and tabs.
 pub fn printable(text: &str) -> String {
     text.chars().filter(|character| !is_unsafe(*character) || matches!(character, '\n' | '\t')).collect()
 }
 
 fn escape_unsafe(text: &str, escape: fn(char) -> String) -> String {
     let mut escaped = String::with_capacity(text.len());
-    text.chars().for_each(
-        |character| if is_unsafe(character) { escaped += &escape(character) } else { escaped.push(character) },
-    );
+    for character in text.chars() {
+        if is_unsafe(character) {
+            escaped += &escape(character);
+        } else {
+            escaped.push(character);
+        }
+    }
     escaped
 }
 
-/// Spells out what is unsafe, line breaks too.
+/// Replaces the characters that are unsafe to print, including line breaks, with escapes such as `\n`.
 pub fn one_line(text: &str) -> String {
     escape_unsafe(text, |character| character.escape_default().to_string())
 }
 
-/// One short line: of a long text, its two ends.
+/// Like [`one_line`], but shortens a long text to its start and its end.
 pub fn excerpt(text: &str) -> String {
     let line = one_line(text);
     if line.len() <= EXCERPT_LENGTH {
@@ -43,27 +49,28 @@ pub fn excerpt(text: &str) -> String {
     format!("{}...{}", &line[..line.floor_char_boundary(half)], &line[line.ceil_char_boundary(line.len() - half)..])
 }
 
+/// Encodes `bytes` in lower-case hexadecimal.
 pub fn hex(bytes: impl AsRef<[u8]>) -> String {
     bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// How JSON spells a variant that has no fields.
-pub fn name_of(variant: impl serde::Serialize) -> String {
+/// Returns the name that serde gives an enum variant without fields.
+pub fn variant_name(variant: impl serde::Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }
 
-/// Such as `1 file` or `2 files`.
+/// Formats a number with a noun that has a regular plural, as in `1 file` or `2 files`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// Such as `1.5 MiB`, rounded up.
+/// Formats a size as in `1.5 MiB`, rounded up.
 pub fn mebibytes(bytes: u64) -> String {
     let tenths = bytes.saturating_mul(10).div_ceil(1 << 20);
     format!("{}.{} MiB", tenths / 10, tenths % 10)
 }
 
-/// Rows with their columns aligned.
+/// Formats rows as lines with aligned columns. Each cell is made safe to print.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(|cell| one_line(cell))).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0) + 2;
@@ -73,7 +80,8 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
 }
 
-/// The same JSON, on one line, with what serde leaves bare escaped too.
+/// Escapes the characters that serde leaves in JSON strings although they are unsafe to print. `json` must be on one
+/// line, and keeps its meaning.
 pub fn escape_in_json(json: &str) -> String {
     escape_unsafe(json, |character| format!("\\u{:04x}", u32::from(character)))
 }

@@ -1,19 +1,21 @@
-//! The user who runs vmtool: their environment, and their folders by the XDG rules.
+//! The user who runs vmtool: their environment, and their folders by the XDG Base Directory specification.
 
 use std::collections::BTreeMap;
-
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use rustix::process;
 use vmtool_protocol::setup;
 
+/// The home folder is unknown, or its path is not absolute or not UTF-8.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot tell your home folder; set HOME to an absolute path")]
+#[error("cannot find your home folder; set HOME to an absolute path")]
 pub struct NoHome;
 
+/// The user who runs this process, as they were when it started.
 #[derive(Debug, Clone)]
 pub struct User {
-    /// Without the variables that are not UTF-8.
+    /// The process's environment, without the variables that are not UTF-8.
     pub env: BTreeMap<String, String>,
     pub home: PathBuf,
     /// The login name.
@@ -22,43 +24,48 @@ pub struct User {
 }
 
 impl User {
-    /// Must be called while the process has one thread, as reading the umask changes it for a moment.
+    /// Reads the user from this process. Call it while there is only one thread, because reading the umask changes it
+    /// for a moment.
     pub fn current() -> Result<Self, NoHome> {
-        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-            name.into_string().ok().zip(value.into_string().ok())
-        };
+        let to_utf8 = |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
         let home = std::env::home_dir().filter(|home| home.is_absolute() && home.to_str().is_some()).ok_or(NoHome)?;
         let umask = process::umask(rustix::fs::Mode::all());
         process::umask(umask);
-        let env = std::env::vars_os().filter_map(text).collect();
+        let env = std::env::vars_os().filter_map(to_utf8).collect();
         Ok(Self { name: login_name(&env), env, home: home.components().collect(), umask: umask.bits() })
     }
 
-    fn folder_in(&self, variable: &str) -> Option<PathBuf> {
+    /// Returns the path in `variable`, if it is absolute.
+    fn folder_from_env(&self, variable: &str) -> Option<PathBuf> {
         self.env.get(variable).map(PathBuf::from).filter(|path| path.is_absolute())
     }
 
+    /// The folder that holds the configs of all programs, usually `~/.config`.
     pub fn config_home(&self) -> PathBuf {
-        self.folder_in("XDG_CONFIG_HOME").unwrap_or_else(|| self.home.join(".config"))
+        self.folder_from_env("XDG_CONFIG_HOME").unwrap_or_else(|| self.home.join(".config"))
     }
 
+    /// The path of vmtool's config file, which may not exist.
     pub fn config_file(&self) -> PathBuf {
         self.config_home().join("vmtool/config.toml")
     }
 
+    /// vmtool's folder for what it can make again, such as kernels and images.
     pub fn cache(&self) -> PathBuf {
-        self.folder_in("XDG_CACHE_HOME").unwrap_or_else(|| self.home.join(".cache")).join("vmtool")
+        self.folder_from_env("XDG_CACHE_HOME").unwrap_or_else(|| self.home.join(".cache")).join("vmtool")
     }
 
+    /// vmtool's folder for kept disks and the installed extension.
     pub fn data(&self) -> PathBuf {
-        self.folder_in("XDG_DATA_HOME").unwrap_or_else(|| self.home.join(".local/share")).join("vmtool")
+        self.folder_from_env("XDG_DATA_HOME").unwrap_or_else(|| self.home.join(".local/share")).join("vmtool")
     }
 
-    /// Where logs and approvals are kept.
+    /// vmtool's folder for logs, journals and approvals.
     pub fn state(&self) -> PathBuf {
-        self.folder_in("XDG_STATE_HOME").unwrap_or_else(|| self.home.join(".local/state")).join("vmtool")
+        self.folder_from_env("XDG_STATE_HOME").unwrap_or_else(|| self.home.join(".local/state")).join("vmtool")
     }
 
+    /// The folder of Pi's settings and credentials.
     pub fn pi_folder(&self) -> PathBuf {
         let named = self
             .env
@@ -67,15 +74,17 @@ impl User {
         named.unwrap_or_else(|| self.home.join(".pi/agent"))
     }
 
-    /// Where live sessions have their sockets.
+    /// vmtool's folder for the sockets of live sessions.
     pub fn runtime(&self) -> PathBuf {
-        match self.folder_in("XDG_RUNTIME_DIR").filter(|folder| folder.is_dir()) {
+        match self.folder_from_env("XDG_RUNTIME_DIR").filter(|folder| folder.is_dir()) {
             Some(folder) => folder.join("vmtool"),
             None => PathBuf::from(format!("/tmp/vmtool-{}", process::geteuid().as_raw())),
         }
     }
 
-    /// What decides what later sessions run and allow, and so must be in no share, as the user spells it.
+    /// Returns the paths of vmtool's and Pi's own settings and state, with symlinks unresolved.
+    ///
+    /// No share may expose them, because they decide what later sessions run and allow.
     pub fn private_paths(&self) -> Vec<PathBuf> {
         let folders = [
             self.config_home().join("vmtool"),
@@ -85,17 +94,17 @@ impl User {
             self.runtime(),
             self.pi_folder(),
         ];
-        // Dotfile managers link single files into a repository.
+        // Dotfile managers replace single files with symlinks into a repository, which may be shared.
         let files = [self.config_file(), self.pi_folder().join("auth.json")];
         folders.into_iter().chain(files.into_iter().filter(|file| file.is_symlink())).collect()
     }
 
-    /// The same, canonical.
-    pub fn private_folders(&self) -> Vec<PathBuf> {
+    /// Returns [`Self::private_paths`] with their symlinks resolved.
+    pub fn canonical_private_paths(&self) -> Vec<PathBuf> {
         self.private_paths().iter().map(|path| canonical_so_far(path)).collect()
     }
 
-    /// The same user, to be recreated in the guest.
+    /// Describes this user, so that the agent can create the same one in the guest.
     pub fn for_guest(&self) -> setup::User {
         setup::User {
             name: self.name.clone(),
@@ -117,10 +126,13 @@ fn login_name(env: &BTreeMap<String, String>) -> String {
     name.filter(|name| !name.is_empty() && !name.contains([':', '\n'])).unwrap_or("user").to_owned()
 }
 
-/// With `home` in place of a leading `~`.
+/// Replaces a leading `~` in `path` with `home`.
 pub fn expand_home(path: impl AsRef<Path>, home: &Path) -> PathBuf {
     let path = path.as_ref();
-    path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home.components().chain(rest.components()).collect())
+    match path.strip_prefix("~") {
+        Ok(rest) => home.components().chain(rest.components()).collect(),
+        Err(_) => path.to_owned(),
+    }
 }
 
 /// Resolves the symlinks in as much of `path` as exists.

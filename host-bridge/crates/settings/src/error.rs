@@ -1,4 +1,4 @@
-//! Why settings cannot be resolved.
+//! The error for settings that cannot be resolved.
 
 use std::io;
 use std::path::PathBuf;
@@ -13,13 +13,13 @@ pub enum SettingsError {
     #[error("cannot use {} as the workspace; name an existing folder with --workspace", .0.display())]
     NoWorkspace(PathBuf, #[source] io::Error),
     #[error("{} holds your whole home folder, so it is refused as the workspace; start in a project's folder, or pass --force-workspace", .0.display())]
-    WorkspaceTooWide(PathBuf),
-    #[error("{} lies in {}, which decides what later sessions run and allow, so no VM may have it; choose another folder", .0.display(), .1.display())]
-    Private(PathBuf, PathBuf),
+    WorkspaceHoldsHome(PathBuf),
+    #[error("cannot share {} with a VM: it is inside {}, which holds vmtool's or Pi's own settings or state; choose another folder", .0.display(), .1.display())]
+    PrivatePathShared(PathBuf, PathBuf),
     #[error("a regular expression in [policy] cannot be used")]
     Policy(#[from] regex::Error),
     #[error("the path {} is not UTF-8; rename it", .0.display())]
-    NotText(PathBuf),
+    NotUtf8(PathBuf),
     #[error("cannot mount {}; check the path", .0.display())]
     NoMount(PathBuf, #[source] io::Error),
     #[error("cannot mount {}: {}", .0.display(), .1)]
@@ -30,6 +30,6 @@ pub enum SettingsError {
     NoTransport,
     #[error("cannot pass the options on to another process")]
     Serialize(#[from] serde_json::Error),
-    #[error("the versions do not match, as vmtool {} says: {}; install the same on both", env!("CARGO_PKG_VERSION"), .0)]
+    #[error("the versions do not match: vmtool {} on the remote machine reports: {}; install the same version on both machines", env!("CARGO_PKG_VERSION"), .0)]
     UnknownArgument(String),
 }

@@ -41,6 +41,7 @@ impl ConfigFiles {
     pub fn with_project(mut self, workspace: &Path, user: &User) -> Result<Self, SettingsError> {
         if let Some(project) = ProjectFile::load(workspace, &user.home)? {
             let is_approved = project.is_approved(&user.state());
+            tracing::debug!(path = ?project.path, is_approved, "read the project's file");
             let keys = project.loosening_keys();
             if !is_approved && !keys.is_empty() {
                 self.notices.push(format!(
@@ -49,9 +50,10 @@ impl ConfigFiles {
                     keys.join(", ")
                 ));
             }
-            self.config = project.lay_over(self.config, is_approved);
+            let project_config = if is_approved { project.full_config() } else { project.tightening_config() };
+            self.config = project_config.laid_over(self.config);
         }
-        self.config = self.config.for_project(workspace);
+        self.config = self.config.with_project_overrides(workspace);
         Ok(self)
     }
 

@@ -52,7 +52,10 @@ fn check_host_path(
     settings: &BaseSettings,
 ) -> Result<(), String> {
     if settings.leads_through_guest_link(given) {
-        return Err(format!("it leads through a symlink that the VM can change; name {} itself", mount.host.display()));
+        return Err(format!(
+            "it leads through a symlink that the VM can change; use its real path, {}",
+            mount.host.display()
+        ));
     }
     let writable_mounts = all.iter().filter(|other| other.writable).map(|other| other.host.as_path());
     let mut writable = (!settings.read_only()).then_some(workspace).into_iter().chain(writable_mounts);
@@ -79,7 +82,7 @@ fn check_guest_path(mount: &Mount, all: &[Mount], workspace: &Path) -> Result<()
     let innermost = shares.filter_map(|(at, host)| Some((at, host.join(guest.strip_prefix(at).ok()?)))).max();
     match innermost {
         Some((_, point)) if !mount.host.is_dir() || !point.is_dir() => Err(format!(
-            "inside another share only a folder can be mounted, on an existing one; make {}, or choose another guest path",
+            "a mount inside the workspace or another mount must be a folder, and its mount point must exist; create {}, or choose another guest path",
             point.display()
         )),
         _ => Ok(()),

@@ -1,14 +1,15 @@
 //! Turns a path that the model gave a tool into a path in the guest.
 //!
-//! The work is purely textual and never touches the host's disk. It is a convenience, not a guard: whatever comes out
-//! is opened by the guest, in the guest.
+//! The translation is purely textual, and never touches the host's disk. It is a convenience and not a security
+//! boundary, because the guest opens the result in its own file system.
 
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
 use vmtool_protocol::setup::WORKSPACE;
 
-/// A text that names no path. The URL messages start with Node's words, which is what Pi's own tools report.
+/// Why a `file://` URL is not a valid path. Each message starts with Node's wording, which is what Pi's own tools
+/// report.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PathError {
     /// A `file://` URL names another machine.
@@ -25,30 +26,34 @@ pub enum PathError {
 /// The translation of paths for one workspace.
 #[derive(Clone, Debug)]
 pub struct PathMap {
-    /// The components of each name of the workspace, with plain spaces.
+    /// The components of each path that stands for the workspace, with Unicode spaces replaced by ASCII ones.
     spellings: Vec<Vec<String>>,
     guest_home: String,
 }
 
 impl PathMap {
-    /// `host_workspace` holds every absolute spelling of the workspace on the host: the canonical one first, then for
-    /// example the one behind a symlink.
+    /// `host_workspace` holds every absolute path that leads to the workspace on the host: the canonical one first, and
+    /// then any that go through a symlink.
     pub fn new(host_workspace: Vec<PathBuf>, guest_home: PathBuf) -> Self {
-        // The guest's name counts as a spelling, so that it keeps its meaning when the host workspace is `/`.
+        // `/workspace` is a spelling too. Otherwise, if the host workspace were `/`, it would become
+        // `/workspace/workspace`.
         let spellings = host_workspace.iter().map(PathBuf::as_path).chain([Path::new(WORKSPACE)]);
         let mut map = Self { spellings: Vec::new(), guest_home: guest_home.to_string_lossy().into_owned() };
-        spellings.filter(|spelling| spelling.is_absolute()).for_each(|spelling| map.add_spelling(spelling));
+        for spelling in spellings.filter(|spelling| spelling.is_absolute()) {
+            map.add_spelling(spelling);
+        }
         map
     }
 
     /// Makes one more absolute path stand for the workspace.
     pub fn add_spelling(&mut self, spelling: &Path) {
-        self.spellings.push(fold(&spelling.to_string_lossy()).into_iter().map(with_plain_spaces).collect());
+        self.spellings.push(normalize(&spelling.to_string_lossy()).into_iter().map(with_plain_spaces).collect());
     }
 
-    /// The absolute, normalised guest path for `given`, read as Pi reads it.
+    /// Returns the absolute, normalised guest path for `given`, which is interpreted as Pi's own tools would.
     ///
-    /// Call it once per path: where the host workspace lies under `/workspace`, a result can look like a host path.
+    /// Do not apply it to its own result. If the host workspace is under `/workspace`, a result can look like a host
+    /// path, and would be translated again.
     pub fn to_guest(&self, given: &str) -> Result<String, PathError> {
         let spaced = with_plain_spaces(given);
         let path = spaced.strip_prefix('@').unwrap_or(&spaced);
@@ -61,12 +66,12 @@ impl PathMap {
         } else {
             format!("{WORKSPACE}/{path}")
         };
-        Ok(format!("/{}", fold(&guest_path).join("/")))
+        Ok(format!("/{}", normalize(&guest_path).join("/")))
     }
 
-    /// Swaps the longest spelling of the workspace that starts `absolute` for the guest's.
+    /// Replaces the longest spelling of the workspace that is a prefix of `absolute` with `/workspace`.
     fn translate(&self, absolute: &str) -> String {
-        let components = fold(absolute);
+        let components = normalize(absolute);
         let comparable: Vec<String> = components.iter().copied().map(with_plain_spaces).collect();
         let longest = self.spellings.iter().filter(|spelling| comparable.starts_with(spelling)).map(Vec::len).max();
         match longest.and_then(|length| components.get(length..)) {
@@ -76,24 +81,27 @@ impl PathMap {
     }
 }
 
-/// The components of an absolute path, with `.` and `..` folded away.
-fn fold(absolute: &str) -> Vec<&str> {
+/// Returns the components of an absolute path, with `.` and `..` resolved textually.
+fn normalize(absolute: &str) -> Vec<&str> {
     let mut components = Vec::new();
     for component in absolute.split('/') {
         match component {
             "" | "." => {}
-            ".." => drop(components.pop()),
+            ".." => {
+                components.pop();
+            }
             name => components.push(name),
         }
     }
     components
 }
 
+/// Replaces Unicode spaces with ASCII ones, as Pi does in paths.
 fn with_plain_spaces(text: &str) -> String {
     text.replace(|c| matches!(c, '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}' | '\u{205f}' | '\u{3000}'), " ")
 }
 
-/// The path of a file URL, given what follows `file://`, by the URL standard's rules.
+/// Returns the path of a file URL by the rules of the URL standard, given the text after `file://`.
 fn file_url_path(after_scheme: &str) -> Result<String, PathError> {
     let url = after_scheme.trim_end_matches(|c| c <= ' ').replace(['\t', '\n', '\r'], "").replace('\\', "/");
     let location = url.split(['?', '#']).next().unwrap_or_default();
@@ -157,7 +165,7 @@ mod tests {
     }
 
     #[test]
-    fn texts_that_name_no_path_are_refused() {
+    fn malformed_file_urls_are_refused() {
         for (given, error) in [
             ("file://src/a.ts", PathError::ForeignHost),
             ("file:///a%2fb", PathError::UrlEncodedSlash),
@@ -169,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn a_host_workspace_under_the_guests_is_translated_once() {
+    fn a_host_workspace_under_the_guest_workspace_path_is_translated_once() {
         let cases = [
             ("/workspace/proj/a", "/workspace/a"),
             ("/workspace/proj/proj/a", "/workspace/proj/a"),
@@ -180,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn the_guests_name_keeps_its_meaning() {
+    fn the_guest_workspace_path_always_names_the_workspace() {
         assert_maps(&["/workspace"], &[("/workspace/workspace/a", "/workspace/workspace/a"), ("a", "/workspace/a")]);
         assert_maps(&["/"], &[("/workspace/a", "/workspace/a"), ("/etc/a", "/workspace/etc/a")]);
     }

@@ -1,11 +1,14 @@
-//! Rules on the text of a call. They steer the model, which can always spell a command another way; the VM and the
-//! guard are what hold it in.
+//! The policy: rules that block a call because of its tool or its text.
+//!
+//! They steer the model, but are not a security boundary, since a command can always be written another way. The VM and
+//! the guard are what confine it.
 
 use regex::Regex;
 use vmtool_protocol::setup::WORKSPACE;
 
 use crate::config::PolicyConfig;
 
+/// The compiled rules of the `[policy]` table.
 #[derive(Clone)]
 pub struct Policy {
     allow_tools: Option<Vec<String>>,
@@ -13,16 +16,17 @@ pub struct Policy {
     deny_paths: Vec<Regex>,
 }
 
-/// Why a call is not made.
+/// Why the policy has blocked a call.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Blocked {
-    /// The key in `[policy]`.
+    /// The key in `[policy]` whose rule applied.
     pub rule: &'static str,
-    /// The tool, or the expression that matched.
+    /// The tool's name, or the regular expression that matched.
     pub detail: String,
 }
 
 impl Policy {
+    /// Compiles the regular expressions in `config`.
     pub fn new(config: PolicyConfig) -> Result<Self, regex::Error> {
         let compile = |texts: &[String]| texts.iter().map(|text| Regex::new(text)).collect::<Result<_, _>>();
         Ok(Self {
@@ -32,33 +36,39 @@ impl Policy {
         })
     }
 
-    /// Every command counts as a call of bash.
+    /// Checks a command. Every command counts as a call of the `bash` tool.
     pub fn check_command(&self, command: &str) -> Result<(), Blocked> {
         self.check_tool("bash")?;
-        first_match("deny-commands", &self.deny_commands, &[command])
+        check_deny_list("deny-commands", &self.deny_commands, &[command])
     }
 
-    /// `path` is the guest's. Within the workspace it is also tried as relative to that.
+    /// Checks a file tool's call on a guest path. A path in the workspace is matched in both its absolute and its
+    /// relative form.
     pub fn check_path(&self, tool: &str, path: &str) -> Result<(), Blocked> {
         self.check_tool(tool)?;
         let relative = path.strip_prefix(WORKSPACE).and_then(|rest| rest.strip_prefix('/'));
-        first_match("deny-paths", &self.deny_paths, &[path, relative.unwrap_or(path)])
+        check_deny_list("deny-paths", &self.deny_paths, &[path, relative.unwrap_or(path)])
     }
 
+    /// Checks that `allow-tools` permits `tool`.
     pub fn check_tool(&self, tool: &str) -> Result<(), Blocked> {
         let is_allowed = self.allow_tools.as_ref().is_none_or(|tools| tools.iter().any(|allowed| allowed == tool));
-        is_allowed.then_some(()).ok_or_else(|| Blocked { rule: "allow-tools", detail: tool.to_owned() })
+        if is_allowed { Ok(()) } else { Err(Blocked { rule: "allow-tools", detail: tool.to_owned() }) }
     }
 
-    /// Its rules, for `status`.
+    /// Returns one line for each rule, for `vmtool status`.
     pub fn describe(&self) -> Vec<String> {
         let tools = self.allow_tools.iter().map(|tools| format!("allow-tools: {}", tools.join(" ")));
         let commands = self.deny_commands.iter().map(|regex| format!("deny-commands: {regex}"));
-        tools.chain(commands).chain(self.deny_paths.iter().map(|regex| format!("deny-paths: {regex}"))).collect()
+        let paths = self.deny_paths.iter().map(|regex| format!("deny-paths: {regex}"));
+        tools.chain(commands).chain(paths).collect()
     }
 }
 
-fn first_match(rule: &'static str, regexes: &[Regex], texts: &[&str]) -> Result<(), Blocked> {
-    let matching = regexes.iter().find(|regex| texts.iter().any(|text| regex.is_match(text)));
-    matching.map_or(Ok(()), |regex| Err(Blocked { rule, detail: regex.to_string() }))
+/// Fails with the first of `regexes` that matches any of `texts`.
+fn check_deny_list(rule: &'static str, regexes: &[Regex], texts: &[&str]) -> Result<(), Blocked> {
+    match regexes.iter().find(|regex| texts.iter().any(|text| regex.is_match(text))) {
+        Some(regex) => Err(Blocked { rule, detail: regex.to_string() }),
+        None => Ok(()),
+    }
 }

@@ -10,9 +10,9 @@ use crate::base::BaseSettings;
 use crate::config::Transport;
 use crate::error::SettingsError;
 use crate::forwarded::ForwardedSettings;
-use crate::host_side;
 use crate::layers::{ConfigFiles, Layered};
 use crate::options::Options;
+use crate::pi_on_host;
 use crate::settings::{Purpose, Settings};
 
 /// Where a command's VM runs, with the settings for that.
@@ -89,16 +89,16 @@ impl RemoteSettings {
             (None, None) => config.workspace.clone().unwrap_or_default(),
         };
         let flags = options.for_remote_machine(&config).to_arguments()?;
-        let (named_env, inherited_env) = local.env().for_far_side(&local.user().env);
+        let env = local.env().for_remote(&local.user().env);
         let forwarded = ForwardedSettings {
             guard: config.guard,
             policy: config.policy,
             env_mode: config.env.mode,
             env_deny: config.env.deny,
-            named_env,
-            inherited_env,
+            named_env: env.named,
+            inherited_env: env.inherited,
             notices: local.notices().to_vec(),
-            warnings: host_side::warnings_for_client(local.user(), local_workspace.as_deref()),
+            warnings: pi_on_host::warnings_for_client(local.user(), local_workspace.as_deref()),
             workspace: local_workspace.clone().unwrap_or_else(|| WORKSPACE.into()),
         };
         Ok(Self { local, local_workspace, transport, request: RemoteRequest { workspace, flags, forwarded } })
@@ -159,5 +159,32 @@ impl RemoteRequest {
         let options = Options::from_arguments(&self.flags).map_err(SettingsError::UnknownArgument)?;
         let options = options.with_workspace(Some(self.workspace_for(&user)));
         Settings::resolve_with(&options, Some(self.forwarded), user, purpose)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_request_of_link_version_1_is_read_and_written_unchanged() {
+        let sent = json!({
+            "workspace": "~/project",
+            "flags": ["--read-only", "--memory=1G"],
+            "near": {
+                "guard": {"denyWrite": ["a"], "allowWrite": [], "denyRead": [], "allowRead": [], "allowGitConfig": []},
+                "policy": {"allowTools": ["ls"], "denyCommands": [], "denyPaths": []},
+                "envMode": "denylist",
+                "envDeny": ["B"],
+                "namedEnv": {"C": "d"},
+                "inheritedEnv": {"LANG": "C"},
+                "notices": [],
+                "warnings": [],
+                "workspace": "/home/user/project",
+            },
+        });
+        assert_eq!(json!(RemoteRequest::deserialize(&sent).unwrap()), sent);
     }
 }

@@ -76,14 +76,14 @@ impl Settings {
     ) -> Result<Self, SettingsError> {
         let config = &mut layered.config;
         if canonical_so_far(&user.home).starts_with(&workspace) && config.force_workspace != Some(true) {
-            return Err(SettingsError::WorkspaceTooWide(workspace));
+            return Err(SettingsError::WorkspaceHoldsHome(workspace));
         }
         match purpose {
             Purpose::Session => {}
             Purpose::Terminal => {
                 for flag in options.secrets() {
                     let (_, hosts) = config::parse_secret_flag(flag).map_err(SettingsError::BadSecret)?;
-                    config.network.allow_unless_ruled(hosts);
+                    config.network.allow_unless_covered(hosts);
                 }
             }
             Purpose::Probe => {
@@ -151,10 +151,10 @@ impl Settings {
     }
 
     fn check_nothing_private_is_shared(&self) -> Result<(), SettingsError> {
-        let private = self.user().private_folders();
+        let private = self.user().canonical_private_paths();
         for path in self.shared_paths() {
             if let Some(folder) = private.iter().find(|folder| path.starts_with(folder)) {
-                return Err(SettingsError::Private(path.to_owned(), folder.clone()));
+                return Err(SettingsError::PrivatePathShared(path.to_owned(), folder.clone()));
             }
         }
         Ok(())

@@ -34,6 +34,7 @@ pub fn spellings(workspace: &Path, given: Option<&Path>, user: &User) -> Vec<Pat
     spellings
 }
 
+/// Fails unless `path` is UTF-8.
 pub fn require_utf8(path: &Path) -> Result<(), SettingsError> {
-    if path.to_str().is_some() { Ok(()) } else { Err(SettingsError::NotText(path.to_owned())) }
+    if path.to_str().is_some() { Ok(()) } else { Err(SettingsError::NotUtf8(path.to_owned())) }
 }

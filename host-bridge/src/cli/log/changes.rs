@@ -1,4 +1,4 @@
-//! What the undo journal adds to the log.
+//! Reads from the undo journal what each call has changed, for `vmtool log` to show beside the audit log.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,31 +6,37 @@ use serde_json::json;
 use vmtool_base::text;
 use vmtool_share_fs::journal::JournalError;
 use vmtool_store::audit::record::VERSION;
-use vmtool_store::journal::summary::{self, Entry};
-use vmtool_store::journal::{HistoryError, Store, session_of};
+use vmtool_store::journal::summary::{self, ChangeEntry};
+use vmtool_store::journal::{HistoryError, JournalStore, session_of};
 
-use crate::cli::tell;
+use crate::cli::print_notice;
 
 /// How many calls of other sessions are shown.
 const MAX_OTHERS: usize = 20;
 const MAX_FILES_IN_JSON: usize = 1000;
 
-/// A call that has changed something.
-pub struct Changed {
+/// What one call has changed.
+pub struct CallChanges {
+    /// The call's full name, as `SESSION:NUMBER`.
     pub call: String,
     pub time: String,
     pub label: String,
+    /// The summary for people.
     pub line: String,
+    /// The line for `--json`.
     pub json: String,
 }
 
-/// Oldest first: all of `session`'s, and the latest of the others if those are wanted.
-pub fn of(store: &Store, session: &str, with_others: bool) -> Result<Vec<Changed>, HistoryError> {
-    let journal = match store.open(false) {
+/// Returns the changes of all of `session`'s calls, oldest first. `with_others` adds the latest calls of other
+/// sessions.
+pub fn of(store: &JournalStore, session: &str, with_others: bool) -> Result<Vec<CallChanges>, HistoryError> {
+    let journal = match store.open() {
         Err(HistoryError::Empty(_)) => return Ok(Vec::new()),
         journal => journal?,
     };
-    let (undone, mut others, mut all) = (journal.undone_calls(), 0, Vec::new());
+    let undone = journal.undone_calls();
+    let mut others = 0;
+    let mut all = Vec::new();
     for step in journal.calls().into_iter().rev() {
         let owner = step.owner();
         let is_own = session_of(&owner.call) == session;
@@ -39,7 +45,7 @@ pub fn of(store: &Store, session: &str, with_others: bool) -> Result<Vec<Changed
         }
         let (changes, is_incomplete) = match journal.changes_of(&owner.call) {
             Err(damage @ JournalError::Damaged { .. }) => {
-                tell(&text::describe(&damage));
+                print_notice(&text::describe(&damage));
                 (Vec::new(), true)
             }
             found => found?,
@@ -47,12 +53,16 @@ pub fn of(store: &Store, session: &str, with_others: bool) -> Result<Vec<Changed
         if changes.is_empty() && !is_incomplete {
             continue;
         }
-        others += usize::from(!is_own);
+        if !is_own {
+            others += 1;
+        }
         // humantime writes no year beyond 9999.
         let time = SystemTime::UNIX_EPOCH + Duration::from_millis(step.time().min(1 << 47));
-        let (time, is_undone) = (humantime::format_rfc3339_millis(time).to_string(), undone.contains(&*owner.call));
-        let files = summary::without_mere_folders(&changes);
-        let listed: Vec<_> = files.iter().take(MAX_FILES_IN_JSON).map(|change| Entry::of(store, change)).collect();
+        let time = humantime::format_rfc3339_millis(time).to_string();
+        let is_undone = undone.contains(&*owner.call);
+        let files = summary::without_implied_folders(&changes);
+        let listed: Vec<_> =
+            files.iter().take(MAX_FILES_IN_JSON).map(|change| ChangeEntry::of(store, change)).collect();
         let json = json!({
             "version": VERSION, "time": time, "event": "changes", "id": owner.call, "label": owner.label,
             "undone": is_undone, "undoable": !is_incomplete, "count": files.len(), "files": listed,
@@ -64,7 +74,7 @@ pub fn of(store: &Store, session: &str, with_others: bool) -> Result<Vec<Changed
         } else {
             ""
         };
-        all.push(Changed {
+        all.push(CallChanges {
             call: owner.call.clone(),
             label: owner.label.clone(),
             line: summary::line(store, &changes) + remark,

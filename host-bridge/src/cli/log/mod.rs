@@ -12,128 +12,197 @@ use serde_json::Value;
 use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_store::audit;
-use vmtool_store::audit::record::{Event, Record, Refusal, VERSION};
-use vmtool_store::journal::Store;
+use vmtool_store::audit::record::{AuditRecord, Event, Refusal, VERSION};
+use vmtool_store::journal::JournalStore;
 
-use super::workspace::Workspace;
-use super::{Exit, print, tell};
-use changes::Changed;
+use super::workspace::WorkspaceArgument;
+use super::{Exit, print, print_notice};
+use changes::CallChanges;
 
 #[derive(clap::Args)]
-pub struct Arguments {
-    /// Only this session, live or ended [default: the last in this workspace, and the latest changes of others]
+pub struct LogArguments {
+    /// Show only this session, whether it is live or has ended [default: this workspace's last session, with the
+    /// latest changes of other sessions]
     #[arg(long, value_name = "ID", conflicts_with = "workspace")]
     session: Option<String>,
     #[command(flatten)]
-    workspace: Workspace,
-    /// List the workspace's sessions instead, the newest last
+    workspace: WorkspaceArgument,
+    /// List the workspace's sessions instead, oldest first
     #[arg(long, conflicts_with = "session")]
     list: bool,
-    /// Print JSON Lines; with --session, exactly those that are stored
+    /// Print JSON Lines. With --session, these are exactly the lines of the stored log
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(Arguments { session, workspace, list, json }: Arguments, user: User) -> Exit {
+pub fn run(LogArguments { session, workspace, list, json }: LogArguments, user: User) -> Exit {
     let folder = audit::folder(&user);
     let is_one_session = session.is_some();
     let log = if let Some(id) = session {
-        let file = Some(folder.join(format!("{id}.jsonl"))).filter(|file| !id.contains('/') && file.is_file());
-        file.ok_or_else(|| {
-            format!("there is no log of session {id:?}; 'vmtool log --list' shows those of this workspace")
-        })?
+        let file = folder.join(format!("{id}.jsonl"));
+        if id.contains('/') || !file.is_file() {
+            return Err(format!(
+                "there is no log of session {id:?}; 'vmtool log --list' shows those of this workspace"
+            )
+            .into());
+        }
+        file
     } else {
         let workspace = workspace.store(&user)?.workspace;
         let mut logs = audit::logs_of(&folder, &workspace)?;
         if list {
-            logs.iter().try_for_each(|(file, heading)| show(file, [Ok(heading.clone())], json, |_, _| Vec::new()))?;
+            for log in logs {
+                show(&log.path, [Ok(log.first_line)], json, |_, _| Vec::new())?;
+            }
             return Ok(0);
         }
-        logs.pop()
-            .ok_or_else(|| {
-                format!("no call has been logged in {}; name another folder with --workspace", workspace.display())
-            })?
-            .0
+        let Some(latest) = logs.pop() else {
+            let workspace = workspace.display();
+            return Err(format!("no call has been logged in {workspace}; name another folder with --workspace").into());
+        };
+        latest.path
     };
     let file = File::open(&log).map_err(|error| format!("cannot read {}: {error}", log.display()))?;
     let changes_in = |session: &str, workspace: &Path| {
-        let found =
-            (!is_one_session || !json).then(|| changes::of(&Store::of(&user, workspace), session, !is_one_session));
-        // The log is worth having without them.
-        found.and_then(|found| found.inspect_err(|error| tell(&text::describe(error))).ok()).unwrap_or_default()
+        if is_one_session && json {
+            return Vec::new();
+        }
+        changes::of(&JournalStore::of(&user, workspace), session, !is_one_session).unwrap_or_else(|error| {
+            // The log is worth showing without the changes.
+            print_notice(&text::describe(&error));
+            Vec::new()
+        })
     };
     show(&log, BufReader::new(file).split(b'\n'), json, changes_in)?;
     Ok(0)
 }
 
+/// Prints the `lines` of the audit log `file`. `changes_in` returns the journal's changes for a session and its workspace.
 fn show(
     file: &Path,
     lines: impl IntoIterator<Item = io::Result<Vec<u8>>>,
     json: bool,
-    changes_in: impl Fn(&str, &Path) -> Vec<Changed>,
+    changes_in: impl Fn(&str, &Path) -> Vec<CallChanges>,
 ) -> Result<(), Box<dyn Error>> {
-    let (mut session, mut changes) = (String::new(), Vec::new());
-    let (mut rows, mut row_of_call) = (Vec::<(String, String)>::new(), HashMap::new());
+    let mut changes = Vec::new();
+    let mut timeline = Timeline::default();
     for (number, line) in (1..).zip(lines) {
         let line = line?;
-        let version = serde_json::from_slice::<Value>(&line).ok().and_then(|record| record["version"].as_u64());
-        if let Some(newer) = version.filter(|version| *version > VERSION.into()) {
-            return Err(format!(
-                "{} is version {newer}, and this vmtool reads {VERSION}; upgrade vmtool",
-                file.display()
-            )
-            .into());
-        }
-        let Ok(Record { time, event, .. }) = serde_json::from_slice(&line) else {
-            tell(&format!("line {number} of {} is damaged, and is left out", file.display()));
+        check_version(file, &line)?;
+        let Ok(AuditRecord { time, event, .. }) = serde_json::from_slice(&line) else {
+            print_notice(&format!("line {number} of {} is damaged, and is left out", file.display()));
             continue;
         };
         if let Event::Session { id, workspace } = &event {
-            (session, changes) = (id.clone(), changes_in(id, workspace.as_ref()));
+            changes = changes_in(id, workspace.as_ref());
         }
         if json {
             print(&text::escape_in_json(&String::from_utf8_lossy(&line)))?;
-            // Here, so that the first line and the last are still the session's own.
-            changes.drain(..).try_for_each(|changed| print(&changed.json))?;
-            continue;
-        }
-        let (what, ending) = match event {
-            Event::Session { id, workspace } => (format!("session {id} in {workspace}"), ""),
-            Event::Approval { path } => (format!("the user approved a change of {path}"), ""),
-            Event::NetworkRefusal { rule, detail } => (format!("denied by {rule}: {detail}"), ""),
-            Event::HostDecision { host, scope } => (format!("the user's word on {host}: {scope}"), ""),
-            Event::Leak { probes } => (format!("the VM was destroyed, as it could {}", probes.join(", ")), ""),
-            Event::Call { call, tool, arguments } => {
-                row_of_call.insert(format!("{session}:{call}"), rows.len());
-                (format!("#{call} {tool} {arguments}"), "\n    not finished")
+            // The changes follow the session's first line, so that the output still begins and ends with its own lines.
+            for call in changes.drain(..) {
+                print(&call.json)?;
             }
-            Event::Result { call, outcome, exit_code, duration_ms, result_bytes, denials } => {
-                let code = exit_code.map(|code| format!(", exit code {code}")).unwrap_or_default();
-                let summary = format!("{outcome}{code}, {duration_ms} ms, {result_bytes} bytes");
-                if let Some(row) = row_of_call.get(&format!("{session}:{call}")) {
-                    rows[*row].1 = [summary]
-                        .into_iter()
-                        .chain(denials.iter().map(denial))
-                        .map(|line| format!("\n    {}", text::one_line(&line)))
-                        .collect();
-                }
-                continue;
-            }
-            Event::Unknown => continue,
-        };
-        rows.push((text::one_line(&format!("{time} {what}")), ending.to_owned()));
-    }
-    for Changed { call, time, label, line, .. } in changes {
-        match row_of_call.get(&call) {
-            Some(row) => rows[*row].1 += &format!("\n    {line}"),
-            None => rows.push((text::one_line(&format!("{time} {call} {label}")), format!("\n    {line}"))),
+        } else {
+            timeline.add_event(&time, event);
         }
     }
-    rows.sort_by_cached_key(|(row, _)| row.split(' ').next().map(str::to_owned));
-    Ok(rows.into_iter().try_for_each(|(row, ending)| print(&(row + &ending)))?)
+    for call in changes {
+        timeline.add_changes(call);
+    }
+    Ok(timeline.print()?)
 }
 
-fn denial(Refusal { rule, path, detail }: &Refusal) -> String {
+/// Refuses a line that a later release has written in a newer format.
+fn check_version(file: &Path, line: &[u8]) -> Result<(), String> {
+    match serde_json::from_slice::<Value>(line).ok().and_then(|record| record["version"].as_u64()) {
+        Some(newer) if newer > VERSION.into() => {
+            Err(format!("{} is version {newer}, and this vmtool reads {VERSION}; upgrade vmtool", file.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The log as text for people. A call's result and its changes are shown below the call.
+#[derive(Default)]
+struct Timeline {
+    session: String,
+    rows: Vec<Row>,
+    /// The index in `rows` of each call, by its full name.
+    row_of_call: HashMap<String, usize>,
+}
+
+struct Row {
+    /// One line, which starts with the time.
+    heading: String,
+    details: Vec<String>,
+}
+
+impl Timeline {
+    fn add_event(&mut self, time: &str, event: Event) {
+        let mut details = Vec::new();
+        let what = match event {
+            Event::Session { id, workspace } => {
+                let what = format!("session {id} in {workspace}");
+                self.session = id;
+                what
+            }
+            Event::Approval { path } => format!("the user approved a change of {path}"),
+            Event::NetworkRefusal { rule, detail } => format!("denied by {rule}: {detail}"),
+            Event::HostDecision { host, scope } => describe_decision(&host, &scope),
+            Event::Leak { probes } => format!("the VM was destroyed, as it could {}", probes.join(", ")),
+            Event::Call { call, tool, arguments } => {
+                self.row_of_call.insert(format!("{}:{call}", self.session), self.rows.len());
+                details.push("not finished".to_owned());
+                format!("#{call} {tool} {arguments}")
+            }
+            Event::Result { call, outcome, exit_code, duration_ms, result_bytes, denials } => {
+                if let Some(row) = self.row_of_call.get(&format!("{}:{call}", self.session)) {
+                    let code = exit_code.map(|code| format!(", exit code {code}")).unwrap_or_default();
+                    details.push(format!("{outcome}{code}, {duration_ms} ms, {result_bytes} bytes"));
+                    details.extend(denials.iter().map(describe_denial));
+                    self.rows[*row].details = details.iter().map(|line| text::one_line(line)).collect();
+                }
+                return;
+            }
+            Event::Unknown => return,
+        };
+        self.rows.push(Row { heading: text::one_line(&format!("{time} {what}")), details });
+    }
+
+    /// Adds a call's changes below it. A call of another session gets a row of its own.
+    fn add_changes(&mut self, CallChanges { call, time, label, line, .. }: CallChanges) {
+        match self.row_of_call.get(&call) {
+            Some(row) => self.rows[*row].details.push(line),
+            None => {
+                self.rows.push(Row { heading: text::one_line(&format!("{time} {call} {label}")), details: vec![line] })
+            }
+        }
+    }
+
+    /// Prints the rows in the order of their times.
+    fn print(mut self) -> io::Result<()> {
+        self.rows.sort_by_cached_key(|row| row.heading.split(' ').next().map(str::to_owned));
+        for Row { heading, details } in self.rows {
+            let details: String = details.iter().map(|line| format!("\n    {line}")).collect();
+            print(&(heading + &details))?;
+        }
+        Ok(())
+    }
+}
+
+/// `scope` is the name under which the audit log stores the decision.
+fn describe_decision(host: &str, scope: &str) -> String {
+    match scope {
+        "once" => format!("the user allowed {host} once"),
+        "session" => format!("the user allowed {host} for this session"),
+        "project" => format!("the user allowed {host} for this project"),
+        "no" => format!("the user refused {host}"),
+        "dismissed" => format!("the user dismissed the question about {host}"),
+        _ => format!("the user's decision on {host}: {scope}"),
+    }
+}
+
+fn describe_denial(Refusal { rule, path, detail }: &Refusal) -> String {
     let subjects: Vec<_> = path.iter().chain(detail).map(String::as_str).collect();
     format!("denied by {rule}: {}", subjects.join(": "))
 }

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use vmtool_protocol::setup::MEMORY_PER_PROCESS;
 use vmtool_sandbox::network::NetworkError;
-use vmtool_sandbox::plan::{Plan, host_view};
+use vmtool_sandbox::plan::{SharePlan, host_view};
 use vmtool_sandbox::vm::machine;
 use vmtool_settings::host_tools::HostTools;
-use vmtool_settings::{BaseSettings, Settings, host_side};
+use vmtool_settings::{BaseSettings, Settings, pi_on_host};
 use vmtool_store::disk;
-use vmtool_store::journal::Store;
+use vmtool_store::journal::JournalStore;
 use vmtool_vmm::control::MachineKind;
 
 use super::model::{Confinement, Guarded, Limits, Shared, Status, Undo};
@@ -17,7 +17,7 @@ use super::network::NetworkStatus;
 
 /// Describes what a VM in the settings' workspace would get.
 pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
-    let plan = Plan::new(settings);
+    let plan = SharePlan::new(settings);
     let shared = plan.mounts.iter().map(|mount| Shared {
         host: plan.shares[mount.share].path.iter().chain(mount.file.as_ref().map(AsRef::as_ref)).collect(),
         guest: mount.at.clone(),
@@ -27,7 +27,7 @@ pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
     status.workspace = Some(settings.workspace().to_owned());
     status.shared = shared.collect();
     status.guarded.host_files = plan.guard_rules(settings).host_files;
-    status.warnings = host_side::warnings(settings.user(), Some(settings.workspace()));
+    status.warnings = pi_on_host::warnings(settings.user(), Some(settings.workspace()));
     Ok(status)
 }
 
@@ -36,7 +36,7 @@ pub fn without_workspace(settings: &BaseSettings, folder: &Path) -> Result<Statu
     let tools = host_view::tools(settings);
     let notices = [settings.notices(), &host_view::toolchain_notices(settings, &tools)].concat();
     let mut status = describe(settings, folder, tools, notices)?;
-    status.warnings = host_side::warnings(settings.user(), None);
+    status.warnings = pi_on_host::warnings(settings.user(), None);
     Ok(status)
 }
 
@@ -52,7 +52,7 @@ fn describe(
     let machine = chosen.as_ref().ok();
     let mut problems = Vec::new();
     problems.extend(chosen.as_ref().err().map(ToString::to_string));
-    problems.extend(disk::formatter(settings).err().map(|error| error.to_string()));
+    problems.extend(disk::find_mke2fs(settings).err().map(|error| error.to_string()));
     if !vmtool_confine::landlock_is_available() {
         notices.push("this host's kernel has no Landlock, so only seccomp confines the VMM".to_owned());
     }
@@ -90,7 +90,7 @@ fn describe(
         policy: settings.policy().describe(),
         network: NetworkStatus::of(settings, folder)?,
         undo: settings.undo().is_enabled().then(|| Undo {
-            journal: Store::of(user, folder).steps(),
+            journal: JournalStore::of(user, folder).steps_folder(),
             max_bytes: undo_limits.max_bytes,
             max_age_seconds: undo_limits.max_age.as_secs(),
         }),

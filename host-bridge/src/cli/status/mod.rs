@@ -16,17 +16,17 @@ use vmtool_settings::{BaseSettings, Options, Placement, Purpose, Settings, Setti
 use vmtool_store::kernel::{CacheMiss, Kernel};
 
 use super::{Exit, block_on, print};
-use crate::serve::attached;
+use crate::serve::control_client;
 use crate::serve::registry::Registry;
 use model::Status;
 
 #[derive(clap::Args)]
-#[command(after_help = "The exit code is 0 if this host can run a VM, and 1 if it cannot or if a probe gets through.")]
-pub struct Arguments {
+#[command(after_help = "The exit code is 0 if this host can run a VM, and 1 if it cannot or if --check finds a leak.")]
+pub struct StatusArguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Also start a VM, and show what the probes of its boundary find
+    /// Also start a VM, and test that it cannot reach the host's files, variables or loopback
     #[arg(long)]
     check: bool,
     /// Print what a bug report needs, without your paths, host names or variables
@@ -36,7 +36,7 @@ pub struct Arguments {
     options: Options,
 }
 
-pub fn run(Arguments { json, check, report, options }: Arguments, user: User) -> Exit {
+pub fn run(StatusArguments { json, check, report, options }: StatusArguments, user: User) -> Exit {
     let status = gather(&options, &user, check);
     if report {
         print(&report::render(status.as_ref().map_err(|error| &**error), &options, &user))?;
@@ -47,6 +47,7 @@ pub fn run(Arguments { json, check, report, options }: Arguments, user: User) ->
     Ok(u8::from(!status.can_run))
 }
 
+/// Collects the status. With `check`, that includes booting a VM.
 fn gather(options: &Options, user: &User, check: bool) -> Result<Status, Box<dyn Error>> {
     let mut status = match Settings::resolve(options, user.clone(), Purpose::Session) {
         Ok(settings) => {
@@ -58,9 +59,10 @@ fn gather(options: &Options, user: &User, check: bool) -> Result<Status, Box<dyn
             status
         }
         // Users often ask from their home folder, where all but the workspace can still be described.
-        Err(ref refusal @ (SettingsError::WorkspaceTooWide(ref folder) | SettingsError::Private(ref folder, _)))
-            if !check =>
-        {
+        Err(
+            ref refusal @ (SettingsError::WorkspaceHoldsHome(ref folder)
+            | SettingsError::PrivatePathShared(ref folder, _)),
+        ) if !check => {
             let settings = Settings::resolve_base(options, user.clone())?;
             let mut status = describe::without_workspace(&settings, folder)?;
             status.notices.insert(0, refusal.to_string());
@@ -71,21 +73,22 @@ fn gather(options: &Options, user: &User, check: bool) -> Result<Status, Box<dyn
     };
     if let Ok(Placement::Remote(remote)) = Placement::resolve(options, user.clone(), Purpose::Session) {
         status.notices.push(format!(
-            "sessions run through '{}', and this describes only this machine; run 'vmtool status' there",
+            "sessions run through '{}' on a remote machine, but this status describes the local one; run 'vmtool status' there too",
             remote.transport()
         ));
     }
     let sockets = Registry::open(user)?.live_sessions();
-    status.sessions = block_on(async { Ok(attached::describe_all(sockets).await) })?;
+    status.sessions = block_on(async { Ok(control_client::describe_all(sockets).await) })?;
     Ok(status)
 }
 
+/// Adds the cached kernel's name, or a problem if it is damaged.
 fn add_kernel(settings: &BaseSettings, status: &mut Status) {
     match Kernel::cached(settings) {
         Ok(kernel) => status.kernel = Some(kernel.name),
         Err(CacheMiss::Absent) => {}
         Err(CacheMiss::Damaged(damage)) => {
-            status.problems.push(format!("{damage}; run 'vmtool setup' to mend it, or let the next start do so"));
+            status.problems.push(format!("{damage}; run 'vmtool setup' to repair it, or let the next start do so"));
             status.can_run = false;
         }
     }
@@ -94,7 +97,7 @@ fn add_kernel(settings: &BaseSettings, status: &mut Status) {
 /// Starts a VM, and adds what its probes find.
 fn probe(settings: Settings, status: &mut Status) -> Result<(), Box<dyn Error>> {
     if let Err(CacheMiss::Damaged(damage)) = Kernel::cached(&settings) {
-        status.notices.push(format!("{damage}, so the check has made it again"));
+        status.notices.push(format!("{damage}, so the check has repaired it"));
     }
     let findings = block_on(async {
         let session = Session::new(settings, Arc::new(|_| {})).await?;

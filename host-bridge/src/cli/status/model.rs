@@ -5,51 +5,54 @@ use std::path::PathBuf;
 use serde::Serialize;
 use vmtool_protocol::session::Info;
 use vmtool_sandbox::probes::Finding;
-use vmtool_settings::env::Dropped;
-use vmtool_settings::host_side::Warning;
+use vmtool_settings::env::DroppedVariable;
 use vmtool_settings::host_tools::Toolchain;
+use vmtool_settings::pi_on_host::Warning;
 
 use super::network::NetworkStatus;
 
-/// Programs read this: fields may only be added.
+/// All that `vmtool status` reports. Programs read this, so fields may only be added.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     pub version: &'static str,
     pub can_run: bool,
-    /// Why not, each with its cure.
+    /// Why no VM can run, each with its cure.
     pub problems: Vec<String>,
     pub machine: Option<&'static str>,
+    /// Why the kvm machine cannot run, if it cannot.
     pub kvm_unavailable: Option<String>,
-    /// Null until it has been fetched, and while it is damaged.
+    /// The kernel's name. It is null until the kernel has been fetched, and while it is damaged.
     pub kernel: Option<String>,
     pub config_file: PathBuf,
-    /// Null if the folder would be refused; `notices` says why.
+    /// It is null if the folder would be refused, and `notices` then says why.
     pub workspace: Option<PathBuf>,
     pub shared: Vec<Shared>,
-    /// If there is one, the next two are empty.
+    /// The image's name. If there is one, `system` and `toolchains` are empty.
     pub image: Option<String>,
     pub system: Vec<PathBuf>,
     pub toolchains: Vec<Toolchain>,
+    /// The name of the kept disk.
     pub keep: Option<String>,
     pub guest_dirs: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
-    pub dropped_env: Vec<Dropped>,
+    pub dropped_env: Vec<DroppedVariable>,
     pub guarded: Guarded,
     pub policy: Vec<String>,
     pub network: NetworkStatus,
-    /// Null if calls are not journalled.
+    /// It is null if calls are not journalled.
     pub undo: Option<Undo>,
     pub confinement: Vec<Confinement>,
     pub limits: Limits,
-    /// What still runs on the host.
+    /// What Pi would still run on the host.
     pub warnings: Vec<Warning>,
-    /// Null without `--check`.
+    /// It is null without `--check`.
     pub probes: Option<Vec<Finding>>,
     pub notices: Vec<String>,
     pub sessions: Vec<Info>,
 }
 
+/// One place where the guest has a host folder or file.
 #[derive(Serialize)]
 pub struct Shared {
     pub host: PathBuf,
@@ -57,7 +60,7 @@ pub struct Shared {
     pub writable: bool,
 }
 
-/// Besides the built-in rules for git and for secrets.
+/// What the guard protects, besides its built-in rules for git and for secrets.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Guarded {
@@ -70,6 +73,7 @@ pub struct Guarded {
     pub allow_git_config: Vec<String>,
 }
 
+/// The undo journal's folder and limits.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Undo {
@@ -78,18 +82,20 @@ pub struct Undo {
     pub max_age_seconds: u64,
 }
 
+/// One of the mechanisms that confine the VMM.
 #[derive(Serialize)]
 pub struct Confinement {
     pub layer: &'static str,
     pub active: bool,
 }
 
+/// The VM's resources.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Limits {
     pub cpus: Option<u8>,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
-    /// Roughly: the guest works it out from the memory that its kernel leaves.
+    /// The approximate process limit. The guest works it out from the memory that its kernel leaves.
     pub processes: u64,
 }

@@ -8,15 +8,17 @@ use vmtool_egress::rules::{Mapping, Pattern, Rule};
 use vmtool_sandbox::network::{NetworkError, remembered};
 use vmtool_settings::BaseSettings;
 
-/// Programs read this: fields may only be added.
+/// The network's settings. Programs read this, so fields may only be added.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NetworkStatus {
     allow_hosts: Vec<Rule>,
-    /// Those that the user has allowed for this project, and the file that holds them.
+    /// The hosts that the user has allowed for this project.
     remembered_hosts: Vec<Rule>,
+    /// The file that holds them.
     remembered_in: PathBuf,
     map_hosts: Vec<Mapping>,
+    /// The hosts that each secret may be sent to, by the name of its variable.
     secrets: BTreeMap<String, Vec<Pattern>>,
     publish: Vec<String>,
 }
@@ -27,7 +29,8 @@ fn joined(items: &[impl ToString]) -> String {
 
 impl NetworkStatus {
     pub fn of(settings: &BaseSettings, workspace: &Path) -> Result<Self, NetworkError> {
-        let (network, user) = (settings.network(), settings.user());
+        let network = settings.network();
+        let user = settings.user();
         Ok(Self {
             allow_hosts: network.allow_hosts.clone(),
             remembered_hosts: remembered::load(user, workspace)?,
@@ -38,23 +41,29 @@ impl NetworkStatus {
         })
     }
 
-    /// How many of each kind of rule there are, which names no host.
+    /// Says how many rules of each kind there are, without naming any host.
     pub fn counts(&self) -> String {
         let allowed = self.allow_hosts.len() + self.remembered_hosts.len();
-        let (mapped, secrets, published) = (self.map_hosts.len(), self.secrets.len(), self.publish.len());
+        let mapped = self.map_hosts.len();
+        let secrets = self.secrets.len();
+        let published = self.publish.len();
         format!("allowed hosts: {allowed}, mapped hosts: {mapped}, secrets: {secrets}, published ports: {published}")
     }
 
+    /// Returns the lines of the Network section.
     pub fn rows(&self) -> Vec<String> {
         let reachable = [
             ("allowed".to_owned(), joined(&self.allow_hosts)),
             (format!("allowed in {}", self.remembered_in.display()), joined(&self.remembered_hosts)),
             ("mapped".to_owned(), joined(&self.map_hosts)),
         ];
-        let none = reachable.iter().all(|(_, list)| list.is_empty()).then(|| "no host is allowed".to_owned());
+        let mut rows = Vec::new();
+        if reachable.iter().all(|(_, list)| list.is_empty()) {
+            rows.push("no host is allowed".to_owned());
+        }
         let secrets = self.secrets.iter().map(|(name, hosts)| (format!("secret {name}"), joined(hosts)));
         let lists = reachable.into_iter().chain(secrets).chain([("published".to_owned(), joined(&self.publish))]);
-        let rows = lists.filter(|(_, list)| !list.is_empty()).map(|(title, list)| format!("{title}: {list}"));
-        none.into_iter().chain(rows).collect()
+        rows.extend(lists.filter(|(_, list)| !list.is_empty()).map(|(title, list)| format!("{title}: {list}")));
+        rows
     }
 }

@@ -8,129 +8,121 @@ use vmtool_protocol::session::Info;
 use vmtool_sandbox::probes::Finding;
 use vmtool_settings::config::Size;
 
-use super::model::{Confinement, Guarded, Limits, Status, Undo};
+use super::model::{Confinement, Guarded, Limits, Shared, Status, Undo};
 
+/// The width of the column of section titles.
+const TITLE_WIDTH: usize = 12;
+
+/// Returns the status in sections, each with its title beside its first row. A section without rows is left out.
 pub(super) fn render(status: &Status) -> String {
+    let kernel = status.kernel.as_deref().unwrap_or("not fetched yet; 'vmtool setup' or the first command does that");
+    let kept = status.keep.iter().map(|name| format!("the home folder and changes to the system, on the disk {name}"));
+    let toolchains =
+        status.toolchains.iter().map(|toolchain| format!("{}: {}", toolchain.name, paths(&toolchain.paths).join(" ")));
+    let mut hidden = paths(&status.hidden);
+    hidden.push("and everything else on the host that is not listed above".to_owned());
+    let dropped_env = status.dropped_env.iter().map(|dropped| format!("{} ({})", dropped.name, dropped.reason));
+    let sections = [
+        ("Machine", machine_rows(status)),
+        ("Problems", status.problems.iter().flat_map(|problem| problem.lines()).map(str::to_owned).collect()),
+        ("Kernel", vec![kernel.to_owned()]),
+        ("Config", vec![status.config_file.display().to_string()]),
+        ("Shared", status.shared.iter().map(shared_row).collect()),
+        ("System", vec![system_row(status)]),
+        ("Kept", kept.collect()),
+        ("Guest dirs", paths(&status.guest_dirs)),
+        ("Toolchains", toolchains.collect()),
+        ("Hidden", hidden),
+        ("Guarded", guarded_rows(&status.guarded)),
+        ("Policy", status.policy.clone()),
+        ("Confinement", vec![confinement_row(&status.confinement)]),
+        ("Limits", vec![limits_row(&status.limits)]),
+        ("Probes", status.probes.iter().flatten().map(probe_row).collect()),
+        ("On the host", status.warnings.iter().map(|warning| warning.message.clone()).collect()),
+        ("Undo", vec![status.undo.as_ref().map_or("off".to_owned(), undo_row)]),
+        ("Network", status.network.rows()),
+        ("Env dropped", dropped_env.collect()),
+        ("Notices", status.notices.clone()),
+        ("Sessions", session_rows(&status.sessions)),
+    ];
     let mut lines = Vec::new();
-    let mut section = |title: &str, rows: Vec<String>| {
-        lines.extend(
-            rows.iter()
-                .flat_map(|row| if title == "Problems" { row.lines().collect() } else { vec![row.as_str()] })
-                .enumerate()
-                .map(|(index, row)| format!("{:<12}{}", if index == 0 { title } else { "" }, text::one_line(row))),
-        );
-    };
-    let paths = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>();
+    for (title, rows) in sections {
+        for (index, row) in rows.iter().enumerate() {
+            let title = if index == 0 { title } else { "" };
+            lines.push(format!("{title:<TITLE_WIDTH$}{}", text::one_line(row)));
+        }
+    }
+    lines.join("\n")
+}
+
+fn paths(paths: &[PathBuf]) -> Vec<String> {
+    paths.iter().map(|path| path.display().to_string()).collect()
+}
+
+fn size(bytes: u64) -> Size {
+    Size::from_mib(bytes >> 20)
+}
+
+fn machine_rows(status: &Status) -> Vec<String> {
     let machine = match status.machine {
         Some("kvm") => "kvm (hardware virtualisation)",
         Some(_) => "qemu (software emulation: slower, and a weaker boundary than kvm)",
         None => "none",
     };
-    section(
-        "Machine",
-        [machine.to_owned()]
-            .into_iter()
-            .chain(status.kvm_unavailable.iter().map(|why| format!("no kvm: {why}")))
-            .collect(),
-    );
-    section("Problems", status.problems.clone());
-    section(
-        "Kernel",
-        vec![
-            status
-                .kernel
-                .clone()
-                .unwrap_or_else(|| "not fetched yet; 'vmtool setup' or the first command does that".to_owned()),
-        ],
-    );
-    section("Config", vec![status.config_file.display().to_string()]);
-    let access = |writable| if writable { "read-write" } else { "read-only" };
-    section(
-        "Shared",
-        status
-            .shared
-            .iter()
-            .map(|one| format!("{} at {} ({})", one.host.display(), one.guest, access(one.writable)))
-            .collect(),
-    );
-    let (of_etc, trees): (Vec<_>, Vec<_>) = status.system.iter().cloned().partition(|path| path.starts_with("/etc"));
-    let system = match &status.image {
-        Some(image) => format!("the image {image}, and none of the host's tools"),
-        None => format!(
-            "{}, and {} parts of /etc (read-only; only what is world-readable)",
-            paths(&trees).join(" "),
-            of_etc.len()
-        ),
+    let mut rows = vec![machine.to_owned()];
+    if let Some(why) = &status.kvm_unavailable {
+        rows.push(format!("no kvm: {why}"));
+    }
+    rows
+}
+
+fn shared_row(Shared { host, guest, writable }: &Shared) -> String {
+    format!("{} at {guest} ({})", host.display(), if *writable { "read-write" } else { "read-only" })
+}
+
+fn system_row(status: &Status) -> String {
+    if let Some(image) = &status.image {
+        return format!("the image {image}, and none of the host's tools");
+    }
+    let (in_etc, others): (Vec<_>, Vec<_>) = status.system.iter().cloned().partition(|path| path.starts_with("/etc"));
+    format!("{}, and {} parts of /etc (read-only; only what is world-readable)", paths(&others).join(" "), in_etc.len())
+}
+
+fn confinement_row(layers: &[Confinement]) -> String {
+    let describe = |one: &Confinement| format!("{}{}", one.layer, if one.active { "" } else { " (NOT active)" });
+    layers.iter().map(describe).collect::<Vec<_>>().join(", ")
+}
+
+fn limits_row(&Limits { cpus, memory_bytes, disk_bytes, processes }: &Limits) -> String {
+    let cpus = cpus.map(|cpus| format!("{cpus} vCPU, ")).unwrap_or_default();
+    format!("{cpus}{} of memory, {} of scratch disk, under {processes} processes", size(memory_bytes), size(disk_bytes))
+}
+
+fn probe_row(finding: &Finding) -> String {
+    format!("{}: {}", if finding.leaked { "LEAKED " } else { "stopped" }, finding.attempt)
+}
+
+fn undo_row(Undo { journal, max_bytes, max_age_seconds }: &Undo) -> String {
+    let age = humantime::format_duration(Duration::from_secs(*max_age_seconds));
+    format!("up to {} and {age}, in {}", size(*max_bytes), journal.display())
+}
+
+fn session_rows(sessions: &[Info]) -> Vec<String> {
+    if sessions.is_empty() {
+        return vec!["none".to_owned()];
+    }
+    let row = |info: &Info| {
+        let mut row = format!("{} on {} in {} (pid {})", info.id, info.machine, info.host_workspace, info.pid);
+        if !info.degraded.is_empty() {
+            row += &format!(", polling for the host's changes: {}", info.degraded.join(", "));
+        }
+        row
     };
-    section("System", vec![system]);
-    section(
-        "Kept",
-        status
-            .keep
-            .iter()
-            .map(|name| format!("the home folder and changes to the system, on the disk {name}"))
-            .collect(),
-    );
-    section("Guest's own", paths(&status.guest_dirs));
-    section(
-        "Toolchains",
-        status
-            .toolchains
-            .iter()
-            .map(|toolchain| format!("{}: {}", toolchain.name, paths(&toolchain.paths).join(" ")))
-            .collect(),
-    );
-    section("Hidden", paths(&status.hidden).into_iter().chain(["and all else of the host".to_owned()]).collect());
-    section("Guarded", guarded_rows(&status.guarded));
-    section("Policy", status.policy.clone());
-    let layer = |one: &Confinement| format!("{}{}", one.layer, if one.active { "" } else { " (NOT active)" });
-    section("Confinement", vec![status.confinement.iter().map(layer).collect::<Vec<_>>().join(", ")]);
-    let Limits { cpus, memory_bytes, disk_bytes, processes } = status.limits;
-    let (cpus, size) =
-        (cpus.map(|cpus| format!("{cpus} vCPU, ")).unwrap_or_default(), |bytes: u64| Size::from_mib(bytes >> 20));
-    section(
-        "Limits",
-        vec![format!(
-            "{cpus}{} of memory, {} of scratch disk, under {processes} processes",
-            size(memory_bytes),
-            size(disk_bytes)
-        )],
-    );
-    let finding = |one: &Finding| format!("{}: {}", if one.leaked { "LEAKED " } else { "stopped" }, one.attempt);
-    section("Probes", status.probes.iter().flatten().map(finding).collect());
-    section("On the host", status.warnings.iter().map(|warning| warning.message.clone()).collect());
-    let undo = |Undo { journal, max_bytes, max_age_seconds }: &Undo| {
-        let age = humantime::format_duration(Duration::from_secs(*max_age_seconds));
-        format!("up to {} and {age}, in {}", size(*max_bytes), journal.display())
-    };
-    section("Undo", vec![status.undo.as_ref().map_or("off".to_owned(), undo)]);
-    section("Network", status.network.rows());
-    section(
-        "Env dropped",
-        status.dropped_env.iter().map(|dropped| format!("{} ({})", dropped.name, dropped.reason)).collect(),
-    );
-    section("Notices", status.notices.clone());
-    let session = |info: &Info| {
-        let degraded = if info.degraded.is_empty() {
-            String::new()
-        } else {
-            format!(", degraded to comparing files: {}", info.degraded.join(", "))
-        };
-        format!("{} on {} in {} (pid {}){degraded}", info.id, info.machine, info.host_workspace, info.pid)
-    };
-    section(
-        "Sessions",
-        if status.sessions.is_empty() {
-            vec!["none".to_owned()]
-        } else {
-            status.sessions.iter().map(session).collect()
-        },
-    );
-    lines.join("\n")
+    sessions.iter().map(row).collect()
 }
 
 fn guarded_rows(guarded: &Guarded) -> Vec<String> {
-    let host_files: Vec<_> = guarded.host_files.iter().map(|path| path.display().to_string()).collect();
+    let host_files = paths(&guarded.host_files);
     let lists = [
         ("host files", &host_files),
         ("deny-write", &guarded.deny_write),
@@ -141,7 +133,7 @@ fn guarded_rows(guarded: &Guarded) -> Vec<String> {
     ];
     let built_in = [
         format!("read-only: {}", guarded.agent_files.join(" ")),
-        "git: hooks, pointers out of the shares, and settings that run programs".to_owned(),
+        "git: hooks, pointers to repositories outside the shared folders, and settings that run programs".to_owned(),
         "unreadable: .env files, private keys and the like".to_owned(),
     ];
     let configured = lists

@@ -78,7 +78,7 @@ fn file_system_of(path: &Path, mounts: &str) -> String {
 
 fn version_of(program: &Path, untrusted: &[std::path::PathBuf], user: &User) -> String {
     let mut command = host_tools::safe_command(program, &user.env, untrusted);
-    match helper::output_within(command.arg("--version"), VERSION_TIMEOUT) {
+    match helper::output_with_timeout(command.arg("--version"), VERSION_TIMEOUT) {
         Ok(output) => text::excerpt(String::from_utf8_lossy(&output).lines().next().unwrap_or("no version")),
         Err(error) => format!("cannot be run ({})", error.kind()),
     }

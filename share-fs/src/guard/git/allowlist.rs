@@ -1,8 +1,8 @@
-//! The git settings that make git run no program of the guest's choosing.
+//! The git settings that the guest may add, because they cannot make git run a program of its choosing.
 
 use super::config::Setting;
 
-/// A section, or a section with any subsection, and its names that may have any value.
+/// The settings that may have any value, as a section and its names. `section.*` stands for any subsection.
 #[rustfmt::skip]
 const ANY_VALUE: &[(&str, &[&str])] = &[
     ("core", &[
@@ -10,7 +10,7 @@ const ANY_VALUE: &[(&str, &[&str])] = &[
         "autocrlf", "eol", "safecrlf", "quotepath", "sparsecheckout", "sparsecheckoutcone", "abbrev", "compression",
         "untrackedcache", "preloadindex", "trustctime", "checkstat", "whitespace", "commentchar", "longpaths",
         "splitindex", "commitgraph", "multipackindex", "sharedrepository",
-        // Judged as a pointer.
+        // This is checked as a pointer instead.
         "worktree",
     ]),
     ("extensions", &["objectformat", "refstorage", "worktreeconfig", "relativeworktrees"]),
@@ -42,23 +42,26 @@ const ANY_VALUE: &[(&str, &[&str])] = &[
 ];
 const URL_SCHEMES: [&str; 5] = ["https", "http", "ssh", "git", "file"];
 
-/// `extra` is the user's own keys, with `*` for a subsection or a name.
+/// Returns whether the guest may add `setting`.
+/// `extra` holds the user's further keys, with `*` for any subsection or name.
 pub(super) fn is_allowed(setting: &Setting, extra: &[String]) -> bool {
     let key = String::from_utf8_lossy(&setting.key);
     let value = String::from_utf8_lossy(setting.value.as_deref().unwrap_or(b"true"));
     let Some((section, subsection, name)) = split(&key) else { return false };
     let matches = |pattern: &String| {
-        split(pattern).is_some_and(|(its_section, its_subsection, its_name)| {
-            its_section.eq_ignore_ascii_case(section)
-                && (its_subsection == subsection || (its_subsection == Some("*") && subsection.is_some()))
-                && (its_name == "*" || its_name.eq_ignore_ascii_case(name))
+        split(pattern).is_some_and(|(pattern_section, pattern_subsection, pattern_name)| {
+            pattern_section.eq_ignore_ascii_case(section)
+                && (pattern_subsection == subsection || (pattern_subsection == Some("*") && subsection.is_some()))
+                && (pattern_name == "*" || pattern_name.eq_ignore_ascii_case(name))
         })
     };
     if extra.iter().any(matches) {
         return true;
     }
-    // Git hands these names to its subcommands, and takes a remote's for its URL if it has none.
-    if subsection.is_some_and(|subsection| !is_word(subsection) || (section == "remote" && !is_url(subsection))) {
+    // Git passes subsections to its subcommands as arguments, and uses a remote's name as its URL if it has none.
+    if subsection
+        .is_some_and(|subsection| !is_safe_argument(subsection) || (section == "remote" && !is_safe_url(subsection)))
+    {
         return false;
     }
     let group = if subsection.is_some() { format!("{section}.*") } else { section.to_owned() };
@@ -67,9 +70,9 @@ pub(super) fn is_allowed(setting: &Setting, extra: &[String]) -> bool {
         | ("submodule.*", "url")
         | ("branch.*", "remote" | "pushremote")
         | ("remote", "pushdefault")
-        | ("extensions", "partialclone") => is_url(&value),
+        | ("extensions", "partialclone") => is_safe_url(&value),
         ("remote.*", "fetch" | "push" | "partialclonefilter") | ("branch.*", "merge") | ("submodule.*", "branch") => {
-            is_word(&value)
+            is_safe_argument(&value)
         }
         ("submodule.*", "update") => matches!(&*value, "checkout" | "rebase" | "merge" | "none"),
         ("core", "fsmonitor") | ("commit" | "tag", "gpgsign") => value == "false",
@@ -77,33 +80,36 @@ pub(super) fn is_allowed(setting: &Setting, extra: &[String]) -> bool {
     }
 }
 
+/// Splits a key into its section, subsection and name.
 pub(super) fn split(key: &str) -> Option<(&str, Option<&str>, &str)> {
     let (section, rest) = key.split_once('.')?;
     Some(rest.rsplit_once('.').map_or((section, None, rest), |(subsection, name)| (section, Some(subsection), name)))
 }
 
-/// Nothing that a program could take for an option, or for a second line.
-fn is_word(text: &str) -> bool {
+/// Returns whether no program could take `text` for an option, or for more than one line.
+fn is_safe_argument(text: &str) -> bool {
     !text.starts_with('-') && !text.contains(char::is_control)
 }
 
-/// A remote's name and a local path pass too.
-fn is_url(text: &str) -> bool {
+/// Returns whether `text` is a URL that starts no helper program. A remote's name and a local path pass too.
+fn is_safe_url(text: &str) -> bool {
     // ssh puts the host and the user into a command line.
     let is_plain_host = |host: &str| {
-        host.split(['@', '[']).all(is_word)
-            && host.chars().all(|one| one.is_ascii_alphanumeric() || "._-+@:[]".contains(one))
+        host.split(['@', '[']).all(is_safe_argument)
+            && host.chars().all(|character| character.is_ascii_alphanumeric() || "._-+@:[]".contains(character))
     };
-    is_word(text)
-        && match text.split_once(':').filter(|(before, _)| !before.contains('/')) {
-            None => true,
-            Some((scheme, rest)) if rest.starts_with("//") => {
-                let host = rest[2..].split('/').next().unwrap_or_default();
-                URL_SCHEMES.contains(&scheme) && (scheme.starts_with("http") || is_plain_host(host))
-            }
-            // Two colons name a helper program.
-            Some((host, path)) => is_plain_host(host) && !host.contains('[') && !path.starts_with([':', '-']),
+    if !is_safe_argument(text) {
+        return false;
+    }
+    match text.split_once(':').filter(|(before, _)| !before.contains('/')) {
+        None => true,
+        Some((scheme, rest)) if rest.starts_with("//") => {
+            let host = rest[2..].split('/').next().unwrap_or_default();
+            URL_SCHEMES.contains(&scheme) && (scheme.starts_with("http") || is_plain_host(host))
         }
+        // This is the scp-like form `host:path`. A second colon would name a remote helper.
+        Some((host, path)) => is_plain_host(host) && !host.contains('[') && !path.starts_with([':', '-']),
+    }
 }
 
 #[cfg(test)]

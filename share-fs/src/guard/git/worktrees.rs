@@ -1,20 +1,22 @@
 //! Protects the records that a repository keeps of worktrees which the guest cannot see.
 //!
-//! The guest's git takes such a worktree for deleted, so `git worktree prune` and `git gc` would remove its index and `HEAD`.
+//! To the guest's git such a worktree seems deleted, so `git worktree prune` and `git gc` would remove
+//! its index and `HEAD`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use crate::guard::disk::Disk;
-use crate::guard::edit::{Arrival, Edit};
-use crate::guard::rules::{Breach, Rule};
+use crate::guard::disk::GuardDisk;
+use crate::guard::edit::{Edit, NewName};
+use crate::guard::rules::{Rule, Violation};
 
-/// In a worktree's records, the file that names its `.git` file.
+/// The file in a worktree's records that holds the path of its `.git` file.
 const POINTER: &str = "gitdir";
 
-pub(super) fn breach(disk: &Disk, edit: Edit<'_>, arrivals: &[Arrival]) -> Option<Breach> {
-    // Git replaces `HEAD` and adds to the reflog of every worktree, as when it renames a branch.
+/// Returns a violation if `edit` would damage the records of a worktree that exists outside the writable shares.
+pub(super) fn violation(disk: &GuardDisk, edit: Edit<'_>, new_names: &[NewName]) -> Option<Violation> {
+    // Git replaces the `HEAD` and adds to the reflog of every worktree when it renames a branch, so those stay allowed.
     let is_reflog = |path: &Path| path.parent().is_some_and(|folder| folder.ends_with("logs"));
     let harmed = match edit {
         Edit::Remove(path) => Some(path),
@@ -22,7 +24,7 @@ pub(super) fn breach(disk: &Disk, edit: Edit<'_>, arrivals: &[Arrival]) -> Optio
         Edit::Rename { to, .. } => Some(to).filter(|to| !to.ends_with("HEAD") && !is_reflog(to)),
         Edit::Create { .. } | Edit::Link { .. } => None,
     };
-    let moved = arrivals.iter().filter_map(|arrival| arrival.from.as_deref());
+    let moved = new_names.iter().filter_map(|new_name| new_name.from.as_deref());
     let records = harmed
         .into_iter()
         .chain(moved)
@@ -34,17 +36,20 @@ pub(super) fn breach(disk: &Disk, edit: Edit<'_>, arrivals: &[Arrival]) -> Optio
         let is_unseen =
             git_file.ends_with(".git") && !disk.is_writable(&git_file) && disk.stat(&git_file).ok()?.is_some();
         let worktree = git_file.parent()?.to_string_lossy().into_owned();
-        is_unseen.then(|| Breach { detail: Some(worktree), ..Rule::GitWorktree.at(folder) })
+        is_unseen.then(|| Violation { detail: Some(worktree), ..Rule::GitWorktree.at(folder) })
     })
 }
 
-/// Resolves `..`, which a relative pointer has. Git writes these pointers between paths without symlinks.
+/// Resolves the `..` in a relative pointer.
+/// That needs no lookups, since git writes these pointers between paths without symlinks.
 fn normalize(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut resolved, part| {
-        match part {
-            Component::ParentDir => _ = resolved.pop(),
-            _ => resolved.push(part),
+    let mut resolved = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(part);
         }
-        resolved
-    })
+    }
+    resolved
 }

@@ -1,4 +1,6 @@
-//! Writes ahead of each change what it takes to reverse it. The file server uses it for the guest, and an undo for itself.
+//! Records, ahead of each change, what it takes to reverse that change.
+//!
+//! The file server uses it for the guest's changes, and an undo for its own.
 
 mod content;
 mod names;
@@ -7,90 +9,130 @@ mod refs;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use vmtool_trace::OrTrace;
 
-pub(crate) use names::Intent;
+pub(crate) use names::NameChange;
 
-use super::now;
-use super::record::{Heading, Owner, Record, State, VERSION};
+use super::now_millis;
+use super::record::{FileState, Heading, Owner, Record, VERSION};
 use super::writer::StepWriter;
-use crate::host::{Identity, ProcFds, Stat};
+use crate::host::{self, Identity, ProcFds, Stat};
 
-/// What a kill can lose of the `After` records.
+/// How often `After` records are flushed during continuous writing, which bounds what a kill can lose.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
-/// In bytes, for a step of the guest's: over a million files. Readers hold them in memory.
-const MAX_RECORDS: u64 = 512 << 20;
+/// The most bytes of records in a step of the guest's, which is over a million files. Readers hold them in memory.
+const MAX_RECORDS_BYTES: u64 = 512 << 20;
+/// The most `Restamped` records that wait for a flush.
 const MAX_RESTAMPS: usize = 4096;
-/// About 200 MB. Then a new step begins, and starts afresh.
-const MAX_KNOWN: usize = 1 << 20;
+/// The most files that one step tracks, which takes about 200 MB. Beyond that, a new step begins.
+const MAX_TRACKED_FILES: usize = 1 << 20;
 
-/// A file that is about to be changed. `file` may be a descriptor that only names it.
+/// A file that is about to be changed. `file` may be an `O_PATH` descriptor.
 #[derive(Clone, Copy)]
-pub(crate) struct Subject<'a> {
+pub(crate) struct FileRef<'a> {
     pub path: &'a Path,
     pub file: BorrowedFd<'a>,
     pub stat: &'a Stat,
 }
 
-/// What the journal has met since it was last handed over.
+/// The owned form of a [`FileRef`].
+pub(crate) struct FoundFile {
+    pub path: PathBuf,
+    pub file: OwnedFd,
+    pub stat: Stat,
+}
+
+impl FoundFile {
+    pub fn file_ref(&self) -> FileRef<'_> {
+        FileRef { path: &self.path, file: self.file.as_fd(), stat: &self.stat }
+    }
+
+    /// Reads the file's attributes again.
+    pub fn stat_now(&self) -> io::Result<Stat> {
+        Ok(host::stat(&self.file)?)
+    }
+}
+
+/// How the work that a step records has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StepOutcome {
+    Finished,
+    /// It was an undo, and failed half-way.
+    Failed,
+}
+
+/// What the journal has recorded, lost or refused since its owner last changed.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Trouble {
-    /// The call that has made changes, if it has.
+pub struct JournalReport {
+    /// The call that has made changes, if any has.
     pub recorded_for: Option<String>,
-    /// What those take in the journal.
+    /// The space that those changes take in the journal.
     pub bytes: u64,
-    /// Something was changed whose earlier state is not kept.
+    /// Whether something was changed whose earlier state is not kept.
     pub is_incomplete: bool,
     /// Why a change was refused, if one was.
     pub refusal: Option<String>,
 }
 
-/// What this step has recorded of a file.
-struct Known {
+/// What the current step has recorded of a file.
+struct TrackedFile {
+    /// The number of the file's current run.
     run: u64,
-    state: State,
-    /// A write before this offset destroys what has not been saved.
-    intact: u64,
+    /// The file's state after our last change.
+    state: FileState,
+    /// A write before this offset would destroy content that has not been saved.
+    unsaved_length: u64,
+    /// Whether this step created the file.
     is_new: bool,
-    /// Of a folder, only the time may be recorded.
+    /// Whether its attributes are saved. For a folder whose entries have changed, only the time is.
     covers_attributes: bool,
 }
 
+/// How much of the journal one call has used.
 #[derive(Default)]
-struct Account {
+struct CallUsage {
     steps: u32,
-    /// Of its steps that have ended.
+    /// The space that its ended steps take.
     bytes: u64,
+    /// Whether it has exceeded its budget, so that its further changes are not recorded.
     is_abandoned: bool,
 }
 
+/// Writes the steps of a journal.
 pub(crate) struct Recorder {
     journal: OwnedFd,
     proc_fds: ProcFds,
-    /// The most that one call may take.
+    /// The most bytes that one call may take.
     budget: u64,
     owner: Owner,
+    /// For an undo, the first and the last step that it takes back.
     undoes: Option<(u64, u64)>,
-    accounts: HashMap<String, Account>,
+    usage_by_call: HashMap<String, CallUsage>,
+    /// The current step. It is started at the first change.
     step: Option<StepWriter>,
     last_step: Option<u64>,
+    /// The last number that was given to a run or to a file of saved content.
     last_number: u64,
-    known: HashMap<Identity, Known>,
-    afters: HashMap<u64, State>,
-    restamps: Vec<State>,
-    shown_life: Instant,
-    /// Deleted files that live on as the saved content of this step and number, and that the guest may have open.
-    adopted: HashMap<Identity, (u64, u64)>,
+    tracked: HashMap<Identity, TrackedFile>,
+    /// The `After` records, by run, and the `Restamped` records that wait for a flush.
+    after_states: HashMap<u64, FileState>,
+    restamps: Vec<FileState>,
+    last_heartbeat: Instant,
+    /// Deleted files that the guest may have open, and that are saved as hard links. Each has its step and number.
+    linked_files: HashMap<Identity, (u64, u64)>,
     packed: Option<refs::PackedRefs>,
-    trouble: Trouble,
+    report: JournalReport,
 }
 
 impl Recorder {
+    /// Opens the journal in the folder `journal`.
+    /// `undoes` is the range of steps that is taken back, if this is for an undo.
     pub fn new(journal: &Path, budget: u64, owner: Owner, undoes: Option<(u64, u64)>) -> io::Result<Self> {
         Ok(Self {
             journal: fs::open(journal, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?,
@@ -98,113 +140,134 @@ impl Recorder {
             budget,
             owner,
             undoes,
-            accounts: HashMap::new(),
+            usage_by_call: HashMap::new(),
             step: None,
             last_step: None,
             last_number: 0,
-            known: HashMap::new(),
-            afters: HashMap::new(),
+            tracked: HashMap::new(),
+            after_states: HashMap::new(),
             restamps: Vec::new(),
-            shown_life: Instant::now(),
-            adopted: HashMap::new(),
+            last_heartbeat: Instant::now(),
+            linked_files: HashMap::new(),
             packed: None,
-            trouble: Trouble::default(),
+            report: JournalReport::default(),
         })
     }
 
-    /// Ends the step, so that further changes are `owner`'s. Only the calls that are `running` can be handed them later.
-    pub fn hand_over(&mut self, owner: Owner, running: &[Owner]) -> Trouble {
-        self.end_step(true);
-        self.accounts.retain(|call, _| running.iter().chain([&owner]).any(|other| other.call == *call));
+    /// Ends the step, attributes further changes to `owner`, and reports on the changes so far.
+    ///
+    /// It keeps the usage only of `owner` and the `running` calls, since no other call can become the owner again.
+    pub fn switch_owner(&mut self, owner: Owner, running: &[Owner]) -> JournalReport {
+        self.end_step(StepOutcome::Finished);
+        self.usage_by_call.retain(|call, _| running.iter().chain([&owner]).any(|other| other.call == *call));
         self.owner = owner;
-        std::mem::take(&mut self.trouble)
+        std::mem::take(&mut self.report)
     }
 
-    /// Opens a step ahead of any change, since an open step is what tells an undo that its call is not over.
+    /// Starts a step for `owner` before any change, since an open step is what tells an undo that a call is not over.
     pub fn expect_changes(&mut self, owner: &Owner) {
         if self.owner == *owner {
-            self.step().ok();
+            self.step().ok_or_trace("start a step of the journal");
         }
     }
 
-    pub fn finish(mut self) -> Trouble {
-        self.end_step(true);
-        std::mem::take(&mut self.trouble)
+    /// Ends the step, and reports on the changes so far.
+    pub fn finish(mut self) -> JournalReport {
+        self.end_step(StepOutcome::Finished);
+        std::mem::take(&mut self.report)
     }
 
-    pub fn end_step(&mut self, finished: bool) {
-        // Without its last records it must pass for a step that was killed.
-        let is_whole = self.flush().is_ok();
-        if let Some(step) = self.step.take() {
-            self.account().bytes += step.bytes();
-            self.trouble.bytes += step.bytes();
-            is_whole.then(|| step.end(self.journal.as_fd(), finished));
-            (self.known, self.afters) = Default::default();
+    /// Ends the current step, if there is one.
+    pub fn end_step(&mut self, outcome: StepOutcome) {
+        let is_flushed = self.flush().ok_or_trace("flush the journal").is_some();
+        let Some(step) = self.step.take() else { return };
+        self.usage().bytes += step.bytes();
+        self.report.bytes += step.bytes();
+        // A step that lacks its last records gets no end, so that it is treated like one that was killed.
+        if is_flushed {
+            step.end(self.journal.as_fd(), outcome == StepOutcome::Finished).ok_or_trace("end a step of the journal");
         }
+        self.forget_tracked_files();
     }
 
-    /// To be called at short intervals. Steps keep the order of the changes in them, as closely as that.
+    /// Drops what is known of the files in the current step, and frees that memory.
+    fn forget_tracked_files(&mut self) {
+        self.tracked = HashMap::new();
+        self.after_states = HashMap::new();
+    }
+
+    /// Flushes and syncs the records, and ends the step if another writer has started a later one.
+    ///
+    /// Call it at short intervals. The order of changes between sessions is only as exact as that interval.
     pub fn tick(&mut self) {
-        self.flush().ok();
+        self.flush().ok_or_trace("flush the journal");
         if let Some(step) = &mut self.step {
-            step.sync_if_due(self.journal.as_fd()).ok();
+            step.sync_if_due(self.journal.as_fd()).ok_or_trace("sync the journal");
         }
-        if self.known.len() > MAX_KNOWN
-            || self.step.as_ref().is_some_and(|step| step.is_overtaken(self.journal.as_fd()))
-        {
-            self.end_step(true);
+        if self.tracked.len() > MAX_TRACKED_FILES || self.has_later_step() {
+            self.end_step(StepOutcome::Finished);
         }
+    }
+
+    /// Returns whether another writer has started a step after the current one.
+    fn has_later_step(&self) -> bool {
+        self.step.as_ref().is_some_and(|step| step.has_successor(self.journal.as_fd()))
     }
 
     /// Ends the step at once if this file may have been changed in a later one, so that its changes stay in order.
-    fn follow_other_writers(&mut self, stat: &Stat) {
+    fn end_step_if_out_of_order(&mut self, stat: &Stat) {
         let Some(start) = self.step.as_ref().map(|step| step.heading.time) else { return };
         // File times come from a coarser clock, so they are compared to the second.
-        let is_recent = stat.stamp.changed.0.unsigned_abs() + 1 >= start / 1000;
-        if is_recent
-            && self.current(stat).is_none()
-            && self.step.as_ref().is_some_and(|step| step.is_overtaken(self.journal.as_fd()))
-        {
-            self.end_step(true);
+        let is_recent = stat.stamp.ctime.0.unsigned_abs() + 1 >= start / 1000;
+        if is_recent && self.current_tracked(stat).is_none() && self.has_later_step() {
+            self.end_step(StepOutcome::Finished);
         }
     }
 
-    pub fn show_life(&self) {
-        self.step.iter().for_each(StepWriter::show_life);
-    }
-
-    /// Comes before a change that needs no record, as a kill may follow it.
-    fn stay_current(&mut self) {
-        if self.shown_life.elapsed() > FLUSH_INTERVAL {
-            self.flush().ok();
-            self.show_life();
-            self.shown_life = Instant::now();
+    /// Shows that the step's writer is still making changes. See [`StepWriter::heartbeat`].
+    pub fn heartbeat(&self) {
+        if let Some(step) = &self.step {
+            step.heartbeat();
         }
     }
 
+    /// Flushes and sends a heartbeat at intervals.
+    /// It is needed before a change that gets no record, since a kill may follow it.
+    fn heartbeat_if_due(&mut self) {
+        if self.last_heartbeat.elapsed() > FLUSH_INTERVAL {
+            self.flush().ok_or_trace("flush the journal");
+            self.heartbeat();
+            self.last_heartbeat = Instant::now();
+        }
+    }
+
+    /// Writes the waiting `After` and `Restamped` records.
     fn flush(&mut self) -> io::Result<()> {
-        if let Some(step) = self.step.as_mut().filter(|_| !self.afters.is_empty() || !self.restamps.is_empty()) {
-            let afters = self.afters.iter().map(|(run, state)| Record::After { run: *run, state: *state });
-            step.append(afters.chain(self.restamps.iter().map(|state| Record::Restamped { state: *state })))?;
-            self.afters.clear();
+        if let Some(step) = self.step.as_mut().filter(|_| !self.after_states.is_empty() || !self.restamps.is_empty()) {
+            let after_states = self.after_states.iter().map(|(run, state)| Record::After { run: *run, state: *state });
+            step.append(after_states.chain(self.restamps.iter().map(|state| Record::Restamped { state: *state })))?;
+            self.after_states.clear();
             self.restamps.clear();
         }
         Ok(())
     }
 
-    fn account(&mut self) -> &mut Account {
-        self.accounts.entry(self.owner.call.clone()).or_default()
+    /// Returns the current owner's usage.
+    fn usage(&mut self) -> &mut CallUsage {
+        self.usage_by_call.entry(self.owner.call.clone()).or_default()
     }
 
+    /// Returns the current step, starting one if there is none.
     pub fn step(&mut self) -> io::Result<&mut StepWriter> {
         if self.step.is_none() {
-            let part = self.account().steps;
+            let part = self.usage().steps;
             let heading =
-                Heading { version: VERSION, owner: self.owner.clone(), part, time: now(), undoes: self.undoes };
+                Heading { version: VERSION, owner: self.owner.clone(), part, time: now_millis(), undoes: self.undoes };
             let step = self.step.insert(StepWriter::start(self.journal.as_fd(), &heading, self.last_step)?);
+            tracing::debug!("started step {} of the journal, for call {}", step.number, self.owner.call);
             self.last_step = Some(step.number);
-            self.account().steps += 1;
-            self.trouble.recorded_for = Some(self.owner.call.clone());
+            self.usage().steps += 1;
+            self.report.recorded_for = Some(self.owner.call.clone());
         }
         self.step.as_mut().ok_or(io::ErrorKind::NotFound.into())
     }
@@ -214,60 +277,73 @@ impl Recorder {
         self.last_number
     }
 
-    /// Does the journal's part of a change, which must not be made if this fails. `None` if the call has no journal left.
-    fn ahead<T>(&mut self, work: impl FnOnce(&mut Self) -> io::Result<T>) -> crate::Result<Option<T>> {
-        let attempt = || {
-            let is_spent = |this: &mut Self| {
-                let (earlier, budget) = (this.account().bytes, this.budget);
-                this.step().map(|step| earlier + step.bytes() > budget || step.position.bytes > MAX_RECORDS)
-            };
-            if !self.account().is_abandoned && self.undoes.is_none() && is_spent(self)? {
-                self.step()?.append([Record::Abandoned])?;
-                self.account().is_abandoned = true;
-                self.known.clear();
-            }
-            if self.account().is_abandoned {
-                (self.trouble.is_incomplete, self.trouble.recorded_for) = (true, Some(self.owner.call.clone()));
-            }
-            (!self.account().is_abandoned).then(|| work(self)).transpose()
-        };
-        attempt().map_err(|error| self.refuse(&error))
+    /// Runs `work`, which is the journal's part of a change. The change must not be made if this fails.
+    ///
+    /// If the call has exceeded its budget, it skips `work` and returns `None`, and the change goes ahead unrecorded.
+    fn write_ahead<T>(&mut self, work: impl FnOnce(&mut Self) -> io::Result<T>) -> crate::Result<Option<T>> {
+        self.abandon_if_over_budget().map_err(|error| self.refuse(&error))?;
+        if self.usage().is_abandoned {
+            self.report.is_incomplete = true;
+            self.report.recorded_for = Some(self.owner.call.clone());
+            return Ok(None);
+        }
+        work(self).map(Some).map_err(|error| self.refuse(&error))
     }
 
-    /// What the guest is told. Any other error of the journal's would seem to be about the guest's own file.
+    /// Stops recording the current call if it has exceeded its budget. An undo has no budget.
+    fn abandon_if_over_budget(&mut self) -> io::Result<()> {
+        if self.usage().is_abandoned || self.undoes.is_some() {
+            return Ok(());
+        }
+        let earlier_bytes = self.usage().bytes;
+        let budget = self.budget;
+        let step = self.step()?;
+        if earlier_bytes + step.bytes() > budget || step.position.bytes > MAX_RECORDS_BYTES {
+            step.append([Record::Abandoned])?;
+            tracing::debug!("call {} has exceeded the journal's budget, and is not recorded further", self.owner.call);
+            self.usage().is_abandoned = true;
+            self.tracked.clear();
+        }
+        Ok(())
+    }
+
+    /// Reports that `error` made the journal refuse a change, and returns the error for the guest.
+    ///
+    /// That is `EIO` unless the disk is full, since any other code would seem to be about the guest's own file.
     fn refuse(&mut self, error: &io::Error) -> Errno {
-        self.trouble.refusal = Some(error.to_string());
+        tracing::debug!("the journal refused a change: {error}");
+        self.report.refusal = Some(error.to_string());
         Errno::from_io_error(error).filter(|errno| matches!(*errno, Errno::NOSPC | Errno::DQUOT)).unwrap_or(Errno::IO)
     }
 
-    /// What is known of a file, unless someone else has changed it since.
-    fn current(&mut self, stat: &Stat) -> Option<&Known> {
-        let state = State::from(stat);
-        if self
-            .known
-            .get(&stat.identity)
-            .is_some_and(|known| !known.state.looks_like(&state) || known.state.modified != state.modified)
-        {
-            self.known.remove(&stat.identity);
+    /// Returns what the step has recorded of a file.
+    /// If someone else has changed the file since, it forgets that instead.
+    fn current_tracked(&mut self, stat: &Stat) -> Option<&TrackedFile> {
+        let state = FileState::from(stat);
+        let is_outdated =
+            |tracked: &TrackedFile| !tracked.state.looks_like(&state) || tracked.state.mtime != state.mtime;
+        if self.tracked.get(&stat.identity).is_some_and(is_outdated) {
+            self.tracked.remove(&stat.identity);
         }
-        self.known.get(&stat.identity)
+        self.tracked.get(&stat.identity)
     }
 
-    /// Takes a file's state after any change of ours.
+    /// Notes a file's state after any change of ours, for an `After` or a `Restamped` record.
     pub fn note_changed(&mut self, stat: &Stat) {
-        match self.known.get_mut(&stat.identity) {
-            Some(known) => {
-                known.state = stat.into();
-                if !(known.is_new && stat.identity.is_folder()) {
-                    self.afters.insert(known.run, known.state);
+        match self.tracked.get_mut(&stat.identity) {
+            Some(tracked) => {
+                tracked.state = stat.into();
+                if !(tracked.is_new && stat.identity.is_folder()) {
+                    self.after_states.insert(tracked.run, tracked.state);
                 }
             }
-            None if stat.links == 0 || stat.identity.is_folder() || self.adopted.contains_key(&stat.identity) => {}
+            None if stat.links == 0 || stat.identity.is_folder() || self.linked_files.contains_key(&stat.identity) => {}
             None if self.restamps.last() == Some(&stat.into()) => {}
-            None => self.restamps.extend((self.restamps.len() < MAX_RESTAMPS).then(|| State::from(stat))),
+            None if self.restamps.len() < MAX_RESTAMPS => self.restamps.push(stat.into()),
+            None => {}
         }
         if self.restamps.len() >= MAX_RESTAMPS {
-            self.flush().ok();
+            self.flush().ok_or_trace("flush the journal");
         }
     }
 }

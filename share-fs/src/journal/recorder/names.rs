@@ -1,38 +1,54 @@
-//! Records the making, moving and removing of names.
+//! Records the creation, linking, renaming and removal of files.
 
 use std::io;
 use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, OFlags};
+use vmtool_trace::OrTrace;
 
-use super::content::Threat;
-use super::{Known, Recorder, Subject};
+use super::content::ContentRisk;
+use super::{FileRef, Recorder, TrackedFile};
 use crate::git_index::{self, Index};
 use crate::host::{self, Stat};
 use crate::journal::files::read_link;
-use crate::journal::record::{Content, Record, Saved, Staged};
+use crate::journal::record::{Record, SavedContent, SavedState, Staged};
 
-/// A change of names.
+/// A change of names that is about to be made.
 #[derive(Clone, Copy)]
-pub(crate) enum Intent<'a> {
-    Create { path: &'a Path, is_folder: bool, was: Option<u64> },
-    Link { source: Subject<'a>, path: &'a Path },
-    Remove(Subject<'a>),
-    Rename { source: Subject<'a>, to: &'a Path, target: Option<Subject<'a>>, is_exchange: bool },
+pub(crate) enum NameChange<'a> {
+    /// `original_inode` is set by an undo that recreates a file. See [`Record::Created`].
+    Create {
+        path: &'a Path,
+        is_folder: bool,
+        original_inode: Option<u64>,
+    },
+    Link {
+        source: FileRef<'a>,
+        path: &'a Path,
+    },
+    Remove(FileRef<'a>),
+    /// `target` is the file that has the path `to` beforehand, if any does.
+    Rename {
+        source: FileRef<'a>,
+        to: &'a Path,
+        target: Option<FileRef<'a>>,
+        is_exchange: bool,
+    },
 }
 
-impl<'a> Intent<'a> {
-    fn subjects(self) -> impl Iterator<Item = Subject<'a>> {
-        let subjects = match self {
+impl<'a> NameChange<'a> {
+    /// Returns the existing files that the change involves.
+    fn file_refs(self) -> impl Iterator<Item = FileRef<'a>> {
+        let file_refs = match self {
             Self::Create { .. } => [None, None],
-            Self::Link { source: subject, .. } | Self::Remove(subject) => [Some(subject), None],
+            Self::Link { source: file_ref, .. } | Self::Remove(file_ref) => [Some(file_ref), None],
             Self::Rename { source, target, .. } => [Some(source), target],
         };
-        subjects.into_iter().flatten()
+        file_refs.into_iter().flatten()
     }
 
-    /// The file that loses a name.
-    fn victim(self) -> Option<Subject<'a>> {
+    /// Returns the file that loses a name without getting another.
+    fn victim(self) -> Option<FileRef<'a>> {
         match self {
             Self::Remove(victim) => Some(victim),
             Self::Rename { target, is_exchange: false, .. } => target,
@@ -42,71 +58,95 @@ impl<'a> Intent<'a> {
 }
 
 impl Recorder {
-    /// Makes a change of names in `folders`, which are given with their states.
-    pub fn around<T>(
+    /// Records `name_change`, and then calls `change` to make it. If that fails, the record is removed again.
+    ///
+    /// `folders` are those whose entries change, each with its attributes beforehand.
+    pub fn record_name_change<T>(
         &mut self,
         folders: &[(&Path, &Stat)],
-        intent: Intent<'_>,
+        name_change: NameChange<'_>,
         change: impl FnOnce() -> crate::Result<T>,
     ) -> crate::Result<T> {
-        let touched = folders.iter().map(|(_, stat)| *stat).chain(intent.subjects().map(|subject| subject.stat));
-        touched.collect::<Vec<_>>().into_iter().for_each(|stat| self.follow_other_writers(stat));
-        let written = self.ahead(|this| {
-            folders.iter().try_for_each(|(path, stat)| this.enter(path, stat))?;
-            let (position, number) = (this.step()?.position, this.next_number());
-            let written = this.describe(intent, number).and_then(|record| this.step()?.append([record]));
-            written.inspect_err(|_| this.discard_content(intent, number)).map(|()| (position, number))
+        let touched =
+            folders.iter().map(|(_, stat)| *stat).chain(name_change.file_refs().map(|file_ref| file_ref.stat));
+        for stat in touched {
+            self.end_step_if_out_of_order(stat);
+        }
+        let written = self.write_ahead(|recorder| {
+            for (path, stat) in folders {
+                recorder.record_folder(path, stat)?;
+            }
+            let position = recorder.step()?.position;
+            let number = recorder.next_number();
+            let appended =
+                recorder.build_record(name_change, number).and_then(|record| recorder.step()?.append([record]));
+            if let Err(error) = appended {
+                recorder.discard_content(name_change, number);
+                return Err(error);
+            }
+            Ok((position, number))
         })?;
         let outcome = change();
-        match (written, &outcome, intent.victim()) {
+        match (written, &outcome, name_change.victim()) {
             (Some((position, number)), Err(_), _) => {
-                // A record that cannot be taken out must at least be the last, which a reader checks.
-                if self.step().and_then(|step| step.cut_back_to(position)).is_err() {
-                    (self.step, self.known, self.afters) = Default::default();
+                // If the record cannot be removed, the step is dropped without an end. A reader checks whether the last
+                // change of such a step was really made.
+                if self.step().and_then(|step| step.truncate_to(position)).ok_or_trace("remove a record").is_none() {
+                    self.step = None;
+                    self.forget_tracked_files();
                 }
-                self.discard_content(intent, number);
+                self.discard_content(name_change, number);
             }
-            (_, Ok(_), Some(victim)) => drop(self.known.remove(&victim.stat.identity)),
+            (_, Ok(_), Some(victim)) => {
+                self.tracked.remove(&victim.stat.identity);
+            }
             _ => {}
         }
-        // Not left to the caller, which may know other files by these names, or none.
-        for subject in intent.subjects() {
-            if let Ok(now) = host::stat_at(subject.file, "".as_ref(), false) {
-                self.note_changed(&Stat { identity: subject.stat.identity, ..now });
+        // This is not left to the caller, which may know other files by these names, or none.
+        for file_ref in name_change.file_refs() {
+            if let Ok(now) = host::stat(file_ref.file) {
+                self.note_changed(&Stat { identity: file_ref.stat.identity, ..now });
             }
         }
         outcome
     }
 
-    fn enter(&mut self, path: &Path, stat: &Stat) -> io::Result<()> {
-        if self.known.get(&stat.identity).is_some_and(|known| known.is_new) || self.current(stat).is_some() {
+    /// Records a folder's state before its entries change, unless the step has it already.
+    fn record_folder(&mut self, path: &Path, stat: &Stat) -> io::Result<()> {
+        if self.tracked.get(&stat.identity).is_some_and(|tracked| tracked.is_new)
+            || self.current_tracked(stat).is_some()
+        {
             return Ok(());
         }
-        let (run, state) = (self.next_number(), stat.into());
+        let run = self.next_number();
+        let state = stat.into();
         self.step()?.append([Record::Entered { path: path.into(), run, before: state }])?;
-        self.known.insert(stat.identity, Known { run, state, intact: 0, is_new: false, covers_attributes: false });
+        let tracked = TrackedFile { run, state, unsaved_length: 0, is_new: false, covers_attributes: false };
+        self.tracked.insert(stat.identity, tracked);
         Ok(())
     }
 
-    fn describe(&mut self, intent: Intent<'_>, number: u64) -> io::Result<Record> {
-        // What someone else has changed since our last change must not pass for ours.
-        for subject in intent.subjects() {
-            self.current(subject.stat);
+    /// Builds the record of `name_change`, and saves the content that it destroys as the step's file `number`.
+    fn build_record(&mut self, name_change: NameChange<'_>, number: u64) -> io::Result<Record> {
+        // This forgets each file that someone else has changed since, so that their change is not taken for ours.
+        for file_ref in name_change.file_refs() {
+            self.current_tracked(file_ref.stat);
         }
-        Ok(match intent {
-            Intent::Create { path, is_folder, was } => {
-                Record::Created { path: path.into(), run: number, folder: is_folder, was }
+        Ok(match name_change {
+            NameChange::Create { path, is_folder, original_inode } => {
+                Record::Created { path: path.into(), run: number, folder: is_folder, original_inode }
             }
-            Intent::Link { source, path } => Record::Linked { from: source.path.into(), path: path.into() },
-            Intent::Remove(victim) => {
+            NameChange::Link { source, path } => Record::Linked { from: source.path.into(), path: path.into() },
+            NameChange::Remove(victim) => {
                 let refs = self.ref_updates(victim.path, Some(victim), None);
                 Record::Removed { path: victim.path.into(), saved: self.save_removed(victim, number)?, refs }
             }
-            Intent::Rename { source, to, target, is_exchange } => {
-                let after = git_index::is_at(to).then(|| self.staged_in(source)).flatten();
-                let staged = after.map(|after| Staged { before: target.and_then(|old| self.staged_in(old)), after });
+            NameChange::Rename { source, to, target, is_exchange } => {
+                let after = if git_index::is_at(to) { self.staged_digest(source) } else { None };
+                let staged =
+                    after.map(|after| Staged { before: target.and_then(|old| self.staged_digest(old)), after });
                 let refs = if is_exchange { None } else { self.ref_updates(to, target, Some(source)) };
-                let replaced = intent.victim().map(|victim| self.save_removed(victim, number)).transpose()?;
+                let replaced = name_change.victim().map(|victim| self.save_removed(victim, number)).transpose()?;
                 Record::Renamed {
                     from: source.path.into(),
                     to: to.into(),
@@ -120,37 +160,50 @@ impl Recorder {
         })
     }
 
-    fn staged_in(&self, index: Subject<'_>) -> Option<String> {
-        let is_regular = index.stat.identity.kind() == FileType::RegularFile;
-        let file = is_regular.then(|| self.proc_fds.reopen(index.file, OFlags::RDONLY))?.ok()?;
+    /// Returns the digest of what a git index stages, or `None` if the file is not a readable index.
+    fn staged_digest(&self, index: FileRef<'_>) -> Option<String> {
+        if index.stat.identity.kind() != FileType::RegularFile {
+            return None;
+        }
+        let file = self.proc_fds.reopen(index.file, OFlags::RDONLY).ok()?;
         Some(Index::read(&file.into()).ok()??.digest())
     }
 
-    fn save_removed(&mut self, victim: Subject<'_>, number: u64) -> io::Result<Saved> {
+    /// Saves a file that is about to lose a name.
+    /// Its content is skipped if this step has created it or saved it already.
+    fn save_removed(&mut self, victim: FileRef<'_>, number: u64) -> io::Result<SavedState> {
         let is_last_name = victim.stat.links == 1;
-        let is_settled =
-            self.current(victim.stat).is_some_and(|known| known.is_new || (is_last_name && known.intact == 0));
-        let threat = if is_last_name { Threat::Deletion } else { Threat::None };
+        let is_covered = self
+            .current_tracked(victim.stat)
+            .is_some_and(|tracked| tracked.is_new || (is_last_name && tracked.unsaved_length == 0));
+        let risk = if is_last_name { ContentRisk::Deletion } else { ContentRisk::None };
         Ok(match victim.stat.identity.kind() {
-            FileType::Symlink => self.describe_file(victim, Content::Target(read_link(victim.file)?)),
-            FileType::RegularFile if !is_settled => self.keep(victim, number, threat)?,
-            _ => self.describe_file(victim, Content::None),
+            FileType::Symlink => self.save_metadata(victim, SavedContent::Target(read_link(victim.file)?)),
+            FileType::RegularFile if !is_covered => self.save_content(victim, number, risk)?,
+            _ => self.save_metadata(victim, SavedContent::None),
         })
     }
 
-    fn discard_content(&mut self, intent: Intent<'_>, number: u64) {
-        if let Some((victim, step)) = intent.victim().zip(self.step.as_ref()) {
+    /// Removes the content that was saved for a change that has not been made.
+    fn discard_content(&mut self, name_change: NameChange<'_>, number: u64) {
+        if let Some((victim, step)) = name_change.victim().zip(self.step.as_ref()) {
+            // Many changes save no content, and then there is no such file.
             fs::unlinkat(&step.folder, number.to_string(), AtFlags::empty()).ok();
-            self.adopted.remove(&victim.stat.identity);
+            self.linked_files.remove(&victim.stat.identity);
         }
     }
 
-    /// Follows the [`Intent::Create`] that made the file.
+    /// Starts to track a new file. Call it directly after the [`NameChange::Create`] that made the file.
     pub fn note_created(&mut self, stat: &Stat) {
-        if self.step.is_some() && !self.account().is_abandoned {
-            let known =
-                Known { run: self.last_number, state: stat.into(), intact: 0, is_new: true, covers_attributes: true };
-            self.known.insert(stat.identity, known);
+        if self.step.is_some() && !self.usage().is_abandoned {
+            let tracked = TrackedFile {
+                run: self.last_number,
+                state: stat.into(),
+                unsaved_length: 0,
+                is_new: true,
+                covers_attributes: true,
+            };
+            self.tracked.insert(stat.identity, tracked);
             self.note_changed(stat);
         }
     }

@@ -1,6 +1,6 @@
 //! Works out what a rename or a removal does to the values of git's refs.
 //!
-//! Git moves refs between loose files and `packed-refs` whenever it likes, so an undo cannot go by the files alone.
+//! Git moves refs between loose files and `packed-refs` at any time, so an undo cannot rely on the files alone.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -11,53 +11,64 @@ use std::sync::Arc;
 
 use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags};
 
-use super::{Recorder, Subject};
+use super::{FileRef, Recorder};
 use crate::git_refs::{self, PACKED, Refs};
 use crate::host::{self, Identity, Stamp};
-use crate::journal::record::Update;
+use crate::journal::record::GitUpdate;
 
 const MAX_PACKED_SIZE: u64 = 64 << 20;
-/// More would not fit in a record's line.
+/// The most updates in one record. More would not fit on its line.
 const MAX_UPDATES: usize = 20_000;
 
-/// The last `packed-refs` that was read, since a fetch looks up each of its refs there.
+/// A cache of the last `packed-refs` that was read, since a fetch looks up each of its refs there.
 pub(super) struct PackedRefs {
     file: (Identity, Stamp),
     refs: Arc<Refs>,
 }
 
-fn find(path: &Path) -> Option<OwnedFd> {
+/// Opens an absolute path with `O_PATH`, following no symlink.
+fn open_path(path: &Path) -> Option<OwnedFd> {
     fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()
 }
 
 impl Recorder {
-    /// What changes if `path`, which is now `old`, becomes `new`. `None` if it is no ref, or if that cannot be told.
+    /// Returns how refs change when the file `old` at `path` is replaced by `new`. Either may be absent.
+    ///
+    /// Returns `None` if `path` holds no refs, or if the effect cannot be determined. An undo always gets `None`, since
+    /// it ends with its own [`Restored`](crate::journal::record::Record::Restored) records.
     pub(super) fn ref_updates(
         &mut self,
         path: &Path,
-        old: Option<Subject<'_>>,
-        new: Option<Subject<'_>>,
-    ) -> Option<Vec<Update>> {
-        let is_git_dir = |folder: &Path| ["HEAD", "objects"].iter().all(|name| find(&folder.join(name)).is_some());
-        let mut splits = git_refs::splits(path).filter(|(_, name)| *name == PACKED || git_refs::is_name(name));
-        let (git_dir, name) = splits.find(|(git_dir, _)| self.undoes.is_none() && is_git_dir(git_dir))?;
-        let update = |name: &Path, before, after| Update { name: name.into(), before, after };
+        old: Option<FileRef<'_>>,
+        new: Option<FileRef<'_>>,
+    ) -> Option<Vec<GitUpdate>> {
+        if self.undoes.is_some() {
+            return None;
+        }
+        let is_git_dir = |folder: &Path| ["HEAD", "objects"].iter().all(|name| open_path(&folder.join(name)).is_some());
+        let mut splits = git_refs::splits(path).filter(|(_, name)| *name == PACKED || git_refs::is_ref_name(name));
+        let (git_dir, name) = splits.find(|(git_dir, _)| is_git_dir(git_dir))?;
+        let update = |name: &Path, before, after| GitUpdate { name: name.into(), before, after };
         if name != PACKED {
+            // Without a loose file, a ref has its packed value.
             let packed = self.packed_refs(git_dir)?.get(name).cloned();
-            let value = |loose: Option<Subject<'_>>| match loose {
+            let value = |loose: Option<FileRef<'_>>| match loose {
                 Some(loose) => git_refs::parse_loose(&self.read_small(loose.file, git_refs::MAX_SIZE)?).map(Some),
                 None => Some(packed.clone()),
             };
-            let (before, after) = (value(old)?, value(new)?);
-            return Some((before != after).then(|| update(name, before, after)).into_iter().collect());
+            let before = value(old)?;
+            let after = value(new)?;
+            return Some(if before == after { Vec::new() } else { vec![update(name, before, after)] });
         }
-        let read = |file: Option<Subject<'_>>| {
+        let read = |file: Option<FileRef<'_>>| {
             file.map_or(Some(Vec::new()), |file| self.read_small(file.file, MAX_PACKED_SIZE))
         };
-        let (before, after) = (git_refs::parse_packed(&read(old)?), git_refs::parse_packed(&read(new)?));
+        let before = git_refs::parse_packed(&read(old)?);
+        let after = git_refs::parse_packed(&read(new)?);
         let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+        // A loose ref overrides its packed value, so a change of that value has no effect.
         let is_loose = |name: &Path| {
-            find(&git_dir.join(name)).and_then(|file| self.read_small(file, git_refs::MAX_SIZE)).is_some()
+            open_path(&git_dir.join(name)).and_then(|file| self.read_small(file, git_refs::MAX_SIZE)).is_some()
         };
         let changed = names.into_iter().filter(|name| before.get(*name) != after.get(*name) && !is_loose(name));
         let updates: Vec<_> =
@@ -65,9 +76,10 @@ impl Recorder {
         (updates.len() <= MAX_UPDATES).then_some(updates)
     }
 
+    /// Returns a repository's packed refs, or `None` if they cannot be read.
     fn packed_refs(&mut self, git_dir: &Path) -> Option<Arc<Refs>> {
-        let Some(file) = find(&git_dir.join(PACKED)) else { return Some(Arc::default()) };
-        let stat = host::stat_at(&file, "".as_ref(), false).ok()?;
+        let Some(file) = open_path(&git_dir.join(PACKED)) else { return Some(Arc::default()) };
+        let stat = host::stat(&file).ok()?;
         if self.packed.as_ref().is_none_or(|packed| packed.file != (stat.identity, stat.stamp)) {
             let refs = git_refs::parse_packed(&self.read_small(&file, MAX_PACKED_SIZE)?).into();
             self.packed = Some(PackedRefs { file: (stat.identity, stat.stamp), refs });
@@ -75,11 +87,15 @@ impl Recorder {
         self.packed.as_ref().map(|packed| packed.refs.clone())
     }
 
-    /// `None` unless it is a regular file of at most `limit` bytes.
+    /// Reads a file, if it is a regular one of at most `limit` bytes.
     fn read_small(&self, file: impl AsFd, limit: u64) -> Option<Vec<u8>> {
-        let stat = host::stat_at(&file, "".as_ref(), false).ok()?;
-        let is_small = stat.identity.kind() == FileType::RegularFile && stat.stamp.size <= limit;
-        let (file, mut bytes) = (is_small.then(|| self.proc_fds.reopen(file, OFlags::RDONLY))?.ok()?, Vec::new());
-        File::from(file).take(limit).read_to_end(&mut bytes).ok().map(|_| bytes)
+        let stat = host::stat(&file).ok()?;
+        if stat.identity.kind() != FileType::RegularFile || stat.stamp.size > limit {
+            return None;
+        }
+        let file = self.proc_fds.reopen(file, OFlags::RDONLY).ok()?;
+        let mut bytes = Vec::new();
+        File::from(file).take(limit).read_to_end(&mut bytes).ok()?;
+        Some(bytes)
     }
 }

@@ -1,13 +1,13 @@
-//! Tells when overwriting someone else's file loses nothing, so that it need not be a conflict.
+//! Drops the conflicts in which overwriting someone else's file would lose nothing.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 
-use super::Problem;
-use super::disk::Disk;
-use super::picture::{Picture, Version, When};
+use super::Conflict;
+use super::disk::UndoDisk;
+use super::shadow_tree::{FileVersion, ShadowTree, When};
 use crate::git_index::{self, Index};
 use crate::journal::{Journal, JournalError};
 
@@ -15,38 +15,41 @@ use crate::journal::{Journal, JournalError};
 const MAX_COMPARED: u64 = 64 << 20;
 
 impl Journal {
-    /// Such as a file that the user has already put back themselves.
-    pub(super) fn drop_harmless(
+    /// Drops each conflict whose file already has the wanted content and mode, as when the user has put
+    /// it back by hand.
+    pub(super) fn drop_harmless_conflicts(
         &self,
-        problems: &mut BTreeMap<PathBuf, Problem>,
-        picture: &Picture<'_>,
+        conflicts: &mut BTreeMap<PathBuf, Conflict>,
+        tree: &ShadowTree<'_>,
     ) -> Result<(), JournalError> {
-        let disk = Disk::new(&self.proc_fds)?;
-        let at_problems = |when| {
-            let listed = picture.list(when).into_iter().filter(|listed| problems.contains_key(&listed.path));
-            listed.map(|listed| (listed.path, &picture.objects[listed.id])).collect::<HashMap<_, _>>()
+        let disk = UndoDisk::new(&self.proc_fds)?;
+        let at_conflicts = |when| {
+            let entries = tree.list(when).into_iter().filter(|entry| conflicts.contains_key(&entry.path));
+            entries.map(|entry| (entry.path, &tree.files[entry.id])).collect::<HashMap<_, _>>()
         };
-        let (present, wanted) = (at_problems(When::Present), at_problems(When::Wanted));
-        let read = |version: &Version| {
+        let present = at_conflicts(When::Present);
+        let wanted = at_conflicts(When::Wanted);
+        let read = |version: &FileVersion| {
             let is_comparable = matches!(version.state.kind(), FileType::RegularFile | FileType::Symlink)
                 && version.state.size <= MAX_COMPARED;
-            is_comparable.then(|| self.content(&disk, version).ok())??
+            if is_comparable { self.content(&disk, version).ok().flatten() } else { None }
         };
-        problems.retain(|path, problem| {
-            let both = present.get(path).zip(wanted.get(path)).map(|(present, wanted)| (&present.base, &wanted.now));
-            let alike = both.filter(|(one, other)| {
-                !matches!(problem, Problem::NotKept | Problem::Busy) && one.state.mode == other.state.mode
-            });
-            !alike
-                .and_then(|(one, other)| read(one).zip(read(other)))
-                .is_some_and(|(one, other)| says_the_same(path, &one, &other))
+        conflicts.retain(|path, conflict| {
+            let (Some(present_file), Some(wanted_file)) = (present.get(path), wanted.get(path)) else { return true };
+            let one = &present_file.present;
+            let other = &wanted_file.wanted;
+            if matches!(conflict, Conflict::NotKept | Conflict::Busy) || one.state.mode != other.state.mode {
+                return true;
+            }
+            !read(one).zip(read(other)).is_some_and(|(one, other)| is_equivalent(path, &one, &other))
         });
         Ok(())
     }
 }
 
-/// `git status` rewrites the index at every turn, so there only what is staged counts.
-fn says_the_same(path: &Path, one: &[u8], other: &[u8]) -> bool {
+/// Compares two contents of the file at `path`.
+/// For git's index only what is staged counts, since `git status` rewrites it.
+fn is_equivalent(path: &Path, one: &[u8], other: &[u8]) -> bool {
     let staged = |bytes| Index::parse(bytes).map(|index| index.digest());
     one == other || (git_index::is_at(path) && staged(one).is_some_and(|digest| Some(digest) == staged(other)))
 }

@@ -1,5 +1,6 @@
-//! Makes the disk what a picture has become. Each change is journalled like the guest's, so an undo that is cut short can
-//! be finished, and any can be undone.
+//! Changes the disk to the wanted version of a [`ShadowTree`].
+//!
+//! Each change is journalled like the guest's. So an interrupted undo can be finished, and any undo can be undone.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
@@ -9,232 +10,284 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
+use vmtool_trace::OrTrace;
 
-use super::disk::{Disk, Found};
-use super::picture::{Id, Listed, Object, Picture, Place, Source, TOP, Version, When};
-use crate::journal::record::{State, Xattrs};
-use crate::journal::{Intent, Journal, JournalError, Recorder, files, xattrs};
+use super::disk::UndoDisk;
+use super::shadow_tree::{
+    ContentSource, FileId, FileVersion, Location, ROOT, ShadowEntry, ShadowFile, ShadowTree, When,
+};
+use crate::journal::record::{FileState, Xattrs};
+use crate::journal::{FoundFile, Journal, JournalError, NameChange, Recorder, files, xattrs};
 
+/// Makes a system call act on the file that a descriptor names, even if that is a symlink.
+const THE_FILE_ITSELF: AtFlags = AtFlags::EMPTY_PATH.union(AtFlags::SYMLINK_NOFOLLOW);
+
+/// The state of an undo while it changes the disk.
 pub struct Restorer<'r> {
     journal: &'r Journal,
-    picture: &'r Picture<'r>,
-    disk: &'r Disk<'r>,
+    tree: &'r ShadowTree<'r>,
+    disk: &'r UndoDisk<'r>,
     recorder: &'r mut Recorder,
-    /// The names that each object has on the disk at this moment.
-    names: HashMap<Id, Vec<Place>>,
-    /// Those that wait under a name of ours for their place to be ready.
-    parked: HashSet<Id>,
+    /// The names that each file has on the disk at this moment.
+    names: HashMap<FileId, Vec<Location>>,
+    /// The files that wait under a temporary name until their wanted location is ready.
+    parked: HashSet<FileId>,
 }
 
-fn at(path: &Path) -> impl FnOnce(io::Error) -> JournalError {
+/// Returns a function that attributes an error to the file at `path`.
+fn file_error(path: &Path) -> impl FnOnce(io::Error) -> JournalError {
     move |error| JournalError::File(path.to_owned(), error)
 }
 
 impl<'r> Restorer<'r> {
+    /// Removes the names that must go, adds those that are wanted, and restores content and attributes.
     pub fn run(
         journal: &'r Journal,
-        picture: &'r Picture<'r>,
-        disk: &'r Disk<'r>,
+        tree: &'r ShadowTree<'r>,
+        disk: &'r UndoDisk<'r>,
         recorder: &'r mut Recorder,
     ) -> Result<(), JournalError> {
-        let mut this = Self { journal, picture, disk, recorder, names: HashMap::new(), parked: HashSet::new() };
-        let (present, mut wanted) = (picture.list(When::Present), picture.list(When::Wanted));
-        wanted.retain(|listed| {
-            picture.objects[listed.id].on_disk.is_some() || picture.objects[listed.id].now.source != Source::Lost
+        let mut restorer = Self { journal, tree, disk, recorder, names: HashMap::new(), parked: HashSet::new() };
+        let present = tree.list(When::Present);
+        let mut wanted = tree.list(When::Wanted);
+        // A file that is neither on the disk nor in the journal cannot be brought back.
+        wanted.retain(|entry| {
+            tree.files[entry.id].on_disk.is_some() || tree.files[entry.id].wanted.source != ContentSource::Lost
         });
-        let wanted_ids: HashSet<_> = wanted.iter().map(|listed| listed.id).chain([TOP]).collect();
-        present.iter().for_each(|listed| this.names.entry(listed.id).or_default().push(listed.place.clone()));
+        let wanted_ids: HashSet<_> = wanted.iter().map(|entry| entry.id).chain([ROOT]).collect();
+        for entry in &present {
+            restorer.names.entry(entry.id).or_default().push(entry.location.clone());
+        }
 
-        for Listed { place, id, path } in present.iter().rev() {
-            if !picture.is_steady(place) || !wanted_ids.contains(&place.0) {
-                this.clear(place, *id, &wanted_ids).map_err(at(path))?;
+        for ShadowEntry { location, id, path } in present.iter().rev() {
+            if !tree.is_unchanged(location) || !wanted_ids.contains(&location.0) {
+                restorer.free_name(location, *id, &wanted_ids).map_err(file_error(path))?;
             }
         }
         let mut done = HashSet::new();
-        for Listed { place, id, path } in &wanted {
-            let is_new = !this.names.contains_key(id);
-            if !picture.is_steady(place) {
-                this.fill(place, *id).map_err(at(path))?;
+        for ShadowEntry { location, id, path } in &wanted {
+            let is_new = !restorer.names.contains_key(id);
+            if !tree.is_unchanged(location) {
+                restorer.give_name(location, *id).map_err(file_error(path))?;
             }
-            if done.insert(*id) && !picture.state(*id).is_folder() {
-                this.restore_file(path, &picture.objects[*id], is_new).map_err(at(path))?;
+            if done.insert(*id) && !tree.state(*id).is_folder() {
+                restorer.restore_file(path, &tree.files[*id], is_new).map_err(file_error(path))?;
             }
         }
-        // Last, and from the inside out, as each change of their entries moves their times.
-        for Listed { id, path, .. } in wanted.iter().rev().filter(|listed| picture.state(listed.id).is_folder()) {
-            this.restore_folder(path, &picture.objects[*id]).map_err(at(path))?;
+        // Folders come last, and from the inside out, since each change of their entries moves their times.
+        for ShadowEntry { id, path, .. } in wanted.iter().rev().filter(|entry| tree.state(entry.id).is_folder()) {
+            restorer.restore_folder(path, &tree.files[*id]).map_err(file_error(path))?;
         }
         Ok(())
     }
 
-    fn path_of(&self, place: &Place) -> PathBuf {
-        let upwards = std::iter::successors(Some(place), |(folder, _)| self.names.get(folder)?.first());
-        upwards
-            .map(|(_, name)| name)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .rev()
-            .fold("/".into(), |path: PathBuf, name| path.join(name))
+    /// Returns the path that a location has on the disk at this moment.
+    fn path_of(&self, location: &Location) -> PathBuf {
+        let upwards = std::iter::successors(Some(location), |(folder, _)| self.names.get(folder)?.first());
+        let names: Vec<_> = upwards.map(|(_, name)| name).collect();
+        let mut path = PathBuf::from("/");
+        path.extend(names.into_iter().rev());
+        path
     }
 
-    fn folder_of(&self, place: &Place) -> io::Result<(Found, PathBuf)> {
-        let path = self.path_of(place);
+    /// Opens the folder of a location, and returns it with the location's own path.
+    fn folder_of(&self, location: &Location) -> io::Result<(FoundFile, PathBuf)> {
+        let path = self.path_of(location);
         Ok((self.disk.find(path.parent().unwrap_or(&path))?, path))
     }
 
-    fn note_changed(&mut self, files: &[&Found]) -> io::Result<()> {
-        files.iter().try_for_each(|found| found.stat_now().map(|stat| self.recorder.note_changed(&stat)))
+    /// Tells the recorder the state of each of `files` after a change.
+    fn note_changed(&mut self, files: &[&FoundFile]) -> io::Result<()> {
+        for found in files {
+            self.recorder.note_changed(&found.stat_now()?);
+        }
+        Ok(())
     }
 
-    /// Frees a name. If it is the last of an object that is wanted elsewhere, that is parked in a folder that stays.
-    fn clear(&mut self, place: &Place, id: Id, wanted: &HashSet<Id>) -> io::Result<()> {
+    /// Removes a name.
+    /// If it is the last name of a file that is wanted elsewhere, the file is parked in a folder that stays.
+    fn free_name(&mut self, location: &Location, id: FileId, wanted: &HashSet<FileId>) -> io::Result<()> {
         if wanted.contains(&id) && self.names[&id].len() == 1 {
-            let upwards = std::iter::successors(Some(place.0), |folder| Some(self.names.get(folder)?.first()?.0));
-            let staying = upwards.into_iter().find(|folder| wanted.contains(folder)).unwrap_or(TOP);
+            let upwards = std::iter::successors(Some(location.0), |folder| Some(self.names.get(folder)?.first()?.0));
+            let staying = upwards.into_iter().find(|folder| wanted.contains(folder)).unwrap_or(ROOT);
             let name = OsString::from(format!(".vmtool-undo-{}-{id}", self.recorder.step()?.number));
             self.parked.insert(id);
             return self.rename(id, (staying, name));
         }
-        let (folder, path) = self.folder_of(place)?;
-        let (victim, _unlocked) = (self.disk.find(&path)?, self.disk.unlock(&folder));
+        let (folder, path) = self.folder_of(location)?;
+        let victim = self.disk.find(&path)?;
+        let _access = self.disk.grant_access(&folder);
         let flags = if victim.stat.identity.is_folder() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        let remove = || fs::unlinkat(&folder.file, &place.1, flags);
-        self.recorder.around(&[(&folder.path, &folder.stat)], Intent::Remove(victim.subject()), remove)?;
-        self.names.entry(id).or_default().retain(|other| other != place);
+        let remove = || fs::unlinkat(&folder.file, &location.1, flags);
+        self.recorder.record_name_change(
+            &[(&folder.path, &folder.stat)],
+            NameChange::Remove(victim.file_ref()),
+            remove,
+        )?;
+        self.names.entry(id).or_default().retain(|other| other != location);
         self.note_changed(&[&folder, &victim])?;
         self.recorder.forget(victim.stat.identity);
         Ok(())
     }
 
-    fn rename(&mut self, id: Id, to: Place) -> io::Result<()> {
+    /// Moves a file that has one name to the free location `to`.
+    fn rename(&mut self, id: FileId, to: Location) -> io::Result<()> {
         let from = self.names[&id][0].clone();
-        let ((old_folder, old_path), (new_folder, new_path)) = (self.folder_of(&from)?, self.folder_of(&to)?);
+        let (old_folder, old_path) = self.folder_of(&from)?;
+        let (new_folder, new_path) = self.folder_of(&to)?;
         let source = self.disk.find(&old_path)?;
-        let unlocked = [&old_folder, &new_folder, &source].map(|found| self.disk.unlock(found));
-        let intent = Intent::Rename { source: source.subject(), to: &new_path, target: None, is_exchange: false };
+        let access = [&old_folder, &new_folder, &source].map(|found| self.disk.grant_access(found));
+        let name_change =
+            NameChange::Rename { source: source.file_ref(), to: &new_path, target: None, is_exchange: false };
         let rename =
             || match fs::renameat_with(&old_folder.file, &from.1, &new_folder.file, &to.1, RenameFlags::NOREPLACE) {
-                // Network file systems know no flags.
-                Err(Errno::INVAL) if matches!(self.disk.find_if_there(&new_path), Ok(None)) => {
+                // Network file systems do not support `RENAME_NOREPLACE`.
+                Err(Errno::INVAL) if matches!(self.disk.find_optional(&new_path), Ok(None)) => {
                     fs::renameat(&old_folder.file, &from.1, &new_folder.file, &to.1)
                 }
                 other => other,
             };
-        self.recorder.around(
+        self.recorder.record_name_change(
             &[(&old_folder.path, &old_folder.stat), (&new_folder.path, &new_folder.stat)],
-            intent,
+            name_change,
             rename,
         )?;
-        drop(unlocked);
+        drop(access);
         self.names.insert(id, vec![to]);
         self.note_changed(&[&old_folder, &new_folder, &source])
     }
 
-    /// Gives an object a free name: by moving it there, linking it, or making it, for now empty.
-    fn fill(&mut self, place: &Place, id: Id) -> io::Result<()> {
+    /// Gives a file a name that is free, by moving it there, linking it, or creating it empty.
+    fn give_name(&mut self, location: &Location, id: FileId) -> io::Result<()> {
         if self.parked.remove(&id) {
-            return self.rename(id, place.clone());
+            return self.rename(id, location.clone());
         }
-        let (folder, path) = self.folder_of(place)?;
-        let twin = self
-            .names
-            .get(&id)
-            .and_then(|names| names.first())
-            .map(|name| self.disk.find(&self.path_of(name)))
-            .transpose()?;
-        let (Version { state, source }, name, unlocked) =
-            (&self.picture.objects[id].now, &place.1, self.disk.unlock(&folder));
-        let intent = match &twin {
-            Some(twin) => Intent::Link { source: twin.subject(), path: &path },
-            None => Intent::Create { path: &path, is_folder: state.is_folder(), was: Some(state.inode) },
+        let (folder, path) = self.folder_of(location)?;
+        let linked = match self.names.get(&id).and_then(|names| names.first()) {
+            Some(other_name) => Some(self.disk.find(&self.path_of(other_name))?),
+            None => None,
         };
-        let make = || match (&twin, state.kind(), source) {
-            (Some(twin), ..) => self.disk.proc_fds.link(&twin.file, &folder.file, name),
+        let FileVersion { state, source } = &self.tree.files[id].wanted;
+        let name = &location.1;
+        let access = self.disk.grant_access(&folder);
+        let name_change = match &linked {
+            Some(linked) => NameChange::Link { source: linked.file_ref(), path: &path },
+            None => NameChange::Create { path: &path, is_folder: state.is_folder(), original_inode: Some(state.inode) },
+        };
+        let make = || match (&linked, state.kind(), source) {
+            (Some(linked), ..) => self.disk.proc_fds.link(&linked.file, &folder.file, name),
             (_, FileType::Directory, _) => fs::mkdirat(&folder.file, name, Mode::RWXU),
-            (_, FileType::Symlink, Source::Target(target)) => fs::symlinkat(&target.0, &folder.file, name),
+            (_, FileType::Symlink, ContentSource::Target(target)) => fs::symlinkat(&target.0, &folder.file, name),
             (_, kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket), _) => {
                 fs::mknodat(&folder.file, name, kind, Mode::RUSR | Mode::WUSR, 0)
             }
             _ => Err(Errno::PERM),
         };
-        self.recorder.around(&[(&folder.path, &folder.stat)], intent, make)?;
-        drop(unlocked);
+        self.recorder.record_name_change(&[(&folder.path, &folder.stat)], name_change, make)?;
+        drop(access);
         let made = self.disk.find(&path)?;
-        if twin.is_none() {
+        if linked.is_none() {
             self.recorder.note_created(&made.stat);
         }
-        self.names.entry(id).or_default().push(place.clone());
+        self.names.entry(id).or_default().push(location.clone());
         self.note_changed(&[&folder, &made])
     }
 
-    /// In place, so that the file keeps its other names, and whatever else the host has attached to it.
-    fn restore_file(&mut self, path: &Path, Object { base, now, xattrs, .. }: &Object, is_new: bool) -> io::Result<()> {
-        if (!is_new && base == now) || now.source == Source::Lost {
+    /// Restores the content and attributes of a file other than a folder.
+    /// `is_new` says that the undo has just created it.
+    ///
+    /// It writes in place, so that the file keeps its other names, and whatever else the host has attached to it.
+    fn restore_file(&mut self, path: &Path, file: &ShadowFile, is_new: bool) -> io::Result<()> {
+        let ShadowFile { present, wanted, xattrs, .. } = file;
+        if (!is_new && present == wanted) || wanted.source == ContentSource::Lost {
             return Ok(());
         }
         let found = self.disk.find(path)?;
-        let saved = match &now.source {
-            Source::Saved(saved) => Some(self.journal.open_saved(saved)?),
+        let saved = match &wanted.source {
+            ContentSource::Saved(saved) => Some(self.journal.open_saved(saved)?),
             _ => None,
         };
-        let is_cut = now.state.kind() == FileType::RegularFile && now.state.size != found.stat.stamp.size;
-        let from = if matches!(now.source, Source::Saved(_) | Source::Bytes(_)) {
+        let is_resized = wanted.state.kind() == FileType::RegularFile && wanted.state.size != found.stat.stamp.size;
+        // The offset from which the content changes. A file that was only appended to is just truncated.
+        let from = if matches!(wanted.source, ContentSource::Saved(_) | ContentSource::Bytes(_)) {
             Some(0)
         } else {
-            is_cut.then_some(now.state.size)
+            is_resized.then_some(wanted.state.size)
         };
-        self.recorder.before_changing(found.subject(), from)?;
+        self.recorder.save_before_change(found.file_ref(), from)?;
         if let Some(length) = from {
             let mut file: File = files::reopen(self.disk.proc_fds, &found.file, OFlags::WRONLY)?;
             file.set_len(length)?;
-            if let Source::Bytes(bytes) = &now.source {
+            if let ContentSource::Bytes(bytes) = &wanted.source {
                 file.write_all(bytes)?;
             }
-            saved
-                .iter()
-                .try_for_each(|saved| files::copy(saved, &file, now.state.size, || self.recorder.show_life()))?;
+            if let Some(saved) = &saved {
+                files::copy(saved, &file, wanted.state.size, || self.recorder.heartbeat())?;
+            }
         }
-        self.set_xattrs(&found, xattrs.as_ref().filter(|_| is_new))?;
-        self.set_attributes(&found, &now.state, true)
+        if is_new && let Some(xattrs) = xattrs {
+            self.set_xattrs(&found, xattrs)?;
+        }
+        self.set_owner_and_mode(&found, &wanted.state)?;
+        set_mtime(&found, &wanted.state)?;
+        self.note_changed(&[&found])
     }
 
-    fn restore_folder(
-        &mut self,
-        path: &Path,
-        Object { base, now, on_disk, restores_time, xattrs, .. }: &Object,
-    ) -> io::Result<()> {
-        if on_disk.is_some() && base == now && !restores_time {
+    /// Restores a folder's attributes.
+    fn restore_folder(&mut self, path: &Path, folder: &ShadowFile) -> io::Result<()> {
+        let ShadowFile { present, wanted, on_disk, restores_mtime, xattrs, .. } = folder;
+        if on_disk.is_some() && present == wanted && !restores_mtime {
             return Ok(());
         }
         let found = self.disk.find(path)?;
-        self.recorder.before_changing(found.subject(), None)?;
-        self.set_xattrs(&found, xattrs.as_ref().filter(|_| on_disk.is_none()))?;
-        self.set_attributes(&found, &now.state, *restores_time)
-    }
-
-    fn set_xattrs(&self, found: &Found, saved: Option<&Xattrs>) -> io::Result<()> {
-        let restore = |saved| xattrs::restore(&files::reopen(self.disk.proc_fds, &found.file, OFlags::RDONLY)?, saved);
-        saved.map_or(Ok(()), restore)
-    }
-
-    fn set_attributes(&mut self, found: &Found, state: &State, with_time: bool) -> io::Result<()> {
-        let itself = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
-        // What was someone else's becomes ours, which is better than gone.
-        let foreign = |error: Errno| if error == Errno::PERM { Ok(()) } else { Err(error) };
-        if (state.uid, state.gid) != (found.stat.uid, found.stat.gid)
-            && state.inode != 0
-            && state.uid.max(state.gid) != u32::MAX
+        self.recorder.save_before_change(found.file_ref(), None)?;
+        if on_disk.is_none()
+            && let Some(xattrs) = xattrs
         {
-            fs::chownat(&found.file, "", Some(Uid::from_raw(state.uid)), Some(Gid::from_raw(state.gid)), itself).ok();
+            self.set_xattrs(&found, xattrs)?;
+        }
+        self.set_owner_and_mode(&found, &wanted.state)?;
+        if *restores_mtime {
+            set_mtime(&found, &wanted.state)?;
+        }
+        self.note_changed(&[&found])
+    }
+
+    fn set_xattrs(&self, found: &FoundFile, saved: &Xattrs) -> io::Result<()> {
+        xattrs::restore(&files::reopen(self.disk.proc_fds, &found.file, OFlags::RDONLY)?, saved)
+    }
+
+    fn set_owner_and_mode(&self, found: &FoundFile, state: &FileState) -> io::Result<()> {
+        // A state without an inode was made up by the undo, and has no owner.
+        let has_owner = state.inode != 0 && state.uid.max(state.gid) != u32::MAX;
+        if has_owner && (state.uid, state.gid) != (found.stat.uid, found.stat.gid) {
+            // If this fails, another user's file comes back as ours, which is better than losing it.
+            fs::chownat(
+                &found.file,
+                "",
+                Some(Uid::from_raw(state.uid)),
+                Some(Gid::from_raw(state.gid)),
+                THE_FILE_ITSELF,
+            )
+            .ok_or_trace("restore a file's owner");
         }
         if state.kind() != FileType::Symlink {
-            self.disk.proc_fds.chmod(&found.file, state.mode).or_else(foreign)?;
+            ignore_eperm(self.disk.proc_fds.chmod(&found.file, state.mode))?;
         }
-        if with_time {
-            let last_modification = Timespec { tv_sec: state.modified.0, tv_nsec: state.modified.1.into() };
-            let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT }, last_modification };
-            fs::utimensat(&found.file, "", &times, itself).or_else(foreign)?;
-        }
-        self.note_changed(&[found])
+        Ok(())
+    }
+}
+
+fn set_mtime(found: &FoundFile, state: &FileState) -> io::Result<()> {
+    let last_modification = Timespec { tv_sec: state.mtime.0, tv_nsec: state.mtime.1.into() };
+    let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT }, last_modification };
+    ignore_eperm(fs::utimensat(&found.file, "", &times, THE_FILE_ITSELF))
+}
+
+/// Ignores the failure to set an attribute of another user's file.
+fn ignore_eperm(result: crate::Result<()>) -> io::Result<()> {
+    match result {
+        Ok(()) | Err(Errno::PERM) => Ok(()),
+        Err(errno) => Err(errno.into()),
     }
 }

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 
-use super::disk::Disk;
-use super::picture::{SavedFile, Source, Version};
+use super::disk::UndoDisk;
+use super::shadow_tree::{ContentSource, FileVersion, SavedFile};
 use crate::journal::record::step_name;
 use crate::journal::{Damage, Journal, JournalError, files, step};
 
@@ -22,46 +22,56 @@ impl Journal {
         self.path.join(step_name(saved.step)).join(saved.number.to_string())
     }
 
-    /// A file's bytes, or a symlink's target. `None` if they were not kept.
+    /// Opens a file's bytes or a symlink's target. Returns `None` if they were not kept.
     pub(super) fn open_content<'v>(
         &self,
-        disk: &Disk<'_>,
-        version: &'v Version,
+        disk: &UndoDisk<'_>,
+        version: &'v FileVersion,
     ) -> io::Result<Option<Box<dyn Read + 'v>>> {
         let file = match &version.source {
-            Source::Lost => return Ok(None),
-            Source::None => return Ok(Some(Box::new(io::empty()))),
-            Source::Target(target) => return Ok(Some(Box::new(target.0.as_os_str().as_bytes()))),
-            Source::Bytes(bytes) => return Ok(Some(Box::new(&bytes[..]))),
-            Source::Disk(path) => files::reopen(&self.proc_fds, disk.find(path)?.file, OFlags::RDONLY)?,
-            Source::Saved(saved) => self.open_saved(saved)?,
+            ContentSource::Lost => return Ok(None),
+            ContentSource::None => return Ok(Some(Box::new(io::empty()))),
+            ContentSource::Target(target) => return Ok(Some(Box::new(target.0.as_os_str().as_bytes()))),
+            ContentSource::Bytes(bytes) => return Ok(Some(Box::new(&bytes[..]))),
+            ContentSource::Disk(path) => files::reopen(&self.proc_fds, disk.find(path)?.file, OFlags::RDONLY)?,
+            ContentSource::Saved(saved) => self.open_saved(saved)?,
         };
         Ok(Some(Box::new(file.take(version.state.size))))
     }
 
-    pub(super) fn content(&self, disk: &Disk<'_>, version: &Version) -> io::Result<Option<Vec<u8>>> {
-        let (Some(mut content), mut bytes) = (self.open_content(disk, version)?, Vec::new()) else { return Ok(None) };
-        content.read_to_end(&mut bytes).map(|_| Some(bytes))
+    /// Reads all that [`Self::open_content`] opens.
+    pub(super) fn content(&self, disk: &UndoDisk<'_>, version: &FileVersion) -> io::Result<Option<Vec<u8>>> {
+        let Some(mut content) = self.open_content(disk, version)? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        content.read_to_end(&mut bytes)?;
+        Ok(Some(bytes))
     }
 
-    /// Marks the content for `path` as lost if its saved file is gone. One that is there but damaged is an error.
-    pub(super) fn check_source(&self, source: &mut Source, path: &Path) -> Result<(), JournalError> {
-        if matches!(source, Source::Saved(saved) if !self.verify(saved, path)?) {
-            *source = Source::Lost;
+    /// Marks the content for `path` as lost if its saved file is gone.
+    /// A saved file that exists but is damaged is an error.
+    pub(super) fn check_source(&self, source: &mut ContentSource, path: &Path) -> Result<(), JournalError> {
+        if let ContentSource::Saved(saved) = source
+            && !self.verify(saved, path)?
+        {
+            *source = ContentSource::Lost;
         }
         Ok(())
     }
 
+    /// Returns whether a saved file is usable. Damage is an error, unless a power cut can explain it.
     fn verify(&self, saved: &SavedFile, path: &Path) -> Result<bool, JournalError> {
         let Ok(file) = self.open_saved(saved) else { return Ok(false) };
-        // It may be longer: a host program can go on adding to a file that was deleted.
+        // It may be longer, since a host program can keep appending to a file that was deleted.
         let is_intact = file.metadata()?.len() >= saved.size
             && saved.crc.is_none_or(|crc| files::checksum(&file, saved.size).is_ok_and(|found| found == crc));
-        match self.steps.iter().find(|step| !is_intact && step.number == saved.step) {
+        if is_intact {
+            return Ok(true);
+        }
+        match self.steps.iter().find(|step| step.number == saved.step) {
             Some(step) if !step.predates_boot() => {
                 Err(step.damaged(Damage::Content { file: path.to_owned(), saved: self.path_of_saved(saved) }))
             }
-            _ => Ok(is_intact),
+            _ => Ok(false),
         }
     }
 }

@@ -1,66 +1,100 @@
-//! The ACPI tables. Stock kernels learn of processors and virtio-mmio devices in no other way.
+//! Builds the ACPI tables, which are the only way for a stock kernel to find the vCPUs and the virtio-mmio devices.
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{Device, EISAName, IO, Interrupt, Memory32Fixed, Name, Package, ResourceTemplate};
-use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::fadt::{FADT, FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
 use acpi_tables::madt::{EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 
-use super::layout::{self, DeviceSlot};
+use super::layout::{self, MmioSlot};
 
-const OEM: [u8; 6] = *b"VMTOOL";
-const TABLE_ID: [u8; 8] = *b"MICROVM ";
-const NO_VGA: u16 = 1 << 2;
-const NO_CMOS_CLOCK: u16 = 1 << 5;
+const OEM_ID: [u8; 6] = *b"VMTOOL";
+const OEM_TABLE_ID: [u8; 8] = *b"MICROVM ";
+const OEM_REVISION: u32 = 1;
+const TABLE_HEADER_LENGTH: u32 = 36;
+const TABLE_ALIGNMENT: usize = 16;
+const DSDT_REVISION: u8 = 6;
 
-/// The bytes to put at [`layout::ACPI_TABLES`], the root pointer first.
-pub fn tables(cpus: u8, slots: &[DeviceSlot]) -> Vec<u8> {
+// Flags in the FADT's IAPC_BOOT_ARCH field.
+const IAPC_VGA_NOT_PRESENT: u16 = 1 << 2;
+const IAPC_CMOS_RTC_NOT_PRESENT: u16 = 1 << 5;
+
+// The hardware ids by which Linux picks a driver.
+const HID_16550_UART: &str = "PNP0501";
+const HID_VIRTIO_MMIO: &str = "LNRO0005";
+
+/// Builds the bytes to put at [`layout::ACPI_TABLES_START`]: the RSDP, and then the tables that it leads to.
+pub fn build_tables(vcpu_count: u8, slots: &[MmioSlot]) -> Vec<u8> {
+    // The RSDP is filled in last, when the XSDT's address is known.
     let mut bytes = vec![0; Rsdp::len()];
-    let mut append = |table: &dyn Aml| {
-        bytes.resize(bytes.len().next_multiple_of(16), 0);
-        let address = layout::ACPI_TABLES + bytes.len() as u64;
-        table.to_aml_bytes(&mut bytes);
-        address
-    };
+    let dsdt_address = append_table(&mut bytes, &dsdt(slots));
 
-    let mut fixed = FADTBuilder::new(OEM, TABLE_ID, 1).flag(Flags::HwReducedAcpi).dsdt_64(append(&devices(slots)));
-    let sleep = GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, layout::SLEEP_PORT.into());
-    (fixed.sleep_control_reg, fixed.sleep_status_reg) = (sleep, sleep);
-    fixed.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    let mut xsdt = XSDT::new(OEM_ID, OEM_TABLE_ID, OEM_REVISION);
+    xsdt.add_entry(append_table(&mut bytes, &fadt(dsdt_address)));
+    xsdt.add_entry(append_table(&mut bytes, &madt(vcpu_count)));
+    let xsdt_address = append_table(&mut bytes, &xsdt);
 
-    let mut controllers = MADT::new(OEM, TABLE_ID, 1, LocalInterruptController::Address(layout::LOCAL_APIC));
-    controllers.add_structure(IoApic::new(0, layout::IO_APIC, 0));
-    (0..cpus).for_each(|cpu| controllers.add_structure(ProcessorLocalApic::new(cpu, cpu, EnabledStatus::Enabled)));
-
-    let mut index = XSDT::new(OEM, TABLE_ID, 1);
-    index.add_entry(append(&fixed.finalize()));
-    index.add_entry(append(&controllers));
-    let mut root = Vec::new();
-    Rsdp::new(OEM, append(&index)).to_aml_bytes(&mut root);
-    bytes.splice(..root.len(), root);
+    let mut rsdp = Vec::new();
+    Rsdp::new(OEM_ID, xsdt_address).to_aml_bytes(&mut rsdp);
+    bytes[..rsdp.len()].copy_from_slice(&rsdp);
     bytes
 }
 
-fn devices(slots: &[DeviceSlot]) -> Sdt {
-    let mut code = Vec::new();
-    let mut describe = |name: &str, id: &dyn Aml, unit: u32, registers: &dyn Aml, line: u32| {
-        let edge_triggered = Interrupt::new(true, true, false, false, line);
-        let resources = Name::new("_CRS".into(), &ResourceTemplate::new(vec![registers, &edge_triggered]));
-        let (id, unit) = (Name::new("_HID".into(), id), Name::new("_UID".into(), &unit));
-        Device::new(format!("\\_SB_.{name}").as_str().into(), vec![&id, &unit, &resources]).to_aml_bytes(&mut code);
-    };
-    let serial = IO::new(layout::SERIAL_PORT, layout::SERIAL_PORT, 1, 8);
-    describe("COM1", &EISAName::new("PNP0501"), 0, &serial, layout::SERIAL_INTERRUPT);
-    for (unit, slot) in (0..).zip(slots) {
-        let registers = Memory32Fixed::new(true, slot.address, DeviceSlot::SIZE);
-        describe(&format!("VI{unit:02}"), &"LNRO0005", unit, &registers, slot.interrupt);
-    }
-    Name::new("_S5_".into(), &Package::new(vec![&layout::SLEEP_STATE_OFF])).to_aml_bytes(&mut code);
+/// Appends `table` to `bytes`, and returns the guest address that it will have.
+fn append_table(bytes: &mut Vec<u8>, table: &dyn Aml) -> u64 {
+    bytes.resize(bytes.len().next_multiple_of(TABLE_ALIGNMENT), 0);
+    let address = layout::ACPI_TABLES_START + bytes.len() as u64;
+    table.to_aml_bytes(bytes);
+    address
+}
 
-    let mut table = Sdt::new(*b"DSDT", 36, 6, OEM, TABLE_ID, 1);
-    table.append_slice(&code);
-    table
+/// Builds the Fixed ACPI Description Table, for a hardware-reduced machine whose only registers are those for sleep.
+fn fadt(dsdt_address: u64) -> FADT {
+    let mut fadt =
+        FADTBuilder::new(OEM_ID, OEM_TABLE_ID, OEM_REVISION).flag(Flags::HwReducedAcpi).dsdt_64(dsdt_address);
+    let sleep_register = GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, layout::ACPI_SLEEP_PORT.into());
+    fadt.sleep_control_reg = sleep_register;
+    fadt.sleep_status_reg = sleep_register;
+    fadt.iapc_boot_arch = (IAPC_VGA_NOT_PRESENT | IAPC_CMOS_RTC_NOT_PRESENT).into();
+    fadt.finalize()
+}
+
+/// Builds the Multiple APIC Description Table, which lists the I/O APIC and each vCPU's local APIC.
+fn madt(vcpu_count: u8) -> MADT {
+    let mut madt =
+        MADT::new(OEM_ID, OEM_TABLE_ID, OEM_REVISION, LocalInterruptController::Address(layout::LAPIC_START));
+    madt.add_structure(IoApic::new(0, layout::IOAPIC_START, 0));
+    for id in 0..vcpu_count {
+        madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
+    }
+    madt
+}
+
+/// Builds the Differentiated System Description Table, which describes the devices and how to power off.
+fn dsdt(slots: &[MmioSlot]) -> Sdt {
+    let mut aml = Vec::new();
+    let serial_ports = IO::new(layout::COM1_PORT, layout::COM1_PORT, 1, layout::COM1_PORT_COUNT);
+    append_device(&mut aml, "COM1", &EISAName::new(HID_16550_UART), 0, &serial_ports, layout::COM1_IRQ);
+    for (uid, slot) in (0..).zip(slots) {
+        let registers = Memory32Fixed::new(true, slot.address, MmioSlot::SIZE);
+        append_device(&mut aml, &format!("VI{uid:02}"), &HID_VIRTIO_MMIO, uid, &registers, slot.irq);
+    }
+    Name::new("_S5_".into(), &Package::new(vec![&layout::SLP_TYP_S5])).to_aml_bytes(&mut aml);
+
+    let mut dsdt = Sdt::new(*b"DSDT", TABLE_HEADER_LENGTH, DSDT_REVISION, OEM_ID, OEM_TABLE_ID, OEM_REVISION);
+    dsdt.append_slice(&aml);
+    dsdt
+}
+
+/// Appends the AML for a device on the system bus, with one range of registers and one interrupt.
+fn append_device(aml: &mut Vec<u8>, name: &str, hid: &dyn Aml, uid: u32, registers: &dyn Aml, irq: u32) {
+    // The flags mean consumer, edge-triggered, active high and exclusive.
+    let interrupt = Interrupt::new(true, true, false, false, irq);
+    let hid = Name::new("_HID".into(), hid);
+    let uid = Name::new("_UID".into(), &uid);
+    let crs = Name::new("_CRS".into(), &ResourceTemplate::new(vec![registers, &interrupt]));
+    Device::new(format!("\\_SB_.{name}").as_str().into(), vec![&hid, &uid, &crs]).to_aml_bytes(aml);
 }

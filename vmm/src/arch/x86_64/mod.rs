@@ -1,24 +1,23 @@
-//! All that is specific to x86-64.
+//! The x86-64 parts of both machines: the memory layout, the boot protocol, ACPI, vCPU setup and QEMU's options.
 
 mod acpi;
 mod boot;
 mod command_line;
+mod cpuid;
+mod host;
 mod layout;
-mod ports;
-mod processor;
+mod platform;
+mod qemu;
+mod regs;
+mod vcpu;
 
-pub use boot::load;
-pub use command_line::emulated_command_line;
-pub use layout::{DeviceSlot, ram_ranges};
-pub use ports::{Ports, create_platform};
-pub use processor::create_processors;
-
-/// The QEMU program that emulates this processor.
-pub const QEMU_PROGRAM: &str = "qemu-system-x86_64";
-/// The Debian package that holds [`QEMU_PROGRAM`].
-pub const QEMU_PACKAGE: &str = "qemu-system-x86";
-/// QEMU's machine type, with its options.
-pub const QEMU_MACHINE: &str = "microvm,acpi=on";
-/// QEMU's processor model. It has everything, as the user's compilers may expect it, but for what only makes it slower:
-/// five-level paging, string instructions that it runs a byte at a time, and guards on memory.
-pub const QEMU_CPU: &str = "max,la57=off,erms=off,fsrm=off,smap=off,smep=off,mpx=off,pku=off";
+pub use boot::load_kernel;
+pub use command_line::qemu_kernel_command_line;
+pub use host::{
+    HARDWARE_KVM_MODULES, REQUIRED_KVM_CAPABILITIES, SOFTWARE_KVM_MODULE, VIRTUALISATION_FLAGS,
+    has_hardware_virtualisation,
+};
+pub use layout::{HUGE_PAGE_SIZE, MmioSlot, PAGE_SIZE, ram_ranges};
+pub use platform::Platform;
+pub use qemu::{QEMU_CPU, QEMU_MACHINE, QEMU_PACKAGE, QEMU_PROGRAM, qemu_boot_ranges};
+pub use vcpu::create_vcpus;

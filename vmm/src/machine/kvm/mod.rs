@@ -1,4 +1,4 @@
-//! The kvm machine: processors, memory, a serial console and virtio-mmio devices, and nothing else.
+//! The kvm machine. It has only vCPUs, RAM, a serial console and virtio-mmio devices.
 #![allow(unsafe_code, reason = "handing memory and eventfds to KVM")]
 
 mod access;
@@ -6,7 +6,7 @@ mod mmio;
 
 use std::io;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{IoEventAddress, Kvm, VcpuExit, VcpuFd, VmFd};
@@ -14,84 +14,90 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-pub use access::{Unavailable, check, open};
+pub use access::{KvmUnavailable, check_kvm, open_kvm};
 
-use super::{Machine, Parts};
-use crate::Memory;
-use crate::arch::{self, DeviceSlot, Ports, SetupError};
-use crate::control::Spec;
+use super::{Machine, MachineParts};
+use crate::GuestRam;
+use crate::arch::{self, MmioSlot, Platform, SetupError};
+use crate::control::VmSpec;
 use crate::supervisor::Supervisor;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::block::Block;
 use crate::virtio::net::Net;
 use crate::virtio::rng::Rng;
-use crate::virtio::{Device, Lifecycle};
-use mmio::Transport;
+use crate::virtio::{DeviceWorker, VirtioDevice};
+use mmio::MmioTransport;
 
-/// What every processor can reach. It also keeps the VM and its memory alive.
-struct Bus {
-    _vm: VmFd,
-    _memory: Memory,
-    ports: Mutex<Ports>,
-    transports: Vec<Mutex<Transport>>,
-}
-
+/// A VM on KVM, with its kernel loaded.
 pub(crate) struct KvmMachine {
     bus: Arc<Bus>,
-    processors: Vec<VcpuFd>,
+    /// The vCPUs, until each moves to its own thread.
+    vcpus: Vec<VcpuFd>,
+}
+
+/// The devices that every vCPU can reach. It also keeps the VM and its memory alive while any vCPU runs.
+struct Bus {
+    _vm: VmFd,
+    _memory: GuestRam,
+    platform: Platform,
+    /// The virtio devices, by the index of their [`MmioSlot`].
+    transports: Vec<Mutex<MmioTransport>>,
 }
 
 impl KvmMachine {
-    pub fn new(kvm: &Kvm, spec: &Spec, mut parts: Parts, supervisor: &Supervisor) -> Result<Self, SetupError> {
+    pub fn new(kvm: &Kvm, spec: &VmSpec, mut parts: MachineParts, supervisor: &Supervisor) -> Result<Self, SetupError> {
         let vm = kvm.create_vm()?;
-        let memory = Memory::from_ranges(&arch::ram_ranges(spec.memory_mib))?;
-        // Before the interrupt controller exists, as afterwards each slot waits out a grace period.
+        let memory = GuestRam::from_ranges(&arch::ram_ranges(spec.memory_mib))?;
+        // Memory goes first. Once the interrupt controller exists, KVM waits out a grace period for each memory slot.
         register_memory(&vm, &memory)?;
-        let ports = Mutex::new(arch::create_platform(&vm)?);
+        let platform = Platform::new(&vm)?;
 
         let [root, mounts] = parts.file_systems;
-        let mut devices: Vec<Box<dyn Device>> = vec![
+        let mut devices: Vec<Box<dyn VirtioDevice>> = vec![
             Box::new(Rng),
             Box::new(Balloon),
             Box::new(root),
             Box::new(mounts),
             Box::new(parts.vsock),
-            Box::new(Net::new(spec.link, parts.frames)?),
+            Box::new(Net::new(spec.net, parts.frames)?),
         ];
         for (disk, file) in parts.disks {
             devices.push(Box::new(Block::new(disk, file)?));
         }
-        let slots: Vec<_> = DeviceSlot::all().take(devices.len()).collect();
-        let devices = devices.into_iter().map(|device| Lifecycle::new(device, supervisor.clone()));
-        let attached = devices.zip(&slots).map(|(device, slot)| attach(&vm, &memory, device, slot).map(Mutex::new));
-        let transports = attached.collect::<Result<_, _>>()?;
+        let slots: Vec<_> = MmioSlot::all().take(devices.len()).collect();
+        let mut transports = Vec::new();
+        for (device, slot) in devices.into_iter().zip(&slots) {
+            let worker = DeviceWorker::new(device, supervisor.clone());
+            transports.push(Mutex::new(attach_device(&vm, &memory, worker, slot)?));
+        }
 
-        let entry = arch::load(&memory, &mut parts.kernel, &mut parts.initrd, spec.cpus, &slots)?;
-        let processors = arch::create_processors(kvm, &vm, spec.cpus, entry)?;
-        Ok(Self { bus: Arc::new(Bus { _vm: vm, _memory: memory, ports, transports }), processors })
+        let entry_point = arch::load_kernel(&memory, &mut parts.kernel, &mut parts.initrd, spec.cpus, &slots)?;
+        let vcpus = arch::create_vcpus(kvm, &vm, spec.cpus, entry_point)?;
+        Ok(Self { bus: Arc::new(Bus { _vm: vm, _memory: memory, platform, transports }), vcpus })
     }
 }
 
 impl Machine for KvmMachine {
-    fn helper_process(&self) -> Option<u32> {
+    fn qemu_pid(&self) -> Option<u32> {
         None
     }
 
-    fn stop(&mut self) -> io::Result<()> {
-        // The processors are threads of this process, and end with it.
+    fn start(&mut self, supervisor: &Supervisor) -> io::Result<()> {
+        for vcpu in self.vcpus.drain(..) {
+            let bus = self.bus.clone();
+            supervisor.spawn("vcpu", move || bus.run_vcpu(vcpu))?;
+        }
         Ok(())
     }
 
-    fn run(&mut self, supervisor: &Supervisor) -> io::Result<()> {
-        for processor in self.processors.drain(..) {
-            let bus = self.bus.clone();
-            supervisor.spawn("vcpu", move || bus.run(processor))?;
-        }
+    fn stop(&mut self) -> io::Result<()> {
+        // The vCPUs are threads of this process, and end with it.
         Ok(())
     }
 }
 
-fn register_memory(vm: &VmFd, memory: &Memory) -> Result<(), SetupError> {
+/// Gives each region of `memory` to KVM as a memory slot, and asks the host to back it with huge pages.
+fn register_memory(vm: &VmFd, memory: &GuestRam) -> Result<(), SetupError> {
     for (slot, region) in (0..).zip(memory.iter()) {
         // SAFETY: this is advice about a mapping that we own, and changes none of its content.
         unsafe { libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_HUGEPAGE) };
@@ -102,24 +108,30 @@ fn register_memory(vm: &VmFd, memory: &Memory) -> Result<(), SetupError> {
             userspace_addr: region.as_ptr() as u64,
             flags: 0,
         };
-        // SAFETY: the regions do not overlap, and `Bus` keeps them mapped while any processor runs.
+        // SAFETY: the regions do not overlap, and `Bus` keeps them mapped while any vCPU runs.
         unsafe { vm.set_user_memory_region(region) }?;
     }
     Ok(())
 }
 
-fn attach(vm: &VmFd, memory: &Memory, device: Lifecycle, slot: &DeviceSlot) -> Result<Transport, SetupError> {
-    let notify = IoEventAddress::Mmio((slot.address + VIRTIO_MMIO_QUEUE_NOTIFY).into());
+/// Puts a device in `slot`, with an ioeventfd for each queue's notifications and an irqfd for its interrupt.
+fn attach_device(
+    vm: &VmFd,
+    memory: &GuestRam,
+    worker: DeviceWorker,
+    slot: &MmioSlot,
+) -> Result<MmioTransport, SetupError> {
+    let notify_register = IoEventAddress::Mmio((slot.address + VIRTIO_MMIO_QUEUE_NOTIFY).into());
     let mut kicks = Vec::new();
-    for queue in (0u32..).take(device.description.served_queues) {
+    for queue_index in (0u32..).take(worker.info.served_queues) {
         let kick = new_eventfd()?;
-        vm.register_ioevent(&kick, &notify, queue)?;
+        vm.register_ioevent(&kick, &notify_register, queue_index)?;
         // SAFETY: `into_raw_fd` has just given up the only ownership of this descriptor.
         kicks.push(Arc::new(unsafe { OwnedFd::from_raw_fd(kick.into_raw_fd()) }));
     }
     let irqfd = new_eventfd()?;
-    vm.register_irqfd(&irqfd, slot.interrupt)?;
-    Ok(Transport::new(device, memory.clone(), kicks, irqfd))
+    vm.register_irqfd(&irqfd, slot.irq)?;
+    Ok(MmioTransport::new(worker, memory.clone(), kicks, irqfd))
 }
 
 fn new_eventfd() -> io::Result<EventFd> {
@@ -127,33 +139,35 @@ fn new_eventfd() -> io::Result<EventFd> {
 }
 
 impl Bus {
-    /// Runs one processor until the guest powers off or resets.
-    fn run(&self, mut processor: VcpuFd) -> io::Result<()> {
-        let ports = || self.ports.lock().map_err(|_| io::Error::other("another processor failed"));
+    /// Runs one vCPU until the guest powers off or resets.
+    fn run_vcpu(&self, mut vcpu: VcpuFd) -> io::Result<()> {
         loop {
-            match processor.run() {
+            match vcpu.run() {
                 Ok(VcpuExit::MmioRead(address, data)) => {
                     data.fill(0);
-                    self.with_transport(address, |transport, offset| transport.read(offset, data));
+                    if let Some((mut transport, offset)) = self.transport_at(address) {
+                        transport.read(offset, data);
+                    }
                 }
                 Ok(VcpuExit::MmioWrite(address, data)) => {
-                    self.with_transport(address, |transport, offset| transport.write(offset, data));
+                    if let Some((mut transport, offset)) = self.transport_at(address) {
+                        transport.write(offset, data);
+                    }
                 }
-                Ok(VcpuExit::IoIn(port, data)) => ports()?.read(port, data),
-                Ok(VcpuExit::IoOut(port, data)) if ports()?.write(port, data).is_continue() => {}
-                Ok(VcpuExit::IoOut(..) | VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => return Ok(()),
-                Ok(other) => return Err(io::Error::other(format!("a processor stopped with {other:?}"))),
+                Ok(exit) => {
+                    if self.platform.handle_exit(exit)?.is_break() {
+                        return Ok(());
+                    }
+                }
                 Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
                 Err(error) => return Err(error.into()),
             }
         }
     }
 
-    fn with_transport(&self, address: u64, access: impl FnOnce(&mut Transport, u32)) {
-        if let Some((index, offset)) = DeviceSlot::containing(address)
-            && let Some(Ok(mut transport)) = self.transports.get(index).map(Mutex::lock)
-        {
-            access(&mut transport, offset);
-        }
+    /// Locks the device whose registers include `address`, and returns it with the offset of that address.
+    fn transport_at(&self, address: u64) -> Option<(MutexGuard<'_, MmioTransport>, u32)> {
+        let (index, offset) = MmioSlot::locate(address)?;
+        Some((self.transports.get(index)?.lock().ok()?, offset))
     }
 }

@@ -1,6 +1,7 @@
-//! The emulated guest's memory: a file in memory, which QEMU and our devices both map.
+//! The qemu machine's RAM: a memfd that both QEMU and our devices map.
 //!
-//! Hosts seldom give such a file huge pages, and a boot would take a fault for each of some 40,000 small ones.
+//! Hosts seldom back a memfd with huge pages, so a boot would take a page fault for each of some 40,000 small ones.
+//! This module allocates those pages ahead of the guest.
 #![allow(unsafe_code, reason = "mapping the file to give advice about it")]
 
 use std::fs::File;
@@ -10,67 +11,69 @@ use std::os::fd::AsRawFd;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 
-pub const HUGE_PAGE: usize = 2 << 20;
-/// Where Linux is loaded.
-const KERNEL_START: usize = 16 << 20;
-/// What lies above this in the file, the guest sees above 4 GiB.
-const HIGH_MEMORY_START: usize = 3 << 30;
-/// Linux keeps a description of each page, in this fraction of a page, and then its hash tables at the top of its memory.
-const PAGE_DESCRIPTION_SHARE: usize = 64;
-const HASH_TABLES: usize = 12 << 20;
-/// About what a boot allocates, which comes from the bottom of the high memory, or else from behind the kernel.
-const ALLOCATIONS: usize = 32 << 20;
+use crate::arch::{self, HUGE_PAGE_SIZE};
 
-pub struct Ram {
+/// The file that holds the guest's RAM.
+pub struct SharedRam {
     pub file: File,
-    /// What a boot writes to. A wrong guess costs only memory.
+    /// The offsets that a boot is expected to write to.
     boot_ranges: [Range<usize>; 3],
 }
 
-impl Ram {
-    pub fn create(mebibytes: u32, kernel_bytes: u64) -> io::Result<Self> {
-        let size = (mebibytes as usize) << 20;
+impl SharedRam {
+    /// Creates the file. `kernel_size`, in bytes, is only used to estimate which pages the boot needs.
+    pub fn create(memory_mib: u32, kernel_size: u64) -> io::Result<Self> {
+        let size = (memory_mib as usize) << 20;
         let file = File::from(rustix::fs::memfd_create("guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         file.set_len(size as u64)?;
-        // If QEMU could shorten it, our devices would die of their next access.
+        // If QEMU could shrink the file, our devices would get SIGBUS on their next access.
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let kernel_end = KERNEL_START.saturating_add(usize::try_from(kernel_bytes).map_err(io::Error::other)?);
-        let first_free = if size > HIGH_MEMORY_START { HIGH_MEMORY_START } else { kernel_end };
-        let tables_start = size.saturating_sub(size / PAGE_DESCRIPTION_SHARE + HASH_TABLES);
-        let in_order_of_use = [KERNEL_START..kernel_end, tables_start..size, first_free..first_free + ALLOCATIONS];
-        Ok(Self { file, boot_ranges: in_order_of_use.map(|range| range.start..range.end.min(size)) })
+        let kernel_size = usize::try_from(kernel_size).map_err(io::Error::other)?;
+        Ok(Self { file, boot_ranges: arch::qemu_boot_ranges(size, kernel_size) })
     }
 
-    /// Makes the pages that the boot will need, huge ones where the host can. It changes no byte, so the guest may be running.
-    pub fn prepare_for_boot(&self) -> io::Result<()> {
-        let window = Window::reserve()?;
-        let whole_pages = |range: &Range<usize>| range.start.div_ceil(HUGE_PAGE)..range.end / HUGE_PAGE;
-        self.boot_ranges.iter().flat_map(whole_pages).try_for_each(|page| window.fill(&self.file, page * HUGE_PAGE))
+    /// Allocates the pages that the boot will need, as huge pages where the host can.
+    ///
+    /// It changes no byte, so the guest may already be running.
+    pub fn prefault_boot_pages(&self) -> io::Result<()> {
+        let window = MappingWindow::reserve()?;
+        for range in &self.boot_ranges {
+            let whole_pages = range.start.div_ceil(HUGE_PAGE_SIZE)..range.end / HUGE_PAGE_SIZE;
+            for page in whole_pages {
+                window.prefault(&self.file, page * HUGE_PAGE_SIZE)?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Address space that holds one aligned huge page.
-struct Window(*mut libc::c_void);
+/// Reserved address space that is large enough to map one huge page at an aligned address.
+struct MappingWindow(*mut libc::c_void);
 
-impl Window {
-    const SIZE: usize = 2 * HUGE_PAGE;
+impl MappingWindow {
+    const SIZE: usize = 2 * HUGE_PAGE_SIZE;
 
     fn reserve() -> io::Result<Self> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the kernel chooses an address that nothing uses.
-        mapped(unsafe { libc::mmap(std::ptr::null_mut(), Self::SIZE, libc::PROT_NONE, flags, -1, 0) }).map(Self)
+        check_mmap(unsafe { libc::mmap(std::ptr::null_mut(), Self::SIZE, libc::PROT_NONE, flags, -1, 0) }).map(Self)
     }
 
-    fn fill(&self, file: &File, offset: usize) -> io::Result<()> {
-        let start = self.0.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
-        let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+    /// Maps the huge page at `offset` in `file` into the window, and makes the host allocate it.
+    fn prefault(&self, file: &File, offset: usize) -> io::Result<()> {
+        let start = self.0.map_addr(|address| address.next_multiple_of(HUGE_PAGE_SIZE));
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
         let offset = offset.try_into().map_err(io::Error::other)?;
         // SAFETY: this replaces only a part of our reservation, to which no reference exists.
-        mapped(unsafe { libc::mmap(start, HUGE_PAGE, rights, flags, file.as_raw_fd(), offset) })?;
-        // Only a range with a page in it can be collapsed. Where that fails, as before Linux 6.1, small pages are made.
-        for (length, advice) in
-            [(1, libc::MADV_POPULATE_WRITE), (HUGE_PAGE, libc::MADV_COLLAPSE), (HUGE_PAGE, libc::MADV_POPULATE_WRITE)]
-        {
+        check_mmap(unsafe { libc::mmap(start, HUGE_PAGE_SIZE, protection, flags, file.as_raw_fd(), offset) })?;
+        // MADV_COLLAPSE needs a range that has a page in it, so the first step allocates one. If collapsing fails, as
+        // it does before Linux 6.1, the last step allocates small pages instead.
+        for (length, advice) in [
+            (1, libc::MADV_POPULATE_WRITE),
+            (HUGE_PAGE_SIZE, libc::MADV_COLLAPSE),
+            (HUGE_PAGE_SIZE, libc::MADV_POPULATE_WRITE),
+        ] {
             // SAFETY: this is advice about the mapping just made, and changes none of its content.
             unsafe { libc::madvise(start, length, advice) };
         }
@@ -78,14 +81,15 @@ impl Window {
     }
 }
 
-impl Drop for Window {
+impl Drop for MappingWindow {
     fn drop(&mut self) {
         // SAFETY: the reservation is ours, and no reference to it exists.
         unsafe { libc::munmap(self.0, Self::SIZE) };
     }
 }
 
-fn mapped(address: *mut libc::c_void) -> io::Result<*mut libc::c_void> {
+/// Turns the return value of `mmap` into a `Result`.
+fn check_mmap(address: *mut libc::c_void) -> io::Result<*mut libc::c_void> {
     if address == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(address) }
 }
 
@@ -95,35 +99,44 @@ mod tests {
 
     use super::*;
 
-    fn mebibytes_made(ram: &Ram) -> u64 {
+    fn allocated_mib(ram: &SharedRam) -> u64 {
         (ram.file.metadata().unwrap().blocks() * 512) >> 20
     }
 
     #[test]
-    fn only_the_boots_pages_are_made_and_what_the_guest_wrote_stays() {
-        let ram = Ram::create(256, 7 << 20).unwrap();
-        let places = [16 << 20, (19 << 20) + 5000, (256 << 20) - 5];
-        places.iter().for_each(|place| ram.file.write_all_at(b"guest", *place).unwrap());
-        ram.prepare_for_boot().unwrap();
-        // The kernel, the tables and the allocations, each less its partial pages.
-        assert_eq!(mebibytes_made(&ram), 6 + 16 + 30);
-        for place in places {
+    fn prefaulting_allocates_only_the_boot_pages() {
+        let ram = SharedRam::create(256, 7 << 20).unwrap();
+        ram.prefault_boot_pages().unwrap();
+        // These are the kernel, the tables and the other allocations, each without its partial pages.
+        assert_eq!(allocated_mib(&ram), 6 + 16 + 30);
+    }
+
+    #[test]
+    fn prefaulting_keeps_what_the_guest_has_written() {
+        let ram = SharedRam::create(256, 7 << 20).unwrap();
+        let offsets = [16 << 20, (19 << 20) + 5000, (256 << 20) - 5];
+        for offset in offsets {
+            ram.file.write_all_at(b"guest", offset).unwrap();
+        }
+        ram.prefault_boot_pages().unwrap();
+        for offset in offsets {
             let mut bytes = [0; 5];
-            ram.file.read_exact_at(&mut bytes, place).unwrap();
+            ram.file.read_exact_at(&mut bytes, offset).unwrap();
             assert_eq!(&bytes, b"guest");
         }
     }
 
     #[test]
     fn a_kernel_larger_than_the_memory_is_cut_off() {
-        let ram = Ram::create(129, 1 << 30).unwrap();
-        ram.prepare_for_boot().unwrap();
-        assert_eq!(mebibytes_made(&ram), 128 - 16);
+        let ram = SharedRam::create(129, 1 << 30).unwrap();
+        ram.prefault_boot_pages().unwrap();
+        assert_eq!(allocated_mib(&ram), 128 - 16);
     }
 
     #[test]
-    fn its_size_cannot_change() {
-        let ram = Ram::create(64, 0).unwrap();
-        assert!(ram.file.set_len(0).is_err() && ram.file.set_len(1 << 30).is_err());
+    fn the_file_cannot_be_resized() {
+        let ram = SharedRam::create(64, 0).unwrap();
+        assert!(ram.file.set_len(0).is_err());
+        assert!(ram.file.set_len(1 << 30).is_err());
     }
 }

@@ -1,5 +1,6 @@
-//! Offers one of our devices to QEMU over vhost-user. QEMU may have been taken over by its guest, so what it sends
-//! is checked like anything else.
+//! The vhost-user back end, which serves one of our devices to QEMU.
+//!
+//! The guest may have taken QEMU over, so its messages are trusted no more than the guest's.
 
 use std::fs::File;
 use std::io::Write;
@@ -9,16 +10,17 @@ use std::sync::{Arc, Mutex};
 
 use vhost::vhost_user::message::*;
 use vhost::vhost_user::{BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut};
-use virtio_queue::{Queue, QueueState};
+use virtio_queue::QueueState;
 use vm_memory::{GuestAddress, GuestRegionMmap};
+use vmtool_trace::OrTrace;
 
-use crate::Memory;
-use crate::virtio::{EVENT_IDX, Interrupt, Lifecycle, MAX_QUEUE_SIZE, Virtqueue};
+use crate::GuestRam;
+use crate::virtio::{DeviceWorker, FEATURE_EVENT_IDX, Interrupt, MAX_QUEUE_SIZE, Virtqueue};
 
-/// Serves `device` until QEMU closes the socket.
-pub fn serve(device: Lifecycle, socket: UnixStream) -> Result<()> {
-    let rings = (0..device.description.served_queues).map(|_| Ring::default()).collect();
-    let backend = Backend { device, rings, features: 0, memory: Memory::default(), regions: Vec::new() };
+/// Serves the device in `worker` until QEMU closes the socket.
+pub fn serve(worker: DeviceWorker, socket: UnixStream) -> Result<()> {
+    let vrings = (0..worker.info.served_queues).map(|_| Vring::default()).collect();
+    let backend = Backend { worker, vrings, acked_features: 0, memory: GuestRam::default(), regions: Vec::new() };
     let mut handler = BackendReqHandler::from_stream(socket, Arc::new(Mutex::new(backend)));
     loop {
         match handler.handle_request() {
@@ -29,68 +31,78 @@ pub fn serve(device: Lifecycle, socket: UnixStream) -> Result<()> {
     }
 }
 
-/// QEMU swaps this eventfd while the device runs.
+/// The eventfd that interrupts the guest for one vring. It is behind a lock because QEMU replaces it while
+/// the device runs.
 #[derive(Default)]
-struct Call(Mutex<Option<File>>);
+struct CallEventfd(Mutex<Option<File>>);
 
-impl Interrupt for Call {
+impl Interrupt for CallEventfd {
     fn signal(&self) {
         if let Ok(Some(file)) = self.0.lock().as_deref_mut() {
-            file.write_all(&1u64.to_ne_bytes()).ok();
+            file.write_all(&1u64.to_ne_bytes()).ok_or_trace("signal a vring's call eventfd");
         }
     }
 }
 
+/// What QEMU has told us about one virtqueue.
 #[derive(Default)]
-struct Ring {
+struct Vring {
     state: QueueState,
+    /// The eventfd on which the guest's notifications arrive. The vring is started while it has one.
     kick: Option<Arc<OwnedFd>>,
-    call: Arc<Call>,
+    call: Arc<CallEventfd>,
 }
 
+/// One device, and the state that QEMU has set up for it.
 struct Backend {
-    device: Lifecycle,
-    rings: Vec<Ring>,
-    features: u64,
-    memory: Memory,
+    worker: DeviceWorker,
+    vrings: Vec<Vring>,
+    /// The virtio features that the driver has accepted.
+    acked_features: u64,
+    memory: GuestRam,
+    /// The regions of `memory`, with the addresses at which QEMU has mapped them.
     regions: Vec<VhostUserMemoryRegion>,
 }
 
 impl Backend {
-    fn ring(&mut self, index: impl Into<u32>) -> Result<&mut Ring> {
-        self.rings.get_mut(index.into() as usize).ok_or(Error::InvalidParam)
+    fn vring(&mut self, index: impl Into<u32>) -> Result<&mut Vring> {
+        self.vrings.get_mut(index.into() as usize).ok_or(Error::InvalidParam)
     }
 
-    /// Ring addresses arrive as addresses in QEMU's own process.
-    fn guest_address(&self, address: u64) -> Result<u64> {
+    /// Translates an address in QEMU's own process, which is how it names a vring, to a guest physical address.
+    fn guest_address(&self, qemu_address: u64) -> Result<u64> {
         let translate = |region: &VhostUserMemoryRegion| {
-            let offset = address.checked_sub(region.user_addr).filter(|offset| *offset < region.memory_size)?;
+            let offset = qemu_address.checked_sub(region.user_addr).filter(|offset| *offset < region.memory_size)?;
             offset.checked_add(region.guest_phys_addr)
         };
         self.regions.iter().find_map(translate).ok_or(Error::InvalidParam)
     }
 
+    /// Stops the device, and saves each queue's position so that it can continue from there.
     fn stop(&mut self) {
-        for (ring, queue) in self.rings.iter_mut().zip(self.device.stop()) {
-            // Requests are completed in order, so both indexes stand at the same place.
-            (ring.state.next_avail, ring.state.next_used) = (queue.next_available(), queue.next_available());
+        for (vring, queue) in self.vrings.iter_mut().zip(self.worker.stop()) {
+            // Requests are completed in order, so the two indexes are equal.
+            vring.state.next_avail = queue.next_avail();
+            vring.state.next_used = queue.next_avail();
         }
     }
 
+    /// Starts the device if every vring has its kick eventfd.
     fn start_if_ready(&mut self) -> Result<()> {
-        let Some(kicks) = self.rings.iter().map(|ring| ring.kick.clone()).collect() else { return Ok(()) };
-        let queue = |ring: &Ring| {
-            let event_idx_enabled = self.features & EVENT_IDX != 0;
-            let state = QueueState { max_size: MAX_QUEUE_SIZE, ready: true, event_idx_enabled, ..ring.state };
-            Virtqueue::new(Queue::try_from(state).ok()?, &self.memory, ring.call.clone()).ok()
-        };
-        let queues = self.rings.iter().map(queue).collect::<Option<_>>().ok_or(Error::InvalidParam)?;
-        self.device.start(self.memory.clone(), queues, kicks).map_err(Error::ReqHandlerError)
+        let Some(kicks) = self.vrings.iter().map(|vring| vring.kick.clone()).collect() else { return Ok(()) };
+        let event_idx_enabled = self.acked_features & FEATURE_EVENT_IDX != 0;
+        let mut queues = Vec::new();
+        for vring in &self.vrings {
+            let state = QueueState { max_size: MAX_QUEUE_SIZE, ready: true, event_idx_enabled, ..vring.state };
+            let queue = Virtqueue::from_state(state, &self.memory, vring.call.clone());
+            queues.push(queue.ok_or_trace("set up a vring").ok_or(Error::InvalidParam)?);
+        }
+        self.worker.start(self.memory.clone(), queues, kicks).map_err(Error::ReqHandlerError)
     }
 }
 
-/// Messages of protocol features that we do not offer.
-macro_rules! not_offered {
+/// Defines handlers that fail, for the requests of protocol features that we do not offer.
+macro_rules! unsupported_requests {
     ($($name:ident($($argument:ty),*) -> $output:ty;)*) => {$(
         fn $name(&mut self, $(_: $argument),*) -> Result<$output> {
             Err(Error::InvalidOperation(stringify!($name)))
@@ -105,22 +117,24 @@ impl VhostUserBackendReqHandlerMut for Backend {
 
     fn reset_owner(&mut self) -> Result<()> {
         self.stop();
-        self.rings.iter_mut().for_each(|ring| ring.kick = None);
+        for vring in &mut self.vrings {
+            vring.kick = None;
+        }
         Ok(())
     }
 
     fn get_features(&mut self) -> Result<u64> {
-        Ok(self.device.description.features | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits())
+        Ok(self.worker.info.features | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits())
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
-        self.features = features;
+        self.acked_features = features;
         Ok(())
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
-        // QEMU keeps a file system's configuration itself, and warns if we offer ours.
-        let has_config = self.device.description.id != virtio_bindings::virtio_ids::VIRTIO_ID_FS;
+        // QEMU provides the configuration space of an fs device itself, and warns if we offer ours.
+        let has_config = self.worker.info.id != virtio_bindings::virtio_ids::VIRTIO_ID_FS;
         Ok(if has_config { VhostUserProtocolFeatures::CONFIG } else { VhostUserProtocolFeatures::empty() })
     }
 
@@ -130,7 +144,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
 
     fn get_config(&mut self, offset: u32, size: u32, _flags: VhostUserConfigFlags) -> Result<Vec<u8>> {
         let mut config = vec![0; size.min(VHOST_USER_CONFIG_SIZE) as usize];
-        self.device.description.read_config(offset as usize, &mut config);
+        self.worker.info.read_config(offset as usize, &mut config);
         Ok(config)
     }
 
@@ -142,19 +156,20 @@ impl VhostUserBackendReqHandlerMut for Backend {
     ) -> Result<Option<Vec<u64>>> {
         let mut sorted: Vec<_> = regions.iter().zip(files).collect();
         sorted.sort_by_key(|(region, _)| region.guest_phys_addr);
-        let map = |(region, file): (&VhostUserMemoryRegion, File)| {
-            GuestRegionMmap::new(region.mmap_region(file)?, GuestAddress(region.guest_phys_addr))
-                .ok_or(Error::InvalidParam)
-        };
-        let mapped = sorted.into_iter().map(map).collect::<Result<_>>()?;
+        let mut mapped = Vec::new();
+        for (region, file) in sorted {
+            let mapping = GuestRegionMmap::new(region.mmap_region(file)?, GuestAddress(region.guest_phys_addr));
+            mapped.push(mapping.ok_or(Error::InvalidParam)?);
+        }
         self.stop();
-        self.memory = Memory::from_regions(mapped).map_err(|_| Error::InvalidParam)?;
+        self.memory = GuestRam::from_regions(mapped).map_err(|_| Error::InvalidParam)?;
         self.regions = regions.to_vec();
-        self.start_if_ready().map(|()| None)
+        self.start_if_ready()?;
+        Ok(None)
     }
 
     fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
-        self.ring(index)?.state.size = size.try_into().map_err(|_| Error::InvalidParam)?;
+        self.vring(index)?.state.size = size.try_into().map_err(|_| Error::InvalidParam)?;
         Ok(())
     }
 
@@ -162,41 +177,45 @@ impl VhostUserBackendReqHandlerMut for Backend {
         &mut self,
         index: u32,
         _flags: VhostUserVringAddrFlags,
-        table: u64,
+        descriptors: u64,
         used: u64,
         available: u64,
         _log: u64,
     ) -> Result<()> {
-        let addresses = (self.guest_address(table)?, self.guest_address(used)?, self.guest_address(available)?);
-        let state = &mut self.ring(index)?.state;
-        (state.desc_table, state.used_ring, state.avail_ring) = addresses;
+        let desc_table = self.guest_address(descriptors)?;
+        let used_ring = self.guest_address(used)?;
+        let avail_ring = self.guest_address(available)?;
+        let state = &mut self.vring(index)?.state;
+        *state = QueueState { desc_table, used_ring, avail_ring, ..*state };
         Ok(())
     }
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
         let base = base.try_into().map_err(|_| Error::InvalidParam)?;
-        let state = &mut self.ring(index)?.state;
-        (state.next_avail, state.next_used) = (base, base);
+        let state = &mut self.vring(index)?.state;
+        state.next_avail = base;
+        state.next_used = base;
         Ok(())
     }
 
+    /// QEMU sends this to stop a vring. A device runs with all of its vrings or none, so this stops them all.
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
         self.reset_owner()?;
-        Ok(VhostUserVringState::new(index, self.ring(index)?.state.next_avail.into()))
+        Ok(VhostUserVringState::new(index, self.vring(index)?.state.next_avail.into()))
     }
 
     fn set_vring_kick(&mut self, index: u8, file: Option<File>) -> Result<()> {
         self.stop();
-        self.ring(index)?.kick = file.map(|file| Arc::new(file.into()));
+        self.vring(index)?.kick = file.map(|file| Arc::new(file.into()));
         self.start_if_ready()
     }
 
     fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        let ring = self.ring(index)?;
-        *ring.call.0.lock().map_err(|_| Error::BackendInternalError)? = file;
-        if ring.kick.is_some() {
-            // In case the last signal went to the old descriptor.
-            ring.call.signal();
+        let vring = self.vring(index)?;
+        *vring.call.0.lock().map_err(|_| Error::BackendInternalError)? = file;
+        if vring.kick.is_some() {
+            // Signal again, in case the last signal went to the old eventfd and was lost.
+            vring.call.signal();
         }
         Ok(())
     }
@@ -205,12 +224,12 @@ impl VhostUserBackendReqHandlerMut for Backend {
         Ok(())
     }
 
-    /// QEMU versions disagree on whether to send this, so a ring counts as enabled once it has its kick.
+    /// QEMU versions disagree on whether to send this, so a vring counts as enabled once it has its kick eventfd.
     fn set_vring_enable(&mut self, _index: u32, _enable: bool) -> Result<()> {
         Ok(())
     }
 
-    not_offered! {
+    unsupported_requests! {
         reset_device() -> ();
         get_queue_num() -> u64;
         set_config(u32, &[u8], VhostUserConfigFlags) -> ();

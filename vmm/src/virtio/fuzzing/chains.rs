@@ -1,7 +1,7 @@
-//! Raw rings and indirect tables, served by the block, rng and fs devices.
+//! Fuzzes the block, rng and fs devices with arbitrary rings, descriptors and indirect tables.
 
 use std::fs::{self, File};
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,25 +15,26 @@ use zerocopy::IntoBytes;
 
 use super::super::block::Block;
 use super::super::fs::Fs;
-use super::super::mock::Unheard;
+use super::super::mock::NoInterrupt;
 use super::super::rng::Rng;
-use super::super::{Device, Virtqueue};
+use super::super::{VirtioDevice, Virtqueue};
 use super::input::Input;
-use super::rings::{Rings, descriptor};
-use crate::Memory;
+use super::raw_queue::{RawQueue, descriptor};
+use crate::GuestRam;
 use crate::control::{DiskMode, DiskSpec};
 
 const REGION_SIZE: usize = 0x1000;
-/// Two regions that touch, and one behind a hole.
+/// The start of each region of guest memory. The first two are adjacent, and the third follows a hole.
 const REGIONS: [u64; 3] = [0, 0x1000, 0x3000];
-/// The rings, free room, and the edges of regions.
+/// Addresses that are worth trying: those of the rings, of free memory, and at the edges of regions.
 const ADDRESSES: &[u64] = &[0x100, 0x200, 0x202, 0x300, 0x600, 0x800, 0xff8, 0x1400, 0x1ff8, 0x3000, u64::MAX - 7];
+/// Lengths that are worth trying. The first ten are short enough for a well-formed chain.
 const LENGTHS: &[u32] = &[0, 1, 2, 16, 17, 48, 144, 512, 513, 1025, 0x1000, 0xffff * 16, u32::MAX];
-const REQUEST: u64 = 0x800;
-const INDIRECT_TABLE: u64 = 0x600;
+const REQUEST_ADDRESS: u64 = 0x800;
+const INDIRECT_TABLE_ADDRESS: u64 = 0x600;
 const DISK_SIZE: u64 = 4096;
 
-/// Acts `input` out on a queue, and panics if the device misbehaves.
+/// Drives one device with the actions that `input` encodes, and panics if the device misbehaves.
 pub fn descriptor_chains(input: &[u8]) {
     let input = &mut Input(input);
     match input.below(3) {
@@ -68,92 +69,112 @@ fn read_only_fs(path: &Path) -> Fs {
     Fs::new(String::new(), Server::new(vec![share], options).unwrap(), Duration::ZERO)
 }
 
+/// Builds a block request that is mostly a read or a write, near an edge of the disk.
 fn block_request(input: &mut Input<'_>) -> Vec<u8> {
     let header: [u64; 2] = [input.mostly(&[0, 1]), input.mostly(&[0, 1, 7, 8, u64::MAX / 512, u64::MAX])];
     [header.as_bytes(), &vec![input.any(); input.pick(&[0, 1, 512, 1024])]].concat()
 }
 
+/// Builds a FUSE request for one of the first few nodes.
 fn fs_request(input: &mut Input<'_>) -> Vec<u8> {
     let opcode = input.mostly(&[opcode::LOOKUP, opcode::GETATTR, opcode::READ, opcode::WRITE, opcode::READDIRPLUS]);
     let header = wire::InHeader { opcode, node: input.below(7).into(), ..Default::default() };
     let io = wire::IoIn { size: input.mostly(LENGTHS), ..Default::default() };
-    // The name of the share, and of the file in it.
+    // Both the share and the file in it are named "0".
     [header.as_bytes(), if opcode == opcode::LOOKUP { b"0\0" } else { io.as_bytes() }].concat()
 }
 
-fn drive(input: &mut Input<'_>, mut device: impl Device, request: fn(&mut Input<'_>) -> Vec<u8>) {
-    let memory = &Memory::from_ranges(&REGIONS.map(|start| (GuestAddress(start), REGION_SIZE))).unwrap();
-    let mut rings = Rings { has_event_index: input.below(2) == 1, ..Rings::APART };
+/// Offers chains to `device` until `input` runs out. `build_request` builds the content of the well-formed ones.
+fn drive(input: &mut Input<'_>, mut device: impl VirtioDevice, build_request: fn(&mut Input<'_>) -> Vec<u8>) {
+    let memory = &GuestRam::from_ranges(&REGIONS.map(|start| (GuestAddress(start), REGION_SIZE))).unwrap();
+    let mut raw_queue = RawQueue { event_idx_enabled: input.below(2) == 1, ..RawQueue::DISJOINT };
     if input.below(4) == 3 {
-        rings.size = input.mostly(&[1, 2, 16, 256]);
-        [rings.table, rings.available, rings.used] = [(); 3].map(|()| input.mostly(ADDRESSES));
+        raw_queue.size = input.mostly(&[1, 2, 16, 256]);
+        [raw_queue.desc_table, raw_queue.avail_ring, raw_queue.used_ring] = [(); 3].map(|()| input.mostly(ADDRESSES));
     }
-    let Ok(mut queue) = rings.queue(memory, Arc::new(Unheard)) else { return };
-    // What misses guest memory is lost, as on a real bus.
-    let put = |address: u64, bytes: &[u8]| drop(memory.write(bytes, GuestAddress(address)));
+    let Ok(mut queue) = raw_queue.queue(memory, Arc::new(NoInterrupt)) else { return };
+    let put = |address: u64, bytes: &[u8]| {
+        // A write outside guest memory is lost, as on a real bus.
+        memory.write(bytes, GuestAddress(address)).ok();
+    };
     while !input.is_spent() {
         match input.below(8) {
+            // Write a well-formed chain, either directly or in an indirect table.
             0..3 => {
-                let request = request(input);
-                put(REQUEST, &request);
+                let request = build_request(input);
+                put(REQUEST_ADDRESS, &request);
                 let chain = split_chain(input, request.len().try_into().unwrap());
                 if input.below(2) == 0 {
-                    put(rings.table, &chain);
+                    put(raw_queue.desc_table, &chain);
                 } else {
-                    put(INDIRECT_TABLE, &chain);
+                    put(INDIRECT_TABLE_ADDRESS, &chain);
                     let length = chain.len().try_into().unwrap();
-                    put(rings.table, &descriptor(INDIRECT_TABLE, length, VRING_DESC_F_INDIRECT, 0));
+                    put(raw_queue.desc_table, &descriptor(INDIRECT_TABLE_ADDRESS, length, VRING_DESC_F_INDIRECT, 0));
                 }
             }
+            // Overwrite one descriptor.
             3 | 4 => {
-                let place = input.pick(&[rings.table, INDIRECT_TABLE]) + u64::from(input.below(6)) * 16;
-                let (address, length) = (input.mostly(ADDRESSES), input.mostly(LENGTHS));
-                put(place, &descriptor(address, length, input.below(8).into(), input.mostly(&[0, 1, 2, 3, 16])));
+                let entry =
+                    input.pick(&[raw_queue.desc_table, INDIRECT_TABLE_ADDRESS]) + u64::from(input.below(6)) * 16;
+                let address = input.mostly(ADDRESSES);
+                let length = input.mostly(LENGTHS);
+                put(entry, &descriptor(address, length, input.below(8).into(), input.mostly(&[0, 1, 2, 3, 16])));
             }
+            // Overwrite any memory.
             5 => {
-                let (address, length) = (input.mostly(ADDRESSES), input.below(48));
+                let address = input.mostly(ADDRESSES);
+                let length = input.below(48);
                 put(address, input.bytes(length.into()));
             }
             _ => {}
         }
-        rings.offer(memory, if input.below(8) == 7 { input.mostly(&[1, 2, 3, 15]) } else { 0 });
-        if input.below(8) < 7 && !take_turn(&mut device, memory, rings, &mut queue) {
+        let head = if input.below(8) == 7 { input.mostly(&[1, 2, 3, 15]) } else { 0 };
+        raw_queue.offer(memory, head);
+        // Sometimes the device is not run, so that several chains pile up.
+        let should_process = input.below(8) < 7;
+        if should_process && process_and_check(&mut device, memory, raw_queue, &mut queue).is_break() {
             return;
         }
     }
 }
 
-/// A well-formed chain, with the request and the room for its reply each cut in two.
+/// Builds a well-formed chain, in which the request and the space for its reply each take two descriptors.
 fn split_chain(input: &mut Input<'_>, length: u32) -> Vec<u8> {
     let cut = u32::from(input.any::<u8>()).min(length);
     [
-        descriptor(REQUEST, cut, VRING_DESC_F_NEXT, 1),
-        descriptor(REQUEST + u64::from(cut), length - cut, VRING_DESC_F_NEXT, 2),
+        descriptor(REQUEST_ADDRESS, cut, VRING_DESC_F_NEXT, 1),
+        descriptor(REQUEST_ADDRESS + u64::from(cut), length - cut, VRING_DESC_F_NEXT, 2),
         descriptor(0xff8, input.pick(&LENGTHS[..10]), VRING_DESC_F_WRITE | VRING_DESC_F_NEXT, 3),
         descriptor(0x3000, input.pick(&LENGTHS[..10]), VRING_DESC_F_WRITE, 0),
     ]
     .concat()
 }
 
-/// Says whether the queue is worth another turn.
-fn take_turn(device: &mut impl Device, memory: &Memory, rings: Rings, queue: &mut Virtqueue) -> bool {
-    let (position, before) = (queue.next_available(), contents(memory));
-    let is_alone = rings.offered(memory).wrapping_sub(position) == 1;
-    let mut allowed = rings.writable(memory, position);
-    allowed.push(rings.used_range());
-    queue.begin_turn();
-    if device.process(memory, std::slice::from_mut(queue)).is_err() || queue.has_used_up_turn() {
-        return false;
+/// Lets the device make one pass, and checks what it wrote. Returns `Break` if the queue is broken or never empties.
+fn process_and_check(
+    device: &mut impl VirtioDevice,
+    memory: &GuestRam,
+    raw_queue: RawQueue,
+    queue: &mut Virtqueue,
+) -> ControlFlow<()> {
+    let position = queue.next_avail();
+    let before = snapshot(memory);
+    let is_only_request = raw_queue.avail_idx(memory).wrapping_sub(position) == 1;
+    let mut allowed = raw_queue.writable_ranges(memory, position);
+    allowed.push(raw_queue.used_range());
+    queue.reset_budget();
+    if device.process(memory, std::slice::from_mut(queue)).is_err() || queue.is_budget_exhausted() {
+        return ControlFlow::Break(());
     }
-    // One request can rewrite the descriptors of the next, so only a lone one can be held to its buffers.
-    if is_alone && queue.next_available().wrapping_sub(position) == 1 {
-        assert_changed_only(&before, &contents(memory), &allowed);
+    // One request can rewrite the descriptors of the next, so the check is valid only for a single request.
+    if is_only_request && queue.next_avail().wrapping_sub(position) == 1 {
+        assert_changed_only(&before, &snapshot(memory), &allowed);
     }
-    true
+    ControlFlow::Continue(())
 }
 
-/// Indexed by address.
-fn contents(memory: &Memory) -> Vec<u8> {
+/// Copies all guest memory into a vector that is indexed by address.
+fn snapshot(memory: &GuestRam) -> Vec<u8> {
     let mut bytes = vec![0; 4 * REGION_SIZE];
     for start in REGIONS {
         memory.read_slice(&mut bytes[usize::try_from(start).unwrap()..][..REGION_SIZE], GuestAddress(start)).unwrap();

@@ -1,19 +1,20 @@
-//! Hostile drivers, which the property tests and the fuzzers share. Each acts out any bytes as a list of steps.
+//! Hostile drivers, which the property tests and the fuzzers share. Each interprets arbitrary bytes as a
+//! list of actions.
 #![allow(clippy::unwrap_used, reason = "a harness fails by panicking")]
 
 mod chains;
 mod input;
 mod packets;
-mod rings;
+mod raw_queue;
 
 pub use chains::descriptor_chains;
 pub use packets::vsock_packets;
 #[cfg(test)]
-pub use rings::{Rings, descriptor};
+pub use raw_queue::{RawQueue, descriptor};
 
-/// The same cases on every run.
+/// Configures a property test to try the same cases on every run.
 #[cfg(test)]
-pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+pub fn fixed_seed_config(cases: u32) -> proptest::test_runner::Config {
     proptest::test_runner::Config { cases, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
 }
 
@@ -24,15 +25,15 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(seeded(1000))]
+        #![proptest_config(fixed_seed_config(1000))]
 
         #[test]
-        fn any_chains_touch_only_what_they_offer(input in prop::collection::vec(any::<u8>(), 0..600)) {
+        fn a_device_writes_only_to_the_buffers_of_a_chain(input in prop::collection::vec(any::<u8>(), 0..600)) {
             descriptor_chains(&input);
         }
 
         #[test]
-        fn any_packets_keep_streams_apart_and_within_credit(input in prop::collection::vec(any::<u8>(), 0..600)) {
+        fn vsock_streams_stay_apart_and_within_credit(input in prop::collection::vec(any::<u8>(), 0..600)) {
             vsock_packets(&input);
         }
     }

@@ -1,4 +1,5 @@
-//! Any vsock packets from the guest, while the host offers, reads, writes and closes streams.
+//! Fuzzes the vsock device with arbitrary packets from the guest, while the host offers, reads, writes
+//! and closes streams.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
@@ -6,202 +7,220 @@ use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
+use vmtool_confine::stream_offers;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::super::mock::Driver;
-use super::super::vsock::packet::{GUEST_CID, HOST_CID, Header, STREAM, op};
-use super::super::vsock::{BUFFER_SIZE, Vsock};
+use super::super::mock::MockDriver;
+use super::super::vsock::packet::{GUEST_CID, HOST_CID, PacketHeader, TYPE_STREAM, op};
+use super::super::vsock::{BUF_ALLOC, Vsock};
 use super::input::Input;
-use vmtool_confine::passing;
 
-const TO_GUEST: usize = 0;
-const FROM_GUEST: usize = 1;
+const RX_QUEUE: usize = 0;
+const TX_QUEUE: usize = 1;
 const PORTS: &[u32] = &[0, 1, u32::MAX];
-const SIZES: &[u32] = &[0, 1, 44, 45, 100, 4096, 65536, BUFFER_SIZE];
-/// The mock driver never reuses memory or checks for a full ring, so both are rationed.
+const SIZES: &[u32] = &[0, 1, 44, 45, 100, 4096, 65536, BUF_ALLOC];
+// The mock driver never reuses memory or checks for a full ring, so the harness limits both.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_WAITING_BUFFERS: usize = 64;
 
-/// What each side has put into an offered stream, and got out of it.
+/// A record of what each side has sent and received on an offered stream, against which the device is checked.
 #[derive(Default)]
-struct Stream {
+struct StreamModel {
+    /// The host's end, until the host closes it.
     host: Option<UnixStream>,
-    /// The latest header of the guest's that counts.
-    guest: Option<Header>,
+    /// The header of the guest's last packet on this connection, or `None` before it has connected.
+    last_guest_header: Option<PacketHeader>,
     is_accepted: bool,
-    /// A side has closed, or the guest has broken a rule, so data may be lost.
-    may_be_cut: bool,
+    /// Whether data may be lost, because a side has closed or the guest has broken the protocol.
+    may_lose_data: bool,
     guest_sent: Vec<u8>,
     host_received: usize,
     host_sent: Vec<u8>,
     guest_received: usize,
 }
 
-struct Peers {
-    driver: Driver,
+/// Plays both the guest and the host around one device.
+struct Harness {
+    driver: MockDriver,
     offers: OwnedFd,
-    streams: BTreeMap<u32, Stream>,
+    streams: BTreeMap<u32, StreamModel>,
     waiting_buffers: usize,
     bytes_spent: usize,
 }
 
-/// Acts `input` out on a vsock device, and panics if it misbehaves.
+/// Drives a vsock device with the actions that `input` encodes, and panics if it misbehaves.
 pub fn vsock_packets(input: &[u8]) {
     let input = &mut Input(input);
-    let (offers, device_end) = passing::offer_channel().unwrap();
-    let driver = Driver::new(Vsock::new(device_end).unwrap());
-    let mut peers = Peers { driver, offers, streams: BTreeMap::new(), waiting_buffers: 0, bytes_spent: 0 };
-    while !input.is_spent() && peers.bytes_spent < MAX_BYTES {
-        peers.step(input);
-        peers.listen();
+    let (offers, device_end) = stream_offers::offer_channel().unwrap();
+    let driver = MockDriver::new(Vsock::new(device_end).unwrap());
+    let mut harness = Harness { driver, offers, streams: BTreeMap::new(), waiting_buffers: 0, bytes_spent: 0 };
+    while !input.is_spent() && harness.bytes_spent < MAX_BYTES {
+        harness.step(input);
+        harness.check_device_output();
     }
-    peers.drain();
+    harness.drain();
 }
 
-impl Peers {
+impl Harness {
+    /// Takes one action on one port, as either the guest or the host.
     fn step(&mut self, input: &mut Input<'_>) {
         let port = input.pick(PORTS);
         match input.below(32) {
             0..3 if !self.streams.contains_key(&port) => {
-                let host = passing::offer_stream(&self.offers, port).unwrap();
+                let host = stream_offers::offer_stream(&self.offers, port).unwrap();
                 host.set_nonblocking(true).unwrap();
-                self.streams.insert(port, Stream { host: Some(host), ..Stream::default() });
+                self.streams.insert(port, StreamModel { host: Some(host), ..StreamModel::default() });
             }
-            0..8 => self.give_buffers(input),
+            0..8 => self.offer_rx_buffers(input),
             8..20 => {
-                let packet = self.packet(input, port);
+                let packet = self.build_packet(input, port);
                 self.send(&packet, input.any::<u8>().into());
             }
+            // Send arbitrary bytes as a packet.
             20 => {
                 let length = input.below(64);
                 self.send(input.bytes(length.into()), 0);
             }
+            // Write to, read from, shut down or close the host's end.
             action => {
-                let (size, filling) = (input.pick(SIZES) as usize, input.any());
+                let size = input.pick(SIZES) as usize;
+                let first_byte = input.any();
                 let Some(stream) = self.streams.get_mut(&port) else { return };
                 let Some(host) = &mut stream.host else { return };
                 match action {
                     21..26 => {
-                        let data = pattern(filling, size);
+                        let data = pattern(first_byte, size);
                         let written = host.write(&data).unwrap_or(0);
                         stream.host_sent.extend(&data[..written]);
                         self.bytes_spent += written;
                     }
-                    26..30 => drop(stream.read_on_host(size)),
+                    26..30 => {
+                        stream.read_on_host(size);
+                    }
                     30 => {
                         let direction = input.pick(&[Shutdown::Write, Shutdown::Read]);
+                        // The device may have closed its end already.
                         host.shutdown(direction).ok();
-                        stream.may_be_cut |= direction == Shutdown::Read;
+                        stream.may_lose_data |= direction == Shutdown::Read;
                     }
-                    _ => (stream.host, stream.may_be_cut) = (None, true),
+                    _ => {
+                        stream.host = None;
+                        stream.may_lose_data = true;
+                    }
                 }
             }
         }
     }
 
-    fn give_buffers(&mut self, input: &mut Input<'_>) {
+    fn offer_rx_buffers(&mut self, input: &mut Input<'_>) {
         let sizes = [input.pick(&SIZES[..5]), input.pick(&SIZES[..7])];
         for _ in 0..usize::from(input.below(8) + 1).min(MAX_WAITING_BUFFERS - self.waiting_buffers) {
-            self.driver.offer(TO_GUEST, &[], &sizes);
+            self.driver.offer(RX_QUEUE, &[], &sizes);
             self.waiting_buffers += 1;
             self.bytes_spent += (sizes[0] + sizes[1]) as usize;
         }
     }
 
-    fn packet(&self, input: &mut Input<'_>, port: u32) -> Vec<u8> {
+    /// Builds a packet for `port`, each of whose fields is usually valid.
+    fn build_packet(&self, input: &mut Input<'_>, port: u32) -> Vec<u8> {
         let stream = self.streams.get(&port);
-        let usual = if stream.is_some_and(|stream| stream.guest.is_some()) { op::DATA } else { op::REQUEST };
+        let usual = if stream.is_some_and(|stream| stream.last_guest_header.is_some()) { op::RW } else { op::REQUEST };
         let op = if input.below(4) < 3 { usual } else { input.below(9).into() };
-        let size = if op == op::DATA { input.pick(SIZES) } else { 0 };
-        let header = Header {
-            source_cid: input.mostly(&[GUEST_CID]),
-            destination_cid: input.mostly(&[HOST_CID]),
-            source_port: input.mostly(&[1000]),
-            destination_port: input.mostly(&[port]),
-            length: input.mostly(&[size]),
-            kind: input.mostly(&[STREAM]),
+        let size = if op == op::RW { input.pick(SIZES) } else { 0 };
+        let header = PacketHeader {
+            src_cid: input.mostly(&[GUEST_CID]),
+            dst_cid: input.mostly(&[HOST_CID]),
+            src_port: input.mostly(&[1000]),
+            dst_port: input.mostly(&[port]),
+            len: input.mostly(&[size]),
+            socket_type: input.mostly(&[TYPE_STREAM]),
             op,
             flags: input.below(4).into(),
-            buffer_size: input.mostly(SIZES),
-            forwarded: input.mostly(&[stream.map_or(0, |stream| stream.guest_received.try_into().unwrap()), 0]),
+            buf_alloc: input.mostly(SIZES),
+            fwd_cnt: input.mostly(&[stream.map_or(0, |stream| stream.guest_received.try_into().unwrap()), 0]),
         };
         [header.as_bytes(), &pattern(input.any(), size as usize)].concat()
     }
 
+    /// Sends `packet` to the device in two descriptors, split at `cut`.
     fn send(&mut self, packet: &[u8], cut: usize) {
-        if let Ok((header, payload)) = Header::read_from_prefix(packet)
-            && (header.source_cid, header.destination_cid, header.kind) == (GUEST_CID, HOST_CID, STREAM)
-            && let Some(stream) = self.streams.get_mut(&{ header.destination_port })
+        if let Ok((header, payload)) = PacketHeader::read_from_prefix(packet)
+            && (header.src_cid, header.dst_cid, header.socket_type) == (GUEST_CID, HOST_CID, TYPE_STREAM)
+            && let Some(stream) = self.streams.get_mut(&{ header.dst_port })
         {
-            stream.note_sent(header, payload);
+            stream.record_guest_packet(header, payload);
         }
         let (first, second) = packet.split_at(cut.min(packet.len()));
-        self.driver.request(FROM_GUEST, &[first, second], &[]);
+        self.driver.request(TX_QUEUE, &[first, second], &[]);
         self.bytes_spent += packet.len();
     }
 
-    fn listen(&mut self) {
+    /// Runs the device, and checks each packet that it has sent to the guest.
+    fn check_device_output(&mut self) {
         self.driver.process().unwrap();
-        while let Some(packet) = self.driver.completed(TO_GUEST) {
+        while let Some(packet) = self.driver.pop_used(RX_QUEUE) {
             self.waiting_buffers -= 1;
             // A buffer that is too small comes back empty.
             if packet.is_empty() {
                 continue;
             }
-            let (header, payload) = Header::read_from_prefix(&packet).unwrap();
-            assert_eq!((header.destination_cid, header.length as usize), (GUEST_CID, payload.len()));
-            if header.op != op::RESET {
-                let stream = self.streams.get_mut(&{ header.source_port }).expect("a port that was never offered");
+            let (header, payload) = PacketHeader::read_from_prefix(&packet).unwrap();
+            assert_eq!((header.dst_cid, header.len as usize), (GUEST_CID, payload.len()));
+            if header.op != op::RST {
+                let stream = self.streams.get_mut(&{ header.src_port }).expect("a port that was never offered");
                 stream.check_received(header, payload);
             }
         }
     }
 
-    /// Has the host read all that the device still holds.
+    /// Reads all that the device still holds for the host, and checks that it was bounded and complete.
     fn drain(&mut self) {
         for stream in self.streams.values_mut() {
             let Some(host) = &stream.host else { continue };
-            let room = BUFFER_SIZE as usize + 2 * rustix::net::sockopt::socket_send_buffer_size(host).unwrap();
+            let limit = BUF_ALLOC as usize + 2 * rustix::net::sockopt::socket_send_buffer_size(host).unwrap();
             let received_before = stream.host_received;
-            while stream.read_on_host(BUFFER_SIZE as usize) > 0 {
+            while stream.read_on_host(BUF_ALLOC as usize) > 0 {
                 self.driver.process().unwrap();
             }
-            assert!(stream.host_received - received_before <= room, "the device held too much");
-            assert!(stream.may_be_cut || stream.host_received == stream.guest_sent.len(), "data was lost");
+            assert!(stream.host_received - received_before <= limit, "the device held too much");
+            assert!(stream.may_lose_data || stream.host_received == stream.guest_sent.len(), "data was lost");
         }
     }
 }
 
-impl Stream {
-    fn note_sent(&mut self, header: Header, payload: &[u8]) {
-        match self.guest {
+impl StreamModel {
+    /// Updates the record for a packet that the guest sends.
+    fn record_guest_packet(&mut self, header: PacketHeader, payload: &[u8]) {
+        match self.last_guest_header {
             None if header.op == op::REQUEST => {}
-            Some(known) if known.source_port == header.source_port => {
-                match (header.op, payload.get(..header.length as usize)) {
-                    (op::DATA, Some(data)) => self.guest_sent.extend(data),
+            Some(known) if known.src_port == header.src_port => {
+                match (header.op, payload.get(..header.len as usize)) {
+                    (op::RW, Some(data)) => self.guest_sent.extend(data),
                     (op::CREDIT_UPDATE | op::CREDIT_REQUEST, _) => {}
-                    _ => self.may_be_cut = true,
+                    _ => self.may_lose_data = true,
                 }
-                self.may_be_cut |= self.guest_sent.len() - self.host_received > BUFFER_SIZE as usize;
+                self.may_lose_data |= self.guest_sent.len() - self.host_received > BUF_ALLOC as usize;
             }
             _ => return,
         }
-        self.guest = Some(header);
+        self.last_guest_header = Some(header);
     }
 
-    fn check_received(&mut self, header: Header, payload: &[u8]) {
-        let guest = self.guest.expect("a connection that the guest never asked for");
-        assert_eq!({ header.destination_port }, { guest.source_port });
+    /// Checks a packet that the guest has received against the record.
+    fn check_received(&mut self, header: PacketHeader, payload: &[u8]) {
+        let guest = self.last_guest_header.expect("a connection that the guest never asked for");
+        assert_eq!({ header.dst_port }, { guest.src_port });
         let was_accepted = std::mem::replace(&mut self.is_accepted, true);
         assert_eq!(header.op == op::RESPONSE, !was_accepted, "a stream is accepted first, and once");
         assert!(self.host_sent[self.guest_received..].starts_with(payload), "the guest got other data");
         if !payload.is_empty() {
-            let unread = u32::try_from(self.guest_received).unwrap().wrapping_sub(guest.forwarded);
-            assert!(u64::from(unread) + u64::from(header.length) <= guest.buffer_size.into(), "credit was overrun");
+            let unread = u32::try_from(self.guest_received).unwrap().wrapping_sub(guest.fwd_cnt);
+            assert!(u64::from(unread) + u64::from(header.len) <= guest.buf_alloc.into(), "credit was overrun");
         }
         self.guest_received += payload.len();
     }
 
+    /// Reads up to `most` bytes from the host's end, checks them, and returns how many there were.
     fn read_on_host(&mut self, most: usize) -> usize {
         let mut data = vec![0; most];
         let count = self.host.as_ref().map_or(0, |mut host| host.read(&mut data).unwrap_or(0));
@@ -211,7 +230,7 @@ impl Stream {
     }
 }
 
-/// Its period is prime, so bytes that are lost or repeated show.
+/// Builds test data. It repeats with a prime period, so that lost or duplicated bytes are noticed.
 fn pattern(first: u8, length: usize) -> Vec<u8> {
     let period: Vec<_> = (0..251).take(length).map(|step| first.wrapping_add(step)).collect();
     let mut bytes = period.repeat(length.div_ceil(251));

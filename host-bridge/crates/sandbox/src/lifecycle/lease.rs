@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use vmtool_base::sync::lock;
 
-use crate::vm::{StopCause, Stopped, Vm};
+use crate::vm::{StopCause, StopReport, Vm};
 
 /// What the state machine needs of a VM.
 pub trait ManagedVm: Send + Sync {
@@ -16,7 +16,7 @@ pub trait ManagedVm: Send + Sync {
     fn request_stop(&self, cause: StopCause);
     fn has_stopped(&self) -> bool;
     /// Waits for the end of a shutdown that has been requested.
-    fn stopped(&self) -> impl Future<Output = Stopped> + Send;
+    fn stopped(&self) -> impl Future<Output = StopReport> + Send;
 }
 
 impl ManagedVm for Vm {
@@ -36,7 +36,7 @@ impl ManagedVm for Vm {
         self.stop_handle.has_stopped()
     }
 
-    async fn stopped(&self) -> Stopped {
+    async fn stopped(&self) -> StopReport {
         self.stop_handle.stopped().await
     }
 }

@@ -22,7 +22,7 @@ use vmtool_base::sync::lock;
 pub use lease::{Lease, ManagedVm};
 
 use crate::note::{Loss, ReplaceReason, Replacement};
-use crate::vm::{StopCause, Stopped};
+use crate::vm::{StopCause, StopReport};
 use lease::LeasedVm;
 
 /// The work that the state machine leaves to others.
@@ -222,7 +222,7 @@ impl<D: VmDriver> Lifecycle<D> {
     }
 }
 
-fn loss_of(vm: &impl ManagedVm, stopped: &Stopped) -> Loss {
+fn loss_of(vm: &impl ManagedVm, stopped: &StopReport) -> Loss {
     match (vm.has_kept_disk(), stopped.is_flushed) {
         (false, _) => Loss::NoKeptDisk,
         (true, true) => Loss::KeptDiskFlushed,

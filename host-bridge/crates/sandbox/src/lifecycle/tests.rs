@@ -63,10 +63,10 @@ impl ManagedVm for FakeVm {
         self.is_told_to_stop.load(Ordering::SeqCst) && !*self.stop_gate.0.borrow()
     }
 
-    async fn stopped(&self) -> Stopped {
+    async fn stopped(&self) -> StopReport {
         assert!(self.is_told_to_stop.load(Ordering::SeqCst), "nobody has told the VM to stop");
         self.stop_gate.pass().await;
-        Stopped { is_flushed: !self.has_crashed.load(Ordering::SeqCst), exit_report: String::new() }
+        StopReport { is_flushed: !self.has_crashed.load(Ordering::SeqCst), exit_report: String::new() }
     }
 }
 

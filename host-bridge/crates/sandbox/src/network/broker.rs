@@ -1,4 +1,5 @@
-//! Answers the egress process. Only here is a name looked up or a connection made, and only if the gate allows it.
+//! Answers the egress process's requests. This is the only place where a name is looked up or a connection is made for
+//! the guest, and only if the session's rules allow it.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,58 +7,67 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use vmtool_base::sync::lock;
-use vmtool_egress::control::{Answer, Question, Terms};
-use vmtool_egress::rules::{Host, Leave, Target};
-use vmtool_protocol::session::{Prompt, Scope};
+use vmtool_egress::control::{Answer, ConnectionTerms, Question};
+use vmtool_egress::rules::{Grant, Host, Target};
+use vmtool_protocol::session::{DecisionScope, Prompt};
 
-use super::gate::Verdict;
-use super::refusal::{Cause, Refusal};
+use super::access::Verdict;
+use super::refusal::{Refusal, RefusalCause};
 use super::upstream_proxy::{self, Route};
 use super::{Network, dial};
 
-/// About when the guest's kernel gives up on a connection anyway.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(120);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a connection waits for the user's decision. The guest's kernel gives up at about the same time.
+const DECISION_TIMEOUT: Duration = Duration::from_secs(120);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Behind a proxy the resolver often knows no outside name, and may be slow to say so.
-const LOOKUP_PATIENCE_BEHIND_PROXY: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT_BEHIND_PROXY: Duration = Duration::from_secs(2);
 
-enum Failure {
-    Refused(Cause),
-    /// As it would have on the host, so there is nothing to explain.
-    Unreachable,
+/// Why no connection was made.
+enum ConnectFailure {
+    Refused(RefusalCause),
+    /// It failed as it would have on the host, so the model needs no note.
+    Unreachable(io::Error),
 }
 
-impl From<io::Error> for Failure {
-    fn from(_: io::Error) -> Self {
-        Self::Unreachable
+impl From<io::Error> for ConnectFailure {
+    fn from(error: io::Error) -> Self {
+        Self::Unreachable(error)
     }
 }
 
 impl Network {
+    /// Answers one request. The answer to a successful `Connect` comes with the connected socket.
     pub(super) async fn answer(&self, question: Question) -> (Answer, Option<TcpStream>) {
         match question {
-            Question::Resolve(name) if self.resolves(name.clone()).await => return (Answer::Yes, None),
-            Question::Resolve(_) => {}
+            Question::Resolve(name) => {
+                if self.resolves(name).await {
+                    return (Answer::Yes, None);
+                }
+            }
             Question::Connect(target) => match self.connect(&target).await {
-                Ok((stream, terms)) => return (Answer::Connected(terms), Some(stream)),
-                Err(Failure::Refused(cause)) => self.record(Refusal::of(&target, cause)),
-                Err(Failure::Unreachable) => {}
+                Ok((stream, terms)) => {
+                    tracing::trace!(%target, "connected for the guest");
+                    return (Answer::Connected(terms), Some(stream));
+                }
+                Err(ConnectFailure::Refused(cause)) => self.record(Refusal::of(&target, cause)),
+                Err(ConnectFailure::Unreachable(error)) => tracing::debug!(%target, "cannot connect: {error}"),
             },
-            Question::Report(target, objection) => self.record(Refusal::of(&target, Cause::Objection(objection))),
+            Question::Report(target, reason) => self.record(Refusal::of(&target, RefusalCause::Egress(reason))),
         }
         (Answer::No, None)
     }
 
-    /// Where the host cannot or may not tell, the connection will.
+    /// Whether the guest's lookup of `host` should succeed.
+    ///
+    /// The host's resolver is asked only about a name that a rule allows and that needs no proxy. Any other name that
+    /// could still be allowed succeeds, and the guest learns the truth when it connects.
     async fn resolves(&self, host: Host) -> bool {
-        let (objection, may_look_up) = {
-            let gate = lock(&self.gate);
-            (
-                gate.objection_to_name(&host, self.prompts.has_user()),
-                gate.policy.has_rule_for(&host) && !gate.policy.maps(&host),
-            )
+        let (checked, may_look_up) = {
+            let access = lock(&self.access);
+            let may_look_up = access.policy.has_rule_for(&host) && !access.policy.has_mapping_for(&host);
+            (access.check_name(&host, self.prompts.has_user()), may_look_up)
         };
-        if let Some(cause) = objection {
+        if let Err(cause) = checked {
             self.record(Refusal { subject: host.to_string(), cause });
             return false;
         }
@@ -66,64 +76,76 @@ impl Network {
         !may_look_up || !is_direct || self.resolver.addresses(&web[0]).await.is_ok()
     }
 
-    async fn connect(&self, target: &Target) -> Result<(TcpStream, Terms), Failure> {
-        let Leave { mapped_to, requests } = self.get_leave(target).await.map_err(Failure::Refused)?;
+    async fn connect(&self, target: &Target) -> Result<(TcpStream, ConnectionTerms), ConnectFailure> {
+        let Grant { mapped_to, request_filters } = self.authorise(target).await.map_err(ConnectFailure::Refused)?;
         let connect = async {
             match &mapped_to {
                 Some(service) => Ok(dial::connect(self.resolver.addresses(service).await?).await?),
-                None => self.reach(target).await,
+                None => self.connect_unmapped(target).await,
             }
         };
-        let stream = tokio::time::timeout(CONNECT_PATIENCE, connect).await.map_err(io::Error::from)??;
+        let stream = tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(io::Error::from)??;
         let is_mapped_to_loopback = mapped_to.is_some() && stream.peer_addr()?.ip().is_loopback();
-        Ok((stream, Terms { requests, is_mapped_to_loopback }))
+        Ok((stream, ConnectionTerms { request_filters, is_mapped_to_loopback }))
     }
 
-    async fn get_leave(&self, target: &Target) -> Result<Leave, Cause> {
+    /// Applies the rules to `target`, and waits for the user's decision if none covers it.
+    async fn authorise(&self, target: &Target) -> Result<Grant, RefusalCause> {
         loop {
-            let verdict = lock(&self.gate).judge(target, self.prompts.has_user());
+            let verdict = lock(&self.access).decide(target, self.prompts.has_user());
             match verdict {
-                Verdict::Allow(leave) => return Ok(leave),
+                Verdict::Allow(grant) => return Ok(grant),
                 Verdict::Refuse(cause) => return Err(cause),
                 Verdict::Wait { answered, is_new } => {
                     if is_new {
                         self.prompts.send(Prompt::AskHost { host: target.to_string() });
                     }
-                    if tokio::time::timeout(ANSWER_PATIENCE, answered.cancelled()).await.is_err() {
-                        lock(&self.gate).settle(&target.clone().into(), Scope::Dismissed);
+                    if tokio::time::timeout(DECISION_TIMEOUT, answered.cancelled()).await.is_err() {
+                        lock(&self.access).apply_decision(&target.clone().into(), DecisionScope::Dismissed);
                     }
                 }
             }
         }
     }
 
-    async fn reach(&self, target: &Target) -> Result<TcpStream, Failure> {
-        let of_proxy = |error: io::Error| Failure::Refused(Cause::Proxy(error.to_string()));
+    /// Connects to an allowed target, directly or through the host's proxy, unless it resolves to a forbidden address.
+    async fn connect_unmapped(&self, target: &Target) -> Result<TcpStream, ConnectFailure> {
         let proxy = match self.proxies.route(target) {
-            // The very addresses that were checked, so that a name cannot change its mind.
-            Route::Direct => return Ok(dial::connect(self.admitted(self.resolver.addresses(target).await?)?).await?),
-            Route::UnusableProxy => return Err(of_proxy(io::Error::other("only an http:// proxy can be used"))),
+            Route::Direct => {
+                // It connects to the very addresses that were checked, which defeats DNS rebinding.
+                let addresses = self.permitted_addresses(self.resolver.addresses(target).await?)?;
+                return Ok(dial::connect(addresses).await?);
+            }
+            Route::UnusableProxy => return Err(proxy_failure("only an http:// proxy can be used")),
             Route::Through(proxy) => proxy,
         };
-        if let Ok(Ok(addresses)) =
-            tokio::time::timeout(LOOKUP_PATIENCE_BEHIND_PROXY, self.resolver.addresses(target)).await
-        {
-            // The proxy may choose any of them.
-            addresses.into_iter().try_for_each(|address| self.admitted(vec![address]).map(drop))?;
+        let lookup = tokio::time::timeout(LOOKUP_TIMEOUT_BEHIND_PROXY, self.resolver.addresses(target)).await;
+        if let Ok(Ok(addresses)) = lookup {
+            // The proxy may choose any of them, so each one must be permitted.
+            for address in addresses {
+                self.permitted_addresses(vec![address])?;
+            }
         } else if target.host.is_loopback() {
-            return Err(Failure::Unreachable);
+            return Err(ConnectFailure::Unreachable(io::ErrorKind::HostUnreachable.into()));
         }
         let tunnel = async {
-            let mut stream =
-                dial::connect(self.resolver.addresses(&upstream_proxy::address_of(&proxy)?).await?).await?;
-            upstream_proxy::tunnel(&mut stream, &proxy, target).await.map(|()| stream)
+            let addresses = self.resolver.addresses(&upstream_proxy::address_of(&proxy)?).await?;
+            let mut stream = dial::connect(addresses).await?;
+            upstream_proxy::tunnel(&mut stream, &proxy, target).await?;
+            io::Result::Ok(stream)
         };
-        tunnel.await.map_err(of_proxy)
+        tunnel.await.map_err(proxy_failure)
     }
 
-    fn admitted(&self, mut addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>, Failure> {
-        let (first, gate) = (addresses.first().ok_or(Failure::Unreachable)?.ip(), lock(&self.gate));
-        addresses.retain(|address| gate.policy.admits(*address, dial::is_own));
-        if addresses.is_empty() { Err(Failure::Refused(Cause::NotPublic(first))) } else { Ok(addresses) }
+    /// Keeps the addresses that are public or that a rule names, and fails if there is none.
+    fn permitted_addresses(&self, mut addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>, ConnectFailure> {
+        let first = addresses.first().ok_or(io::Error::from(io::ErrorKind::AddrNotAvailable))?.ip();
+        let access = lock(&self.access);
+        addresses.retain(|address| access.policy.allows_address(*address, dial::is_own));
+        if addresses.is_empty() { Err(ConnectFailure::Refused(RefusalCause::NotPublic(first))) } else { Ok(addresses) }
     }
+}
+
+fn proxy_failure(why: impl ToString) -> ConnectFailure {
+    ConnectFailure::Refused(RefusalCause::Proxy(why.to_string()))
 }

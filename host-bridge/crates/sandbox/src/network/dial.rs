@@ -1,4 +1,4 @@
-//! Looks names up with the host's resolver, and connects. Its callers have decided that it may.
+//! Looks names up with the host's resolver, and makes TCP connections. It applies no rule: its callers do.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,14 +11,16 @@ use tokio::task::JoinSet;
 use vmtool_base::sync::lock;
 use vmtool_egress::rules::{Host, Target};
 
-/// Long enough that a look-up and the connections after it cost one question.
+/// How long a lookup is cached. It is long enough for the guest's lookup and its connections to need only one.
 const CACHE_TIME: Duration = Duration::from_secs(10);
-/// How long one address gets before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_millis(250);
+/// How long one address gets before the next is tried in parallel.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_ATTEMPTS: usize = 8;
 
+/// The host's resolver, with a short cache.
 #[derive(Default)]
 pub struct Resolver {
+    /// The addresses of each name, with the time of its lookup.
     recent: Mutex<HashMap<String, (Instant, Vec<IpAddr>)>>,
 }
 
@@ -43,7 +45,7 @@ impl Resolver {
     }
 }
 
-/// Whether it is one of this host's own. Asking the kernel for a route sends nothing.
+/// Whether `address` is one of this host's own. Connecting a UDP socket only picks a route, and sends nothing.
 pub fn is_own(address: IpAddr) -> bool {
     let unbound = if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
     let source =
@@ -51,26 +53,31 @@ pub fn is_own(address: IpAddr) -> bool {
     source.is_ok_and(|source| source.ip() == address)
 }
 
-/// The first of `addresses` to answer, so that a dead IPv6 route costs only a moment.
+/// Connects to whichever of `addresses` answers first. As in Happy Eyeballs (RFC 8305), the attempts are staggered and
+/// alternate between the address families, so that a dead IPv6 route costs only a moment.
 pub async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let (first, second): (Vec<SocketAddr>, Vec<_>) =
+    let (first_family, other_family): (Vec<SocketAddr>, Vec<_>) =
         addresses.iter().partition(|address| address.is_ipv6() == addresses[0].is_ipv6());
-    let mut in_turns = (0..MAX_ATTEMPTS / 2)
-        .flat_map(|turn| [first.get(turn), second.get(turn)])
+    let interleaved: Vec<_> = (0..MAX_ATTEMPTS / 2)
+        .flat_map(|index| [first_family.get(index), other_family.get(index)])
         .flatten()
         .copied()
-        .collect::<Vec<_>>()
-        .into_iter();
-    let (mut attempts, mut failure) = (JoinSet::new(), io::Error::from(io::ErrorKind::AddrNotAvailable));
+        .collect();
+    let mut untried = interleaved.into_iter();
+    let mut attempts = JoinSet::new();
+    let mut last_error = io::Error::from(io::ErrorKind::AddrNotAvailable);
     loop {
-        in_turns.next().map(|address| attempts.spawn(TcpStream::connect(address)));
-        match tokio::time::timeout(HEAD_START, attempts.join_next()).await {
-            Ok(None) => return Err(failure),
-            Ok(Some(attempt)) => match attempt? {
-                Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
-                Err(error) => failure = error,
-            },
-            Err(_) => {}
+        if let Some(address) = untried.next() {
+            attempts.spawn(TcpStream::connect(address));
+        }
+        let Ok(finished) = tokio::time::timeout(ATTEMPT_DELAY, attempts.join_next()).await else { continue };
+        let Some(attempt) = finished else { return Err(last_error) };
+        match attempt? {
+            Ok(stream) => {
+                stream.set_nodelay(true)?;
+                return Ok(stream);
+            }
+            Err(error) => last_error = error,
         }
     }
 }

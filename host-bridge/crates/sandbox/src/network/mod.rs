@@ -1,8 +1,8 @@
 //! A session's network: its rules, secrets and published ports, and what it has refused. It outlives each VM.
 
+mod access;
 mod broker;
 mod dial;
-mod gate;
 pub mod ports;
 mod process;
 pub mod refusal;
@@ -19,23 +19,24 @@ use vmtool_base::sync::lock;
 use vmtool_base::task::blocking;
 use vmtool_egress::rules::{Policy, Rule};
 use vmtool_protocol::guest::Environment;
-use vmtool_protocol::session::Scope;
+use vmtool_protocol::session::DecisionScope;
 use vmtool_settings::Settings;
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
 
-pub use process::Egress;
+pub use process::EgressProcess;
 
-use gate::Gate;
-use ports::Ports;
-use refusal::{Cause, Refusal};
+use access::HostAccess;
+use ports::PublishedPorts;
+use refusal::{Refusal, RefusalCause};
 use secrets::Secrets;
-use trust::Trust;
+use trust::TrustStore;
 use upstream_proxy::UpstreamProxies;
 
 /// During one command, or between two, no more than this many different refusals are kept and logged.
 const MAX_REFUSALS: usize = 256;
 
+/// Why a session's network could not be set up or changed.
 #[derive(Debug, thiserror::Error)]
 pub enum NetworkError {
     #[error(transparent)]
@@ -46,44 +47,51 @@ pub enum NetworkError {
     Publish(#[from] ports::PublishError),
     #[error("cannot use {0:?}: {1}")]
     Malformed(String, String),
-    #[error("this session reads no TLS, so it cannot narrow a host; start one with --allow-host '{0}'")]
-    CannotNarrow(Rule),
+    #[error(
+        "a rule with a method or a path needs HTTPS inspection, which this session was started without; start a new one with --allow-host '{0}'"
+    )]
+    NeedsTlsInspection(Rule),
 }
 
+/// The network state of one session.
 pub struct Network {
     settings: Arc<Settings>,
     audit: Arc<AuditLog>,
     notify: Notify,
-    gate: Mutex<Gate>,
+    access: Mutex<HostAccess>,
     pub secrets: Secrets,
-    pub trust: Trust,
-    pub ports: Ports,
-    /// Settled at the start, since a running program does not learn to trust a new authority.
+    pub trust: TrustStore,
+    pub ports: PublishedPorts,
+    /// Whether the egress process decrypts TLS, to insert secrets or to check methods and paths. It is fixed at the
+    /// start, because a running program would not pick up a new certificate authority.
     terminates_tls: bool,
     resolver: dial::Resolver,
     proxies: UpstreamProxies,
     pub prompts: Arc<Prompts>,
-    refused: Mutex<Refused>,
+    refusals: Mutex<RefusalLog>,
 }
 
-/// Nothing tells which command a connection is for. So each gets the refusals that came while it ran, and those of
-/// background jobs that no command has had yet.
+/// Attributes refusals to commands.
+///
+/// Nothing tells which command a connection belongs to. So each command gets the refusals that came while it ran, and
+/// those of background jobs that no command has reported yet.
 #[derive(Default)]
-struct Refused {
-    /// By the running command's number.
+struct RefusalLog {
+    /// The refusals for each running command, by its number.
     by_command: HashMap<u64, Vec<Refusal>>,
-    /// Since a command last began or ended.
+    /// The refusals since a command last began or ended.
     latest: Vec<Refusal>,
     commands_begun: u64,
 }
 
-/// A command under way. What the user allowed once lasts until none is.
+/// Stands for a running command. The hosts that the user has allowed once stay allowed until no such scope exists.
 pub struct CommandScope<'n> {
     network: &'n Network,
     number: u64,
 }
 
 impl Network {
+    /// Reads the secrets, the certificates and the remembered hosts, and binds the published ports. It blocks.
     pub fn new(
         settings: Arc<Settings>,
         audit: Arc<AuditLog>,
@@ -92,8 +100,8 @@ impl Network {
     ) -> Result<Self, NetworkError> {
         let config = settings.network();
         let rules = [config.allow_hosts.clone(), remembered::load(settings.user(), settings.workspace())?].concat();
-        let terminates_tls = !config.secrets.is_empty() || rules.iter().any(|rule| rule.requests.is_some());
-        let ports = Ports::default();
+        let terminates_tls = !config.secrets.is_empty() || rules.iter().any(|rule| rule.request_filter.is_some());
+        let ports = PublishedPorts::default();
         for wanted in &config.publish {
             let published = ports.publish(*wanted)?;
             if wanted.host_port == 0 {
@@ -104,13 +112,13 @@ impl Network {
             }
         }
         Ok(Self {
-            gate: Gate::new(Policy { rules, mappings: config.map_hosts.clone() }).into(),
+            access: HostAccess::new(Policy { rules, mappings: config.map_hosts.clone() }).into(),
             secrets: Secrets::load(&settings)?,
-            trust: Trust::load(&settings, terminates_tls),
+            trust: TrustStore::load(&settings, terminates_tls),
             proxies: UpstreamProxies::new(&settings.user().env),
             resolver: Default::default(),
             prompts,
-            refused: Mutex::default(),
+            refusals: Mutex::default(),
             terminates_tls,
             ports,
             settings,
@@ -119,25 +127,26 @@ impl Network {
         })
     }
 
-    /// Gives a command the placeholders, and the certificates.
-    pub fn prepare(&self, env: &mut Environment) {
-        self.trust.announce_in(env, &self.settings.user().env);
-        self.secrets.disguise(env);
+    /// Adds the secrets' placeholders and the certificate variables to a command's environment.
+    pub fn prepare_environment(&self, env: &mut Environment) {
+        self.trust.set_variables(env, &self.settings.user().env);
+        self.secrets.insert_placeholders(env);
     }
 
+    /// Returns the rules that are in force, as `--allow-host` takes them.
     pub fn allowed_hosts(&self) -> Vec<String> {
-        lock(&self.gate).policy.rules.iter().map(ToString::to_string).collect()
+        lock(&self.access).policy.rules.iter().map(ToString::to_string).collect()
     }
 
     /// Applies and logs the user's decision about a host.
-    pub async fn allow(&self, host: &str, scope: Scope) -> Result<(), NetworkError> {
+    pub async fn allow(&self, host: &str, scope: DecisionScope) -> Result<(), NetworkError> {
         let rule: Rule = host.parse().map_err(|why| NetworkError::Malformed(host.to_owned(), why))?;
-        if rule.requests.is_some() && !self.terminates_tls {
-            return Err(NetworkError::CannotNarrow(rule));
+        if rule.request_filter.is_some() && !self.terminates_tls {
+            return Err(NetworkError::NeedsTlsInspection(rule));
         }
-        lock(&self.gate).settle(&rule, scope);
-        self.audit.write(Event::HostDecision { host: rule.to_string(), scope: vmtool_base::text::name_of(scope) });
-        if scope == Scope::Project {
+        lock(&self.access).apply_decision(&rule, scope);
+        self.audit.write(Event::HostDecision { host: rule.to_string(), scope: vmtool_base::text::variant_name(scope) });
+        if scope == DecisionScope::Project {
             let settings = self.settings.clone();
             blocking(move || remembered::add(settings.user(), settings.workspace(), &rule)).await?;
         }
@@ -145,15 +154,10 @@ impl Network {
         Ok(())
     }
 
-    /// It is logged at once, as there may be no later call to log it with.
+    /// Keeps a refusal for the running commands' notes. It is logged at once, as there may be no later call to log it with.
     fn record(&self, refusal: Refusal) {
-        let Refused { by_command, latest, .. } = &mut *lock(&self.refused);
-        let add_to = |list: &mut Vec<Refusal>| {
-            let is_new = list.len() < MAX_REFUSALS && !list.contains(&refusal);
-            list.extend(is_new.then(|| refusal.clone()));
-            is_new
-        };
-        if add_to(latest) {
+        let RefusalLog { by_command, latest, .. } = &mut *lock(&self.refusals);
+        if add_if_new(latest, &refusal) {
             tracing::debug!(
                 rule = refusal.rule(),
                 host = refusal.subject,
@@ -162,35 +166,50 @@ impl Network {
             self.audit.write(Event::NetworkRefusal { rule: refusal.rule().to_owned(), detail: refusal.detail() });
         }
         for list in by_command.values_mut() {
-            add_to(list);
+            add_if_new(list, &refusal);
         }
     }
 
+    /// Starts to collect refusals for a command.
     pub fn begin_command(&self) -> CommandScope<'_> {
-        let Refused { by_command, latest, commands_begun } = &mut *lock(&self.refused);
-        let untold = Some(std::mem::take(latest)).filter(|_| by_command.is_empty());
+        let RefusalLog { by_command, latest, commands_begun } = &mut *lock(&self.refusals);
+        let mut unreported = std::mem::take(latest);
+        // A command that is already running has these, and will report them.
+        if !by_command.is_empty() {
+            unreported.clear();
+        }
         *commands_begun += 1;
-        by_command.insert(*commands_begun, untold.unwrap_or_default());
+        by_command.insert(*commands_begun, unreported);
         CommandScope { network: self, number: *commands_begun }
     }
 }
 
+/// Adds `refusal` unless `list` has it or is full, and returns whether it was added.
+fn add_if_new(list: &mut Vec<Refusal>, refusal: &Refusal) -> bool {
+    let is_new = list.len() < MAX_REFUSALS && !list.contains(refusal);
+    if is_new {
+        list.push(refusal.clone());
+    }
+    is_new
+}
+
 impl CommandScope<'_> {
-    /// Returns what the command may have met.
+    /// Returns the refusals that the command may have met, including the connections that still wait for the user.
     pub fn end(self) -> Vec<Refusal> {
-        let mut met = lock(&self.network.refused).by_command.remove(&self.number).unwrap_or_default();
-        met.extend(lock(&self.network.gate).open_questions().map(|target| Refusal::of(target, Cause::Unanswered)));
-        met
+        let mut refusals = lock(&self.network.refusals).by_command.remove(&self.number).unwrap_or_default();
+        let access = lock(&self.network.access);
+        refusals.extend(access.open_questions().map(|target| Refusal::of(target, RefusalCause::Unanswered)));
+        refusals
     }
 }
 
 impl Drop for CommandScope<'_> {
     fn drop(&mut self) {
-        let mut refused = lock(&self.network.refused);
-        refused.by_command.remove(&self.number);
-        refused.latest.clear();
-        if refused.by_command.is_empty() {
-            lock(&self.network.gate).all_commands_have_ended();
+        let mut refusals = lock(&self.network.refusals);
+        refusals.by_command.remove(&self.number);
+        refusals.latest.clear();
+        if refusals.by_command.is_empty() {
+            lock(&self.network.access).expire_temporary_decisions();
         }
     }
 }

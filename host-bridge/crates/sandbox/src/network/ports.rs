@@ -1,4 +1,5 @@
-//! Published ports: the host's loopback leads to a server on the guest's, over a stream for each connection.
+//! Published ports. Each connection to one on the host's loopback is forwarded, over a vsock stream of its own, to a
+//! server on the guest's loopback.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,17 +14,19 @@ use tokio::task::JoinSet;
 use vmtool_base::sync::lock;
 use vmtool_protocol::session::Published;
 use vmtool_settings::config::Publication;
+use vmtool_trace::OrTrace;
 
-/// Further ones wait in the listeners' queues.
+/// The most connections that are forwarded at once. Further ones wait in the listeners' queues.
 const MAX_CONNECTIONS: usize = 256;
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// A guest could otherwise fill the user's screen.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// The most new servers that the user is told about. A guest could otherwise fill their screen.
 const MAX_ANNOUNCEMENTS: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
     "cannot publish on port {port} of the host: {cause}; choose another with HOST_PORT:GUEST_PORT, or 0:GUEST_PORT for any"
 )]
+/// A port of the host could not be bound.
 pub struct PublishError {
     port: u16,
     cause: io::Error,
@@ -35,32 +38,39 @@ pub trait GuestDialer: Send + Sync {
     fn dial(self: Arc<Self>, guest_port: u16) -> Pin<Box<dyn Future<Output = io::Result<UnixStream>> + Send>>;
 }
 
-/// `None` until the first VM is up.
+/// The VM that connections go to. It is `None` until the first VM is up.
 type CurrentGuest = Option<Weak<dyn GuestDialer>>;
 
-/// A session's published ports. They outlive a VM, and lead to the next.
-pub struct Ports {
+/// A session's published ports. They outlive a VM, and then forward to the next one.
+pub struct PublishedPorts {
     vm: watch::Sender<CurrentGuest>,
-    room: Arc<Semaphore>,
-    state: Mutex<State>,
+    connection_slots: Arc<Semaphore>,
+    state: Mutex<PortsState>,
 }
 
 #[derive(Default)]
-struct State {
+struct PortsState {
     published: Vec<Published>,
     listeners: JoinSet<()>,
+    /// The ports that the guest listened on at the last heartbeat.
     listening: BTreeSet<u16>,
+    /// The ports that the user has been told about.
     announced: BTreeSet<u16>,
 }
 
-impl Default for Ports {
+impl Default for PublishedPorts {
     fn default() -> Self {
-        Self { vm: watch::Sender::default(), room: Arc::new(Semaphore::new(MAX_CONNECTIONS)), state: Mutex::default() }
+        Self {
+            vm: watch::Sender::default(),
+            connection_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            state: Mutex::default(),
+        }
     }
 }
 
-impl Ports {
-    pub fn lead_to(&self, vm: Weak<dyn GuestDialer>) {
+impl PublishedPorts {
+    /// Forwards new connections to `vm` from now on.
+    pub fn set_guest(&self, vm: Weak<dyn GuestDialer>) {
         self.vm.send_replace(Some(vm));
     }
 
@@ -68,6 +78,7 @@ impl Ports {
         lock(&self.state).published.clone()
     }
 
+    /// Listens on the host port, or on any free one if that is 0. Publishing the same pair again changes nothing.
     pub fn publish(&self, Publication { host_port, guest_port }: Publication) -> Result<Published, PublishError> {
         let mut state = lock(&self.state);
         if let Some(known) = state.published.iter().find(|known| **known == Published { host_port, guest_port }) {
@@ -79,43 +90,47 @@ impl Ports {
             Ok((listener.local_addr()?.port(), TcpListener::from_std(listener)?))
         };
         let (host_port, listener) = bind().map_err(|cause| PublishError { port: host_port, cause })?;
-        state.listeners.spawn(accept_all(listener, guest_port, self.vm.subscribe(), self.room.clone()));
+        state.listeners.spawn(accept_all(listener, guest_port, self.vm.subscribe(), self.connection_slots.clone()));
         state.published.push(Published { host_port, guest_port });
         Ok(Published { host_port, guest_port })
     }
 
-    /// Takes the ports that the guest listens on now, and returns those to tell the user of. A test's server is gone
-    /// before it is seen twice.
+    /// Takes the ports that the guest listens on now, and returns those to tell the user about. A port must be seen
+    /// twice in a row, which leaves out the short-lived servers of tests.
     pub fn newly_listening(&self, now: BTreeSet<u16>) -> Vec<u16> {
         let mut state = lock(&self.state);
-        let is_news = |port: &&u16| {
+        let is_new = |port: &&u16| {
             !state.announced.contains(port) && !state.published.iter().any(|known| known.guest_port == **port)
         };
-        let room = MAX_ANNOUNCEMENTS - state.announced.len();
-        let news: Vec<_> = state.listening.intersection(&now).filter(is_news).take(room).copied().collect();
-        state.announced.extend(&news);
+        let remaining = MAX_ANNOUNCEMENTS - state.announced.len();
+        let new_ports: Vec<_> = state.listening.intersection(&now).filter(is_new).take(remaining).copied().collect();
+        state.announced.extend(&new_ports);
         state.listening = now;
-        news
+        new_ports
     }
 }
 
+/// Accepts connections for ever, and forwards each one to `guest_port` of the current VM.
 async fn accept_all(
     listener: TcpListener,
     guest_port: u16,
     mut vm: watch::Receiver<CurrentGuest>,
-    room: Arc<Semaphore>,
+    connection_slots: Arc<Semaphore>,
 ) {
-    // Until the first VM is up, clients wait.
+    // Clients wait in the listener's queue until the first VM is up. This fails only if the session has gone.
     vm.wait_for(Option::is_some).await.ok();
     loop {
         let Ok((client, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_RETRY).await;
+            tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
-        let permit = room.clone().acquire_owned().await;
+        let permit = connection_slots.clone().acquire_owned().await;
         let current = vm.borrow().as_ref().and_then(Weak::upgrade);
         if let Some(vm) = current {
-            tokio::spawn(async move { (forward(client, vm, guest_port).await, permit) });
+            tokio::spawn(async move {
+                forward(client, vm, guest_port).await.ok_or_trace("forward a connection to a published port");
+                drop(permit);
+            });
         }
     }
 }
@@ -123,6 +138,6 @@ async fn accept_all(
 async fn forward(client: TcpStream, vm: Arc<dyn GuestDialer>, guest_port: u16) -> io::Result<()> {
     let server = vm.dial(guest_port).await?;
     client.set_nodelay(true)?;
-    vmtool_protocol::socket::both_ways(client, server).await;
+    vmtool_protocol::socket::copy_bidirectional(client, server).await;
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! One VM's egress process. The guest may have taken it over, so it is believed no more than the guest.
+//! Starts and serves one VM's egress process. The guest may have taken it over, so it is trusted no more than the
+//! guest.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,24 +18,28 @@ use vmtool_trace::OrTrace;
 use super::Network;
 use crate::helper_output::OutputTail;
 
-const STOPPED: &str = "the network's process has stopped";
+const STOPPED: &str = "the egress process, which carries the VM's network traffic, has stopped";
 
-/// Dropping it ends the process.
-pub struct Egress {
+/// The handle of the egress process. Dropping it ends the process.
+pub struct EgressProcess {
     serving: AbortOnDropHandle<()>,
+    /// Cancelled to end the process.
     stop: CancellationToken,
-    gone: CancellationToken,
-    /// Its certificate, if the guest is to trust it.
+    /// Cancelled when the process has gone.
+    exited: CancellationToken,
+    /// The certificate of its authority, in DER, if it terminates TLS and the guest must trust it.
     pub authority: Option<Vec<u8>>,
 }
 
-impl Egress {
-    /// Also returns the VMM's end of the link.
+impl EgressProcess {
+    /// Starts the process, and also returns the socket on which the VMM exchanges Ethernet frames with it.
     pub async fn start(network: Arc<Network>) -> io::Result<(Self, OwnedFd)> {
-        let ((channel, far_channel), (frames, far_frames)) = (channel_pair()?, link_pair()?);
-        let mut command = tokio::process::Command::from(helper::ourselves(helper::EGRESS_ROLE));
+        let (channel, childs_channel) = channel_pair()?;
+        let (frames, childs_frames) = link_pair()?;
+        let mut command = tokio::process::Command::from(helper::self_command(helper::EGRESS_ROLE));
         let mut child =
-            command.stdin(far_channel).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+            command.stdin(childs_channel).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+        // Closes our copy of the child's end, so that we notice if it exits.
         drop(command);
         let stderr = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
         let output = tokio::spawn(async move {
@@ -43,26 +48,28 @@ impl Egress {
             tail.lines()
         });
         let channel = Channel::new(channel)?;
-        let Ok(authority) = brief(&channel, &network, far_frames).await else {
+        let Ok(authority) = initialise(&channel, &network, childs_frames).await else {
             return Err(io::Error::other(kill(child, output).await.unwrap_or_else(|| STOPPED.to_owned())));
         };
         let authority = network.terminates_tls.then_some(authority);
-        let (stop, gone) = (CancellationToken::new(), CancellationToken::new());
-        let (stopped, when_gone) = (stop.clone(), gone.clone().drop_guard());
+        let stop = CancellationToken::new();
+        let exited = CancellationToken::new();
+        let stopped = stop.clone();
+        let exit_guard = exited.clone().drop_guard();
         let serving = tokio::spawn(async move {
-            let _when_gone = when_gone;
+            let _exit_guard = exit_guard;
             stopped.run_until_cancelled(serve(Arc::new(channel), &network)).await;
             if let Some(report) = kill(child, output).await {
                 (network.notify)(&report);
             }
         });
-        Ok((Self { serving: AbortOnDropHandle::new(serving), stop, gone, authority }, frames))
+        Ok((Self { serving: AbortOnDropHandle::new(serving), stop, exited, authority }, frames))
     }
 
-    /// Returns when the process, and with it the secrets that it holds, has gone.
+    /// Ends the process, and returns when it has gone, together with the secrets that it holds.
     pub async fn end(&self) {
         self.stop.cancel();
-        self.gone.cancelled().await;
+        self.exited.cancelled().await;
     }
 
     pub fn is_alive(&self) -> bool {
@@ -77,10 +84,11 @@ async fn kill(mut child: Child, output: JoinHandle<Vec<String>>) -> Option<Strin
     Some(format!("{STOPPED}: {}", text::excerpt(&lines.join("\n"))))
 }
 
-async fn brief(channel: &Channel, network: &Network, frames: OwnedFd) -> io::Result<Vec<u8>> {
-    let roots = network.trust.roots.iter().cloned().map(ToEgress::Root);
-    let messages: Vec<_> =
-        roots.chain(network.secrets.0.iter().map(|(_, secret)| ToEgress::Secret(secret.clone()))).collect();
+/// Sends the process the root certificates, the secrets and its frame socket. Returns its authority's certificate.
+async fn initialise(channel: &Channel, network: &Network, frames: OwnedFd) -> io::Result<Vec<u8>> {
+    let roots = network.trust.roots.iter().cloned().map(ToEgress::TrustedRoot);
+    let secrets = network.secrets.iter().cloned().map(ToEgress::Secret);
+    let messages: Vec<_> = roots.chain(secrets).collect();
     for message in messages {
         channel.send(&message, None).await?;
     }
@@ -91,6 +99,7 @@ async fn brief(channel: &Channel, network: &Network, frames: OwnedFd) -> io::Res
     Ok(authority)
 }
 
+/// Answers the process's requests concurrently, until it closes the channel or sends anything else.
 async fn serve(channel: Arc<Channel>, network: &Arc<Network>) {
     let mut answering = JoinSet::new();
     while let Ok((FromEgress::Question(number, question), _)) = channel.receive().await {

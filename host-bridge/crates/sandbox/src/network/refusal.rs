@@ -3,57 +3,77 @@
 use std::net::IpAddr;
 
 use vmtool_base::text::excerpt;
-use vmtool_egress::control::Objection;
+use vmtool_egress::control::RefusalReason;
 use vmtool_egress::rules::{Host, Target};
 
+/// A lookup, a connection or a request of the guest's that was refused.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
     /// A host, with its port if that is known.
     pub subject: String,
-    pub cause: Cause,
+    pub cause: RefusalCause,
 }
 
+/// Why the network refused something.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Cause {
+pub enum RefusalCause {
+    /// No rule allows the host, and the user could not be asked.
     NotAllowed,
+    /// The user said no.
     Declined,
+    /// The user was asked, and has dismissed the question or not answered yet.
     Unanswered,
+    /// The host is at this address, which is private or the host's own, and which no rule names.
     NotPublic(IpAddr),
-    /// The host's proxy failed so.
+    /// The host's proxy could not be used, for this reason.
     Proxy(String),
-    Objection(Objection),
+    /// The egress process refused the traffic for what it holds.
+    Egress(RefusalReason),
 }
 
 impl Refusal {
-    pub fn of(target: &Target, cause: Cause) -> Self {
+    pub fn of(target: &Target, cause: RefusalCause) -> Self {
         // A packet that is not TCP may have no port.
         Self { subject: if target.port == 0 { target.host.to_string() } else { target.to_string() }, cause }
     }
 
-    /// Programs read it in the log.
+    /// Returns the name of the rule behind the refusal. Programs read these names in the audit log, so they must not
+    /// change.
     pub fn rule(&self) -> &'static str {
         match &self.cause {
-            Cause::NotAllowed | Cause::Declined | Cause::Unanswered => "network-host",
-            Cause::NotPublic(_) => "network-address",
-            Cause::Proxy(_) | Cause::Objection(Objection::Unverified(_)) => "network-upstream",
-            Cause::Objection(Objection::ServerName(_) | Objection::HttpHost(_)) => "network-name",
-            Cause::Objection(Objection::Request(..)) => "network-request",
-            Cause::Objection(Objection::Unreadable | Objection::NotTcp) => "network-protocol",
-            Cause::Objection(Objection::SecretInClear | Objection::CompressedReply) => "network-secret",
-            Cause::Objection(Objection::TooManyConnections) => "network-limit",
+            RefusalCause::NotAllowed | RefusalCause::Declined | RefusalCause::Unanswered => "network-host",
+            RefusalCause::NotPublic(_) => "network-address",
+            RefusalCause::Proxy(_) | RefusalCause::Egress(RefusalReason::UpstreamTlsFailed(_)) => "network-upstream",
+            RefusalCause::Egress(RefusalReason::ServerNameMismatch(_) | RefusalReason::HttpHostMismatch(_)) => {
+                "network-name"
+            }
+            RefusalCause::Egress(RefusalReason::RequestNotAllowed(..)) => "network-request",
+            RefusalCause::Egress(RefusalReason::Uninspectable | RefusalReason::NotTcp) => "network-protocol",
+            RefusalCause::Egress(RefusalReason::SecretWithoutTls | RefusalReason::CompressedResponse) => {
+                "network-secret"
+            }
+            RefusalCause::Egress(RefusalReason::TooManyConnections) => "network-limit",
         }
     }
 
-    /// What was refused.
+    /// Describes what was refused, in text that is safe to print.
     pub fn detail(&self) -> String {
         let subject = &self.subject;
         let shown = |host: &Option<Host>| host.as_ref().map_or("none".to_owned(), ToString::to_string);
         match &self.cause {
-            Cause::NotPublic(address) if !subject.contains(&address.to_string()) => format!("{subject} (at {address})"),
-            Cause::Proxy(why) | Cause::Objection(Objection::Unverified(why)) => format!("{subject} ({})", excerpt(why)),
-            Cause::Objection(Objection::ServerName(name)) => format!("{subject} (TLS server name: {})", shown(name)),
-            Cause::Objection(Objection::HttpHost(name)) => format!("{subject} (HTTP host: {})", shown(name)),
-            Cause::Objection(Objection::Request(method, path)) => {
+            RefusalCause::NotPublic(address) if !subject.contains(&address.to_string()) => {
+                format!("{subject} (at {address})")
+            }
+            RefusalCause::Proxy(why) | RefusalCause::Egress(RefusalReason::UpstreamTlsFailed(why)) => {
+                format!("{subject} ({})", excerpt(why))
+            }
+            RefusalCause::Egress(RefusalReason::ServerNameMismatch(name)) => {
+                format!("{subject} (TLS server name: {})", shown(name))
+            }
+            RefusalCause::Egress(RefusalReason::HttpHostMismatch(name)) => {
+                format!("{subject} (HTTP host: {})", shown(name))
+            }
+            RefusalCause::Egress(RefusalReason::RequestNotAllowed(method, path)) => {
                 format!("{} {subject}{}", excerpt(method), excerpt(path))
             }
             _ => subject.clone(),

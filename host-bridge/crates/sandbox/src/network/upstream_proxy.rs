@@ -1,4 +1,4 @@
-//! The proxy that the host's variables name, if any. Its password stays in this process.
+//! The HTTP proxy that the host's environment variables name, if any. Its password stays in this process.
 
 use std::io;
 
@@ -11,16 +11,18 @@ use vmtool_protocol::guest::Environment;
 const HTTP_PORT: u16 = 80;
 const MAX_REPLY: usize = 16 << 10;
 
+/// The host's `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy` settings.
 pub struct UpstreamProxies {
     matcher: Matcher,
-    /// Takes each host that a proxy is set for, even one that `matcher` could not read and so ignores.
-    demands: Matcher,
+    /// Matches each host that any proxy is set for, even a proxy that `matcher` ignores because it cannot parse it.
+    needs_proxy: Matcher,
 }
 
+/// How to reach a target.
 pub enum Route {
     Direct,
     Through(Intercept),
-    /// Going direct instead would ignore the user's setting.
+    /// A proxy is set, but is not an `http://` one. Connecting directly instead would ignore the user's setting.
     UnusableProxy,
 }
 
@@ -35,13 +37,14 @@ impl UpstreamProxies {
             Matcher::builder().http(http).https(https).no(value("no_proxy").unwrap_or("")).build()
         };
         let any_for = |proxy: &str| if proxy.is_empty() { "" } else { "any" };
-        Self { matcher: matcher(http, https), demands: matcher(any_for(http), any_for(https)) }
+        Self { matcher: matcher(http, https), needs_proxy: matcher(any_for(http), any_for(https)) }
     }
 
+    /// Chooses the route to `target`. Port 80 uses `http_proxy`, and every other port uses `https_proxy`.
     pub fn route(&self, target: &Target) -> Route {
         let scheme = if target.port == HTTP_PORT { "http" } else { "https" };
         let Ok(uri) = format!("{scheme}://{target}").parse() else { return Route::UnusableProxy };
-        match (self.demands.intercept(&uri), self.matcher.intercept(&uri)) {
+        match (self.needs_proxy.intercept(&uri), self.matcher.intercept(&uri)) {
             (None, _) => Route::Direct,
             (_, Some(proxy)) if proxy.uri().scheme_str() == Some("http") => Route::Through(proxy),
             _ => Route::UnusableProxy,
@@ -55,12 +58,12 @@ pub fn address_of(proxy: &Intercept) -> io::Result<Target> {
     Ok(Target { host, port: proxy.uri().port_u16().unwrap_or(HTTP_PORT) })
 }
 
-/// Turns a connection to the proxy into one to `target`.
+/// Turns a connection to the proxy into one to `target`, with a CONNECT request.
 pub async fn tunnel(stream: &mut TcpStream, proxy: &Intercept, target: &Target) -> io::Result<()> {
     let credentials = proxy.basic_auth().and_then(|value| value.to_str().ok());
     let credentials = credentials.map(|value| format!("Proxy-Authorization: {value}\r\n")).unwrap_or_default();
     stream.write_all(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{credentials}\r\n").as_bytes()).await?;
-    // Byte by byte, as what follows the reply is the guest's.
+    // The reply is read byte by byte, because whatever follows it belongs to the guest.
     let mut reply = Vec::new();
     while !reply.ends_with(b"\r\n\r\n") && !reply.ends_with(b"\n\n") && reply.len() < MAX_REPLY {
         reply.push(stream.read_u8().await?);
@@ -78,31 +81,36 @@ pub async fn tunnel(stream: &mut TcpStream, proxy: &Intercept, target: &Target) 
 mod tests {
     use super::*;
 
+    fn route(variables: &str, target: &str) -> String {
+        let env = variables
+            .split(' ')
+            .filter_map(|pair| pair.split_once('='))
+            .map(|(name, value)| (name.into(), value.into()));
+        match UpstreamProxies::new(&env.collect()).route(&target.parse().unwrap()) {
+            Route::Direct => "direct".to_owned(),
+            Route::Through(proxy) => address_of(&proxy).unwrap().to_string(),
+            Route::UnusableProxy => "unusable".to_owned(),
+        }
+    }
+
     #[test]
-    fn the_variables_choose_the_route_and_a_bad_one_never_means_direct() {
-        let route = |variables: &str, target: &str| {
-            let env = variables
-                .split(' ')
-                .filter_map(|pair| pair.split_once('='))
-                .map(|(name, value)| (name.into(), value.into()));
-            match UpstreamProxies::new(&env.collect()).route(&target.parse().unwrap()) {
-                Route::Direct => "direct".to_owned(),
-                Route::Through(proxy) => address_of(&proxy).unwrap().to_string(),
-                Route::UnusableProxy => "unusable".to_owned(),
-            }
-        };
+    fn the_variables_choose_the_route() {
         let both =
             "http_proxy=one.test:1 HTTPS_PROXY=http://me:pw@two.test:2 ALL_PROXY=socks5://s.test NO_PROXY=.corp.test";
-        for (variables, target, expected) in [
-            ("", "a.test:443", "direct"),
-            (both, "a.test:80", "one.test:1"),
-            (both, "a.test:22", "two.test:2"),
-            (both, "git.corp.test:443", "direct"),
-            ("all_proxy=socks5://s.test", "a.test:443", "unusable"),
-            ("https_proxy=ftp://x", "a.test:443", "unusable"),
-            ("https_proxy=ftp://x", "a.test:80", "direct"),
-        ] {
-            assert_eq!(route(variables, target), expected, "{variables} {target}");
-        }
+        assert_eq!(route("", "a.test:443"), "direct");
+        assert_eq!(route(both, "a.test:80"), "one.test:1");
+        assert_eq!(route(both, "a.test:22"), "two.test:2");
+        assert_eq!(route(both, "git.corp.test:443"), "direct");
+    }
+
+    #[test]
+    fn an_unusable_proxy_is_not_bypassed() {
+        assert_eq!(route("all_proxy=socks5://s.test", "a.test:443"), "unusable");
+        assert_eq!(route("https_proxy=ftp://x", "a.test:443"), "unusable");
+    }
+
+    #[test]
+    fn an_unusable_https_proxy_does_not_affect_port_80() {
+        assert_eq!(route("https_proxy=ftp://x", "a.test:80"), "direct");
     }
 }

@@ -30,7 +30,7 @@ pub fn describe(rule: Rule, paths: &[String]) -> String {
         Some(change) => format!("The user can {once}{change} under [guard] in vmtool's config"),
         None => "Only the user can do that, on the host".to_owned(),
     };
-    format!("rule {} refused {listed}{more}: {why}. {cure}.", text::name_of(rule))
+    format!("rule {} refused {listed}{more}: {why}. {cure}.", text::variant_name(rule))
 }
 
 /// Returns why a rule exists, and the change to the config that lifts it, if there is one.
@@ -38,25 +38,30 @@ fn explain(rule: Rule) -> (&'static str, Option<&'static str>) {
     let allow_write = Some("add it to `allow-write`");
     match rule {
         Rule::AgentFile => {
-            ("agents and editors on the host run what it says, so it cannot be created or changed", allow_write)
+            ("agents and editors on the host run the commands in it, so it cannot be created or changed", allow_write)
         }
-        Rule::HostFile => ("the host runs or obeys it, so it cannot be created or changed", allow_write),
-        Rule::DenyWrite => ("the user or the project has made it read-only", Some("take it off `deny-write`")),
+        Rule::HostFile => {
+            ("the host runs it or reads settings from it, so it cannot be created or changed", allow_write)
+        }
+        Rule::DenyWrite => ("the user or the project has made it read-only", Some("remove it from `deny-write`")),
         Rule::InstructionLink => ("Pi would follow a symlink there on the host; write a regular file", allow_write),
         Rule::GitHook => ("the host's git would run it as a hook", allow_write),
         Rule::GitConfig => (
-            "a git config takes only settings that run no program, and cannot be emptied in place; use `git config`, with --global for the VM alone",
+            "a git config may hold only settings that run no program, and cannot be emptied in place; use `git config`, with --global for the VM alone",
             Some("add the key to `allow-git-config`"),
         ),
-        Rule::GitPointer => ("it would lead the host's git elsewhere than to a shared repository", allow_write),
-        Rule::GitWorktree => {
-            ("it belongs to a worktree that still exists on the host, outside the VM, and would break it", allow_write)
+        Rule::GitPointer => {
+            ("it would point the host's git at a repository that is not shared with the VM", allow_write)
         }
+        Rule::GitWorktree => (
+            "it belongs to a worktree that still exists on the host, outside the VM, and changing it would break that worktree",
+            allow_write,
+        ),
         Rule::Secret => {
             ("it may hold secrets, so it cannot be read, changed, moved or deleted", Some("add it to `allow-read`"))
         }
-        Rule::DenyRead => ("the user or the project has marked it as secret", Some("take it off `deny-read`")),
-        Rule::Private => ("that would make or move vmtool's or Pi's own files, which no VM may have", None),
+        Rule::DenyRead => ("the user or the project has marked it as secret", Some("remove it from `deny-read`")),
+        Rule::Private => ("that would create or move vmtool's or Pi's own files, which no VM may have", None),
         Rule::Uninspectable => {
             ("vmtool has to check it, so it must stay readable and well-formed, with no second hard link", allow_write)
         }

@@ -74,7 +74,7 @@ impl fmt::Display for Note {
             Self::GuardDenied { rule, paths } => guard::describe(*rule, paths),
             Self::NetworkRefused(group) => network::describe(group),
             Self::OutOfMemory(memory) => format!("out of memory: a process of this command was killed, as the VM has only {memory}. The user can raise that with --memory, or `memory` in vmtool's config."),
-            Self::OutOfProcesses => "out of processes: the command that had started most was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.".to_owned(),
+            Self::OutOfProcesses => "out of processes: the command with the most processes was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.".to_owned(),
             Self::VmReplaced(replacement) => replacement.to_string(),
             Self::SessionRestarted => "A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk, which may lack the last writes.".to_owned(),
             Self::CopyFailed { name, cause } => format!("{name} could not be copied into the VM: {cause}"),
@@ -127,7 +127,7 @@ impl fmt::Display for Replacement {
             ReplaceReason::Stopped => "The VM had stopped".to_owned(),
             ReplaceReason::ShareReplaced(path) => format!("The folder {path} was moved or replaced on the host"),
             ReplaceReason::ToolchainChanged(path) => format!("A toolchain changed on the host ({path})"),
-            ReplaceReason::NewTrackedFiles => "The repository around the workspace has new files".to_owned(),
+            ReplaceReason::NewTrackedFiles => "The repository that contains the workspace has new files".to_owned(),
         };
         let loss = match self.loss {
             Loss::NoKeptDisk => "Background jobs and files outside the workspace are gone.",

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use vmtool_egress::control::{MAX_CONNECTIONS, Objection};
+use vmtool_egress::control::{MAX_CONNECTIONS, RefusalReason};
 
 use super::Note;
-use crate::network::refusal::{Cause, Refusal};
+use crate::network::refusal::{Refusal, RefusalCause};
 
 const MAX_SUBJECTS_IN_NOTE: usize = 4;
 
@@ -15,7 +15,7 @@ pub fn for_refusals(refusals: Vec<Refusal>) -> Vec<Note> {
     for refusal in refusals {
         let key = match &refusal.cause {
             // These explanations differ only in their example.
-            Cause::NotAllowed | Cause::NotPublic(_) => refusal.rule().to_owned(),
+            RefusalCause::NotAllowed | RefusalCause::NotPublic(_) => refusal.rule().to_owned(),
             _ => explain(&refusal),
         };
         groups.entry(key).or_default().push(refusal);
@@ -33,48 +33,49 @@ pub fn describe(group: &[Refusal]) -> String {
 /// Returns the cause of a refusal and its cure.
 fn explain(refusal: &Refusal) -> String {
     match &refusal.cause {
-        Cause::NotAllowed => {
+        RefusalCause::NotAllowed => {
             format!("the VM reaches only allowed hosts. The user can allow one with {}", how_to_allow(&refusal.subject))
         }
-        Cause::Declined => "the user said no. Do not look for another way there".to_owned(),
-        Cause::Unanswered => "the user was asked, and has not answered. Try again once they have".to_owned(),
-        Cause::NotPublic(address) => format!(
+        RefusalCause::Declined => "the user said no. Do not look for another way to reach that host".to_owned(),
+        RefusalCause::Unanswered => "the user was asked, and has not answered. Try again once they have".to_owned(),
+        RefusalCause::NotPublic(address) => format!(
             "that address is not public. The user can allow it with {}, or use --map-host",
             how_to_allow(&address.to_string())
         ),
-        Cause::Proxy(_) => {
-            "the host's proxy gave no tunnel. The user can check https_proxy, http_proxy and no_proxy".to_owned()
+        RefusalCause::Proxy(_) => {
+            "the connection through the host's proxy failed. The user can check https_proxy, http_proxy and no_proxy"
+                .to_owned()
         }
-        Cause::Objection(objection) => explain_objection(objection),
+        RefusalCause::Egress(reason) => explain_egress_refusal(reason),
     }
 }
 
-fn explain_objection(objection: &Objection) -> String {
-    match objection {
-        Objection::ServerName(_) | Objection::HttpHost(_) => {
-            "it names another host than the one connected to. Connect to that host by its own name".to_owned()
+fn explain_egress_refusal(reason: &RefusalReason) -> String {
+    match reason {
+        RefusalReason::ServerNameMismatch(_) | RefusalReason::HttpHostMismatch(_) => {
+            "it names a different host from the one that it is connected to. Connect to that host by its own name".to_owned()
         }
-        Objection::Request(..) => format!(
+        RefusalReason::RequestNotAllowed(..) => format!(
             "only some methods and paths are allowed there, and never CONNECT. The user can add one with {}",
             how_to_allow("'METHOD HOST/PATH'")
         ),
-        Objection::Unreadable => {
-            "vmtool has to check this connection, and cannot read it. Use HTTP or HTTPS, with the request sent at once"
+        RefusalReason::Uninspectable => {
+            "vmtool has to check this connection, and cannot read it. Use HTTP or HTTPS, and send the request right after connecting"
                 .to_owned()
         }
-        Objection::Unverified(_) => {
-            "vmtool could not verify the host. The user can add its authority to the host's store, or set SSL_CERT_FILE"
+        RefusalReason::UpstreamTlsFailed(_) => {
+            "vmtool could not verify the server's certificate. The user can add its certificate authority to the host's trust store, or set SSL_CERT_FILE"
                 .to_owned()
         }
-        Objection::SecretInClear => {
+        RefusalReason::SecretWithoutTls => {
             "a secret goes only over TLS, so its placeholder was sent unchanged. Use https".to_owned()
         }
-        Objection::CompressedReply => {
-            "the reply is compressed, so it could hide the secret that was sent. Ask for it without the secret"
+        RefusalReason::CompressedResponse => {
+            "the reply is compressed, so vmtool cannot check that it does not reveal the secret. Send the request without the secret"
                 .to_owned()
         }
-        Objection::NotTcp => "only TCP leaves the VM, so no ping, UDP or QUIC. Use TCP".to_owned(),
-        Objection::TooManyConnections => format!("the VM has {MAX_CONNECTIONS} connections open. Close some"),
+        RefusalReason::NotTcp => "only TCP leaves the VM, so ping, UDP and QUIC do not work. Use TCP".to_owned(),
+        RefusalReason::TooManyConnections => format!("the VM has {MAX_CONNECTIONS} connections open. Close some"),
     }
 }
 

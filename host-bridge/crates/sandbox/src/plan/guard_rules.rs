@@ -1,4 +1,5 @@
-//! Tells the guard what it cannot see from inside the shares: which of their files the host runs for us, for Pi or for git.
+//! Builds the guard's rules. They add what the guard cannot see from inside the shares: which of their files the host
+//! runs or reads for vmtool, Pi or git.
 
 use std::path::{Path, PathBuf};
 
@@ -9,21 +10,23 @@ use vmtool_share_fs::Rules;
 
 use super::git_settings::GitSettings;
 
-/// What we, or the user on our behalf, start by name.
+/// The programs that vmtool, or the user on its behalf, starts through `PATH`.
 const PROGRAMS: [&str; 6] = ["vmtool", "pi", "node", "git", "mke2fs", vmtool_vmm::QEMU_PROGRAM];
-/// The extension says where it was loaded from.
+/// The variable in which the extension passes the folder that it was loaded from.
 const EXTENSION_VARIABLE: &str = "VMTOOL_EXTENSION";
 const EXTENSION_PARTS: [&str; 3] = ["package.json", "src", "vmtool-path"];
 
-/// `writable` holds the folders of the writable shares.
+/// Returns the guard's rules. `writable` holds the folders of the writable shares.
 pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rules {
-    let (user, guard) = (settings.user(), settings.guard());
-    let named = |variable| user.env.get(variable).and_then(|path| std::path::absolute(path).ok());
+    let user = settings.user();
+    let guard = settings.guard();
+    let path_in_variable = |variable| user.env.get(variable).and_then(|path| std::path::absolute(path).ok());
     let on_path = std::env::split_paths(user.env.get("PATH").map_or("", String::as_str))
         .filter(|folder| folder.is_absolute())
         .flat_map(|folder| PROGRAMS.map(|name| folder.join(name)));
-    let extension =
-        named(EXTENSION_VARIABLE).into_iter().flat_map(|folder| EXTENSION_PARTS.map(|part| folder.join(part)));
+    let extension = path_in_variable(EXTENSION_VARIABLE)
+        .into_iter()
+        .flat_map(|folder| EXTENSION_PARTS.map(|part| folder.join(part)));
     let (shared_hooks, hooks_paths): (Vec<_>, _) =
         git.paths("core.hookspath", &user.home).partition(|path| path.is_absolute());
     let git_configs = [user.home.join(".gitconfig"), user.config_home().join("git/config")].into_iter();
@@ -33,7 +36,7 @@ pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rul
         .map(|entry| entry.path())
         .filter(|path| path.is_symlink());
 
-    let mut host_files: Vec<PathBuf> = (std::env::current_exe().ok().into_iter().chain(named("VMTOOL_BIN")))
+    let mut host_files: Vec<PathBuf> = (std::env::current_exe().ok().into_iter().chain(path_in_variable("VMTOOL_BIN")))
         .chain(on_path)
         .chain(extension)
         .chain(user.private_paths())
@@ -41,13 +44,13 @@ pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rul
         .chain(shared_hooks)
         .chain(git_configs.chain(git.files.iter().cloned()))
         .collect();
-    let is_within_reach = |path: &PathBuf| {
+    let guest_could_change = |path: &PathBuf| {
         let real = canonical_so_far(path);
-        // One that holds a share would freeze all of it.
+        // A path that contains a share is left out, because guarding it would make that whole share read-only.
         writable.iter().all(|folder| !folder.starts_with(&real))
             && (writable.iter().any(|folder| real.starts_with(folder)) || settings.leads_through_guest_link(path))
     };
-    host_files.retain(|path| path.to_str().is_some() && is_within_reach(path));
+    host_files.retain(|path| path.to_str().is_some() && guest_could_change(path));
     host_files.sort();
     host_files.dedup();
     Rules {

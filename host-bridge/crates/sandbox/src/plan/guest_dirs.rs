@@ -1,4 +1,5 @@
-//! Subfolders of the workspace that the guest has its own of. The host's stay as they are, beneath the guest's mounts.
+//! Guest folders (`--guest-dir`): subfolders of the workspace over which the guest mounts a separate folder of its own.
+//! The host's content stays as it is, beneath the mount.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,43 +7,55 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use vmtool_base::stored;
-use vmtool_protocol::setup::{Mount, OwnFolder};
+use vmtool_protocol::setup::{GuestFolder, Mount};
 use vmtool_settings::Settings;
 
+/// Why a guest folder has no mount point.
 #[derive(Debug, thiserror::Error)]
 pub enum GuestDirError {
-    #[error("the VM cannot have its own {}, as that or a name on the way is a symlink or a file; make it a folder", .0.display())]
-    NoFolder(PathBuf),
+    #[error("the VM cannot have its own {}, because that or one of its parents is a symlink or a file; make it a folder", .0.display())]
+    NotAFolder(PathBuf),
     #[error("the VM cannot have its own {}; make that folder in the workspace first", .0.display())]
     Missing(PathBuf, #[source] io::Error),
 }
 
-/// Comes before each call, as the user may have removed one. It follows no symlink, which the guest could have made.
+/// Creates the mount points that are missing in the workspace, unless that is read-only.
 pub fn make_mount_points(settings: &Settings) -> Result<(), GuestDirError> {
-    const FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
-    let make = |folder: &Path| {
-        folder.iter().try_fold(fs::open(settings.workspace(), FLAGS, Mode::empty())?, |parent, name| {
-            match fs::openat(&parent, name, FLAGS, Mode::empty()) {
-                Err(Errno::NOENT) if !settings.read_only() => fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777))?,
-                found => return found,
-            }
-            fs::openat(&parent, name, FLAGS, Mode::empty())
-        })
-    };
-    settings.guest_dirs().iter().try_for_each(|folder| match make(folder) {
-        Ok(_) => Ok(()),
-        Err(Errno::LOOP | Errno::NOTDIR) => Err(GuestDirError::NoFolder(folder.clone())),
-        Err(error) => Err(GuestDirError::Missing(folder.clone(), error.into())),
-    })
+    for folder in settings.guest_dirs() {
+        match make_mount_point(settings, folder) {
+            Ok(()) => {}
+            Err(Errno::LOOP | Errno::NOTDIR) => return Err(GuestDirError::NotAFolder(folder.clone())),
+            Err(error) => return Err(GuestDirError::Missing(folder.clone(), error.into())),
+        }
+    }
+    Ok(())
 }
 
-pub(super) fn for_guest(settings: &Settings, mounts: &[Mount]) -> Vec<OwnFolder> {
-    let describe = |folder: &PathBuf| OwnFolder {
-        name: format!("own-{}", stored::name_for(&settings.workspace().join(folder))),
-        places: mounts
+/// Creates `folder` and its parents below the workspace. It follows no symlink, since the guest could have made one.
+fn make_mount_point(settings: &Settings, folder: &Path) -> Result<(), Errno> {
+    const FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+    let mut parent = fs::open(settings.workspace(), FLAGS, Mode::empty())?;
+    for name in folder {
+        parent = match fs::openat(&parent, name, FLAGS, Mode::empty()) {
+            Err(Errno::NOENT) if !settings.read_only() => {
+                fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777))?;
+                fs::openat(&parent, name, FLAGS, Mode::empty())?
+            }
+            opened => opened?,
+        };
+    }
+    Ok(())
+}
+
+/// Describes each guest folder to the agent.
+pub(super) fn for_guest(settings: &Settings, mounts: &[Mount]) -> Vec<GuestFolder> {
+    let describe = |folder: &PathBuf| GuestFolder {
+        // Kept disks store the folder under this name, so it must not change.
+        name: format!("own-{}", stored::file_name_for(&settings.workspace().join(folder))),
+        mount_points: mounts
             .iter()
-            .filter(|mount| mount.share == 0)
-            .map(|mount| super::text(&Path::new(&mount.at).join(folder)))
+            .filter(|mount| mount.share == super::WORKSPACE_SHARE)
+            .map(|mount| super::path_text(&Path::new(&mount.at).join(folder)))
             .collect(),
     };
     settings.guest_dirs().iter().map(describe).collect()

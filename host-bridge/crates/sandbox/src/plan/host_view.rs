@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use vmtool_settings::BaseSettings;
-use vmtool_settings::config::Source;
+use vmtool_settings::config::SecretSource;
 use vmtool_settings::host_tools::{self, HostTools};
 
 /// Returns the host's tools for the guest's root. With an image there are none.
@@ -19,10 +19,10 @@ pub fn tools(settings: &BaseSettings) -> HostTools {
 /// be inside a shared toolchain.
 pub fn hidden_paths(settings: &BaseSettings) -> Vec<PathBuf> {
     let secret_files = settings.network().secrets.values().filter_map(|secret| match &secret.source {
-        Source::File(file) => file.canonicalize().ok(),
+        SecretSource::File(file) => file.canonicalize().ok(),
         _ => None,
     });
-    settings.user().private_folders().into_iter().chain(secret_files).collect()
+    settings.user().canonical_private_paths().into_iter().chain(secret_files).collect()
 }
 
 /// Returns a notice for each toolchain in the config that is not among `tools`.
@@ -33,7 +33,7 @@ pub fn toolchain_notices(settings: &BaseSettings, tools: &HostTools) -> Vec<Stri
     let shared: Vec<_> = tools.toolchains.iter().flat_map(|toolchain| &toolchain.paths).collect();
     let is_shared =
         |folder: &Path| folder.canonicalize().is_ok_and(|real| shared.iter().any(|path| real.starts_with(path)));
-    let why = "it is missing, holds your home folder, or leads through the workspace";
+    let why = "it is missing, contains your home folder, or is reached through the workspace";
     let unshared = settings.toolchains().iter().filter(|folder| !is_shared(folder));
     unshared.map(|folder| format!("{} from the config's `toolchains` is not shared: {why}", folder.display())).collect()
 }

@@ -1,4 +1,4 @@
-//! Decides what of the host a guest sees, and where.
+//! Decides which parts of the host a guest sees, and at which paths.
 
 mod git_config;
 mod git_layout;
@@ -12,7 +12,7 @@ mod user_files;
 use std::path::{Path, PathBuf};
 
 use vmtool_base::user::canonical_so_far;
-use vmtool_egress::control::{GATEWAY, GUEST};
+use vmtool_egress::control::{GATEWAY_ADDRESS, GUEST_ADDRESS};
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::setup::{self, Setup, WORKSPACE};
 use vmtool_settings::Settings;
@@ -21,30 +21,54 @@ use vmtool_share_fs::Rules;
 use vmtool_store::kernel::Kernel;
 use vmtool_vmm::control::ShareSpec;
 
-pub use tracked::Tracked;
+pub use tracked::TrackedFiles;
 
-use git_layout::Layout;
+use git_layout::GitLayout;
 use git_settings::GitSettings;
 
-pub struct Plan {
+/// The number of the workspace's share.
+const WORKSPACE_SHARE: usize = 0;
+
+/// All that one VM gets of the host's files.
+pub struct SharePlan {
+    /// The system folders and toolchains that make up the guest's root.
     pub tools: HostTools,
-    /// The workspace comes first.
+    /// The shares, by number. The workspace comes first.
     pub shares: Vec<ShareSpec>,
+    /// Where the guest mounts them, parents first.
     pub mounts: Vec<setup::Mount>,
+    /// The symlinks that the guest makes: the link, then its target.
     links: Vec<(String, String)>,
     git: GitSettings,
+    /// The host paths that no share shows.
     pub hidden: Vec<PathBuf>,
-    /// If the workspace is a subfolder of a checkout, the rest of that.
-    pub tracked: Option<Tracked>,
-    /// What the user should know before they wonder.
+    /// If the workspace is a subfolder of a checkout, the tracked files in the rest of that checkout.
+    pub tracked: Option<TrackedFiles>,
+    /// Notices for the user, such as that git will not work.
     pub notices: Vec<String>,
 }
 
-fn text(path: &Path) -> String {
+/// How the guest reaches the workspace at `/workspace`.
+enum WorkspaceAccess {
+    Mount,
+    /// By a symlink to its host path. Git works from the real path of its folder, and has to find the repository
+    /// relative to that.
+    Symlink,
+}
+
+impl WorkspaceAccess {
+    /// Chooses for a workspace whose `.git` points at a repository, by a relative path or an absolute one.
+    fn for_pointer(is_relative: bool) -> Self {
+        if is_relative { Self::Symlink } else { Self::Mount }
+    }
+}
+
+fn path_text(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
-impl Plan {
+impl SharePlan {
+    /// Makes the plan from the settings and the host's current state. It blocks, and may run git.
     pub fn new(settings: &Settings) -> Self {
         let workspace = settings.workspace();
         let mut plan = Self {
@@ -57,59 +81,67 @@ impl Plan {
             git: GitSettings::read(settings),
             notices: settings.notices().to_vec(),
         };
-        // Mounted over `/`, it would bury the guest's own root.
-        let at_host_path = workspace.parent().map(|_| workspace);
-        plan.share(whole(workspace, !settings.read_only()), at_host_path);
-        if plan.share_repository(settings) {
-            // Git works from the real path of its folder, and would look for the repository above /workspace.
-            plan.links.push((WORKSPACE.to_owned(), text(workspace)));
-        } else if workspace != Path::new(WORKSPACE) {
-            plan.place_workspace(settings);
+        // The workspace is also mounted at its host path, unless that is `/`, where it would cover the guest's root.
+        let at_host_path = workspace.parent().is_some().then_some(workspace);
+        plan.add_share(whole_folder(workspace, !settings.read_only()), at_host_path);
+        match plan.share_repository(settings) {
+            WorkspaceAccess::Symlink => plan.links.push((WORKSPACE.to_owned(), path_text(workspace))),
+            WorkspaceAccess::Mount if workspace == Path::new(WORKSPACE) => {}
+            WorkspaceAccess::Mount => plan.mount_workspace(settings),
         }
         for mount in settings.mounts() {
             let at = mount.guest.as_deref().unwrap_or(&mount.host);
-            let folder = mount.host.parent().filter(|_| mount.host.is_file()).unwrap_or(&mount.host);
-            plan.share(ShareSpec { shown: vec![mount.host.clone()], ..whole(folder, mount.writable) }, Some(at));
+            // A single file is shared as its folder, in which nothing else is shown.
+            let folder = match mount.host.parent() {
+                Some(parent) if mount.host.is_file() => parent,
+                _ => &mount.host,
+            };
+            plan.add_share(
+                ShareSpec { shown: vec![mount.host.clone()], ..whole_folder(folder, mount.writable) },
+                Some(at),
+            );
         }
         plan.mounts.sort_by(|a, b| Path::new(&a.at).cmp(Path::new(&b.at)));
         plan.notices.extend(host_view::toolchain_notices(settings, &plan.tools));
         plan
     }
 
-    fn place_workspace(&mut self, settings: &Settings) {
+    /// Mounts the workspace at `/workspace`.
+    fn mount_workspace(&mut self, settings: &Settings) {
         // A host path below /workspace cannot be mounted there too: that would make folders in the project.
         if settings.workspace().starts_with(WORKSPACE) {
-            self.mounts.retain(|mount| mount.share != 0);
+            self.mounts.retain(|mount| mount.share != WORKSPACE_SHARE);
         }
         self.mounts.push(setup::Mount {
-            share: 0,
+            share: WORKSPACE_SHARE,
             file: None,
             at: WORKSPACE.to_owned(),
             writable: !settings.read_only(),
         });
     }
 
-    fn share(&mut self, mut share: ShareSpec, at: Option<&Path>) {
-        share.hidden = self
-            .hidden
-            .iter()
-            .filter_map(|hidden| {
-                [hidden, &share.path].into_iter().find(|path| path.starts_with(hidden) && path.starts_with(&share.path))
-            })
-            .cloned()
-            .collect();
-        let file = share.single_file().and_then(Path::file_name).map(|name| text(name.as_ref()));
-        self.mounts.extend(at.map(|at| setup::Mount {
-            share: self.shares.len(),
-            file,
-            at: text(at),
-            writable: share.writable,
-        }));
+    /// Adds a share without the hidden paths in it, and mounts it at `at` if that is given.
+    fn add_share(&mut self, mut share: ShareSpec, at: Option<&Path>) {
+        for hidden in &self.hidden {
+            if hidden.starts_with(&share.path) {
+                share.hidden.push(hidden.clone());
+            } else if share.path.starts_with(hidden) {
+                share.hidden.push(share.path.clone());
+            }
+        }
+        if let Some(at) = at {
+            self.mounts.push(setup::Mount {
+                share: self.shares.len(),
+                file: share.single_file().and_then(Path::file_name).map(|name| path_text(name.as_ref())),
+                at: path_text(at),
+                writable: share.writable,
+            });
+        }
         self.shares.push(share);
     }
 
-    /// Shares what git needs from outside the workspace, and says whether git has to work at the host's path.
-    fn share_repository(&mut self, settings: &Settings) -> bool {
+    /// Shares what git needs from outside the workspace, or adds a notice if git cannot work.
+    fn share_repository(&mut self, settings: &Settings) -> WorkspaceAccess {
         let workspace = settings.workspace();
         let is_mounted = |folder: &Path| {
             settings
@@ -118,63 +150,67 @@ impl Plan {
                 .any(|mount| folder.starts_with(&mount.host) && mount.guest.as_ref() == Some(&mount.host))
         };
         let layout = git_layout::detect(workspace, &canonical_so_far(&settings.user().home));
-        if layout != Layout::SelfContained && workspace.starts_with(WORKSPACE) {
-            self.notices.push(format!("git will not work in the VM: the repository lies outside {}, under the path that the VM uses for the workspace; start in the repository's top folder", workspace.display()));
-            return false;
+        if layout != GitLayout::SelfContained && workspace.starts_with(WORKSPACE) {
+            self.notices.push(format!("git will not work in the VM: the repository is outside {}, but under /workspace, which the VM uses for the workspace itself; start in the repository's top folder", workspace.display()));
+            return WorkspaceAccess::Mount;
         }
         match layout {
-            Layout::SelfContained => false,
-            Layout::Linked { git_folder, is_relative } => {
+            GitLayout::SelfContained => WorkspaceAccess::Mount,
+            GitLayout::Linked { git_folder, is_relative } => {
                 if !is_mounted(&git_folder) {
-                    self.share(whole(&git_folder, !settings.read_only()), Some(&git_folder));
+                    self.add_share(whole_folder(&git_folder, !settings.read_only()), Some(&git_folder));
                 }
-                is_relative
+                WorkspaceAccess::for_pointer(is_relative)
             }
-            Layout::Unconfirmed { target, is_relative } if is_mounted(&target) => is_relative,
-            Layout::Unconfirmed { target, .. } => {
-                let target = vmtool_base::text::one_line(&text(&target));
+            GitLayout::Unconfirmed { target, is_relative } if is_mounted(&target) => {
+                WorkspaceAccess::for_pointer(is_relative)
+            }
+            GitLayout::Unconfirmed { target, .. } => {
+                let target = vmtool_base::text::one_line(&path_text(&target));
                 self.notices.push(format!("git will not work in the VM: .git points at {target}, which does not point back. If that is this project's repository, share it with --mount {target}:rw"));
-                false
+                WorkspaceAccess::Mount
             }
-            Layout::Subfolder { top, .. } if is_mounted(&top) => true,
-            Layout::Subfolder { top, git_folder, index } => match Tracked::list(settings, &top, &index) {
+            GitLayout::Subfolder { top, .. } if is_mounted(&top) => WorkspaceAccess::Symlink,
+            GitLayout::Subfolder { top, git_folder, index } => match TrackedFiles::list(settings, &top, &index) {
                 Ok(tracked) => {
                     self.share_checkout(workspace, &top, &git_folder, tracked);
-                    true
+                    WorkspaceAccess::Symlink
                 }
                 Err(error) => {
                     self.notices.push(format!(
                         "git will not work in the VM: cannot list the repository at {}: {error}",
                         top.display()
                     ));
-                    false
+                    WorkspaceAccess::Mount
                 }
             },
         }
     }
 
-    fn share_checkout(&mut self, workspace: &Path, top: &Path, git_folder: &Path, tracked: Tracked) {
+    /// Shares, read-only, the checkout around the workspace: its tracked files, its ignore files and its git directory.
+    fn share_checkout(&mut self, workspace: &Path, top: &Path, git_folder: &Path, tracked: TrackedFiles) {
         let between = workspace.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
         let ignore_files = between
             .flat_map(|folder| user_files::IGNORE_FILES.map(|name| folder.join(name)))
             .filter(|file| file.is_file());
         let shown = tracked.files.iter().cloned().chain(ignore_files).chain([top.join(".git")]).collect();
         let bare_folders = tracked.submodules.iter().cloned().chain([workspace.to_owned()]).collect();
-        self.share(ShareSpec { shown, bare_folders, ..whole(top, false) }, Some(top));
+        self.add_share(ShareSpec { shown, bare_folders, ..whole_folder(top, false) }, Some(top));
         if !git_folder.starts_with(top.join(".git")) {
-            self.share(whole(git_folder, false), Some(git_folder));
+            self.add_share(whole_folder(git_folder, false), Some(git_folder));
         }
         self.tracked = Some(tracked);
     }
 
-    /// The view of the host that becomes the lower layer of the guest's root.
+    /// Returns the view of the host that becomes the lower layer of the guest's root.
     pub fn root(&self) -> ShareSpec {
-        // What has a share of its own must be seen only through that share and its rules.
+        // The workspace and the writable shares are hidden here, so that the guest sees them only through their own
+        // shares and rules.
         let shared = self
             .shares
             .iter()
             .enumerate()
-            .filter(|(number, share)| (*number == 0 || share.writable) && share.path.parent().is_some())
+            .filter(|(number, share)| (*number == WORKSPACE_SHARE || share.writable) && share.path.parent().is_some())
             .flat_map(|(_, share)| share.shown.clone());
         ShareSpec {
             path: "/".into(),
@@ -185,13 +221,14 @@ impl Plan {
         }
     }
 
+    /// Returns the guard's rules for these shares. It blocks.
     pub fn guard_rules(&self, settings: &Settings) -> Rules {
         let writable = self.shares.iter().filter(|share| share.writable && share.single_file().is_none());
         guard_rules::gather(settings, &self.git, &writable.map(|share| &*share.path).collect::<Vec<_>>())
     }
 
-    /// The host's folders, each with a place where the guest has it or a part of it.
-    pub fn places(&self) -> Vec<(PathBuf, PathBuf)> {
+    /// Returns pairs of a host folder and a guest path at which all or part of it is visible.
+    pub fn path_mappings(&self) -> Vec<(PathBuf, PathBuf)> {
         let by_number = self
             .shares
             .iter()
@@ -201,7 +238,7 @@ impl Plan {
         [("/".into(), "/".into())].into_iter().chain(by_number).chain(mounted).collect()
     }
 
-    /// The host paths that the guest has at the same place, whole.
+    /// Returns the host paths that the guest sees in full, and at the same path.
     pub fn visible_in_place(&self) -> Vec<PathBuf> {
         let root = self.root();
         let in_place = self
@@ -211,9 +248,12 @@ impl Plan {
         root.shown.into_iter().chain(root.shown_if_world_readable).chain(in_place.cloned()).collect()
     }
 
+    /// Returns the agent's instructions. `is_kept` says whether the VM has a kept disk. It blocks.
     pub fn guest_setup(&self, settings: &Settings, kernel: &Kernel, is_kept: bool) -> Setup {
-        let is_at_host_path =
-            self.mounts.iter().any(|mount| mount.share == 0 && Path::new(&mount.at) == settings.workspace());
+        let is_at_host_path = self
+            .mounts
+            .iter()
+            .any(|mount| mount.share == WORKSPACE_SHARE && Path::new(&mount.at) == settings.workspace());
         let files =
             user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(WORKSPACE));
         Setup {
@@ -221,19 +261,20 @@ impl Plan {
             balloon_modules: kernel.balloon_modules.clone(),
             user: settings.user().for_guest(),
             as_root: settings.as_root(),
-            host_workspace: if is_at_host_path { text(settings.workspace()) } else { WORKSPACE.to_owned() },
+            host_workspace: if is_at_host_path { path_text(settings.workspace()) } else { WORKSPACE.to_owned() },
             mounts: self.mounts.clone(),
             links: self.links.clone(),
-            files: files.map(|(path, content)| (text(&path), Bytes(content))).collect(),
-            network: setup::Network { address: GUEST, gateway: GATEWAY, trust_stores: Vec::new() },
+            files: files.map(|(path, content)| (path_text(&path), Bytes(content))).collect(),
+            network: setup::Network { address: GUEST_ADDRESS, gateway: GATEWAY_ADDRESS, trust_stores: Vec::new() },
             has_image: settings.image().is_some(),
             is_kept,
             trace_level: vmtool_trace::level().map(|level| level.to_string()),
-            own_folders: guest_dirs::for_guest(settings, &self.mounts),
+            guest_folders: guest_dirs::for_guest(settings, &self.mounts),
         }
     }
 }
 
-fn whole(folder: &Path, writable: bool) -> ShareSpec {
+/// Returns a share that shows all of `folder`.
+fn whole_folder(folder: &Path, writable: bool) -> ShareSpec {
     ShareSpec { path: folder.to_owned(), writable, shown: vec![folder.to_owned()], ..ShareSpec::default() }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use vmtool_base::sync::lock;
 use vmtool_base::text;
-use vmtool_protocol::guest::{Aftermath, Environment};
+use vmtool_protocol::guest::{Environment, ResourceReport};
 use vmtool_settings::Settings;
 use vmtool_settings::policy::Blocked;
 use vmtool_share_fs::journal::Owner;
@@ -17,7 +17,7 @@ use vmtool_vmm::control;
 use super::denials::{DenialLog, DenialScope};
 use super::environment;
 use super::error::SessionError;
-use super::exposed::Exposed;
+use super::exposed::ExposedPaths;
 use super::journal_tracker::{JournalTracker, JournalledCall};
 use super::launcher::Launcher;
 use crate::lifecycle::{Lease, Lifecycle};
@@ -47,7 +47,7 @@ pub struct CallContext {
     pub network: Arc<Network>,
     pub audit: Arc<AuditLog>,
     pub journal: JournalTracker,
-    pub exposed: Exposed,
+    pub exposed: ExposedPaths,
     pub denials: Mutex<DenialLog>,
     /// The notes that go with the next call's result.
     pub pending_notes: Arc<Mutex<Vec<Note>>>,
@@ -69,7 +69,7 @@ impl CallContext {
     /// Logs the start of a call. The session's secrets, and those in `envs`, are redacted.
     pub fn log_call(&self, tool: &str, arguments: Value, envs: &[&Environment]) -> CallRecord<'_> {
         let redactor = self.settings.env().redactor(&self.settings.user().env, envs);
-        let record = self.audit.begin_call(tool, arguments, redactor.also(self.network.secrets.values()));
+        let record = self.audit.begin_call(tool, arguments, redactor.with_values(self.network.secrets.values()));
         tracing::Span::current().record("number", record.number);
         tracing::debug!("the call has arrived");
         record
@@ -113,7 +113,7 @@ impl CallContext {
             let owner = Owner { call: format!("{}:{}", self.session_id, record.number), label: record.label.clone() };
             journalled = Some(self.journal.begin(&vm, owner, is_command).await?);
         }
-        let network = is_command.then(|| self.network.begin_command());
+        let network = if is_command { Some(self.network.begin_command()) } else { None };
         Ok(Some(ActiveCall { context: self, vm, notes, first_denial, network, journalled }))
     }
 }
@@ -132,12 +132,12 @@ impl ActiveCall<'_> {
     }
 
     /// Ends the call, adds its denials to `record`, and returns its notes.
-    pub async fn end(self, aftermath: Aftermath, scope: DenialScope, record: &mut CallRecord<'_>) -> Vec<String> {
+    pub async fn end(self, resources: ResourceReport, scope: DenialScope, record: &mut CallRecord<'_>) -> Vec<String> {
         let Self { context, vm, mut notes, first_denial, network, journalled } = self;
-        if aftermath.processes {
+        if resources.out_of_processes {
             notes.push(Note::OutOfProcesses);
         }
-        if aftermath.memory {
+        if resources.out_of_memory {
             notes.push(Note::OutOfMemory(context.settings.memory()));
         }
         // A read that succeeded needs no round trip to the VMM.
@@ -149,14 +149,14 @@ impl ActiveCall<'_> {
             let denials = log.report(first_denial, scope);
             for denial in &denials {
                 tracing::debug!(rule = ?denial.rule, "the guard has denied a request");
-                record.add_denial(&text::name_of(denial.rule), Some(&denial.path), denial.detail.as_deref());
+                record.add_denial(&text::variant_name(denial.rule), Some(&denial.path), denial.detail.as_deref());
             }
             if scope != DenialScope::Search {
                 notes.extend(note::for_denials(&denials, context.settings.workspace()));
             }
         }
         if let Some(journalled) = journalled {
-            notes.extend(journalled.end(&vm, aftermath.has_jobs).await);
+            notes.extend(journalled.end(&vm, resources.has_jobs).await);
         }
         if let Some(network) = network {
             notes.extend(note::for_refusals(network.end()));

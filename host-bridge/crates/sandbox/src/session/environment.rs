@@ -20,7 +20,8 @@ pub fn for_command(
 ) -> Environment {
     let user = settings.user();
     let mut env = match settings.forwarded() {
-        // What the local end of a link sends has no `PATH`, nor anything else that describes a machine.
+        // The environment that `--remote` sends has no `PATH`, nor anything else that describes a machine, so it is
+        // laid over this machine's.
         Some(forwarded) => {
             let mut merged = user.env.clone();
             merged.extend(given.unwrap_or(&forwarded.inherited_env).clone());
@@ -40,6 +41,6 @@ pub fn for_command(
     // The agent knows which shell the guest has.
     env.remove("SHELL");
     env.extend(explicit);
-    network.prepare(&mut env);
+    network.prepare_environment(&mut env);
     env
 }

@@ -8,6 +8,7 @@ use crate::plan::guest_dirs::GuestDirError;
 use crate::probes::ProbeError;
 use crate::vm::{BootError, VmError};
 
+/// Why a session could not carry out a request.
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
     #[error(transparent)]
@@ -24,19 +25,20 @@ pub enum SessionError {
         "the sandbox leaks: the VM could {0}. It was destroyed, and this session runs nothing more. See 'vmtool status --check', and report this as a bug"
     )]
     Leak(String),
-    #[error("cannot approve {0:?}; name a file or folder in a share, without `..`")]
+    #[error("cannot approve {0:?}; name a file or folder in the workspace or a mount, without `..`")]
     BadApproval(String),
     #[error("{0}")]
     BadTimeout(&'static str),
 }
 
 impl SessionError {
+    /// Returns the kind that clients get with the JSON-RPC error.
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Vm(error) | Self::Probe(ProbeError::Vm(error)) => error.kind(),
             Self::Boot(_) | Self::Probe(ProbeError::Plant(_)) | Self::GuestDir(_) => ErrorKind::StartFailed,
             Self::Leak(_) => ErrorKind::SandboxLeak,
-            Self::Network(NetworkError::Malformed(..) | NetworkError::CannotNarrow(_))
+            Self::Network(NetworkError::Malformed(..) | NetworkError::NeedsTlsInspection(_))
             | Self::BadApproval(_)
             | Self::BadTimeout(_) => ErrorKind::InvalidRequest,
             Self::Network(_) => ErrorKind::Other,

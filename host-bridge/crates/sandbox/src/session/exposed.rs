@@ -1,5 +1,7 @@
-//! Host files that the client has named to the model, such as a log or a skill. The guest gets a read-only copy at
-//! the same path, made when a call first mentions it, so that what is never used costs nothing.
+//! Exposed files: host files that the client has named to the model, such as a log or a skill.
+//!
+//! The guest gets a read-only copy at the same path. It is made when a call first mentions the file, so that one which
+//! is never used costs nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -19,43 +21,51 @@ use vmtool_protocol::setup::WORKSPACE;
 use vmtool_settings::{BaseSettings, Settings};
 
 use crate::note::Note;
-use crate::vm::{Vm, new_call};
+use crate::vm::{FileStamp, Vm, new_call};
 
+/// The most files below one exposed path.
 const MAX_FILES: usize = 10_000;
+/// The most bytes below one exposed path.
 const MAX_BYTES: u64 = 256 << 20;
 
+/// A session's exposed paths.
 #[derive(Default)]
-pub struct Exposed {
+pub struct ExposedPaths {
     paths: Mutex<BTreeSet<PathBuf>>,
-    /// What the near side of a link has sent.
-    provided: Mutex<BTreeMap<PathBuf, Original>>,
+    /// The files that the local end of `--remote` has sent, if this is the remote end.
+    provided: Mutex<BTreeMap<PathBuf, ExposedFile>>,
 }
 
+/// One regular file at or below an exposed path.
 #[derive(Clone)]
-pub struct Original {
+pub struct ExposedFile {
     pub path: PathBuf,
-    /// Its size and time.
-    pub stamp: (u64, SystemTime),
+    pub stamp: FileStamp,
     pub is_executable: bool,
-    /// If it is no file of this machine.
+    /// The content of a file that came from another machine. Otherwise it is read from `path`.
     content: Option<Arc<Vec<u8>>>,
 }
 
-impl Exposed {
+impl ExposedPaths {
+    /// Exposes `paths`. One that is relative or holds `..` is ignored.
     pub fn add(&self, paths: impl IntoIterator<Item = PathBuf>) {
         lock(&self.paths).extend(paths.into_iter().filter(|path| is_plain(path)));
     }
 
+    /// Stores one piece of a file from the local end of `--remote`.
     pub fn provide(&self, Provide { path, executable: is_executable, is_first, data }: Provide) {
-        let (path, mut provided) = (PathBuf::from(path), lock(&self.provided));
-        let earlier = provided.remove(&path).filter(|_| !is_first).and_then(|file| file.content);
-        let mut content = earlier.map(Arc::unwrap_or_clone).unwrap_or_default();
+        let path = PathBuf::from(path);
+        let mut provided = lock(&self.provided);
+        let mut content = match provided.remove(&path).and_then(|file| file.content) {
+            Some(earlier) if !is_first => Arc::unwrap_or_clone(earlier),
+            _ => Vec::new(),
+        };
         content.extend(data.0);
-        let stamp = (content.len() as u64, SystemTime::now());
-        provided.insert(path.clone(), Original { path, stamp, is_executable, content: Some(content.into()) });
+        let stamp = FileStamp { size: content.len() as u64, modified: SystemTime::now() };
+        provided.insert(path.clone(), ExposedFile { path, stamp, is_executable, content: Some(content.into()) });
     }
 
-    /// Returns the exposed paths that `text` mentions. Not all of them may pass [`may_copy`].
+    /// Returns the exposed paths that `text` mentions. Some of them may not be copied: see [`files_to_copy`].
     pub fn mentioned(&self, home: &Path, text: &str) -> Vec<PathBuf> {
         lock(&self.paths).iter().filter(|path| is_mentioned(path, home, text)).cloned().collect()
     }
@@ -75,18 +85,26 @@ impl Exposed {
             }
             let name = path.display().to_string();
             let settings = settings.clone();
-            let list = move || may_copy(&settings, Some(settings.workspace()), &path).then(|| files_at(&path));
-            copies.extend(blocking(list).await.map(|files| (files, name)));
+            if let Some(files) = blocking(move || files_to_copy(&settings, Some(settings.workspace()), &path)).await {
+                copies.push((files, name));
+            }
         }
         let provided: Vec<_> = lock(&self.provided).values().cloned().collect();
         // A copy must not land in a share.
-        let is_free = |file: &Original| is_plain(&file.path) && !vm.has_share_at(&file.path);
-        copies.push((Ok(provided.into_iter().filter(is_free).collect()), "a file from the user's machine".to_owned()));
+        let is_outside_shares = |file: &ExposedFile| is_plain(&file.path) && !vm.has_share_at(&file.path);
+        copies.push((
+            Ok(provided.into_iter().filter(is_outside_shares).collect()),
+            "a file from the user's machine".to_owned(),
+        ));
         // Most calls have nothing to copy, and must not wait for another call's copying.
         copies.retain(|(files, _)| !files.as_ref().is_ok_and(Vec::is_empty));
         let mut notes = Vec::new();
         for (files, name) in copies {
-            if let Err(error) = async { copy(vm, files?, cancel).await }.await {
+            let copied = match files {
+                Ok(files) => copy(vm, files, cancel).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = copied {
                 notes.push(Note::CopyFailed { name, cause: error.to_string() });
             }
         }
@@ -94,44 +112,56 @@ impl Exposed {
     }
 }
 
+/// Whether `path` is absolute and has no `..`.
 fn is_plain(path: &Path) -> bool {
     path.is_absolute() && !path.iter().any(|part| part == "..")
 }
 
-/// Its folder counts too, as a command may reach it by a glob or after a `cd`.
+/// Whether `text` mentions the folder that holds `path`, in full or relative to `home`. The folder is enough, because a
+/// command may reach the file by a glob or after a `cd`.
 fn is_mentioned(path: &Path, home: &Path, text: &str) -> bool {
     let folder = path.parent().unwrap_or(path);
     let from_home = folder.strip_prefix(home).ok().filter(|rest| !rest.as_os_str().is_empty());
     [Some(folder), from_home].into_iter().flatten().any(|spelling| text.contains(&*spelling.to_string_lossy()))
 }
 
+/// Lists the files at and below an exposed path. Returns `None` if a guest may not have a copy of it. It blocks.
+pub fn files_to_copy(
+    settings: &BaseSettings,
+    workspace: Option<&Path>,
+    path: &Path,
+) -> Option<io::Result<Vec<ExposedFile>>> {
+    if may_copy(settings, workspace, path) { Some(files_at(path)) } else { None }
+}
+
 /// Whether a guest may have a copy of an exposed path. It must not hold the home folder, or be under a guest's control.
-pub fn may_copy(settings: &BaseSettings, workspace: Option<&Path>, path: &Path) -> bool {
+fn may_copy(settings: &BaseSettings, workspace: Option<&Path>, path: &Path) -> bool {
     let Ok(real) = path.canonicalize() else { return false };
     let holds_home = canonical_so_far(&settings.user().home).starts_with(&real);
     let is_in_workspace = workspace.is_some_and(|workspace| path.starts_with(workspace) || real.starts_with(workspace));
     !(holds_home || is_in_workspace || path.starts_with(WORKSPACE) || settings.leads_through_guest_link(path))
 }
 
-async fn copy(vm: &Vm, mut files: Vec<Original>, cancel: &CancellationToken) -> io::Result<()> {
+/// Copies those of `files` into the guest that it does not have in their current version.
+async fn copy(vm: &Vm, mut files: Vec<ExposedFile>, cancel: &CancellationToken) -> io::Result<()> {
     let mut copied = vm.copied.lock().await;
     files.retain(|file| copied.get(&file.path) != Some(&file.stamp));
     if files.is_empty() {
         return Ok(());
     }
-    let describe = |file: &Original| CopiedFile {
+    let describe = |file: &ExposedFile| CopiedFile {
         path: file.path.to_string_lossy().into_owned(),
-        size: file.stamp.0,
+        size: file.stamp.size,
         executable: file.is_executable,
     };
     let (port, mut guest) = vm.offer_stream().await?;
     let send = async {
-        for Original { path, stamp: (size, _), content, .. } in &files {
+        for ExposedFile { path, stamp, content, .. } in &files {
             if let Some(content) = content {
                 guest.write_all(content).await?;
             } else {
-                // Exactly the announced size, even if the file has shrunk since.
-                let mut content = tokio::fs::File::open(path).await?.chain(tokio::io::repeat(0)).take(*size);
+                // Send exactly the announced size, padded with zeros if the file has shrunk since.
+                let mut content = tokio::fs::File::open(path).await?.chain(tokio::io::repeat(0)).take(stamp.size);
                 tokio::io::copy(&mut content, &mut guest).await?;
             }
         }
@@ -146,21 +176,26 @@ async fn copy(vm: &Vm, mut files: Vec<Original>, cancel: &CancellationToken) -> 
     Ok(())
 }
 
-pub fn files_at(path: &Path) -> io::Result<Vec<Original>> {
+fn files_at(path: &Path) -> io::Result<Vec<ExposedFile>> {
     let mut files = Vec::new();
     list(path, &path.canonicalize()?, &mut files)?;
-    if files.iter().map(|file| file.stamp.0).sum::<u64>() > MAX_BYTES {
+    if files.iter().map(|file| file.stamp.size).sum::<u64>() > MAX_BYTES {
         return Err(io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
     Ok(files)
 }
 
-/// The regular files at and below `path`. A symlink counts only if it leads to a file below `root`.
-fn list(path: &Path, root: &Path, files: &mut Vec<Original>) -> io::Result<()> {
+/// Adds the regular files at and below `path`. A symlink counts only if it leads to a file below `root`.
+fn list(path: &Path, root: &Path, files: &mut Vec<ExposedFile>) -> io::Result<()> {
     let stat = path.metadata()?;
     if stat.is_file() {
-        let stamp = (stat.len(), stat.modified().unwrap_or(SystemTime::UNIX_EPOCH));
-        files.push(Original { path: path.to_owned(), stamp, is_executable: stat.mode() & 0o100 != 0, content: None });
+        let stamp = FileStamp { size: stat.len(), modified: stat.modified().unwrap_or(SystemTime::UNIX_EPOCH) };
+        files.push(ExposedFile {
+            path: path.to_owned(),
+            stamp,
+            is_executable: stat.mode() & 0o100 != 0,
+            content: None,
+        });
     } else if stat.is_dir() {
         for entry in fs::read_dir(path)? {
             let entry = entry?;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use vmtool_protocol::guest::{AgentClient, Pulse};
+use vmtool_protocol::guest::{AgentClient, Heartbeat};
 use vmtool_protocol::session::Prompt;
 
 use crate::network::Network;
@@ -19,7 +19,8 @@ pub async fn run(vm: Weak<Vm>, network: Arc<Network>) {
         tokio::time::sleep(INTERVAL).await;
         let Some((agent, is_busy)) = vm.upgrade().map(|vm| (vm.agent.clone(), vm.is_busy.clone())) else { return };
         let mut calls = is_busy.subscribe();
-        let Ok(Pulse { listening, is_idle }) = agent.pulse(SystemTime::now(), network.prompts.has_user()).await else {
+        let Ok(Heartbeat { listening, is_idle }) = agent.heartbeat(SystemTime::now(), network.prompts.has_user()).await
+        else {
             return;
         };
         for port in network.ports.newly_listening(listening) {

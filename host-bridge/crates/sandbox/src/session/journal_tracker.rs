@@ -11,7 +11,7 @@ use vmtool_share_fs::journal::Owner;
 use vmtool_trace::OrTrace;
 use vmtool_vmm::control;
 
-use super::journal_worker::{Job, JournalWorker};
+use super::journal_worker::{JournalJob, JournalWorker};
 use crate::note::Note;
 use crate::vm::{Vm, VmError};
 
@@ -60,7 +60,7 @@ impl JournalTracker {
     /// Ends the journal's current step, and gives the next one to `owner`.
     async fn hand_over(&self, vm: &Vm, owner: Owner) -> Result<(), VmError> {
         let running = lock(&self.state).running.clone();
-        let report = vm.ask_vmm(control::HandOver { owner, running }).await?;
+        let report = vm.ask_vmm(control::SetJournalOwner { owner, running }).await?;
         let mut state = lock(&self.state);
         state.new_bytes = state.new_bytes.saturating_add(report.bytes);
         if let Some(call) = report.recorded_for {
@@ -89,10 +89,10 @@ impl JournalledCall<'_> {
             if has_jobs {
                 vm.ask_vmm(control::ExpectChanges(owner.clone())).await.ok_or_trace("record that jobs still run");
             }
-            tracker.worker.add(Job::Receipt { call: owner.call.clone(), is_command });
+            tracker.worker.add(JournalJob::Receipt { call: owner.call.clone(), is_command });
         }
         if !ended.is_empty() {
-            tracker.worker.add(Job::Grown(std::mem::take(&mut lock(&tracker.state).new_bytes)));
+            tracker.worker.add(JournalJob::Grown(std::mem::take(&mut lock(&tracker.state).new_bytes)));
         }
         let incomplete = ended.into_iter().filter(|(_, is_incomplete)| *is_incomplete);
         let notes = incomplete.map(|(call, _)| Note::NotUndoable { other_call: (call != owner.call).then_some(call) });

@@ -8,14 +8,15 @@ use vmtool_base::prompts::{Notify, Prompts};
 use vmtool_base::text;
 use vmtool_protocol::session::Prompt;
 use vmtool_share_fs::journal::Limits;
-use vmtool_store::journal::{HistoryError, Store, summary, wipe};
+use vmtool_store::journal::summary::{self, Receipt};
+use vmtool_store::journal::{HistoryError, JournalStore, wipe};
 use vmtool_trace::OrTrace;
 
 /// How often the journal is trimmed while this session keeps it within its size limit. Trimming reads every step, and is
 /// then needed only for old steps and for those of other sessions.
 const TRIM_INTERVAL: Duration = Duration::from_secs(600);
 
-pub enum Job {
+pub enum JournalJob {
     /// Tell the user what a call changed. Pi itself shows what write and edit do, so their receipts are sent only if they
     /// hold a warning.
     Receipt { call: String, is_command: bool },
@@ -26,10 +27,10 @@ pub enum Job {
 }
 
 /// The handle of the thread, which does its jobs in order.
-pub struct JournalWorker(mpsc::Sender<Job>);
+pub struct JournalWorker(mpsc::Sender<JournalJob>);
 
 impl JournalWorker {
-    pub fn start(store: Store, limits: Limits, prompts: Arc<Prompts>, notify: Notify) -> Self {
+    pub fn start(store: JournalStore, limits: Limits, prompts: Arc<Prompts>, notify: Notify) -> Self {
         let (sender, jobs) = mpsc::channel();
         let mut state = WorkerState { store, limits, prompts, notify, bytes: 0, last_trim: None };
         std::thread::spawn(move || {
@@ -43,21 +44,21 @@ impl JournalWorker {
         Self(sender)
     }
 
-    pub fn add(&self, job: Job) {
+    pub fn add(&self, job: JournalJob) {
         self.0.send(job).ok_or_trace("queue work on the journal");
     }
 
     /// Waits until the jobs so far are done.
     pub async fn finish(&self) {
         let (barrier, passed) = oneshot::channel();
-        self.add(Job::Barrier(barrier));
+        self.add(JournalJob::Barrier(barrier));
         // The sender is dropped without a message, so this is always an error.
         passed.await.ok();
     }
 }
 
 struct WorkerState {
-    store: Store,
+    store: JournalStore,
     limits: Limits,
     prompts: Arc<Prompts>,
     notify: Notify,
@@ -67,26 +68,30 @@ struct WorkerState {
 }
 
 impl WorkerState {
-    fn run(&mut self, jobs: &[Job]) -> Result<(), HistoryError> {
+    fn run(&mut self, jobs: &[JournalJob]) -> Result<(), HistoryError> {
         let mut has_grown = false;
         let mut receipts = Ok(());
         for job in jobs {
             match job {
-                Job::Receipt { call, is_command } => receipts = self.send_receipt(call, *is_command).and(receipts),
-                Job::Grown(bytes) => {
+                JournalJob::Receipt { call, is_command } => {
+                    receipts = self.send_receipt(call, *is_command).and(receipts)
+                }
+                JournalJob::Grown(bytes) => {
                     has_grown = true;
                     self.bytes = self.bytes.saturating_add(*bytes);
                 }
-                Job::Barrier(_) => {}
+                JournalJob::Barrier(_) => {}
             }
         }
         let is_due =
             self.bytes > self.limits.max_bytes || self.last_trim.is_none_or(|time| time.elapsed() > TRIM_INTERVAL);
         if has_grown && is_due {
-            if self.last_trim.replace(Instant::now()).is_none() {
+            let is_first_trim = self.last_trim.is_none();
+            self.last_trim = Some(Instant::now());
+            if is_first_trim {
                 self.store.trim_others();
             }
-            self.bytes = self.store.trim(self.limits)?.1;
+            self.bytes = self.store.trim(self.limits)?.kept_bytes;
         }
         receipts
     }
@@ -95,16 +100,15 @@ impl WorkerState {
         // A client without a user shows no receipts. It only gets a notice if the call has wiped the workspace.
         if !self.prompts.has_user() {
             if wipe::is_possible(&self.store.workspace)
-                && let Some(warning) = wipe::warning(&self.store, &self.store.changes_of(call)?.0)
+                && let Some(warning) = wipe::warning(&self.store, &self.store.changes_of(call)?.changes)
             {
                 (self.notify)(&warning);
             }
             return Ok(());
         }
-        let (changes, is_incomplete) = self.store.changes_of(call)?;
-        let receipt = summary::receipt(&self.store, &changes, is_incomplete);
-        if let Some((message, warning)) = receipt.filter(|(_, warns)| is_command || *warns) {
-            self.prompts.send(Prompt::Receipt { call: call.to_owned(), message, warning });
+        let receipt = summary::receipt(&self.store, &self.store.changes_of(call)?);
+        if let Some(Receipt { message, is_warning }) = receipt.filter(|receipt| is_command || receipt.is_warning) {
+            self.prompts.send(Prompt::Receipt { call: call.to_owned(), message, warning: is_warning });
         }
         Ok(())
     }

@@ -72,13 +72,13 @@ impl VmDriver for Launcher {
             return Ok(Boundary::Leaks(attempts));
         }
         // The guest has cached parts of the shares while it booted.
-        vm.refresh(true).await?;
+        vm.refresh().await?;
         stopwatch.lap("deliver the host's changes");
         Ok(Boundary::Holds)
     }
 
     fn activate(&self, vm: &Arc<Vm>, replacement: Option<&Replacement>) {
-        self.network.ports.lead_to(Arc::<Vm>::downgrade(vm));
+        self.network.ports.set_guest(Arc::<Vm>::downgrade(vm));
         tokio::spawn(heartbeat::run(Arc::downgrade(vm), self.network.clone()));
         if let Some(replacement) = replacement {
             (self.notify)(&replacement.to_string());
@@ -89,8 +89,8 @@ impl VmDriver for Launcher {
     async fn refresh(&self, vm: &Vm) -> Result<Option<ReplaceReason>, SessionError> {
         self.make_mount_points().await?;
         // If this fails, the VM has stopped, and its stop cause says why.
-        vm.refresh(true).await.ok_or_trace("bring the VM up to date");
-        Ok(match (vm.stop_cause(), vm.changed_tool()) {
+        vm.refresh().await.ok_or_trace("bring the VM up to date");
+        Ok(match (vm.stop_cause(), vm.changed_toolchain_file()) {
             (Some(StopCause::ShareReplaced(path)), _) => Some(ReplaceReason::ShareReplaced(path)),
             (_, Some(path)) => Some(ReplaceReason::ToolchainChanged(path)),
             (Some(_), None) => Some(ReplaceReason::Stopped),

@@ -12,7 +12,7 @@ mod heartbeat;
 mod journal_tracker;
 mod journal_worker;
 mod launcher;
-mod terminal_link;
+mod terminal;
 mod tools;
 
 use std::collections::BTreeMap;
@@ -29,15 +29,15 @@ use vmtool_base::{shutdown, text};
 use vmtool_protocol::session::Info;
 use vmtool_protocol::setup::WORKSPACE;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
-use vmtool_settings::{Settings, host_side};
+use vmtool_settings::{Settings, pi_on_host};
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
-use vmtool_store::journal::Store;
+use vmtool_store::journal::JournalStore;
 use vmtool_vmm::control;
 
-pub use command::{Command, Outcome, Sink, Stdio};
+pub use command::{CommandOutcome, CommandRequest, CommandStdio, OutputSink};
 pub use error::SessionError;
-pub use terminal_link::TerminalLink;
+pub use terminal::TerminalChannel;
 
 use crate::lifecycle::{AcquireError, Lifecycle};
 use crate::network::{Network, NetworkError};
@@ -45,7 +45,7 @@ use crate::note::{Loss, Note};
 use crate::probes::Finding;
 use crate::vm::machine;
 use call::CallContext;
-use exposed::Exposed;
+use exposed::ExposedPaths;
 use journal_tracker::JournalTracker;
 use journal_worker::JournalWorker;
 use launcher::Launcher;
@@ -80,7 +80,7 @@ impl Session {
         let audit = Arc::new(AuditLog::new(settings.user(), &session_id, settings.workspace(), notify.clone()));
         let prompts = Arc::<Prompts>::default();
         let network = Arc::new(Network::new(settings.clone(), audit.clone(), prompts.clone(), notify.clone())?);
-        let store = Store::of(settings.user(), settings.workspace());
+        let store = JournalStore::of(settings.user(), settings.workspace());
         let worker = JournalWorker::start(store, settings.undo().limits(), prompts, notify.clone());
         let pending_notes = Arc::<Mutex<_>>::default();
         let launcher = Launcher {
@@ -98,7 +98,7 @@ impl Session {
             network,
             audit,
             journal: JournalTracker::new(worker),
-            exposed: Exposed::default(),
+            exposed: ExposedPaths::default(),
             denials: Mutex::default(),
             pending_notes,
         };
@@ -117,17 +117,17 @@ impl Session {
         &self.context.network
     }
 
-    pub fn exposed(&self) -> &Exposed {
+    pub fn exposed(&self) -> &ExposedPaths {
         &self.context.exposed
     }
 
     /// The workspace's undo journal.
-    pub fn journal(&self) -> Store {
-        Store::of(self.settings().user(), self.settings().workspace())
+    pub fn journal(&self) -> JournalStore {
+        JournalStore::of(self.settings().user(), self.settings().workspace())
     }
 
     /// Adds a note to the result of the next call.
-    pub fn tell_model(&self, note: Note) {
+    pub fn add_note(&self, note: Note) {
         lock(&self.context.pending_notes).push(note);
     }
 
@@ -145,10 +145,10 @@ impl Session {
     /// Runs a command with its input and output on streams.
     pub async fn run(
         &self,
-        command: Command,
-        stdio: Stdio<impl Sink>,
+        command: CommandRequest,
+        stdio: CommandStdio<impl OutputSink>,
         cancel: &CancellationToken,
-    ) -> Result<Outcome, SessionError> {
+    ) -> Result<CommandOutcome, SessionError> {
         self.logged("exec", command::run(&self.context, command, stdio, cancel)).await
     }
 
@@ -191,9 +191,9 @@ impl Session {
         let vm = self.context.lifecycle.current();
         let mut degraded = Vec::new();
         if let Some(vm) = &vm
-            && let Ok(reasons) = vm.refresh(false).await
+            && let Ok(reasons) = vm.refresh_without_polling().await
         {
-            degraded.extend(reasons.iter().map(text::name_of));
+            degraded.extend(reasons.iter().map(text::variant_name));
         }
         let settings = self.context.settings.clone();
         let running_machine = vm.as_ref().map(|vm| vm.machine);
@@ -201,7 +201,7 @@ impl Session {
             let next_machine = || machine::choose(&settings).as_ref().map_or("none", machine::name);
             let warnings = match settings.forwarded() {
                 Some(forwarded) => forwarded.warnings.clone(),
-                None => host_side::warnings_for_client(settings.user(), Some(settings.workspace())),
+                None => pi_on_host::warnings_for_client(settings.user(), Some(settings.workspace())),
             };
             (running_machine.unwrap_or_else(next_machine), warnings)
         })

@@ -12,6 +12,7 @@ use super::denials::DenialScope;
 use super::error::SessionError;
 use crate::vm::new_call;
 
+/// Runs a session's tool calls.
 #[derive(Default)]
 pub struct ToolRunner {
     /// Held by write and edit. It is fair, so they take effect in the order in which they were called.
@@ -19,6 +20,7 @@ pub struct ToolRunner {
 }
 
 impl ToolRunner {
+    /// Runs `tool`, and logs the call and its outcome.
     pub async fn call(
         &self,
         context: &CallContext,
@@ -95,16 +97,16 @@ impl ToolRunner {
                 ToolCall::Find(args) => agent.find(call, target, args).await,
                 ToolCall::Ls(args) => agent.ls(call, target, args).await,
             };
-            result.map(|result| Finished { result, aftermath: Default::default() })
+            result.map(|result| Finished { result, resources: Default::default() })
         };
-        let Finished { mut result, aftermath } = active.vm.supervise(call, timeout, cancel, request).await?;
+        let Finished { mut result, resources } = active.vm.supervise(call, timeout, cancel, request).await?;
         let scope = match access {
             Access::Execute => DenialScope::Command,
             _ if result.is_error => DenialScope::FailedTool,
             _ if is_search => DenialScope::Search,
             _ => DenialScope::None,
         };
-        for note in active.end(aftermath, scope, record).await {
+        for note in active.end(resources, scope, record).await {
             result.append_paragraph(&note);
         }
         Ok(result)

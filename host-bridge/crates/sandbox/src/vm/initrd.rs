@@ -1,4 +1,4 @@
-//! The initial RAM disk, made in memory for each boot: the agent, its set-up and the kernel's modules.
+//! Builds the initial RAM disk in memory for each boot. It holds the agent, its instructions and the kernel's modules.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,8 +7,10 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use vmtool_protocol::setup::{SETUP_FILE, Setup};
 use vmtool_store::kernel::Kernel;
 
+/// The agent's static binary, which `build.rs` compiles.
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
+/// Returns the RAM disk as an uncompressed cpio archive in a memfd.
 pub fn build(kernel: &Kernel, setup: &Setup) -> io::Result<File> {
     let mut archive = File::from(memfd_create("initrd", MemfdFlags::CLOEXEC)?);
     append(&mut archive, "init", AGENT)?;
@@ -20,14 +22,15 @@ pub fn build(kernel: &Kernel, setup: &Setup) -> io::Result<File> {
     Ok(archive)
 }
 
-/// One executable file in cpio's "newc" format.
+/// Appends one executable file in cpio's "newc" format.
 fn append(archive: &mut File, name: &str, content: &[u8]) -> io::Result<()> {
     let padding = |length: usize| &[0; 3][..length.next_multiple_of(4) - length];
     // Inode, mode, owner, group, links, time, size, four device numbers, the name's length, checksum.
     let fields =
         [0, 0o100_755, 0, 0, 1, 0, content.len(), 0, 0, 0, 0, name.len() + 1, 0].map(|field| format!("{field:08x}"));
     let header = format!("070701{}{name}\0", fields.concat());
-    [header.as_bytes(), padding(header.len()), content, padding(content.len())]
-        .iter()
-        .try_for_each(|part| archive.write_all(part))
+    for part in [header.as_bytes(), padding(header.len()), content, padding(content.len())] {
+        archive.write_all(part)?;
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@ use vmtool_settings::config::Backend;
 use vmtool_vmm::control::MachineKind;
 use vmtool_vmm::{QEMU_PACKAGE, QEMU_PROGRAM};
 
+/// Why the machine that the settings ask for cannot run.
 #[derive(Debug, thiserror::Error)]
 pub enum MachineError {
     #[error("the kvm machine cannot run: {0}; or use --backend qemu")]
@@ -19,6 +20,7 @@ pub enum MachineError {
     Neither(vmtool_vmm::KvmUnavailable),
 }
 
+/// Returns the machine that the settings ask for. `auto` prefers kvm, and falls back to qemu. It blocks.
 pub fn choose(settings: &BaseSettings) -> Result<MachineKind, MachineError> {
     let qemu = || settings.find_program(QEMU_PROGRAM).map(MachineKind::Qemu);
     let kvm = || vmtool_vmm::check_kvm().map(|()| MachineKind::Kvm);
@@ -29,6 +31,7 @@ pub fn choose(settings: &BaseSettings) -> Result<MachineKind, MachineError> {
     }
 }
 
+/// Returns the machine's name, as `--backend` takes it.
 pub fn name(machine: &MachineKind) -> &'static str {
     match machine {
         MachineKind::Kvm => "kvm",
@@ -36,6 +39,7 @@ pub fn name(machine: &MachineKind) -> &'static str {
     }
 }
 
+/// Returns the number of vCPUs that a VM gets without `--cpus`.
 pub fn default_cpus(machine: &MachineKind) -> u8 {
     let cores = std::thread::available_parallelism().map_or(1, |count| u8::try_from(count.get()).unwrap_or(u8::MAX));
     match machine {

@@ -1,11 +1,11 @@
-//! One running VM. Everything that it answers is hostile, and it may not answer at all.
+//! One running VM. Nothing that it answers is trusted, and it may not answer at all.
 
 mod boot;
-mod coherence;
 mod initrd;
 pub mod machine;
 mod process;
 mod stop;
+mod vmm_control;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -32,19 +32,22 @@ use vmtool_settings::config::DiskName;
 use vmtool_share_fs::Degraded;
 use vmtool_store::kept;
 use vmtool_trace::OrTrace;
-use vmtool_vmm::control::Request;
+use vmtool_vmm::control::VmmRequest;
 
 pub use boot::BootError;
-pub use stop::{StopCause, Stopped};
+pub use stop::{StopCause, StopReport};
 
 use crate::network::ports::GuestDialer;
-use crate::plan::Tracked;
-use coherence::Coherence;
-use stop::{Running, StopHandle};
+use crate::plan::TrackedFiles;
+use stop::{StopHandle, VmParts};
+use vmm_control::VmmControl;
 
 /// How long the agent gets to end a call that is cancelled or out of time, before the whole VM is ended instead.
-pub const GRACE: Duration = Duration::from_secs(20);
+pub const GRACE_PERIOD: Duration = Duration::from_secs(20);
+/// How much of an error message from the agent is passed on.
+const MAX_REFUSAL_CHARS: usize = 1000;
 
+/// Why a call into a running VM has no result.
 #[derive(Debug, thiserror::Error)]
 pub enum VmError {
     #[error("the VM stopped during this call {0}\nThe next call starts a new VM.")]
@@ -52,7 +55,7 @@ pub enum VmError {
     #[error(
         "a toolchain changed on the host ({0}), so the VM was stopped during this call. Repeat it: the next call starts a new VM."
     )]
-    ToolChanged(String),
+    ToolchainChanged(String),
     #[error(
         "the folder {0} was moved or replaced on the host, so the VM was stopped during this call. The next call starts a new VM on the folder that is there now."
     )]
@@ -68,9 +71,10 @@ pub enum VmError {
 }
 
 impl VmError {
+    /// Returns the kind that clients get with the JSON-RPC error.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Stopped(_) | Self::ToolChanged(_) | Self::ShareReplaced(_) | Self::Unresponsive => {
+            Self::Stopped(_) | Self::ToolchainChanged(_) | Self::ShareReplaced(_) | Self::Unresponsive => {
                 ErrorKind::VmStopped
             }
             Self::SessionEnded => ErrorKind::SessionEnded,
@@ -79,26 +83,39 @@ impl VmError {
     }
 }
 
+/// A file's size and modification time, which show whether it has changed since it was copied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FileStamp {
+    pub size: u64,
+    pub modified: SystemTime,
+}
+
 /// A VM that has booted. Dropping it stops the VM.
 pub struct Vm {
     /// `kvm` or `qemu`.
     pub machine: &'static str,
+    /// The JSON-RPC connection to its agent.
     pub agent: Arc<Client>,
+    /// The path of the guest's shell.
     pub shell: String,
+    /// The environment that its image defines, if it runs one.
     pub image_env: Option<Environment>,
     /// The kept disk that it has. It has none if another VM was using the one that the settings name.
     pub kept_disk: Option<DiskName>,
+    /// The host paths that the guest sees in full, and at the same path.
     pub visible_in_place: Vec<PathBuf>,
-    pub tracked: Option<Arc<std::sync::Mutex<Tracked>>>,
-    /// The host files of which the guest has a copy, with their size and time then.
-    pub copied: Mutex<HashMap<PathBuf, (u64, SystemTime)>>,
+    /// If the workspace is a subfolder of a checkout, the files of that checkout that this VM can see.
+    pub tracked: Option<Arc<std::sync::Mutex<TrackedFiles>>>,
+    /// The exposed files of which the guest has a copy, each with its stamp at the time.
+    pub copied: Mutex<HashMap<PathBuf, FileStamp>>,
     /// Set by each call, and cleared once nothing runs in the guest, which is then woken less often.
     pub is_busy: watch::Sender<bool>,
-    /// Host folders, each with a guest path.
-    places: Vec<(PathBuf, PathBuf)>,
-    coherence: Coherence,
-    offers: OwnedFd,
-    running: Arc<Running>,
+    /// Pairs of a host folder and a guest path at which all or part of it is visible.
+    path_mappings: Vec<(PathBuf, PathBuf)>,
+    control: VmmControl,
+    /// The socket on which the bridge offers the VMM a stream for each vsock port.
+    stream_offers: OwnedFd,
+    parts: Arc<VmParts>,
     pub(crate) stop_handle: StopHandle,
 }
 
@@ -111,7 +128,8 @@ impl Drop for Vm {
 impl GuestDialer for Vm {
     fn dial(self: Arc<Self>, guest_port: u16) -> Pin<Box<dyn Future<Output = io::Result<UnixStream>> + Send>> {
         Box::pin(async move {
-            let ((stream, server), agent) = (self.offer_stream().await?, self.agent.clone());
+            let (stream, server) = self.offer_stream().await?;
+            let agent = self.agent.clone();
             drop(self);
             agent.forward(guest_port, stream).await.map_err(io::Error::other)?;
             Ok(server)
@@ -119,15 +137,16 @@ impl GuestDialer for Vm {
     }
 }
 
+/// Returns a fresh call id, with the current time.
 pub fn new_call() -> Call {
-    static LAST_ID: AtomicU64 = AtomicU64::new(0);
-    Call { id: LAST_ID.fetch_add(1, Ordering::Relaxed), now: SystemTime::now() }
+    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+    Call { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), now: SystemTime::now() }
 }
 
 impl Vm {
     /// Why the VM has stopped or is stopping. It is `None` while the VM is alive.
     pub fn stop_cause(&self) -> Option<StopCause> {
-        let Running { process, agent, egress, .. } = &*self.running;
+        let VmParts { process, agent, egress, .. } = &*self.parts;
         let has_failed = process.is_ending() || !agent.is_connected() || !egress.is_alive();
         self.stop_handle.cause().or(has_failed.then_some(StopCause::Failed))
     }
@@ -137,11 +156,11 @@ impl Vm {
     pub async fn mark_kept_disk_dirty(&self, user: &User) -> Result<(), BootError> {
         let Some(name) = self.kept_disk.clone() else { return Ok(()) };
         // The lock moves to the other thread, so that a stop waits for the marker even if this call is cancelled.
-        let mut marker = self.running.dirty_marker.clone().lock_owned().await;
+        let mut marker = self.parts.dirty_marker.clone().lock_owned().await;
         if marker.is_some() || self.stop_handle.cause().is_some() {
             return Ok(());
         }
-        let store = kept::Store::of(user);
+        let store = kept::KeptDiskStore::of(user);
         blocking(move || {
             *marker = Some(store.mark_dirty(&name)?);
             Ok(())
@@ -149,8 +168,9 @@ impl Vm {
         .await
     }
 
-    /// The guest paths at which a host file would be, if a share showed it or could be climbed out of.
-    pub fn routes_to(&self, file: &Path) -> Vec<String> {
+    /// Returns the guest paths at which a host file would be, if a share showed it or if `..` could climb out of a
+    /// share.
+    pub fn guest_paths_to(&self, file: &Path) -> Vec<String> {
         let route = |(host, guest): &(PathBuf, PathBuf)| {
             let (climbs, rest) = host
                 .ancestors()
@@ -158,21 +178,22 @@ impl Vm {
                 .find_map(|(climbs, above)| Some((climbs, file.strip_prefix(above).ok()?)))?;
             Some(guest.join("../".repeat(climbs)).join(rest).to_string_lossy().into_owned())
         };
-        self.places.iter().filter_map(route).collect()
+        self.path_mappings.iter().filter_map(route).collect()
     }
 
     /// Whether a guest path lies in the workspace or a mount.
     pub fn has_share_at(&self, path: &Path) -> bool {
-        let places = self.places.iter().map(|(_, guest)| &**guest).filter(|guest| guest.parent().is_some());
-        places.chain([WORKSPACE.as_ref()]).any(|guest| path.starts_with(guest))
+        let mount_points =
+            self.path_mappings.iter().map(|(_, guest)| &**guest).filter(|guest| guest.parent().is_some());
+        mount_points.chain([WORKSPACE.as_ref()]).any(|guest| path.starts_with(guest))
     }
 
-    /// A stream that the agent can connect to, and its port.
+    /// Offers the agent a new stream. Returns the vsock port that it can connect to, once, and our end of the stream.
     pub async fn offer_stream(&self) -> io::Result<(u32, UnixStream)> {
         static NEXT_PORT: AtomicU32 = AtomicU32::new(CONTROL_PORT + 1);
         let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
         loop {
-            match vmtool_confine::passing::offer_stream(&self.offers, port) {
+            match vmtool_confine::stream_offers::offer_stream(&self.stream_offers, port) {
                 // A burst of calls has filled the channel, which the VMM empties at once.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     tokio::time::sleep(Duration::from_millis(1)).await
@@ -182,24 +203,34 @@ impl Vm {
         }
     }
 
-    /// Brings the guest up to date with the host's files, and returns why changes are found the slow way, if they are.
-    pub async fn refresh(&self, poll: bool) -> Result<BTreeSet<Degraded>, VmError> {
-        match self.coherence.refresh(poll).await {
+    /// Brings the guest up to date with all of the host's changes, polling the files that inotify cannot watch.
+    pub async fn refresh(&self) -> Result<(), VmError> {
+        match self.control.refresh(true).await {
+            Some(_) => Ok(()),
+            None => Err(self.explain_stop().await),
+        }
+    }
+
+    /// Delivers only the changes that are known already, and returns why others are found by polling, if they are.
+    pub async fn refresh_without_polling(&self) -> Result<BTreeSet<Degraded>, VmError> {
+        match self.control.refresh(false).await {
             Some(reasons) => Ok(reasons),
             None => Err(self.explain_stop().await),
         }
     }
 
     /// Sends a request to the VMM, and returns its reply.
-    pub async fn ask_vmm<R: Request>(&self, request: R) -> Result<R::Reply, VmError> {
-        match self.coherence.ask(request).await {
+    pub async fn ask_vmm<R: VmmRequest>(&self, request: R) -> Result<R::Reply, VmError> {
+        match self.control.ask(request).await {
             Some(reply) => Ok(reply),
             None => Err(self.explain_stop().await),
         }
     }
 
-    /// Waits for the answer to `request`, passing a cancellation on. The guest enforces `timeout`, but is not
-    /// trusted to.
+    /// Waits for the answer to `request`, and passes a cancellation on to the agent.
+    ///
+    /// The guest enforces `timeout`, but is not trusted to. If it has not answered [`GRACE_PERIOD`] after the timeout or the
+    /// cancellation, the VM is stopped.
     pub async fn supervise<T>(
         &self,
         call: Call,
@@ -212,13 +243,14 @@ impl Vm {
         let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
         let overdue = async {
             let is_cancelled = tokio::time::timeout(limit, cancel.cancelled()).await.is_ok();
-            let tell_agent = async {
+            let cancel_in_guest = async {
                 if is_cancelled {
                     self.agent.cancel(call.id).await.ok_or_trace("cancel the call in the guest");
                 }
                 std::future::pending::<()>().await;
             };
-            tokio::time::timeout(GRACE, tell_agent).await.ok();
+            // This always times out. An answer in time ends the `select!` below instead.
+            tokio::time::timeout(GRACE_PERIOD, cancel_in_guest).await.ok();
         };
         tokio::select! {
             biased;
@@ -230,34 +262,40 @@ impl Vm {
                     tracing::debug!(id = call.id, "the guest has answered");
                     Ok(answer)
                 }
-                Err(ClientError::Call(refusal)) => Err(VmError::Refused(text::one_line(refusal.message()).chars().take(1000).collect())),
+                Err(ClientError::Call(refusal)) => {
+                    let message = text::one_line(refusal.message()).chars().take(MAX_REFUSAL_CHARS).collect();
+                    Err(VmError::Refused(message))
+                }
                 Err(_) => Err(self.explain_stop().await),
             },
-            () = overdue => Err(self.give_up().await),
+            () = overdue => Err(self.stop_as_unresponsive().await),
         }
     }
 
-    pub fn changed_tool(&self) -> Option<String> {
-        self.coherence.changed_tool()
+    /// Returns a path under the guest's root that has changed on the host, if any has.
+    pub fn changed_toolchain_file(&self) -> Option<String> {
+        self.control.changed_toolchain_file()
     }
 
+    /// Stops the VM if it is not stopping already, and returns the error for a call that this has interrupted.
     async fn explain_stop(&self) -> VmError {
-        let Stopped { exit_report, .. } = self.stop(StopCause::Failed).await;
+        let StopReport { exit_report, .. } = self.stop(StopCause::Failed).await;
         match self.stop_handle.cause() {
             Some(StopCause::Released) => VmError::SessionEnded,
-            Some(StopCause::ToolChanged(path)) => VmError::ToolChanged(path),
+            Some(StopCause::ToolchainChanged(path)) => VmError::ToolchainChanged(path),
             Some(StopCause::ShareReplaced(path)) => VmError::ShareReplaced(path),
             Some(StopCause::Failed) | None => VmError::Stopped(exit_report),
         }
     }
 
-    pub async fn give_up(&self) -> VmError {
+    /// Stops a VM that has failed to end a call, and returns the error for that call.
+    pub async fn stop_as_unresponsive(&self) -> VmError {
         self.stop(StopCause::Failed).await;
         VmError::Unresponsive
     }
 
-    /// Returns when the VM has gone. If it was stopping already, the earlier cause stands.
-    pub async fn stop(&self, cause: StopCause) -> Stopped {
+    /// Stops the VM, and returns when it has gone. If it was stopping already, the earlier cause stands.
+    pub async fn stop(&self, cause: StopCause) -> StopReport {
         self.stop_handle.request(cause);
         self.stop_handle.stopped().await
     }

@@ -28,7 +28,7 @@ impl VmmProcess {
     /// Starts the process, and also returns its control socket.
     pub fn start() -> io::Result<(Self, UnixStream)> {
         let (control, childs_end) = UnixStream::pair()?;
-        let mut command = helper::ourselves(helper::VMM_ROLE);
+        let mut command = helper::self_command(helper::VMM_ROLE);
         command.stdin(OwnedFd::from(childs_end)).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = tokio::process::Command::from(command).spawn()?;
         let (console, stderr) = child.stdout.take().zip(child.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;

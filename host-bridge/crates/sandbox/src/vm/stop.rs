@@ -15,13 +15,14 @@ use vmtool_store::kept::DirtyMarker;
 use vmtool_trace::{OrTrace, Stopwatch};
 
 use super::process::VmmProcess;
-use crate::network::Egress;
+use crate::network::EgressProcess;
 
 /// How long the guest gets to flush a kept disk. The rest of the deadline is for the processes to exit.
-const KEPT_FLUSH_LIMIT: Duration = shutdown::DEADLINE.saturating_sub(Duration::from_secs(10));
-/// Without a kept disk, it only has to write back the files that its processes had mapped.
-const FLUSH_LIMIT: Duration = Duration::from_secs(5);
+const KEPT_FLUSH_TIMEOUT: Duration = shutdown::DEADLINE.saturating_sub(Duration::from_secs(10));
+/// How long it gets without a kept disk, when it only has to write back the files that its processes had mapped.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Why a VM was told to stop.
 #[derive(Debug, Clone)]
 pub enum StopCause {
     /// The session has ended, or has no more use for this VM.
@@ -29,22 +30,23 @@ pub enum StopCause {
     /// The VM has crashed, or no longer answers as it should.
     Failed,
     /// This file of the guest's root has changed on the host.
-    ToolChanged(String),
+    ToolchainChanged(String),
     /// This shared folder has been moved, deleted or replaced on the host.
     ShareReplaced(String),
 }
 
 /// The parts of a VM that its stop has to reach.
-pub struct Running {
+pub struct VmParts {
     pub agent: Arc<Client>,
     pub process: VmmProcess,
-    pub egress: Egress,
+    pub egress: EgressProcess,
     /// Set once the VM's kept disk has been marked. It is locked while the marker is made, and during the stop.
     pub dirty_marker: Arc<Mutex<Option<DirtyMarker>>>,
 }
 
+/// How a VM's stop went.
 #[derive(Clone, Default)]
-pub struct Stopped {
+pub struct StopReport {
     /// Whether the guest confirmed that it had written everything out.
     pub is_flushed: bool,
     /// How the VMM ended, and the last lines of its console.
@@ -54,13 +56,15 @@ pub struct Stopped {
 /// Asks one VM to stop, and waits for that.
 #[derive(Clone)]
 pub struct StopHandle {
+    /// Cancelled when a stop is requested.
     pub requested: CancellationToken,
     cause: Arc<OnceLock<StopCause>>,
-    stopped: watch::Receiver<Option<Stopped>>,
+    stopped: watch::Receiver<Option<StopReport>>,
 }
 
 impl StopHandle {
-    pub fn new(vm: Arc<Running>) -> Self {
+    /// Starts the task that waits for a request, and then stops `vm`.
+    pub fn new(vm: Arc<VmParts>) -> Self {
         let requested = CancellationToken::new();
         let (announce, stopped) = watch::channel(None);
         let request = requested.clone().cancelled_owned();
@@ -71,7 +75,7 @@ impl StopHandle {
         Self { requested, cause: Arc::default(), stopped }
     }
 
-    /// Only the first request counts.
+    /// Starts the stop, which goes on in the background. Only the first request's cause counts.
     pub fn request(&self, cause: StopCause) {
         if !self.requested.is_cancelled() {
             tracing::debug!(?cause, "stopping the VM");
@@ -80,7 +84,7 @@ impl StopHandle {
         }
     }
 
-    /// `None` until a stop has been requested.
+    /// Returns the cause of the stop, or `None` if none has been requested.
     pub fn cause(&self) -> Option<StopCause> {
         self.cause.get().cloned()
     }
@@ -89,30 +93,31 @@ impl StopHandle {
         self.stopped.borrow().is_some()
     }
 
-    pub async fn stopped(&self) -> Stopped {
+    /// Waits until the VM has gone.
+    pub async fn stopped(&self) -> StopReport {
         self.stopped.clone().wait_for(Option::is_some).await.ok().and_then(|done| done.clone()).unwrap_or_default()
     }
 }
 
-impl Running {
-    async fn stop(&self) -> Stopped {
+impl VmParts {
+    async fn stop(&self) -> StopReport {
         let mut stopwatch = Stopwatch::start("stop");
         let mut marker_slot = self.dirty_marker.lock().await;
         let is_flushed = match marker_slot.take().map(Arc::new) {
             Some(marker) => {
                 let announced = marker.clone();
-                blocking(move || announced.announce_flush()).await;
-                let is_flushed = self.flush(KEPT_FLUSH_LIMIT).await;
+                blocking(move || announced.begin_flush()).await;
+                let is_flushed = self.flush(KEPT_FLUSH_TIMEOUT).await;
                 // The marker goes first, while the VMM still holds the disk and no other VM can have set one of its own.
                 blocking(move || marker.end_flush(is_flushed)).await;
                 is_flushed
             }
-            None => self.flush(FLUSH_LIMIT).await,
+            None => self.flush(FLUSH_TIMEOUT).await,
         };
         stopwatch.lap("end the guest's processes and flush");
         let (exit_report, ()) = tokio::join!(self.process.end(), self.egress.end());
         stopwatch.lap("end the VMM and the egress process");
-        Stopped { is_flushed, exit_report }
+        StopReport { is_flushed, exit_report }
     }
 
     /// Tells the guest to end its processes and write everything out, and returns whether it confirmed that in time.

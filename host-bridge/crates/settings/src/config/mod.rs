@@ -1,31 +1,40 @@
-//! The user's settings in `$XDG_CONFIG_HOME/vmtool/config.toml`, and the value checks that flags share with it.
+//! The user's settings in `$XDG_CONFIG_HOME/vmtool/config.toml`, and the parsers of values that flags share with that
+//! file.
 //!
 //! The file is trusted, but `[env.set]` may hold secrets, so no error quotes a value from there.
 
 mod approval;
+mod disk_name;
 mod document;
+mod entry;
+mod env;
+mod guest_root;
+mod merge;
 mod mount;
 mod network;
-mod project;
+mod project_file;
+mod projects;
 mod rules;
 mod size;
-mod state;
 #[cfg(test)]
 mod tests;
 mod transport;
 mod undo;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-pub use mount::Mount;
-pub use network::{NetworkConfig, Publication, SecretConfig, Source, parse_secret_flag};
-pub use project::ProjectFile;
-pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 use serde::{Deserialize, Serialize};
+
+pub use disk_name::DiskName;
+pub use env::{EnvConfig, EnvMode};
+pub use guest_root::parse_guest_dir;
+pub use mount::Mount;
+pub use network::{NetworkConfig, Publication, SecretConfig, SecretSource, parse_secret_flag};
+pub use project_file::ProjectFile;
+pub use projects::ProjectOverrides;
+pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 pub use size::Size;
-pub use state::{DiskName, ForProject, parse_guest_dir};
 pub use transport::Transport;
 pub use undo::UndoConfig;
 
@@ -49,26 +58,26 @@ pub enum ConfigError {
         #[source]
         source: io::Error,
     },
-    /// The file, or a folder above it, is a link to nothing.
-    #[error("{} is a link to nothing; restore its target, or remove it to use the defaults", link.display())]
+    /// The file, or a folder above it, is a broken symlink.
+    #[error("{} is a broken symlink; restore its target, or remove it to use the defaults", link.display())]
     DanglingLink {
         /// The link.
         link: PathBuf,
     },
-    /// A project's file has a key that only the user's may have.
+    /// A project's file has a key that only the user's config may have.
     #[error("{} cannot choose the workspace, the machine or a kept disk; remove `workspace`, `force-workspace`, `remote` and [projects] from it", file.display())]
-    ChoosesWorkspace {
+    UserOnlyKey {
         /// The project's file.
         file: PathBuf,
     },
-    /// Bad syntax, an unknown key or a bad value.
+    /// The file has bad syntax, an unknown key or a bad value.
     #[error("{}, line {line}: {problem}", file.display())]
     Invalid {
         /// The config file.
         file: PathBuf,
         /// The line, counted from 1.
         line: usize,
-        /// What is wrong, and the cure.
+        /// What is wrong, and how to fix it.
         problem: String,
     },
 }
@@ -100,52 +109,28 @@ pub struct Config {
     pub mounts: Vec<Mount>,
     /// More host folders to add to the guest's root.
     pub toolchains: Vec<PathBuf>,
-    /// The guest's root, in place of the host's tools.
+    /// The image that replaces the host's tools as the guest's root.
     pub image: Option<ImageName>,
-    /// The disk that keeps the guest's changes. No file has this key at its top.
+    /// The disk that keeps the guest's changes. It comes from a flag or from `[projects]`, never from a top-level key.
     pub keep: Option<DiskName>,
-    /// Subfolders of the workspace that the guest has its own of.
+    /// The subfolders of the workspace of which the guest has its own copy.
     pub guest_dirs: Vec<PathBuf>,
-    /// What leads to the machine that runs the VM.
+    /// The command that reaches the remote machine, if the VM is to run there.
     pub remote: Option<Transport>,
-    /// The workspace there. No file has this key at its top.
+    /// The workspace on the remote machine. It comes from a flag or from `[projects]`, never from a top-level key.
     pub remote_workspace: Option<PathBuf>,
-    /// What holds for single workspaces.
-    pub projects: Vec<ForProject>,
+    /// The settings that apply only to particular workspaces.
+    pub projects: Vec<ProjectOverrides>,
     /// Which variables reach the guest.
     pub env: EnvConfig,
     /// Which files the guest cannot read or change.
     pub guard: GuardConfig,
-    /// Which calls are not made.
+    /// Which calls are blocked.
     pub policy: PolicyConfig,
     /// Where the guest may connect, and with which secrets.
     pub network: NetworkConfig,
-    /// What is kept to undo calls with.
+    /// Whether calls are journalled, and the limits of the journal.
     pub undo: UndoConfig,
-}
-
-/// The `[env]` table. Patterns ignore case, and `*` stands for any text.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct EnvConfig {
-    /// What happens to a variable that no rule names.
-    pub mode: EnvMode,
-    /// Patterns of names that pass whatever the built-in rules say.
-    pub allow: Vec<String>,
-    /// Patterns of names that are dropped, even if `allow` matches.
-    pub deny: Vec<String>,
-    /// Variables to set, as `--env NAME=VALUE` does. The flag wins.
-    pub set: BTreeMap<String, String>,
-}
-
-/// What happens to a variable that no rule names.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum EnvMode {
-    /// It passes.
-    #[default]
-    Denylist,
-    /// It is dropped, unless it belongs to a small base such as `PATH`.
-    Allowlist,
 }
 
 /// The machine that runs the guest.
@@ -162,12 +147,12 @@ pub enum Backend {
 }
 
 impl Config {
-    /// Reads `file`, in which `~` stands for `home`. A missing file gives the default.
+    /// Reads `file`, in which `~` stands for `home`. A missing file gives the default config.
     pub fn load(file: &Path, home: &Path) -> Result<Config, ConfigError> {
         let text = match fs::read_to_string(file) {
             Ok(text) => text,
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                // Taking a broken link for "no file" would silently lift the user's `deny` rules.
+                // Treating a broken symlink as a missing file would silently lift the user's `deny` rules.
                 return match file.ancestors().find(|path| path.is_symlink() && !path.exists()) {
                     Some(link) => Err(ConfigError::DanglingLink { link: link.to_owned() }),
                     None => Ok(Config::default()),
@@ -178,33 +163,34 @@ impl Config {
         Self::parse(file, &text, home)
     }
 
+    /// Parses `text`, which is the content of `file`.
     fn parse(file: &Path, text: &str, home: &Path) -> Result<Config, ConfigError> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        document::parse(text, home).map_err(|mistake| ConfigError::Invalid {
+        document::parse(text, home).map_err(|error| ConfigError::Invalid {
             file: file.to_owned(),
-            line: 1 + text.bytes().take(mistake.offset).filter(|&byte| byte == b'\n').count(),
-            problem: vmtool_base::text::one_line(&mistake.problem),
+            line: 1 + text.bytes().take(error.offset).filter(|&byte| byte == b'\n').count(),
+            problem: vmtool_base::text::one_line(&error.problem),
         })
     }
 }
 
-/// Checks a number of virtual CPUs.
+/// Parses a number of virtual CPUs.
 pub fn parse_cpus(text: &str) -> Result<u8, String> {
     let cpus = text.trim().parse().ok().filter(|cpus| (1..=MAX_CPUS).contains(cpus));
     cpus.ok_or_else(|| format!("{text:?} is not a usable number of CPUs; give a whole number from 1 to {MAX_CPUS}"))
 }
 
-/// Checks a memory size, and rounds it down to whole MiB.
+/// Parses a memory size, and rounds it down to whole MiB.
 pub fn parse_memory(text: &str) -> Result<Size, String> {
     parse_size_at_least(text, MIN_MEMORY, "memory")
 }
 
-/// Checks the size of the scratch disk, and rounds it down to whole MiB.
+/// Parses the size of the scratch disk, and rounds it down to whole MiB.
 pub fn parse_disk(text: &str) -> Result<Size, String> {
     parse_size_at_least(text, MIN_DISK, "disk space")
 }
 
-/// Checks a time limit in seconds.
+/// Parses a time limit in seconds.
 pub fn parse_timeout(text: &str) -> Result<f64, String> {
     let seconds = text.trim().parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= MAX_TIMEOUT_SECONDS);
     seconds.ok_or_else(|| {

@@ -1,13 +1,15 @@
-//! `HOST[:GUEST][:ro|rw]`, as `--mount` and the `mounts` key take it.
+//! The value of `--mount` and of each item in the `mounts` key: `HOST[:GUEST][:ro|rw]`.
 
-use std::path::{Component, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
+
+use super::entry::{ParseError, TomlEntry};
 
 /// A host folder or file that the user wants in the guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
     pub host: PathBuf,
-    /// By default, the host's path.
+    /// The mount point in the guest. By default it is the same as the host path.
     pub guest: Option<PathBuf>,
     pub writable: bool,
 }
@@ -16,20 +18,19 @@ impl FromStr for Mount {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mistake = |what: &str| format!("{text:?} {what}; write HOST[:GUEST][:ro|rw], such as ~/data:/data:rw");
+        let error = |what: &str| format!("{text:?} {what}; write HOST[:GUEST][:ro|rw], such as ~/data:/data:rw");
         let mut parts: Vec<_> = text.split(':').collect();
         let access = if parts.len() > 1 { parts.pop_if(|last| matches!(*last, "ro" | "rw")) } else { None };
         let (host, guest) = match parts[..] {
-            ["", ..] => return Err(mistake("names no host path")),
+            ["", ..] => return Err(error("names no host path")),
             [host] => (host, None),
             [host, guest] => (host, Some(PathBuf::from(guest))),
-            _ => return Err(mistake("has too many parts, or an access other than ro or rw")),
+            _ => return Err(error("has too many parts, or an access other than ro or rw")),
         };
-        if guest
-            .as_ref()
-            .is_some_and(|guest| !guest.is_absolute() || guest.components().any(|part| part == Component::ParentDir))
+        if let Some(guest) = &guest
+            && (!guest.is_absolute() || guest.components().any(|part| part == Component::ParentDir))
         {
-            return Err(mistake("has a guest path that is not absolute or holds .."));
+            return Err(error("has a guest path that is not absolute or holds .."));
         }
         Ok(Self {
             host: host.into(),
@@ -37,6 +38,12 @@ impl FromStr for Mount {
             writable: access == Some("rw"),
         })
     }
+}
+
+/// Parses an item of the `mounts` key. Unlike in the flag, the host path must not be relative.
+pub(super) fn parse_mount(item: &TomlEntry, home: &Path) -> Result<Mount, ParseError> {
+    let mount = item.parse_like_flag(str::parse::<Mount>)?;
+    Ok(Mount { host: item.expand_path(&mount.host, home)?, ..mount })
 }
 
 #[cfg(test)]
@@ -55,6 +62,10 @@ mod tests {
         ] {
             assert_eq!(text.parse(), Ok(Mount { host: host.into(), guest: guest.map(Into::into), writable }));
         }
+    }
+
+    #[test]
+    fn malformed_mounts_are_refused() {
         for text in ["", ":/b", "/a:b", "/a:/b:rx", "/a:/b/../c", "/a:"] {
             assert!(text.parse::<Mount>().is_err(), "{text}");
         }

@@ -1,71 +1,79 @@
-//! The `[network]` and `[secrets]` tables, and the values that their flags share with them.
+//! The `[network]` and `[secrets]` tables, and the parsers of values that their flags share with them.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use vmtool_egress::rules::{Hosts, Mapping, Pattern, Rule};
+use vmtool_egress::rules::{HostPattern, Mapping, Pattern, Rule};
 
-use super::document::{Entry, Mistake};
+use super::entry::{ParseError, TomlEntry};
 
 const NETWORK_KEYS: &str = "allow-hosts, map-hosts, publish";
 const SECRET_KEYS: &str = "hosts, file, command, headers";
-const BAD_NAME: &str = "a secret's name is that of a variable: letters, digits and _";
+const BAD_SECRET_NAME: &str = "a secret's name must be the name of a variable: letters, digits and _";
 
+/// Where the guest may connect, which of its ports are published, and which secrets it may use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NetworkConfig {
     pub allow_hosts: Vec<Rule>,
     pub map_hosts: Vec<Mapping>,
     pub publish: Vec<Publication>,
-    /// By the name of the guest's variable.
+    /// The secrets, by the name of the guest variable that holds each one's placeholder.
     pub secrets: BTreeMap<String, SecretConfig>,
 }
 
 impl NetworkConfig {
-    /// Lists add up, and a secret in `over` replaces one of its name.
-    pub fn with(self, over: Self) -> Self {
+    /// Merges `overrides` into this config. Lists are concatenated, and a secret replaces one with the same name.
+    pub fn merged_with(self, overrides: Self) -> Self {
         Self {
-            allow_hosts: [self.allow_hosts, over.allow_hosts].concat(),
-            map_hosts: [self.map_hosts, over.map_hosts].concat(),
-            publish: [self.publish, over.publish].concat(),
-            secrets: self.secrets.into_iter().chain(over.secrets).collect(),
+            allow_hosts: [self.allow_hosts, overrides.allow_hosts].concat(),
+            map_hosts: [self.map_hosts, overrides.map_hosts].concat(),
+            publish: [self.publish, overrides.publish].concat(),
+            secrets: self.secrets.into_iter().chain(overrides.secrets).collect(),
         }
     }
 
-    /// A closer rule would override a narrow one, so a host that any rule or mapping bears on is left as it is.
-    pub fn allow_unless_ruled(&mut self, mut patterns: Vec<Pattern>) {
+    /// Allows all requests to each of `patterns`, unless an existing rule or mapping may cover the same host.
+    ///
+    /// The most specific rule wins, so a new rule could otherwise override a narrow one, which allows only certain
+    /// requests. For that reason a wildcard is added only if there is no narrow rule at all.
+    pub fn allow_unless_covered(&mut self, mut patterns: Vec<Pattern>) {
         patterns.retain(|pattern| match &pattern.hosts {
-            Hosts::One(host) => {
+            HostPattern::Exact(host) => {
                 !self.allow_hosts.iter().any(|rule| rule.pattern.matches_host(host))
                     && self.map_hosts.iter().all(|mapping| mapping.from.host != *host)
             }
-            _ => self.allow_hosts.iter().all(|rule| rule.requests.is_none()),
+            _ => self.allow_hosts.iter().all(|rule| rule.request_filter.is_none()),
         });
-        self.allow_hosts.extend(patterns.into_iter().map(|pattern| Rule { pattern, requests: None }));
+        self.allow_hosts.extend(patterns.into_iter().map(|pattern| Rule { pattern, request_filter: None }));
     }
 }
 
+/// One `[secrets.NAME]` table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SecretConfig {
+    /// The hosts to which the secret may be sent.
     pub hosts: Vec<Pattern>,
-    pub source: Source,
-    /// In lower case.
+    pub source: SecretSource,
+    /// More request headers in which the placeholder is replaced, in lower case.
     pub headers: Vec<String>,
 }
 
 /// Where a secret's value comes from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Source {
-    /// The host's variable of the same name.
+pub enum SecretSource {
+    /// The host's environment variable of the same name.
     #[default]
     Variable,
+    /// The content of a file.
     File(PathBuf),
-    /// A program and its arguments.
+    /// The output of a program, given with its arguments.
     Command(Vec<String>),
 }
 
-/// `[HOST_PORT:]GUEST_PORT`. The host's port 0 stands for any free one.
+/// A guest port that is published on the host's loopback, written `[HOST_PORT:]GUEST_PORT`. A host port of 0 stands for
+/// any free port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Publication {
     pub host_port: u16,
@@ -90,77 +98,80 @@ impl fmt::Display for Publication {
     }
 }
 
-/// Reads `NAME=HOST[,HOST]`. No error quotes it, as the user may have put the value there.
+/// Parses `NAME=HOST[,HOST]` into the secret's name and hosts. No error quotes `text`, because the user may have put
+/// the secret's value there by mistake.
 pub fn parse_secret_flag(text: &str) -> Result<(String, Vec<Pattern>), String> {
-    let form = "write --secret NAME=HOST[,HOST], and put the value in the variable NAME";
-    let (name, hosts) = text.split_once('=').ok_or(form)?;
+    let usage = "write --secret NAME=HOST[,HOST], and put the value in the variable NAME";
+    let (name, hosts) = text.split_once('=').ok_or(usage)?;
+    if !is_shell_identifier(name) {
+        return Err(format!("{usage} ({BAD_SECRET_NAME})"));
+    }
     let hosts: Result<_, _> = hosts.split(',').map(parse_secret_host).collect();
-    let hosts = if is_variable(name) { hosts } else { Err(BAD_NAME.to_owned()) };
-    Ok((name.to_owned(), hosts.map_err(|why| format!("{form} ({why})"))?))
+    Ok((name.to_owned(), hosts.map_err(|problem| format!("{usage} ({problem})"))?))
 }
 
 fn parse_secret_host(text: &str) -> Result<Pattern, String> {
     let pattern: Pattern = text.trim().parse()?;
-    if pattern.hosts == Hosts::Any {
-        Err("a secret for every host would be no secret; name its hosts".to_owned())
+    if pattern.hosts == HostPattern::Any {
+        Err("a secret cannot be sent to every host; name its hosts".to_owned())
     } else {
         Ok(pattern)
     }
 }
 
-fn is_variable(name: &str) -> bool {
+fn is_shell_identifier(name: &str) -> bool {
     name.starts_with(|first: char| !first.is_ascii_digit())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
-pub(super) fn parse_network(table: &Entry, network: &mut NetworkConfig) -> Result<(), Mistake> {
+/// Parses the `[network]` table into `network`, whose secrets come from another table and are left as they are.
+pub(super) fn parse_network(table: &TomlEntry, network: &mut NetworkConfig) -> Result<(), ParseError> {
     for entry in table.table("network")? {
         match entry.key {
-            "allow-hosts" => network.allow_hosts = entry.list(|item| item.like_flag(str::parse))?,
-            "map-hosts" => network.map_hosts = entry.list(|item| item.like_flag(str::parse))?,
-            "publish" => network.publish = entry.list(|item| item.like_flag(str::parse))?,
-            key => {
-                return Err(
-                    entry.mistake(format!("unknown key `{key}` in [network]; the valid keys are {NETWORK_KEYS}"))
-                );
-            }
+            "allow-hosts" => network.allow_hosts = entry.list(|item| item.parse_like_flag(str::parse))?,
+            "map-hosts" => network.map_hosts = entry.list(|item| item.parse_like_flag(str::parse))?,
+            "publish" => network.publish = entry.list(|item| item.parse_like_flag(str::parse))?,
+            _ => return Err(entry.unknown_key("[network]", NETWORK_KEYS)),
         }
     }
     Ok(())
 }
 
-pub(super) fn parse_secrets(table: &Entry, home: &Path) -> Result<BTreeMap<String, SecretConfig>, Mistake> {
+pub(super) fn parse_secrets(table: &TomlEntry, home: &Path) -> Result<BTreeMap<String, SecretConfig>, ParseError> {
     table.table("secrets.NAME")?.iter().map(|entry| Ok((entry.key.to_owned(), parse_secret(entry, home)?))).collect()
 }
 
-fn parse_secret(table: &Entry, home: &Path) -> Result<SecretConfig, Mistake> {
-    if !is_variable(table.key) {
-        return Err(table.mistake(BAD_NAME.to_owned()));
+fn parse_secret(table: &TomlEntry, home: &Path) -> Result<SecretConfig, ParseError> {
+    if !is_shell_identifier(table.key) {
+        return Err(table.error(BAD_SECRET_NAME.to_owned()));
     }
-    let word = |item: &Entry| item.text().map(str::to_owned).ok_or_else(|| item.must_be("a list of texts in quotes"));
-    let header = |item: &Entry| {
-        let is_name = |name: &&str| {
-            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-        };
-        item.text().filter(is_name).map(str::to_ascii_lowercase).ok_or_else(|| item.must_be("a list of header names"))
-    };
     let mut secret = SecretConfig::default();
     for entry in table.table(&format!("secrets.{}", table.key))? {
         match entry.key {
-            "file" | "command" if secret.source != Source::Variable => {
-                return Err(entry.mistake("a secret has one source; remove `file` or `command`".to_owned()));
+            "file" | "command" if secret.source != SecretSource::Variable => {
+                return Err(entry.error("a secret can have only one source; remove `file` or `command`".to_owned()));
             }
-            "file" => secret.source = Source::File(entry.path(home)?),
-            "command" => secret.source = Source::Command(entry.list(word)?),
-            "hosts" => secret.hosts = entry.list(|item| item.like_flag(parse_secret_host))?,
-            "headers" => secret.headers = entry.list(header)?,
-            key => {
-                return Err(entry.mistake(format!("unknown key `{key}` in a secret; the valid keys are {SECRET_KEYS}")));
-            }
+            "file" => secret.source = SecretSource::File(entry.path(home)?),
+            "command" => secret.source = SecretSource::Command(entry.list(parse_argument)?),
+            "hosts" => secret.hosts = entry.list(|item| item.parse_like_flag(parse_secret_host))?,
+            "headers" => secret.headers = entry.list(parse_header_name)?,
+            _ => return Err(entry.unknown_key("a secret", SECRET_KEYS)),
         }
     }
     if secret.hosts.is_empty() {
-        return Err(table.mistake(format!("the secret {} has no hosts; add hosts = [\"example.com\"]", table.key)));
+        return Err(table.error(format!("the secret {} has no hosts; add hosts = [\"example.com\"]", table.key)));
     }
     Ok(secret)
+}
+
+fn parse_argument(item: &TomlEntry) -> Result<String, ParseError> {
+    item.text().map(str::to_owned).ok_or_else(|| item.must_be("a list of strings in quotes"))
+}
+
+fn parse_header_name(item: &TomlEntry) -> Result<String, ParseError> {
+    let is_name_byte = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    match item.text() {
+        Some(name) if !name.is_empty() && name.bytes().all(is_name_byte) => Ok(name.to_ascii_lowercase()),
+        _ => Err(item.must_be("a list of header names")),
+    }
 }

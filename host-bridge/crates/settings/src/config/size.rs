@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 const MIB: u64 = 1 << 20;
-/// Largest first, which is the order that printing tries them in.
+/// The units with their sizes in bytes. The largest comes first, so that printing picks the largest that fits.
 const UNITS: [(&str, u64); 4] = [("T", 1 << 40), ("G", 1 << 30), ("M", MIB), ("K", 1 << 10)];
 
 /// A number of bytes, written as `2G`, `2048M`, `2GiB`, `1.5g` or `512 MB`. Every unit is binary; a bare number is MiB.
@@ -12,7 +12,7 @@ const UNITS: [(&str, u64); 4] = [("T", 1 << 40), ("G", 1 << 30), ("M", MIB), ("K
 pub struct Size(u64);
 
 impl Size {
-    /// That many MiB.
+    /// Returns a size of `mib` MiB.
     pub const fn from_mib(mib: u64) -> Self {
         Self(mib.saturating_mul(MIB))
     }
@@ -45,6 +45,7 @@ impl fmt::Display for Size {
     }
 }
 
+/// Parses a decimal number with an optional unit. It uses integer arithmetic, so the result is exact.
 fn parse_bytes(text: &str) -> Option<u64> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = unit_bytes(&text.strip_prefix(number)?.to_ascii_uppercase())?;
@@ -58,6 +59,7 @@ fn parse_bytes(text: &str) -> Option<u64> {
     (digits.parse::<u128>().ok()?.checked_mul(unit.into())? / scale).try_into().ok()
 }
 
+/// Returns the size in bytes of a unit, which is given in upper case.
 fn unit_bytes(unit: &str) -> Option<u64> {
     match unit {
         "" => Some(MIB),
@@ -81,6 +83,10 @@ mod tests {
         {
             assert_eq!(text.parse(), Ok(Size::from_mib(mib)), "{text}");
         }
+    }
+
+    #[test]
+    fn a_size_is_printed_in_the_largest_exact_unit() {
         assert_eq!(Size::from_mib(2048).to_string(), "2G");
         assert_eq!(Size::from_mib(1536).to_string(), "1536M");
     }

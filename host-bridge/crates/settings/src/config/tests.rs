@@ -1,4 +1,4 @@
-//! The config file, from its bytes to settings or a message.
+//! Tests of reading the config file, from its bytes to a [`Config`] or an error message.
 
 use std::os::unix::fs::symlink;
 
@@ -84,20 +84,30 @@ fn every_key_is_read_despite_bom_and_crlf() {
 }
 
 #[test]
-fn only_a_file_that_is_really_missing_gives_the_default() {
+fn a_missing_file_gives_the_default() {
     let folder = tempfile::tempdir().unwrap();
-    let load = |name: &str| Config::load(&folder.path().join(name), folder.path());
-    symlink("gone", folder.path().join("link")).unwrap();
-    fs::create_dir(folder.path().join("folder")).unwrap();
-    assert_eq!(load("vmtool/config.toml").unwrap(), Config::default());
-    assert!(matches!(load("link"), Err(ConfigError::DanglingLink { .. })));
-    assert!(matches!(load("link/config.toml"), Err(ConfigError::DanglingLink { .. })));
-    assert!(matches!(load("folder"), Err(ConfigError::Unreadable { .. })));
+    assert_eq!(Config::load(&folder.path().join("vmtool/config.toml"), folder.path()).unwrap(), Config::default());
 }
 
 #[test]
-fn a_mistake_names_the_file_the_line_and_the_cure() {
-    for (text, line, cure) in [
+fn a_broken_symlink_does_not_count_as_a_missing_file() {
+    let folder = tempfile::tempdir().unwrap();
+    symlink("gone", folder.path().join("link")).unwrap();
+    for name in ["link", "link/config.toml"] {
+        let result = Config::load(&folder.path().join(name), folder.path());
+        assert!(matches!(result, Err(ConfigError::DanglingLink { .. })), "{name}");
+    }
+}
+
+#[test]
+fn a_folder_in_place_of_the_file_is_unreadable() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(matches!(Config::load(folder.path(), folder.path()), Err(ConfigError::Unreadable { .. })));
+}
+
+#[test]
+fn an_error_names_the_file_the_line_and_the_fix() {
+    for (text, line, fix) in [
         ("root = true\nmemroy = 1\ncpus = 0", 2, "memory, disk"),
         ("\n[netwerk]\nx = 1", 2, "valid keys"),
         ("\nnetwerk.x = 1", 2, "valid keys"),
@@ -119,7 +129,7 @@ fn a_mistake_names_the_file_the_line_and_the_cure() {
     ] {
         let message = load(text).unwrap_err().to_string();
         assert!(message.contains(&format!("config.toml, line {line}: ")), "{text:?}: {message}");
-        assert!(message.contains(cure), "{text:?}: {message}");
+        assert!(message.contains(fix), "{text:?}: {message}");
     }
 }
 
@@ -145,13 +155,25 @@ fn a_variables_value_is_never_quoted() {
 }
 
 #[test]
-fn flags_have_the_files_limits_and_messages() {
+fn values_at_their_limits_are_accepted() {
     assert_eq!((parse_cpus("1"), parse_cpus("64")), (Ok(1), Ok(64)));
     assert_eq!((parse_memory("128"), parse_disk("64M")), (Ok(MIN_MEMORY), Ok(MIN_DISK)));
-    assert_eq!(parse_memory("1.3G"), Ok(Size::from_mib(1331)));
     assert_eq!(parse_timeout("2147483"), Ok(MAX_TIMEOUT_SECONDS));
+}
+
+#[test]
+fn memory_is_rounded_down_to_whole_mib() {
+    assert_eq!(parse_memory("1.3G"), Ok(Size::from_mib(1331)));
+}
+
+#[test]
+fn unusable_timeouts_are_refused() {
     for text in ["0", "-1", "2147483.5", "inf", "5s", ""] {
         assert!(parse_timeout(text).is_err(), "{text}");
     }
+}
+
+#[test]
+fn a_key_gives_the_same_message_as_its_flag() {
     assert!(load("cpus = 0").unwrap_err().to_string().ends_with(&parse_cpus("0").unwrap_err()));
 }

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use vmtool_share_fs::journal::Limits;
 
-use super::document::{Entry, Mistake};
+use super::entry::{ParseError, TomlEntry};
 use super::{Size, parse_size_at_least};
 
 const KEYS: &str = "enabled, max-size, max-age";
-const DEFAULT_SIZE: Size = Size::from_mib(5 << 10);
-const DEFAULT_AGE: Duration = Duration::from_secs(14 * 24 * 3600);
+const DEFAULT_MAX_SIZE: Size = Size::from_mib(5 << 10);
+const DEFAULT_MAX_AGE: Duration = Duration::from_secs(14 * 24 * 3600);
 
+/// Whether calls are journalled, and the limits of the journal. A key that is left out is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct UndoConfig {
     pub enabled: Option<bool>,
@@ -19,41 +20,49 @@ pub struct UndoConfig {
 }
 
 impl UndoConfig {
-    pub fn with(self, over: Self) -> Self {
+    /// Replaces each key that `overrides` sets.
+    pub fn merged_with(self, overrides: Self) -> Self {
         Self {
-            enabled: over.enabled.or(self.enabled),
-            max_size: over.max_size.or(self.max_size),
-            max_age: over.max_age.or(self.max_age),
+            enabled: overrides.enabled.or(self.enabled),
+            max_size: overrides.max_size.or(self.max_size),
+            max_age: overrides.max_age.or(self.max_age),
         }
     }
 
+    /// Whether calls are journalled, which is the default.
     pub fn is_enabled(&self) -> bool {
         self.enabled != Some(false)
     }
 
+    /// Returns the journal's limits, with the defaults filled in.
     pub fn limits(&self) -> Limits {
         Limits {
-            max_bytes: self.max_size.unwrap_or(DEFAULT_SIZE).bytes(),
-            max_age: self.max_age.unwrap_or(DEFAULT_AGE),
+            max_bytes: self.max_size.unwrap_or(DEFAULT_MAX_SIZE).bytes(),
+            max_age: self.max_age.unwrap_or(DEFAULT_MAX_AGE),
         }
     }
 }
 
-pub(super) fn parse_undo(table: &Entry) -> Result<UndoConfig, Mistake> {
+pub(super) fn parse_undo(table: &TomlEntry) -> Result<UndoConfig, ParseError> {
     let mut undo = UndoConfig::default();
     for entry in table.table("undo")? {
         match entry.key {
             "enabled" => undo.enabled = Some(entry.boolean()?),
-            "max-size" => {
-                undo.max_size = Some(entry.like_flag(|text| parse_size_at_least(text, Size::from_mib(1), "room"))?)
-            }
-            "max-age" => {
-                let age =
-                    entry.text().and_then(|text| humantime::parse_duration(text).ok()).filter(|age| !age.is_zero());
-                undo.max_age = Some(age.ok_or_else(|| entry.must_be("a time in quotes, such as \"14d\" or \"12h\""))?);
-            }
-            key => return Err(entry.mistake(format!("unknown key `{key}` in [undo]; the valid keys are {KEYS}"))),
+            "max-size" => undo.max_size = Some(entry.parse_like_flag(parse_max_size)?),
+            "max-age" => undo.max_age = Some(parse_max_age(&entry)?),
+            _ => return Err(entry.unknown_key("[undo]", KEYS)),
         }
     }
     Ok(undo)
+}
+
+fn parse_max_size(text: &str) -> Result<Size, String> {
+    parse_size_at_least(text, Size::from_mib(1), "space")
+}
+
+fn parse_max_age(entry: &TomlEntry) -> Result<Duration, ParseError> {
+    match entry.text().map(humantime::parse_duration) {
+        Some(Ok(age)) if !age.is_zero() => Ok(age),
+        _ => Err(entry.must_be("a time in quotes, such as \"14d\" or \"12h\"")),
+    }
 }

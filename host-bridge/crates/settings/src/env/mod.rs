@@ -1,11 +1,11 @@
 //! Decides, on the host, which environment variables a command in the guest gets.
 //!
-//! It trusts the user's flags and config, and takes every other variable for a possible secret.
+//! It trusts the user's flags and config, and treats every other variable as a possible secret.
 
-mod copies;
-mod for_far_side;
 mod for_image;
+mod for_remote;
 mod git_config;
+mod known_secrets;
 mod names;
 mod redaction;
 #[cfg(test)]
@@ -15,42 +15,43 @@ mod values;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use vmtool_base::names::is_valid_name;
+use serde::Serialize;
+use vmtool_base::names::is_valid_variable_name;
 
-use copies::Secrets;
+use known_secrets::KnownSecrets;
 use names::Patterns;
 pub use redaction::Redactor;
-use serde::Serialize;
 pub use values::secret_in;
 
 use crate::config::{EnvConfig, EnvMode};
 
-/// The variable that the probes plant. It is denied, so that no `allow` pattern lets it through.
+/// The variable that the probes set to test the filter. It is always denied, so that no `allow` pattern lets it
+/// through.
 pub const CANARY: &str = "VMTOOL_CANARY";
 
 /// An environment, split into what the guest gets and what it does not.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Filtered {
+pub struct FilteredEnv {
     /// The variables for the guest.
     pub kept: BTreeMap<String, String>,
-    /// The others, sorted by name.
-    pub dropped: Vec<Dropped>,
+    /// The variables that stay on the host, sorted by name.
+    pub dropped: Vec<DroppedVariable>,
 }
 
 /// A variable that stays on the host. Its value is never recorded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Dropped {
+pub struct DroppedVariable {
     /// The variable's name.
     pub name: String,
-    /// The first rule that it met.
-    pub reason: Reason,
+    /// The first rule that matched it.
+    pub reason: DropReason,
 }
 
 /// Why a variable stays on the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Reason {
-    /// No environment can hold its name or value.
+pub enum DropReason {
+    /// Its name or value cannot be put in an environment.
     Invalid,
     /// `env.deny` matches it.
     DeniedByConfig,
@@ -68,13 +69,13 @@ pub enum Reason {
     UrlPassword,
     /// Its value holds a well-known kind of token.
     Token,
-    /// Its value holds the secret of a denied variable.
+    /// Its value holds the value of a variable that is dropped as a secret.
     CopyOfSecret,
-    /// It is half of a git setting whose other half is gone.
+    /// It is the key or the value of a git setting whose other half is missing or was dropped.
     IncompleteGitSetting,
 }
 
-impl fmt::Display for Reason {
+impl fmt::Display for DropReason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(match self {
             Self::Invalid => "not a valid variable",
@@ -92,22 +93,25 @@ impl fmt::Display for Reason {
     }
 }
 
-/// The rules of one session.
+/// One session's rules for which variables reach the guest.
 #[derive(Clone)]
 pub struct EnvPolicy {
     mode: EnvMode,
     allow: Patterns,
     deny: Patterns,
-    /// What `--env` and `[env.set]` pass.
+    /// The variables that `--env` and `[env.set]` pass.
     explicit: BTreeMap<String, String>,
-    /// What `--env` alone passes.
+    /// The variables that `--env` alone passes.
     flags: BTreeMap<String, String>,
-    host_secrets: Secrets,
+    /// The values of the secrets that are dropped from vmtool's own environment.
+    host_secrets: KnownSecrets,
 }
 
 impl EnvPolicy {
-    /// `explicit` is `--env NAME[=VALUE]`, which always passes; without a value it takes `host`'s, if there is one.
-    /// `host` is vmtool's own environment: copies of the secrets denied in it are dropped by every [`Self::apply`].
+    /// Builds the rules from the config and the `--env NAME[=VALUE]` flags in `explicit`, which always pass.
+    ///
+    /// `host` is vmtool's own environment. A flag without a value takes the value from there. The secrets in it are
+    /// remembered, so that every [`Self::apply`] drops copies of them.
     pub fn new(config: &EnvConfig, explicit: &[(String, Option<String>)], host: &BTreeMap<String, String>) -> Self {
         let flags = values_of_flags(explicit, host);
         let mut policy = Self {
@@ -116,7 +120,7 @@ impl EnvPolicy {
             deny: Patterns::new(config.deny.iter().map(String::as_str).chain([CANARY])),
             explicit: config.set.clone().into_iter().chain(flags.clone()).collect(),
             flags,
-            host_secrets: Secrets::default(),
+            host_secrets: KnownSecrets::default(),
         };
         policy.host_secrets = policy.secrets_with(host);
         policy
@@ -128,94 +132,117 @@ impl EnvPolicy {
     }
 
     /// Filters one command's environment and adds the explicit variables.
-    pub fn apply(&self, env: &BTreeMap<String, String>) -> Filtered {
+    pub fn apply(&self, env: &BTreeMap<String, String>) -> FilteredEnv {
         let secrets = self.secrets_with(env);
         let inherited = env.iter().filter(|(name, _)| !self.explicit.contains_key(*name));
-        let mut filtered = Filtered::default();
+        let mut filtered = FilteredEnv::default();
         for (name, value) in inherited.chain(&self.explicit) {
             match self.reason_to_drop(name, value, env, &secrets) {
-                Some(reason) => filtered.dropped.push(Dropped { name: without_value(name), reason }),
-                None => drop(filtered.kept.insert(name.clone(), value.clone())),
+                Some(reason) => filtered.dropped.push(DroppedVariable { name: without_value(name), reason }),
+                None => {
+                    filtered.kept.insert(name.clone(), value.clone());
+                }
             }
         }
-        let halves = git_config::close_gaps(&mut filtered.kept);
-        filtered.dropped.extend(halves.into_iter().map(|name| Dropped { name, reason: Reason::IncompleteGitSetting }));
+        let halves = git_config::remove_incomplete_pairs(&mut filtered.kept);
+        filtered
+            .dropped
+            .extend(halves.into_iter().map(|name| DroppedVariable { name, reason: DropReason::IncompleteGitSetting }));
         filtered.dropped.sort_by(|left, right| left.name.cmp(&right.name));
+        tracing::trace!(kept = filtered.kept.len(), dropped = filtered.dropped.len(), "filtered an environment");
         filtered
     }
 
-    /// Knows the secrets in `env` and in `others`, also those that the user lets through.
+    /// Returns a redactor for the secrets in `env`, in `others` and on the host, including those that the user lets
+    /// through to the guest.
     pub fn redactor(&self, env: &BTreeMap<String, String>, others: &[&BTreeMap<String, String>]) -> Redactor {
         let mut secrets = self.host_secrets.clone();
         for env in [env, &self.explicit].iter().chain(others) {
-            env.iter().for_each(|(name, value)| self.note_secret(&mut secrets, name, value, env));
+            for (name, value) in *env {
+                self.collect_secret(&mut secrets, name, value, env);
+            }
         }
         Redactor { values: secrets.into_values() }
     }
 
+    /// Applies the rules to one variable of `env`, in their order of precedence. `None` means that it passes.
     fn reason_to_drop(
         &self,
         name: &str,
         value: &str,
         env: &BTreeMap<String, String>,
-        secrets: &Secrets,
-    ) -> Option<Reason> {
-        if !is_valid_name(name) || value.contains('\0') {
-            Some(Reason::Invalid)
-        } else if self.user_passes(name, value) {
+        secrets: &KnownSecrets,
+    ) -> Option<DropReason> {
+        if !is_valid_variable_name(name) || value.contains('\0') {
+            Some(DropReason::Invalid)
+        } else if self.is_passed_by_user(name, value) {
             None
         } else if self.deny.matches(name) {
-            Some(Reason::DeniedByConfig)
+            Some(DropReason::DeniedByConfig)
         } else if names::is_host_only(name) {
-            Some(Reason::HostOnly)
+            Some(DropReason::HostOnly)
         } else if names::is_provider(name) {
-            Some(Reason::Provider)
+            Some(DropReason::Provider)
         } else if is_named_secret(name, env) {
-            Some(Reason::SecretName)
+            Some(DropReason::SecretName)
         } else if self.mode == EnvMode::Allowlist && !names::is_base(name) {
-            Some(Reason::NotAllowed)
+            Some(DropReason::NotAllowed)
+        } else if let Some(reason) = secret_in(value) {
+            Some(reason)
+        } else if secrets.is_copied_in(name, value) {
+            Some(DropReason::CopyOfSecret)
         } else {
-            secret_in(value).or_else(|| secrets.copied_in(value, names::is_base(name)).then_some(Reason::CopyOfSecret))
+            None
         }
     }
 
-    /// The value counts because `--env NAME=dummy` does not release the host's own value of NAME.
-    fn user_passes(&self, name: &str, value: &str) -> bool {
+    /// Whether `--env`, `[env.set]` or `env.allow` lets this variable through.
+    ///
+    /// The value is compared too, because `--env NAME=dummy` must not release the host's own value of NAME.
+    fn is_passed_by_user(&self, name: &str, value: &str) -> bool {
         match self.explicit.get(name) {
             Some(explicit) => explicit == value,
             None => self.allow.matches(name) && !self.deny.matches(name),
         }
     }
 
-    /// The host's secrets, and those denied in `env`.
-    fn secrets_with(&self, env: &BTreeMap<String, String>) -> Secrets {
+    /// Returns the host's secrets, together with those in `env` that the user does not let through.
+    fn secrets_with(&self, env: &BTreeMap<String, String>) -> KnownSecrets {
         let mut secrets = self.host_secrets.clone();
-        for (name, value) in env.iter().filter(|(name, value)| !self.user_passes(name, value)) {
-            self.note_secret(&mut secrets, name, value, env);
+        for (name, value) in env.iter().filter(|(name, value)| !self.is_passed_by_user(name, value)) {
+            self.collect_secret(&mut secrets, name, value, env);
         }
         secrets
     }
 
-    fn note_secret(&self, secrets: &mut Secrets, name: &str, value: &str, env: &BTreeMap<String, String>) {
+    /// Adds to `secrets` whatever in this variable of `env` is secret: its whole value, or the passwords of URLs in it.
+    fn collect_secret(&self, secrets: &mut KnownSecrets, name: &str, value: &str, env: &BTreeMap<String, String>) {
         if self.deny.matches(name) || is_named_secret(name, env) {
             secrets.add(value);
         } else if names::is_provider(name) {
             secrets.add_if_random(value);
         }
-        values::url_passwords(value).for_each(|password| secrets.add(password));
+        for password in values::url_passwords(value) {
+            secrets.add(password);
+        }
     }
 }
 
 /// Returns the variables that `--env NAME[=VALUE]` flags pass. A flag without a value takes the `host`'s, if it has one.
-pub fn values_of_flags(flags: &[(String, Option<String>)], host: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+pub fn values_of_flags(
+    flags: &[(String, Option<String>)],
+    host: &BTreeMap<String, String>,
+) -> BTreeMap<String, String> {
     flags.iter().filter_map(|(name, value)| Some((name.clone(), value.as_ref().or(host.get(name))?.clone()))).collect()
 }
 
+/// Whether the variable's name marks it as a secret. For the value of a git setting, the setting's key in `env`
+/// decides.
 fn is_named_secret(name: &str, env: &BTreeMap<String, String>) -> bool {
     (names::is_secret(name) && !git_config::is_key(name)) || git_config::is_secret_value(name, env)
 }
 
-/// An invalid name may be a whole `NAME=value`.
+/// Cuts `name` after its first `=`, because an invalid name may be a whole `NAME=value`.
 fn without_value(name: &str) -> String {
     name.split_inclusive('=').next().unwrap_or_default().to_owned()
 }

@@ -1,10 +1,10 @@
-//! What a variable's name says about it. Every rule ignores case.
+//! Classifies environment variables by their names. Every rule ignores case.
 
 use std::sync::LazyLock;
 
 use vmtool_base::names::wildcard_matches;
 
-/// Model providers (all that Pi knows), clouds and secret stores.
+/// The variables of model providers (all that Pi knows), clouds and secret stores.
 const PROVIDERS: &str = "
     AI_GATEWAY_* ANTHROPIC_* ANT_LING_* BASETEN_* CEREBRAS_* CLAUDE_* COHERE_* COPILOT_* DASHSCOPE_* DEEPSEEK_*
     FIREWORKS_* GEMINI_* GROQ_* HF_* HUGGINGFACE_* HUGGING_FACE_* KIMI_* LLAMA_API_* LLAMA_BASE_URL META_API_*
@@ -13,7 +13,7 @@ const PROVIDERS: &str = "
     ALIBABA_CLOUD_* ALICLOUD_* ARM_CLIENT_* ARM_SUBSCRIPTION_* ARM_TENANT_* AWS_* AZURE_* CLOUDFLARE_* CLOUDSDK_*
     DIGITALOCEAN_* GCLOUD_* GCP_* GOOGLE_* HCLOUD_* HEROKU_* DOPPLER_* VAULT_*";
 
-/// Sockets, sessions and folders that the guest does not have.
+/// Variables that refer to sockets, sessions, proxies and folders that the guest does not have.
 const HOST_ONLY: &str = "
     _ PWD OLDPWD SHLVL TMPDIR TMP TEMP TEMPDIR XDG_* VMTOOL_* HOSTNAME MAIL LD_PRELOAD LD_AUDIT SUDO_*
     SSH_* *_SOCK *ASKPASS* GPG_AGENT_INFO GPG_TTY GNUPGHOME GNOME_* KRB5CCNAME
@@ -24,26 +24,26 @@ const HOST_ONLY: &str = "
     TMUX TMUX_* STY ZELLIJ* KITTY_* WEZTERM_* ALACRITTY_* KONSOLE_* VSCODE_* NVIM NVIM_LISTEN_ADDRESS WSL_* WSLENV
     NOTIFY_SOCKET JOURNAL_STREAM INVOCATION_ID LISTEN_FDS LISTEN_PID SYSTEMD_EXEC_PID NODE_CHANNEL_FD CARGO_MAKEFLAGS";
 
-/// What passes in allowlist mode without being named.
+/// The base variables, which pass in allowlist mode without being listed.
 const BASE: &str = "
     PATH HOME USER LOGNAME SHELL LANG LANGUAGE LC_* TERM COLORTERM NO_COLOR TZ
     AI_AGENT PI_CODING_AGENT PI_SESSION_ID PI_SESSION_FILE PI_PROVIDER PI_MODEL PI_REASONING_LEVEL
     CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN NVM_DIR FNM_DIR VOLTA_HOME PNPM_HOME BUN_INSTALL DENO_INSTALL PYENV_ROOT
     VIRTUAL_ENV CONDA_PREFIX RBENV_ROOT ASDF_DIR ASDF_DATA_DIR MISE_DATA_DIR GOROOT GOPATH JAVA_HOME SDKMAN_DIR";
 
-/// Patterns for one word of a name that mark a secret.
+/// A name marks a secret if one of its words matches one of these patterns.
 const SECRET_WORDS: &str = "
     *KEY *KEYS *APIKEY* *ACCESSKEY* *PRIVATEKEY* *KEYFILE *TOKEN* *SECRET* *CREDENTIAL* *CREDS CRED
     *PASSWORD* *PASSWD* *PASSPHRASE* *PASSCODE* *PASS *PASSFILE *PWD PW
     AUTH OAUTH *AUTHORIZATION BEARER COOKIE COOKIES DSN JWT MNEMONIC PAT WEBHOOK";
 
-/// Ordinary words that those patterns would catch.
+/// Ordinary words that [`SECRET_WORDS`] would match by accident.
 const ORDINARY_WORDS: &str = "
     *MONKEY *MONKEYS DONKEY HOCKEY HOTKEY HOTKEYS JOCKEY TURKEY TURNKEY VALKEY WHISKEY
     *TOKENIZE *TOKENIZER *TOKENIZERS *TOKENIZATION *TOKENISER TIKTOKEN
     SECRETARY BYPASS COMPASS MULTIPASS *ASKPASS OLDPWD";
 
-/// Secrets whose names hold no telling word.
+/// The names of secrets that contain none of the [`SECRET_WORDS`].
 const SECRET_NAMES: &str = "BW_SESSION OP_SESSION_* *CONNECTION_STRING OTEL_*_HEADERS";
 
 /// A set of wildcard patterns that ignores case.
@@ -53,7 +53,8 @@ pub(super) struct Patterns(Vec<Pattern>);
 #[derive(Clone, Debug)]
 struct Pattern {
     text: String,
-    /// Rules out nearly every name in one step, which matters with hundreds of patterns on each command.
+    /// The letters in `text`, as a bit mask. A name that lacks one of them cannot match. This rules out nearly every
+    /// name in one step, which matters because hundreds of patterns are tried for each command.
     letters: u32,
 }
 
@@ -63,6 +64,7 @@ impl Patterns {
         Self(texts.map(|text| Pattern { letters: letters_in(&text), text }).collect())
     }
 
+    /// Whether any of the patterns matches `name`.
     pub fn matches(&self, name: &str) -> bool {
         let name = name.to_ascii_uppercase();
         let absent_letters = !letters_in(&name);
@@ -70,11 +72,12 @@ impl Patterns {
     }
 }
 
-/// One bit for each capital letter that occurs in `text`.
+/// Returns a mask with one bit for each capital letter that occurs in `text`.
 fn letters_in(text: &str) -> u32 {
     text.bytes().filter(u8::is_ascii_uppercase).fold(0, |letters, letter| letters | 1 << (letter - b'A'))
 }
 
+/// The lists above, compiled.
 struct Tables {
     providers: Patterns,
     host_only: Patterns,
@@ -108,13 +111,14 @@ pub(super) fn is_base(name: &str) -> bool {
     TABLES.base.matches(name)
 }
 
+/// Whether `name` marks its variable as a secret.
 pub(super) fn is_secret(name: &str) -> bool {
-    // Camel case is only a second reading, or `API_kEy` would pass.
-    let humps_apart = split_camel_case(name);
+    // The name is tried both as it is and split at camel case. With the split form alone, `API_kEy` would pass.
+    let with_underscores = split_camel_case(name);
     name != "PWD"
         && (TABLES.secret_names.matches(name)
             || has_secret_word(name)
-            || (humps_apart != name && has_secret_word(&humps_apart)))
+            || (with_underscores != name && has_secret_word(&with_underscores)))
 }
 
 fn has_secret_word(name: &str) -> bool {
@@ -122,6 +126,7 @@ fn has_secret_word(name: &str) -> bool {
         .any(|word| TABLES.secret_words.matches(word) && !TABLES.ordinary_words.matches(word))
 }
 
+/// Turns `myKeyId` into `my_Key_Id`.
 fn split_camel_case(name: &str) -> String {
     let mut split = String::with_capacity(name.len());
     for c in name.chars() {

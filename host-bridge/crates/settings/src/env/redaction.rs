@@ -1,35 +1,39 @@
-//! Takes secrets out of text that is to be stored.
+//! Removes secrets from text that is to be stored, such as a command in the audit log.
 
 use std::ops::Range;
 
 use super::values;
 
-const MARK: &str = "[redacted]";
+const REPLACEMENT: &str = "[redacted]";
 
-/// It has no `Debug`, so that the values cannot reach a log.
+/// Replaces known secret values, and anything that looks like a secret, in a text. The type has no `Debug`, so that the
+/// values cannot reach a log.
 pub struct Redactor {
     pub(super) values: Vec<String>,
 }
 
 impl Redactor {
-    pub fn also(mut self, values: impl Iterator<Item = String>) -> Self {
+    /// Adds more values to redact.
+    pub fn with_values(mut self, values: impl Iterator<Item = String>) -> Self {
         self.values.extend(values);
         self
     }
 
+    /// Returns `text` with each secret replaced by `[redacted]`. Secrets that overlap are replaced as one.
     pub fn redact(&self, text: &str) -> String {
         let known =
             self.values.iter().flat_map(|value| text.match_indices(value)).map(|(at, found)| at..at + found.len());
         let mut ranges: Vec<Range<usize>> = known.chain(values::secret_ranges(text)).collect();
         ranges.sort_by_key(|range| range.start);
-        let (mut redacted, mut done) = (String::new(), 0);
+        let mut redacted = String::new();
+        let mut position = 0;
         for Range { start, end } in ranges {
-            if start >= done {
-                redacted.extend([&text[done..text.floor_char_boundary(start)], MARK]);
+            if start >= position {
+                redacted.extend([&text[position..text.floor_char_boundary(start)], REPLACEMENT]);
             }
-            done = done.max(text.ceil_char_boundary(end));
+            position = position.max(text.ceil_char_boundary(end));
         }
-        redacted + &text[done..]
+        redacted + &text[position..]
     }
 }
 
@@ -38,7 +42,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn known_values_and_token_shapes_go_whole() {
+    fn known_values_and_recognisable_secrets_are_redacted_in_full() {
         let redactor = Redactor { values: vec!["made-up-value".into(), "up-value-two".into()] };
         let token = format!("ghp_{}", "a1".repeat(18));
         for (text, expected) in [

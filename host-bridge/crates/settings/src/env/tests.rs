@@ -1,4 +1,5 @@
-//! The policy as a whole. Made-up tokens are put together at run time, so that no scanner takes them for real.
+//! Tests of the environment filter as a whole. The made-up tokens are assembled at run time, so that secret scanners do
+//! not report them.
 
 use proptest::prelude::*;
 
@@ -8,19 +9,19 @@ fn env(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
     pairs.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
-fn filter_with(config: &EnvConfig, pairs: &[(&str, &str)]) -> Filtered {
+fn filter_with(config: &EnvConfig, pairs: &[(&str, &str)]) -> FilteredEnv {
     EnvPolicy::new(config, &[], &env(pairs)).apply(&env(pairs))
 }
 
-fn filter(pairs: &[(&str, &str)]) -> Filtered {
+fn filter(pairs: &[(&str, &str)]) -> FilteredEnv {
     filter_with(&EnvConfig::default(), pairs)
 }
 
-fn reason(name: &str, value: &str) -> Option<Reason> {
+fn reason(name: &str, value: &str) -> Option<DropReason> {
     filter(&[(name, value)]).dropped.first().map(|dropped| dropped.reason)
 }
 
-fn kept_names(filtered: &Filtered) -> Vec<&str> {
+fn kept_names(filtered: &FilteredEnv) -> Vec<&str> {
     filtered.kept.keys().map(String::as_str).collect()
 }
 
@@ -29,29 +30,37 @@ fn random(length: usize) -> String {
 }
 
 #[track_caller]
-fn assert_names(names: &str, expected: Option<Reason>) {
+fn assert_names(names: &str, expected: Option<DropReason>) {
     for name in names.split_whitespace() {
         assert_eq!(reason(name, "x"), expected, "{name}");
     }
 }
 
 #[test]
-fn names_of_secrets_providers_and_host_things_are_dropped() {
+fn secret_names_are_dropped() {
     assert_names(
         "API_KEY api_kEy KEYS MYAPIKEY DEPLOYKEY2 PGPASSWORD MYSQL_PWD SSHPASS GH_TOKEN NPMTOKENS CLIENTSECRET
          npm_config__authToken npm_config__auth myKeyId DB_CREDENTIALS GH_PAT SENTRY_DSN BW_SESSION MONKEY_KEY
          TOKENIZER_TOKEN GIT_CONFIG_KEY_X",
-        Some(Reason::SecretName),
+        Some(DropReason::SecretName),
     );
+}
+
+#[test]
+fn provider_variables_are_dropped() {
     assert_names(
         "ANTHROPIC_WORKSPACE_ID openai_base_url AWS_REGION AZURE_OPENAI_RESOURCE_NAME CLOUDFLARE_GATEWAY_ID
          GCLOUD_PROJECT GOOGLE_CLOUD_LOCATION HF_HOME LLAMA_BASE_URL PI_RADIUS_GATEWAY",
-        Some(Reason::Provider),
+        Some(DropReason::Provider),
     );
+}
+
+#[test]
+fn host_only_variables_are_dropped() {
     assert_names(
         "SSH_AUTH_SOCK GIT_ASKPASS https_proxy NO_PROXY DISPLAY DBUS_SESSION_BUS_ADDRESS TMUX XDG_CACHE_HOME TMPDIR
          PWD OLDPWD _ VMTOOL_BIN",
-        Some(Reason::HostOnly),
+        Some(DropReason::HostOnly),
     );
 }
 
@@ -66,18 +75,22 @@ fn ordinary_names_pass() {
 }
 
 #[test]
-fn secrets_are_known_by_their_shape() {
+fn well_known_token_prefixes_are_recognised() {
     for start in ["sk-", "sk-ant-", "ghp_", "github_pat_", "glpat-", "hf_", "AIza", "xoxb-1", "sk_live_", "Bearer "] {
-        assert_eq!(reason("NOTE", &format!("use {start}{} here", random(40))), Some(Reason::Token), "{start}");
+        assert_eq!(reason("NOTE", &format!("use {start}{} here", random(40))), Some(DropReason::Token), "{start}");
     }
+}
+
+#[test]
+fn other_secrets_are_recognised_by_their_form() {
     for (value, expected) in [
-        (["AK", "IA", &"Q7".repeat(8)].concat(), Reason::Token),
-        (["eyJ", &random(12), ".eyJ", &random(12), ".x"].concat(), Reason::Token),
-        (["Server=db;Pass", "word=", &random(8)].concat(), Reason::Token),
-        (["{\"client_sec", "ret\": \"", &random(8)].concat(), Reason::Token),
-        (["-----BEGIN OPENSSH PRIV", "ATE KEY-----\n"].concat(), Reason::PrivateKey),
-        (["postgres://app:", "pw", "@db/app"].concat(), Reason::UrlPassword),
-        (["https://a.example redis://:", "p/w", "@db"].concat(), Reason::UrlPassword),
+        (["AK", "IA", &"Q7".repeat(8)].concat(), DropReason::Token),
+        (["eyJ", &random(12), ".eyJ", &random(12), ".x"].concat(), DropReason::Token),
+        (["Server=db;Pass", "word=", &random(8)].concat(), DropReason::Token),
+        (["{\"client_sec", "ret\": \"", &random(8)].concat(), DropReason::Token),
+        (["-----BEGIN OPENSSH PRIV", "ATE KEY-----\n"].concat(), DropReason::PrivateKey),
+        (["postgres://app:", "pw", "@db/app"].concat(), DropReason::UrlPassword),
+        (["https://a.example redis://:", "p/w", "@db"].concat(), DropReason::UrlPassword),
     ] {
         assert_eq!(reason("NOTE", &value), Some(expected), "{value}");
     }
@@ -111,11 +124,11 @@ fn copies_of_a_secret_are_dropped_in_later_commands() {
     ]);
     let filtered = EnvPolicy::new(&EnvConfig::default(), &[], &host).apply(&later);
     assert_eq!(kept_names(&filtered), ["OTHER"]);
-    assert!(filtered.dropped.iter().all(|dropped| dropped.reason == Reason::CopyOfSecret));
+    assert!(filtered.dropped.iter().all(|dropped| dropped.reason == DropReason::CopyOfSecret));
 }
 
 #[test]
-fn a_value_that_is_no_secret_takes_nothing_with_it() {
+fn an_ordinary_value_under_a_secret_name_does_not_drop_its_copies() {
     let filtered = filter(&[
         ("USE_TOKEN", "1"),
         ("DEBUG", "1"),
@@ -136,7 +149,7 @@ fn a_value_that_is_no_secret_takes_nothing_with_it() {
 }
 
 #[test]
-fn git_settings_stay_whole() {
+fn incomplete_git_settings_are_dropped_and_the_rest_renumbered() {
     let filtered = filter(&[
         ("GIT_CONFIG_COUNT", "3"),
         ("GIT_CONFIG_KEY_0", "http.extraHeader"),
@@ -176,11 +189,11 @@ fn explicit_variables_always_pass_and_flags_beat_the_file() {
         .map(|(name, value)| (name.to_owned(), value.map(str::to_owned)));
     let filtered = EnvPolicy::new(&config, &flags, &host).apply(&host);
     assert_eq!(filtered.kept, env(&[("A", "flag"), ("B", "file"), ("MY_KEY", "mine"), ("REAL_KEY", "dummy")]));
-    assert_eq!(filtered.dropped, [Dropped { name: "COPY".into(), reason: Reason::CopyOfSecret }]);
+    assert_eq!(filtered.dropped, [DroppedVariable { name: "COPY".into(), reason: DropReason::CopyOfSecret }]);
 }
 
 #[test]
-fn what_no_environment_can_hold_is_dropped_even_if_allowed() {
+fn invalid_variables_are_dropped_even_if_allowed() {
     let config = EnvConfig { allow: vec!["*".into()], ..Default::default() };
     let filtered = filter_with(&config, &[("", "x"), ("A=hidden", "x"), ("B\0", "x"), ("C", "\0")]);
     assert!(filtered.kept.is_empty());

@@ -1,14 +1,15 @@
-//! Secrets that show in a value, whatever the variable is called.
+//! Recognises secrets by their form, whatever the variable that holds them is called.
 
 use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::Reason;
+use super::DropReason;
 
-/// Each shape is cut off as soon as it is certain, which keeps the automaton small.
-const TOKEN_SHAPES: &str = r#"(?x)
+/// Matches the start of a well-known kind of token. Each alternative ends as soon as the match is certain, which keeps
+/// the automaton small.
+const TOKEN_PREFIXES: &str = r#"(?x)
       sk-(?:ant|proj|or|svcacct|admin)-[\w-]{16} | \bsk-[[:alnum:]]{20}    # Anthropic, OpenAI and their imitators
     | \b(?:gsk_|xai-|csk-|pplx-|hf_|r8_|npm_)[[:alnum:]]{30} | nvapi-[\w-]{30}
     | gh[pousr]_[[:alnum:]]{20} | github_pat_\w{20} | \bgl(?:pat|rt|dt)-[\w-]{20}
@@ -22,12 +23,12 @@ const TOKEN_SHAPES: &str = r#"(?x)
       (?: =["']? | ":\ *" ) [^\s;:&"'$]{6}                                 # in options, a query or JSON
 "#;
 
-static TOKEN: LazyLock<Regex> = LazyLock::new(|| ascii_regex(TOKEN_SHAPES));
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| ascii_regex(TOKEN_PREFIXES));
 
-/// A token to its end, or a private key to its last line.
+/// Matches a token up to its end, or a private key up to its last line.
 static WHOLE_SECRET: LazyLock<Regex> = LazyLock::new(|| {
     let keys = r"-----BEGIN[A-Z\ ]*PRIVATE\ KEY(?s:.*?)(?:-----END[A-Z\ ]*-----|\z) | AGE-SECRET-KEY-\w* | PuTTY-User-Key-(?s:.*)";
-    ascii_regex(&format!(r#"(?x) (?:{TOKEN_SHAPES}) [^\s;&"']* | {keys}"#))
+    ascii_regex(&format!(r#"(?x) (?:{TOKEN_PREFIXES}) [^\s;&"']* | {keys}"#))
 });
 
 const PRIVATE_KEY_MARKS: [&str; 4] =
@@ -37,18 +38,18 @@ fn ascii_regex(pattern: &str) -> Regex {
     RegexBuilder::new(pattern).unicode(false).build().expect("the pattern is a tested constant")
 }
 
-/// The kind of secret that `value` visibly holds.
-pub fn secret_in(value: &str) -> Option<Reason> {
+/// Returns the kind of secret that can be recognised in `value`, if any.
+pub fn secret_in(value: &str) -> Option<DropReason> {
     if PRIVATE_KEY_MARKS.iter().any(|mark| value.contains(mark)) {
-        Some(Reason::PrivateKey)
+        Some(DropReason::PrivateKey)
     } else if url_passwords(value).next().is_some() {
-        Some(Reason::UrlPassword)
+        Some(DropReason::UrlPassword)
     } else {
-        TOKEN.is_match(value.as_bytes()).then_some(Reason::Token)
+        TOKEN.is_match(value.as_bytes()).then_some(DropReason::Token)
     }
 }
 
-/// Where `text` visibly holds secrets.
+/// Returns the byte ranges of the secrets that can be recognised in `text`. They are unsorted, and may overlap.
 pub(super) fn secret_ranges(text: &str) -> impl Iterator<Item = Range<usize>> {
     let passwords = url_passwords(text).map(|password| {
         let start = password.as_ptr().addr() - text.as_ptr().addr();
@@ -57,14 +58,16 @@ pub(super) fn secret_ranges(text: &str) -> impl Iterator<Item = Range<usize>> {
     WHOLE_SECRET.find_iter(text.as_bytes()).map(|found| found.range()).chain(passwords)
 }
 
-/// The password of each URL in `value`.
+/// Returns the password of each URL in `value` that has one, as slices of `value`.
 pub(super) fn url_passwords(value: &str) -> impl Iterator<Item = &str> {
     value.split("://").skip(1).filter_map(|after_scheme| {
         let url = after_scheme.split(|c: char| c.is_whitespace() || c == '"').next()?;
         let (user, password) = url.rsplit_once('@')?.0.split_once(':')?;
-        // People paste passwords with a bare `/`, so only digits before one are taken for a port.
+        // People paste passwords with an unescaped `/`. So the text counts as a port and a path only if nothing but digits
+        // precedes the `/`.
         let after_digits = password.trim_start_matches(|c: char| c.is_ascii_digit());
         let is_port = after_digits.len() < password.len() && after_digits.starts_with(['/', '?', '#']);
-        (!password.is_empty() && !is_port && !user.contains(['/', '['])).then_some(password)
+        let is_password = !password.is_empty() && !is_port && !user.contains(['/', '[']);
+        is_password.then_some(password)
     })
 }

@@ -1,9 +1,10 @@
-//! The tables of what is shared. Each list is split at white space, and `*` stands for any text within one name.
+//! The lists of what is shared with the guest. Each list is split at white space, and `*` stands for any text within
+//! one path component.
 
 /// The system's trees, below `/`.
 pub(super) const SYSTEM_TREES: &str = "usr opt bin sbin lib lib32 lib64 libx32 libexec nix/store gnu/store";
 
-/// What compilers and runtimes need of `/etc`.
+/// The parts of `/etc` that compilers and runtimes need.
 pub(super) const ETC: &str = "
     alternatives ld.so.cache ld.so.conf ld.so.conf.d ld-musl-*.path
     ssl/certs ssl/cert.pem ssl/ca-bundle.pem ssl/openssl.cnf ca-certificates/extracted crypto-policies
@@ -13,117 +14,120 @@ pub(super) const ETC: &str = "
     java java-* maven/m2.conf maven/logging python3* perl php php.d
     R/Renviron R/ldpaths R/Makeconf clang ImageMagick-*";
 
-/// Folders that hold far more than tools: never shared whole, and never an install prefix.
+/// Folders that hold far more than tools. They are never shared whole, and never treated as an install prefix.
 pub(super) const BROAD_FOLDERS: &str = "
     /usr /usr/local /opt /home /root /tmp /var /var/lib /var/tmp /run /mnt /media /srv
     ~/.cache ~/.config ~/.local/share ~/.local/state";
 
-/// Trees in which no toolchain lies, whatever a link or a variable says.
+/// Trees that are never taken for a toolchain, even if a symlink or a variable points into them.
 pub(super) const PRIVATE_TREES: &str = "
     /etc /dev /sys /run/secrets ~/.ssh ~/.gnupg ~/.aws ~/.azure ~/.kube ~/.docker ~/.password-store
     ~/.config/gh ~/.config/gcloud ~/.local/share/keyrings";
 
-/// Programs that are followed from `PATH` to their install prefix, since they are often linked from elsewhere.
+/// Programs that are often symlinks on `PATH`. Each is followed to find its install prefix.
 pub(super) const LINKED_PROGRAMS: &str = "node python python3 ruby java go rustc gcc clang zig";
 
 /// Variables that name an install prefix.
 pub(super) const PREFIX_VARIABLES: &str = "$JAVA_HOME $GOROOT $VIRTUAL_ENV $CONDA_PREFIX";
 
-/// What is left out of a version manager's install that no layout describes.
-pub(super) const SETTINGS: &str = ".* etc conf config *.conf *.toml *rc *credential* auth.json settings.*";
+/// The files that are left out of a version manager's install if no [`PrefixLayout`] describes it, because they may
+/// hold credentials.
+pub(super) const SETTINGS_FILES: &str = ".* etc conf config *.conf *.toml *rc *credential* auth.json settings.*";
 
-/// A toolchain that lives at a known place.
-pub(super) struct Kit {
+/// A toolchain or version manager that is installed at a well-known location.
+pub(super) struct KnownToolchain {
     pub name: &'static str,
-    /// Where it may be, best first. Each starts with `~` or `$VARIABLE`.
+    /// Its possible root folders, the most likely first. Each starts with `~` or `$VARIABLE`.
     pub roots: &'static str,
-    /// It is in use if `PATH` leads into it, or holds one of these programs or `~/` folders.
-    pub signs: &'static str,
-    /// What is shared of the root.
+    /// Programs and `~/` folders whose presence on `PATH` shows that the first root that exists is in use. Any root is
+    /// also in use if `PATH` leads into it.
+    pub indicators: &'static str,
+    /// The paths within the root that are shared.
     pub parts: &'static str,
-    /// Its installed versions, each of which is shared by its [`Layout`].
+    /// The paths of its installed versions within the root. The [`PrefixLayout`] of each decides which parts are
+    /// shared.
     pub installs: &'static str,
-    /// Small files that record addresses. If one holds a credential, nothing of the kit is shared.
-    pub address_files: &'static str,
+    /// Small files that record the URLs of registries. If one holds a credential, nothing in this root is shared.
+    pub url_files: &'static str,
 }
 
-const fn kit(name: &'static str, roots: &'static str, parts: &'static str) -> Kit {
-    Kit { name, roots, signs: "", parts, installs: "", address_files: "" }
+const fn known(name: &'static str, roots: &'static str, parts: &'static str) -> KnownToolchain {
+    KnownToolchain { name, roots, indicators: "", parts, installs: "", url_files: "" }
 }
 
-impl Kit {
-    const fn signs(self, signs: &'static str) -> Self {
-        Self { signs, ..self }
+impl KnownToolchain {
+    const fn indicators(self, indicators: &'static str) -> Self {
+        Self { indicators, ..self }
     }
 
     const fn installs(self, installs: &'static str) -> Self {
         Self { installs, ..self }
     }
 
-    const fn address_files(self, address_files: &'static str) -> Self {
-        Self { address_files, ..self }
+    const fn url_files(self, url_files: &'static str) -> Self {
+        Self { url_files, ..self }
     }
 }
 
-pub(super) const KITS: &[Kit] = &[
-    kit("cargo", "$CARGO_HOME ~/.cargo", "bin env").signs("cargo"),
-    kit("cargo", "$CARGO_HOME/registry ~/.cargo/registry", "index cache src")
-        .signs("cargo")
-        .address_files("index/*/config.json index/*/.git/config index/*/.git/FETCH_HEAD"),
-    kit("rustup", "$RUSTUP_HOME ~/.rustup", "toolchains settings.toml").signs("rustup"),
-    kit("nvm", "$NVM_DIR ~/.nvm ~/.config/nvm", "nvm.sh nvm-exec alias").installs("versions/node/*"),
-    kit("fnm", "$FNM_DIR $XDG_DATA_HOME/fnm ~/.local/share/fnm ~/.fnm", "fnm aliases")
+pub(super) const KNOWN_TOOLCHAINS: &[KnownToolchain] = &[
+    known("cargo", "$CARGO_HOME ~/.cargo", "bin env").indicators("cargo"),
+    known("cargo", "$CARGO_HOME/registry ~/.cargo/registry", "index cache src")
+        .indicators("cargo")
+        .url_files("index/*/config.json index/*/.git/config index/*/.git/FETCH_HEAD"),
+    known("rustup", "$RUSTUP_HOME ~/.rustup", "toolchains settings.toml").indicators("rustup"),
+    known("nvm", "$NVM_DIR ~/.nvm ~/.config/nvm", "nvm.sh nvm-exec alias").installs("versions/node/*"),
+    known("fnm", "$FNM_DIR $XDG_DATA_HOME/fnm ~/.local/share/fnm ~/.fnm", "fnm aliases")
         .installs("node-versions/*/installation"),
-    kit("volta", "$VOLTA_HOME ~/.volta", "bin tools/user tools/shared layout.v*").installs("tools/image/*/*"),
-    kit("pnpm", "$PNPM_HOME ~/.local/share/pnpm", "bin pnpm pnpx global .tools").installs("nodejs/*"),
-    kit("yarn", "~/.yarn", "bin lib package.json"),
-    kit("bun", "$BUN_INSTALL ~/.bun", "bin install/global/node_modules"),
-    kit("deno", "$DENO_INSTALL ~/.deno", "bin"),
-    kit("pyenv", "$PYENV_ROOT ~/.pyenv", "bin libexec shims plugins pyenv.d version").installs("versions/*"),
-    kit("uv", "$UV_PYTHON_INSTALL_DIR $XDG_DATA_HOME/uv/python ~/.local/share/uv/python", "")
-        .signs("uv ~/.local/bin")
+    known("volta", "$VOLTA_HOME ~/.volta", "bin tools/user tools/shared layout.v*").installs("tools/image/*/*"),
+    known("pnpm", "$PNPM_HOME ~/.local/share/pnpm", "bin pnpm pnpx global .tools").installs("nodejs/*"),
+    known("yarn", "~/.yarn", "bin lib package.json"),
+    known("bun", "$BUN_INSTALL ~/.bun", "bin install/global/node_modules"),
+    known("deno", "$DENO_INSTALL ~/.deno", "bin"),
+    known("pyenv", "$PYENV_ROOT ~/.pyenv", "bin libexec shims plugins pyenv.d version").installs("versions/*"),
+    known("uv", "$UV_PYTHON_INSTALL_DIR $XDG_DATA_HOME/uv/python ~/.local/share/uv/python", "")
+        .indicators("uv ~/.local/bin")
         .installs("*"),
-    kit("uv", "$UV_TOOL_DIR $XDG_DATA_HOME/uv/tools ~/.local/share/uv/tools", "")
-        .signs("uv ~/.local/bin")
+    known("uv", "$UV_TOOL_DIR $XDG_DATA_HOME/uv/tools ~/.local/share/uv/tools", "")
+        .indicators("uv ~/.local/bin")
         .installs("*"),
-    kit("pipx", "$PIPX_HOME ~/.local/pipx $XDG_DATA_HOME/pipx ~/.local/share/pipx", "")
-        .signs("pipx ~/.local/bin")
+    known("pipx", "$PIPX_HOME ~/.local/pipx $XDG_DATA_HOME/pipx ~/.local/share/pipx", "")
+        .indicators("pipx ~/.local/bin")
         .installs("shared venvs/*"),
-    kit("local", "~/.local", "bin lib/python3* lib/node_modules"),
-    kit("pixi", "$PIXI_HOME ~/.pixi", "bin").installs("envs/*"),
-    kit("rbenv", "$RBENV_ROOT ~/.rbenv", "bin libexec shims rbenv.d version").installs("versions/*"),
-    kit(
+    known("local", "~/.local", "bin lib/python3* lib/node_modules"),
+    known("pixi", "$PIXI_HOME ~/.pixi", "bin").installs("envs/*"),
+    known("rbenv", "$RBENV_ROOT ~/.rbenv", "bin libexec shims rbenv.d version").installs("versions/*"),
+    known(
         "asdf",
         "$ASDF_DATA_DIR $ASDF_DIR ~/.asdf",
         "bin lib libexec shims asdf.sh version.txt plugins/*/bin plugins/*/lib",
     )
     .installs("installs/*/*"),
-    kit("mise", "$MISE_DATA_DIR $XDG_DATA_HOME/mise ~/.local/share/mise", "bin shims").installs("installs/*/*"),
-    kit("go", "$GOPATH ~/go", "bin pkg/mod/cache/download").signs("go"),
-    kit("sdkman", "$SDKMAN_DIR ~/.sdkman", "bin src").installs("candidates/*/*"),
-    kit("ghcup", "$GHCUP_INSTALL_BASE_PREFIX/.ghcup ~/.ghcup", "bin ghc hls"),
-    kit("cabal", "$CABAL_DIR ~/.cabal", "bin store"),
-    kit("elan", "$ELAN_HOME ~/.elan", "bin toolchains settings.toml"),
+    known("mise", "$MISE_DATA_DIR $XDG_DATA_HOME/mise ~/.local/share/mise", "bin shims").installs("installs/*/*"),
+    known("go", "$GOPATH ~/go", "bin pkg/mod/cache/download").indicators("go"),
+    known("sdkman", "$SDKMAN_DIR ~/.sdkman", "bin src").installs("candidates/*/*"),
+    known("ghcup", "$GHCUP_INSTALL_BASE_PREFIX/.ghcup ~/.ghcup", "bin ghc hls"),
+    known("cabal", "$CABAL_DIR ~/.cabal", "bin store"),
+    known("elan", "$ELAN_HOME ~/.elan", "bin toolchains settings.toml"),
 ];
 
-/// An install prefix that is known by its contents, wherever it lies.
-pub(super) struct Layout {
+/// A kind of install prefix that is recognised by its contents, wherever it is.
+pub(super) struct PrefixLayout {
     pub name: &'static str,
-    /// One of these must exist.
+    /// The prefix has this layout if one of these paths exists in it.
     pub markers: &'static str,
-    /// What is shared of it.
+    /// The paths within the prefix that are shared.
     pub parts: &'static str,
 }
 
-const fn layout(name: &'static str, markers: &'static str, parts: &'static str) -> Layout {
-    Layout { name, markers, parts }
+const fn layout(name: &'static str, markers: &'static str, parts: &'static str) -> PrefixLayout {
+    PrefixLayout { name, markers, parts }
 }
 
 const UNIX_PREFIX: &str = "bin include lib lib64 libexec share";
 
-/// The first match counts, so prefixes that can hold many languages come first.
-pub(super) const LAYOUTS: &[Layout] = &[
-    // Not `conda-meta` or `etc/conda`: they record channel addresses and the environment's variables.
+/// The first layout that matches is used, so prefixes that can hold many languages come first.
+pub(super) const PREFIX_LAYOUTS: &[PrefixLayout] = &[
+    // `conda-meta` and `etc/conda` are not shared, because they record channel URLs and the environment's variables.
     layout(
         "conda",
         "conda-meta",

@@ -1,4 +1,4 @@
-//! Discovery on made-up hosts in temporary folders.
+//! Tests of discovery, on made-up hosts in temporary folders.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -12,7 +12,7 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// Each entry is an executable file, or `link>target`.
+    /// Creates the files in `entries`. Each is the path of an executable file, or `link>target` for a symlink.
     fn new(entries: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let fixture = Self { root: folder.path().canonicalize().unwrap(), _folder: folder };
@@ -30,18 +30,22 @@ impl Fixture {
         fixture
     }
 
-    /// `/` and `~` are the made-up ones; a relative name stays so.
+    /// Returns the real path for `name`, in which `/` and `~` are those of the made-up host. A relative name is
+    /// returned as it is.
     fn at(&self, name: &str) -> PathBuf {
         let name = name.replacen('~', "/home/ada", 1);
         name.strip_prefix('/').map_or_else(|| name.clone().into(), |rest| self.root.join(rest))
     }
 
+    /// Parses `NAME=PATH[:PATH]` words into an environment with real paths.
     fn env(&self, variables: &str) -> BTreeMap<String, String> {
         let paths = |list: &str| std::env::join_paths(list.split(':').map(|name| self.at(name))).unwrap();
         let pairs = variables.split_whitespace().map(|variable| variable.split_once('=').unwrap());
         pairs.map(|(name, list)| (name.to_owned(), paths(list).into_string().unwrap())).collect()
     }
 
+    /// Runs discovery, checks that each path is one that the file server can show, and leaves out the real system's
+    /// paths.
     fn discover(&self, variables: &str, extra: &[&str]) -> HostTools {
         let extra: Vec<_> = extra.iter().map(|name| self.at(name)).collect();
         let mut tools = discover(&self.env(variables), &self.at("~"), &[self.at("~/app")], &extra);
@@ -67,19 +71,28 @@ impl Fixture {
     }
 }
 
-#[test]
-fn rust_is_shared_without_its_credentials() {
-    let host = Fixture::new(
+fn host_with_rust() -> Fixture {
+    Fixture::new(
         "~/.cargo/bin/rustup ~/.cargo/bin/cargo>rustup ~/.cargo/credentials.toml ~/.cargo/config.toml
          ~/.cargo/registry/index/main/config.json ~/.cargo/registry/cache/a
          ~/.rustup/toolchains/stable/bin/rustc ~/.rustup/settings.toml ~/.rustup/downloads/a ~/.pyenv/bin/pyenv",
-    );
-    let tools = "~/.cargo/bin ~/.rustup/toolchains ~/.rustup/settings.toml";
-    host.assert_shares("PATH=~/.cargo/bin", &format!("{tools} ~/.cargo/registry/index ~/.cargo/registry/cache"), "");
+    )
+}
 
-    let address = ["{\"dl\":\"https://ada:", "pw", "@example.com\"}"].concat();
-    fs::write(host.at("~/.cargo/registry/index/main/config.json"), address).unwrap();
-    host.assert_shares("PATH=~/.cargo/bin", tools, "");
+const RUST_TOOLS: &str = "~/.cargo/bin ~/.rustup/toolchains ~/.rustup/settings.toml";
+
+#[test]
+fn rust_is_shared_without_its_credentials() {
+    let expected = format!("{RUST_TOOLS} ~/.cargo/registry/index ~/.cargo/registry/cache");
+    host_with_rust().assert_shares("PATH=~/.cargo/bin", &expected, "");
+}
+
+#[test]
+fn a_cargo_registry_whose_url_has_a_password_is_not_shared() {
+    let host = host_with_rust();
+    let config = ["{\"dl\":\"https://ada:", "pw", "@example.com\"}"].concat();
+    fs::write(host.at("~/.cargo/registry/index/main/config.json"), config).unwrap();
+    host.assert_shares("PATH=~/.cargo/bin", RUST_TOOLS, "");
 }
 
 #[test]
@@ -89,10 +102,13 @@ fn variables_move_a_toolchain() {
 }
 
 #[test]
-fn every_link_on_the_way_is_listed() {
+fn every_symlink_on_the_way_to_a_toolchain_is_listed() {
     let host = Fixture::new("/home>var/home /var/home/ada/.cargo>/data/cargo /data/cargo/bin/cargo");
     host.assert_shares("PATH=~/.cargo/bin", "/home /var/home/ada/.cargo /data/cargo/bin", "");
+}
 
+#[test]
+fn the_symlinks_of_a_version_manager_are_listed() {
     let node = "~/.fnm/node-versions/v22/installation";
     let host = Fixture::new(&format!(
         "{node}/bin/node {node}/include/node/a {node}/etc/npmrc ~/.fnm/aliases/default>{node}
@@ -103,7 +119,10 @@ fn every_link_on_the_way_is_listed() {
         &format!("/run/shells/1 ~/.fnm/aliases {node}/bin {node}/include"),
         "",
     );
+}
 
+#[test]
+fn a_symlink_from_the_home_folder_to_a_system_path_is_listed_as_a_toolchain() {
     let host = Fixture::new("~/.nix-profile>/profiles/ada /profiles/ada>../store/env /store/env/bin/jq");
     host.assert_shares("PATH=~/.nix-profile/bin", "~/.nix-profile", "/profiles/ada /store/env/bin");
 }
@@ -121,7 +140,7 @@ fn prefixes_are_known_by_their_markers() {
 }
 
 #[test]
-fn the_local_folder_brings_uv_and_nothing_private() {
+fn local_bin_on_path_shares_uv_and_nothing_private() {
     let uv = "~/.local/share/uv";
     let host = Fixture::new(&format!(
         "~/.local/bin/uv ~/.local/include/node/a ~/.local/share/keyrings/a {uv}/credentials/a
@@ -142,7 +161,11 @@ fn an_install_of_unknown_layout_is_shared_without_its_settings() {
 fn unknown_folders_are_shared_only_outside_the_home_folder() {
     let host = Fixture::new("~/bin/a /data/bin/a /data/lib/a /loop>loop");
     host.assert_shares("PATH=~/bin:/data/bin:/missing:/loop:data/bin:", "", "/data/bin");
+}
 
+#[test]
+fn a_configured_folder_is_shared_unless_it_is_missing_or_holds_the_home_folder() {
+    let host = Fixture::new("~/bin/a");
     let tools = host.discover("PATH=~/bin", &["~/bin", "~", "/home", "~/bin/..", "/missing"]);
     assert_eq!(tools.toolchains, [Toolchain { name: "configured".into(), paths: vec![host.at("~/bin")] }]);
 }
@@ -168,19 +191,19 @@ fn nothing_is_reached_through_the_workspace() {
 }
 
 #[test]
-fn of_etc_only_the_named_list_is_shared() {
+fn only_the_listed_parts_of_etc_are_shared() {
     let host = Fixture::new(
         "/usr/bin/a /bin>usr/bin /usr/lib/os-release /var/log/a /etc/os-release>../usr/lib/os-release /etc/passwd
          /etc/gitconfig /etc/ssh/a /etc/ssl/private/a /etc/ssl/certs/a /etc/java-17/a /etc/maven/settings.xml",
     );
-    let paths = system_paths(&Host::new(&BTreeMap::new(), &host.at("~"), &[]), &host.root);
+    let paths = system_paths(&HostFacts::new(&BTreeMap::new(), &host.at("~"), &[]), &host.root);
     host.assert_paths(outermost(paths), "/usr /bin /etc/os-release /etc/ssl/certs /etc/java-17");
 }
 
 #[test]
 fn a_home_folder_in_a_system_tree_is_cut_out() {
     let host = Fixture::new("/opt/sdk/a /opt/users/ada/notes /opt/logs>/var/log /var/log/a /opt/self>.");
-    let paths = system_paths(&Host::new(&BTreeMap::new(), &host.at("/opt/users/ada"), &[]), &host.root);
+    let paths = system_paths(&HostFacts::new(&BTreeMap::new(), &host.at("/opt/users/ada"), &[]), &host.root);
     host.assert_paths(paths, "/opt/sdk /opt/logs /opt/self");
 }
 

@@ -22,7 +22,7 @@ const MACHINE: &str = "Machine options";
 const REMOTE: &str = "Remote options";
 
 // The flags, as the user gave them. Each field is serialised under the name of its flag, which is how the options reach
-// another process: see `to_arguments`. This is no doc comment, because clap would show that as a command's help.
+// another process: see `to_arguments`. This is not a doc comment, as clap would show that as a command's help.
 #[derive(Debug, Clone, Default, PartialEq, Args, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Options {
@@ -115,7 +115,11 @@ fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> 
         Some((name, value)) => (name, Some(value.to_owned())),
         None => (text, None),
     };
-    if vmtool_base::names::is_valid_name(name) { Ok((name.to_owned(), value)) } else { Err("write NAME or NAME=VALUE") }
+    if vmtool_base::names::is_valid_variable_name(name) {
+        Ok((name.to_owned(), value))
+    } else {
+        Err("write NAME or NAME=VALUE")
+    }
 }
 
 impl Options {
@@ -196,7 +200,7 @@ impl Options {
             remote_workspace,
         } = self.clone();
         let mut network =
-            file.network.with(NetworkConfig { allow_hosts, map_hosts, publish, ..NetworkConfig::default() });
+            file.network.merged_with(NetworkConfig { allow_hosts, map_hosts, publish, ..NetworkConfig::default() });
         for flag in &secrets {
             let (name, hosts) = config::parse_secret_flag(flag)?;
             network.secrets.entry(name).or_default().hosts.extend(hosts);

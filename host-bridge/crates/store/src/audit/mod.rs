@@ -1,6 +1,6 @@
 //! A session's audit log: JSON Lines in vmtool's state folder, which only the user can read.
 
-mod reading;
+mod lookup;
 pub mod record;
 mod writer;
 
@@ -18,8 +18,8 @@ use vmtool_base::user::User;
 use vmtool_settings::env::Redactor;
 use vmtool_trace::OrTrace;
 
-pub use reading::{logs_of, time_of_call};
-use record::{Event, Record, Refusal};
+pub use lookup::{StoredLog, logs_of, time_of_call};
+use record::{AuditRecord, Event, Refusal};
 use writer::Job;
 
 /// How many bytes are kept of a text that is not a command, such as a file's content.
@@ -77,7 +77,7 @@ impl AuditLog {
 
     /// Queues an event to be written.
     pub fn write(&self, event: Event) {
-        self.writer.send(Job::Append(Record::now(event))).ok_or_trace("queue an event for the audit log");
+        self.writer.send(Job::Append(AuditRecord::now(event))).ok_or_trace("queue an event for the audit log");
     }
 
     /// Waits until the events so far have been written.
@@ -100,7 +100,7 @@ impl AuditLog {
     /// Logs the start of a call, with its arguments redacted and shortened.
     pub fn begin_call(&self, tool: &str, mut arguments: Value, redactor: Redactor) -> CallRecord<'_> {
         let number = self.next_call.fetch_add(1, Ordering::Relaxed);
-        clean(&mut arguments, &redactor, MAX_TEXT);
+        redact_and_shorten(&mut arguments, &redactor, MAX_TEXT);
         let subject = arguments["command"].as_str().or(arguments["path"].as_str()).unwrap_or_default();
         let label = format!("{tool} {}", text::excerpt(subject));
         self.write(Event::Call { call: number, tool: tool.to_owned(), arguments });
@@ -119,7 +119,7 @@ impl AuditLog {
 }
 
 /// Redacts every string in `value`, and cuts it to `limit` bytes.
-fn clean(value: &mut Value, redactor: &Redactor, limit: usize) {
+fn redact_and_shorten(value: &mut Value, redactor: &Redactor, limit: usize) {
     match value {
         Value::String(text) => {
             let length = text.len();
@@ -129,12 +129,16 @@ fn clean(value: &mut Value, redactor: &Redactor, limit: usize) {
                 *text += &format!("[... {length} bytes in all]");
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| clean(item, redactor, limit)),
+        Value::Array(items) => {
+            for item in items {
+                redact_and_shorten(item, redactor, limit);
+            }
+        }
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
             for (name, field) in fields {
                 // The end of a command matters as much as its start.
-                clean(field, redactor, if name == "command" { usize::MAX } else { limit });
+                redact_and_shorten(field, redactor, if name == "command" { usize::MAX } else { limit });
             }
         }
         _ => {}
@@ -155,7 +159,7 @@ impl Drop for CallRecord<'_> {
         tracing::debug!(outcome = ?self.outcome, exit_code = self.exit_code, bytes = self.result_bytes, ?took, "the call has ended");
         self.log.write(Event::Result {
             call: self.number,
-            outcome: text::name_of(self.outcome),
+            outcome: text::variant_name(self.outcome),
             exit_code: self.exit_code,
             duration_ms: took.as_millis().try_into().unwrap_or(u64::MAX),
             result_bytes: self.result_bytes,

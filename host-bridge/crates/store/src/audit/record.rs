@@ -1,35 +1,39 @@
-//! The lines of an audit log. Users keep these: fields and events may only be added.
+//! The format of an audit log's lines. Logs outlive a release, so fields and events may only be added.
 
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+/// The version of the format, which each line carries.
 pub const VERSION: u32 = 1;
 
+/// One line of an audit log.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct AuditRecord {
     pub version: u32,
-    /// RFC 3339, in UTC.
+    /// When the event happened, as RFC 3339 in UTC.
     pub time: String,
     #[serde(flatten)]
     pub event: Event,
 }
 
-impl Record {
+impl AuditRecord {
     /// Returns the record of an event that has just happened.
     pub fn now(event: Event) -> Self {
         Self { version: VERSION, time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(), event }
     }
 }
 
+/// What a line of an audit log records.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 pub enum Event {
-    /// The first line.
+    /// The log's first line, which identifies the session.
     Session { id: String, workspace: String },
-    /// Written before the call runs, so that it is there even if we are killed.
+    /// A call has begun. This is written before the call runs, so that it is in the log even if vmtool is killed.
     Call { call: u64, tool: String, arguments: Value },
+    /// The call with the number `call` has ended.
     Result {
         call: u64,
         outcome: String,
@@ -42,15 +46,16 @@ pub enum Event {
     Approval { path: String },
     /// The network has refused something, during a call or for a background job.
     NetworkRefusal { rule: String, detail: String },
-    /// The user has allowed a host, or answered that they do not.
+    /// The user has answered whether to allow a host.
     HostDecision { host: String, scope: String },
-    /// A probe got through.
+    /// These probes reached something that the guest should not be able to reach.
     Leak { probes: Vec<String> },
-    /// One of a later vmtool's.
+    /// An event that a later release has added.
     #[serde(other)]
     Unknown,
 }
 
+/// Something that a rule refused during a call.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Refusal {
     pub rule: String,

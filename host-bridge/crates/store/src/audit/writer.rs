@@ -12,13 +12,13 @@ use vmtool_base::stored::make_private_folder;
 use vmtool_base::text;
 use vmtool_trace::OrTrace;
 
-use super::record::{Event, Record};
+use super::record::{AuditRecord, Event};
 
 /// While the log cannot be written, lines are held for another try, up to about this many bytes.
 const MAX_BACKLOG: usize = 16 << 20;
 
 pub enum Job {
-    Append(Record),
+    Append(AuditRecord),
     /// Answered when every earlier record has been written, or has failed to be.
     Flush(oneshot::Sender<()>),
 }
@@ -62,7 +62,7 @@ pub fn start(path: PathBuf, heading: Event, notify: Notify) -> mpsc::Sender<Job>
 
 impl Writer {
     /// Writes `record` after whatever earlier tries have left. A failure leaves no partial line in the file.
-    fn append(&mut self, record: &Record) -> io::Result<()> {
+    fn append(&mut self, record: &AuditRecord) -> io::Result<()> {
         if self.backlog.len() < MAX_BACKLOG {
             self.backlog += &to_line(record)?;
         }
@@ -75,7 +75,7 @@ impl Writer {
             }
         };
         let length = file.metadata()?.len();
-        let heading = if length == 0 { to_line(&Record::now(self.heading.clone()))? } else { String::new() };
+        let heading = if length == 0 { to_line(&AuditRecord::now(self.heading.clone()))? } else { String::new() };
         if let Err(error) = file.write_all((heading + &self.backlog).as_bytes()) {
             file.set_len(length).ok_or_trace("remove a partial line from the audit log");
             return Err(error);
@@ -86,6 +86,6 @@ impl Writer {
     }
 }
 
-fn to_line(record: &Record) -> io::Result<String> {
+fn to_line(record: &AuditRecord) -> io::Result<String> {
     Ok(text::escape_in_json(&serde_json::to_string(record)?) + "\n")
 }

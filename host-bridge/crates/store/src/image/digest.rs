@@ -1,4 +1,4 @@
-//! Digests, and reading that checks them.
+//! OCI content digests, and a reader that verifies them.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -9,16 +9,19 @@ use vmtool_base::text::hex;
 
 use super::malformed;
 
-/// Such as `sha256:` and 64 hexadecimal digits, so it is safe in a file's name.
+/// A digest, such as `sha256:` followed by 64 hexadecimal digits. Its form is validated, so it is safe to use in a file
+/// name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest(String);
 
 impl Digest {
+    /// Returns the SHA-256 digest of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
-        Self(format!("sha256:{}", vmtool_base::stored::digest(bytes)))
+        Self(format!("sha256:{}", vmtool_base::stored::sha256_hex(bytes)))
     }
 
+    /// The hexadecimal digits, without the algorithm's name.
     pub fn hex(&self) -> &str {
         self.0.split_once(':').map_or("", |(_, hex)| hex)
     }
@@ -27,8 +30,9 @@ impl Digest {
         if self.0.starts_with("sha512:") { &SHA512 } else { &SHA256 }
     }
 
-    pub fn check(&self, bytes: &[u8]) -> io::Result<()> {
-        Checked::new(bytes, Some(self)).finish()
+    /// Fails unless `bytes` have this digest.
+    pub fn verify(&self, bytes: &[u8]) -> io::Result<()> {
+        VerifyingReader::new(bytes, Some(self)).finish()
     }
 }
 
@@ -50,32 +54,37 @@ impl fmt::Display for Digest {
     }
 }
 
-pub struct Checked<'d, R> {
+/// A reader that hashes what is read through it. Nothing is verified until [`Self::finish`] is called.
+pub struct VerifyingReader<'d, R> {
     reader: R,
     expected: Option<(&'d Digest, Context)>,
 }
 
-impl<'d, R: Read> Checked<'d, R> {
+impl<'d, R: Read> VerifyingReader<'d, R> {
+    /// If no digest is `expected`, any content is accepted.
     pub fn new(reader: R, expected: Option<&'d Digest>) -> Self {
         Self { reader, expected: expected.map(|digest| (digest, Context::new(digest.algorithm()))) }
     }
 
-    /// Reads what is left, and compares.
+    /// Reads the rest of the input, and fails unless the whole had the expected digest.
     pub fn finish(mut self) -> io::Result<()> {
         io::copy(&mut self, &mut io::sink())?;
-        match self.expected {
-            Some((digest, context)) if hex(context.clone().finish()) != digest.hex() => Err(malformed(format!(
-                "what should be {digest} has another digest, so it is damaged or was tampered with"
-            ))),
-            _ => Ok(()),
+        let Some((digest, context)) = self.expected else { return Ok(()) };
+        if hex(context.finish()) != digest.hex() {
+            return Err(malformed(format!(
+                "the content listed as {digest} has another digest, so it is damaged or was tampered with"
+            )));
         }
+        Ok(())
     }
 }
 
-impl<R: Read> Read for Checked<'_, R> {
+impl<R: Read> Read for VerifyingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
-        self.expected.iter_mut().for_each(|(_, context)| context.update(&buffer[..count]));
+        if let Some((_, context)) = &mut self.expected {
+            context.update(&buffer[..count]);
+        }
         Ok(count)
     }
 }

@@ -6,37 +6,41 @@ use vmtool_base::text;
 
 use super::malformed;
 
-/// The limits count over all layers, so what a later one deletes counts too.
+/// The limits on the size of one image. They apply to the sum of all layers, including files that a later layer
+/// deletes.
 #[derive(Clone, Copy)]
-pub struct Limits {
-    /// Unpacked.
+pub struct UnpackLimits {
+    /// The size of the layers after decompression.
     pub bytes: u64,
+    /// The number of tar entries and implied folders.
     pub entries: usize,
-    /// Of names, link targets and extended attributes, which are held in memory.
+    /// The size of all names, link targets and extended attributes, which are held in memory.
     pub metadata_bytes: usize,
 }
 
-pub const LIMITS: Limits = Limits { bytes: 64 << 30, entries: 2_000_000, metadata_bytes: 256 << 20 };
+pub const LIMITS: UnpackLimits = UnpackLimits { bytes: 64 << 30, entries: 2_000_000, metadata_bytes: 256 << 20 };
 
 /// A reader that fails once more than a limit has been read.
-pub struct Capped<R> {
+pub struct LimitedReader<R> {
     pub reader: R,
-    pub room: u64,
+    /// How many more bytes may be read.
+    pub remaining: u64,
+    /// The whole limit, for the error message.
     pub limit: u64,
 }
 
-impl<R> Capped<R> {
+impl<R> LimitedReader<R> {
     pub fn new(reader: R, limit: u64) -> Self {
-        Self { reader, room: limit, limit }
+        Self { reader, remaining: limit, limit }
     }
 }
 
-impl<R: Read> Read for Capped<R> {
+impl<R: Read> Read for LimitedReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         let too_large =
-            || malformed(format!("the image unpacks to more than {}; take a smaller one", text::mebibytes(self.limit)));
-        self.room = self.room.checked_sub(count as u64).ok_or_else(too_large)?;
+            || malformed(format!("the image unpacks to more than {}; use a smaller one", text::mebibytes(self.limit)));
+        self.remaining = self.remaining.checked_sub(count as u64).ok_or_else(too_large)?;
         Ok(count)
     }
 }

@@ -1,6 +1,7 @@
-//! OCI images: where they come from, the read-only disks that are made of them, and the cache of those.
+//! OCI images: their sources, the read-only disks that are built from them, and the cache of those disks.
 //!
-//! An image is hostile like the guest that it becomes. It is parsed within limits, and never unpacked onto the host.
+//! An image is untrusted, like the guest that boots it. It is parsed within limits, and is never unpacked onto the
+//! host.
 
 mod digest;
 mod disk;
@@ -19,53 +20,71 @@ use vmtool_settings::BaseSettings;
 use vmtool_settings::image_name::ImageName;
 
 pub use progress::Progress;
-pub use store::{Record, Store};
+pub use store::{CachedImage, ImageRecord, ImageStore};
 
-use source::Source;
+use crate::CachePolicy;
 
+use source::{ImageContents, ImageSource};
+
+const MAX_ERROR_CHARS: usize = 1000;
+
+/// Why an image cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use the image {name}: {problem}")]
 pub struct ImageError {
     name: String,
-    /// It may quote the image or its registry.
+    /// The cause. It may quote the image or its registry, so it has been shortened and made safe to print.
     problem: String,
 }
 
+/// A cached image, with its disk open.
 pub struct Image {
-    pub record: Record,
-    /// Stays readable even if the image is removed from the cache.
+    pub record: ImageRecord,
+    /// The image's EROFS disk. It stays readable even if the image is removed from the cache.
     pub disk: File,
 }
 
 impl Image {
-    /// The cached image. It is pulled if there is none, if its file has changed, or if `afresh`.
+    /// Returns the cached image. It is pulled first if it is not cached, if its local file has changed, or if `policy`
+    /// asks for that.
     pub fn obtain(
         name: &ImageName,
         settings: &BaseSettings,
-        afresh: bool,
+        policy: CachePolicy,
         progress: &Progress<'_>,
     ) -> Result<Self, ImageError> {
-        Self::find_or_pull(name, settings, afresh, progress).map_err(|error| ImageError {
+        Self::find_or_pull(name, settings, policy, progress).map_err(|error| ImageError {
             name: name.to_string(),
-            problem: text::one_line(&text::describe(&error)).chars().take(1000).collect(),
+            problem: text::one_line(&text::describe(&error)).chars().take(MAX_ERROR_CHARS).collect(),
         })
     }
 
-    fn find_or_pull(name: &ImageName, settings: &BaseSettings, afresh: bool, progress: &Progress<'_>) -> io::Result<Self> {
-        let (store, source) = (Store::of(settings.user()), Source::find(name, settings)?);
-        let (name, stamp) = (source.name(), source.stamp()?);
-        if let Some(image) = store.open(&name)?.filter(|image| !afresh && image.record.stamp == stamp) {
+    fn find_or_pull(
+        name: &ImageName,
+        settings: &BaseSettings,
+        policy: CachePolicy,
+        progress: &Progress<'_>,
+    ) -> io::Result<Self> {
+        let store = ImageStore::of(settings.user());
+        let source = ImageSource::find(name, settings)?;
+        let name = source.canonical_name();
+        let stamp = source.stamp()?;
+        if let Some(image) = store.open(&name)?
+            && policy == CachePolicy::Reuse
+            && image.record.stamp == stamp
+        {
+            tracing::debug!(id = %image.record.id, "using the cached image");
             return Ok(image);
         }
-        progress.begin(&format!("pulling {name}"), 0);
-        let contents = source.read(settings)?;
-        let record =
-            Record { name, id: contents.id.clone(), env: contents.env.clone(), stamp, pulled: SystemTime::now() };
-        store.add(record, progress, |file| disk::build(&contents.layers, file, limits::LIMITS, progress))
+        progress.begin_stage(&format!("pulling {name}"), 0);
+        let ImageContents { id, env, layers } = source.read(settings)?;
+        tracing::debug!(%id, layers = layers.len(), "pulling an image");
+        let record = ImageRecord { name, id, env, stamp, pulled: SystemTime::now() };
+        store.add(record, progress, |file| disk::build(&layers, file, limits::LIMITS, progress))
     }
 }
 
-/// For what an image or its registry has got wrong.
+/// Returns the error for invalid data from an image or its registry.
 fn malformed(problem: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem.into())
 }

@@ -1,4 +1,4 @@
-//! Tells the user how a pull is getting on.
+//! Reports the progress of a pull to the user.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, Read};
@@ -6,59 +6,76 @@ use std::time::{Duration, Instant};
 
 use vmtool_base::text::mebibytes;
 
+/// The progress of a pull, which has stages such as the download of one layer.
 pub struct Progress<'s> {
     show: &'s dyn Fn(&str),
-    /// Between two reports on one step.
+    /// The shortest time between two reports on one stage.
     interval: Duration,
-    /// Its title and its bytes.
-    step: RefCell<(String, u64)>,
-    done: Cell<u64>,
-    shown: Cell<Instant>,
+    stage_title: RefCell<String>,
+    /// The size of the current stage, or 0 if it has none.
+    total_bytes: Cell<u64>,
+    done_bytes: Cell<u64>,
+    last_report: Cell<Instant>,
 }
 
 impl<'s> Progress<'s> {
+    /// Reports to `show` when a stage begins, and then once per `interval`.
     pub fn new(show: &'s dyn Fn(&str), interval: Duration) -> Self {
-        Self { show, interval, step: RefCell::default(), done: Cell::new(0), shown: Cell::new(Instant::now()) }
+        Self {
+            show,
+            interval,
+            stage_title: RefCell::default(),
+            total_bytes: Cell::new(0),
+            done_bytes: Cell::new(0),
+            last_report: Cell::new(Instant::now()),
+        }
     }
 
-    /// For where each report is a line of its own.
+    /// Reports only every few seconds, for output in which each report takes a line of its own.
     pub fn in_lines(show: &'s dyn Fn(&str)) -> Self {
         Self::new(show, Duration::from_secs(5))
     }
 
-    pub(super) fn begin(&self, title: &str, bytes: u64) {
-        self.step.replace((title.to_owned(), bytes));
-        self.done.set(0);
+    /// Begins a stage and reports it. If `total_bytes` is 0, no percentage is shown.
+    pub(super) fn begin_stage(&self, title: &str, total_bytes: u64) {
+        self.stage_title.replace(title.to_owned());
+        self.total_bytes.set(total_bytes);
+        self.done_bytes.set(0);
         self.report();
     }
 
-    fn report(&self) {
-        match &*self.step.borrow() {
-            (title, 0) => (self.show)(title),
-            (title, bytes) => (self.show)(&format!(
-                "{title}: {}% of {}",
-                self.done.get().saturating_mul(100) / bytes,
-                mebibytes(*bytes)
-            )),
-        }
-        self.shown.set(Instant::now());
+    /// Wraps `reader`, so that the bytes read from it count toward the current stage.
+    pub(super) fn track(&self, reader: impl Read) -> impl Read {
+        ProgressReader { reader, progress: self }
     }
 
-    /// What is read through it counts toward the step.
-    pub(super) fn watch(&self, reader: impl Read) -> impl Read {
-        Watched(reader, self)
+    fn advance(&self, bytes: u64) {
+        self.done_bytes.update(|done| done + bytes);
+        if self.last_report.get().elapsed() >= self.interval {
+            self.report();
+        }
+    }
+
+    fn report(&self) {
+        let title = self.stage_title.borrow();
+        let total = self.total_bytes.get();
+        match self.done_bytes.get().saturating_mul(100).checked_div(total) {
+            Some(percent) => (self.show)(&format!("{title}: {percent}% of {}", mebibytes(total))),
+            None => (self.show)(&title),
+        }
+        self.last_report.set(Instant::now());
     }
 }
 
-struct Watched<'p, 's, R>(R, &'p Progress<'s>);
+struct ProgressReader<'p, 's, R> {
+    reader: R,
+    progress: &'p Progress<'s>,
+}
 
-impl<R: Read> Read for Watched<'_, '_, R> {
+impl<R: Read> Read for ProgressReader<'_, '_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (count, progress) = (self.0.read(buffer)?, self.1);
-        progress.done.update(|done| done + count as u64);
-        if progress.shown.get().elapsed() >= progress.interval {
-            progress.report();
-        }
+        let count = self.reader.read(buffer)?;
+        self.progress.advance(count as u64);
         Ok(count)
     }
 }

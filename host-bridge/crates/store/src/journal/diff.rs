@@ -1,151 +1,161 @@
-//! What one call changed, line by line.
+//! The diff of what one call has changed, in git's format.
 
+use std::io;
 use std::time::Duration;
 
 use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
 use vmtool_base::text;
-use vmtool_share_fs::journal::{Comparison, Fate, FileChange, Journal, JournalError, Side};
+use vmtool_share_fs::journal::{Comparison, DiffSide, FileChange, FileChangeKind, Journal, JournalError};
 
-use super::summary::{Entry, is_gits, without_mere_folders};
-use super::{HistoryError, Moment, Store};
+use super::summary::{ChangeEntry, is_in_git_folder, without_implied_folders};
+use super::{HistoryError, JournalStore, Moment};
 
-const MAX_TEXT: u64 = 8 << 20;
-/// After this a file's diff is still right, but may be longer than it need be.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A larger file is treated as binary.
+const MAX_TEXT_BYTES: u64 = 8 << 20;
+/// How long to search for one file's shortest diff. After that the diff is still correct, but may be longer than
+/// necessary.
+const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Its files are read one at a time, as they are asked for.
+/// The changes of one call. The files are read one at a time, as [`Self::files`] is iterated.
 pub struct Diff<'j> {
-    /// `None` if no call has changed anything.
+    /// The call's id, or `None` if none was named and no call has changed anything.
     pub call: Option<String>,
+    /// The call's tool and main argument, or `None` if it changed nothing.
     pub label: Option<String>,
-    /// What someone else has changed since, and is shown with their changes, or not at all.
-    pub blurred: Vec<String>,
-    store: &'j Store,
+    /// The files that something else has changed since the call. Their diffs include those changes, or are missing.
+    pub changed_since: Vec<String>,
+    store: &'j JournalStore,
     comparison: Option<Comparison<'j>>,
 }
 
-/// Programs read this: fields may only be added.
+/// The diff of one file. Programs read its JSON, so fields may only be added.
 #[derive(Serialize)]
 pub struct FileDiff {
     #[serde(flatten)]
-    pub entry: Entry,
-    /// Null if either side is binary, huge or not kept.
+    pub entry: ChangeEntry,
+    /// The number of added lines. This and `removed` are null if either version is binary, too large or not in the
+    /// journal.
     pub added: Option<usize>,
     pub removed: Option<usize>,
-    /// In git's form.
+    /// The diff in git's format.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub diff: String,
 }
 
 impl<'j> Diff<'j> {
-    /// Of the latest call in effect, if none is named.
-    pub fn of(store: &'j Store, journal: &'j Journal, call: Option<&str>) -> Result<Self, HistoryError> {
-        let first =
-            store.first_step_after(journal, &call.map_or(Moment::Latest, |call| Moment::Call(call.to_owned())))?;
-        let name = call.map(|call| store.full_name(call));
-        let Some(owner) =
-            first.map(|step| step.owner()).filter(|owner| name.as_ref().is_none_or(|name| *name == owner.call))
-        else {
-            return Ok(Self { call: name, label: None, blurred: Vec::new(), store, comparison: None });
+    /// Returns the diff of `call`, or by default of the latest call that has not been undone.
+    pub fn of(store: &'j JournalStore, journal: &'j Journal, call: Option<&str>) -> Result<Self, HistoryError> {
+        let moment = call.map_or(Moment::Latest, |call| Moment::Call(call.to_owned()));
+        let first_step = store.first_step_after(journal, &moment)?;
+        let call_id = call.map(|call| store.full_call_id(call));
+        // If the named call changed nothing, the first step after it belongs to a later call.
+        let owner = first_step.map(|step| step.owner());
+        let Some(owner) = owner.filter(|owner| call_id.as_ref().is_none_or(|id| *id == owner.call)) else {
+            return Ok(Self { call: call_id, label: None, changed_since: Vec::new(), store, comparison: None });
         };
         let comparison = journal.compare(&owner.call)?;
         Ok(Self {
             call: Some(owner.call.clone()),
             label: Some(owner.label.clone()),
-            blurred: comparison.blurred.iter().map(|path| store.show(path)).collect(),
+            changed_since: comparison.blurred.iter().map(|path| store.display_path(path)).collect(),
             store,
             comparison: Some(comparison),
         })
     }
 
+    /// Returns the diff of each changed file, sorted by path.
     pub fn files(&self) -> impl Iterator<Item = Result<FileDiff, HistoryError>> {
         self.comparison.iter().flat_map(move |comparison| {
-            without_mere_folders(&comparison.changes).into_iter().filter_map(move |change| {
-                let failed = |error| JournalError::File(change.path.clone(), error).into();
-                file_diff(self.store, comparison, change).map_err(failed).transpose()
+            without_implied_folders(&comparison.changes).into_iter().filter_map(move |change| {
+                let with_path = |error| JournalError::File(change.path.clone(), error).into();
+                file_diff(self.store, comparison, change).map_err(with_path).transpose()
             })
         })
     }
 
-    /// Gives `show` each file but git's own, which are only counted. Returns the remarks that should follow.
-    pub fn for_people<E: From<HistoryError>>(
+    /// Passes each file's diff to `show`, except for the files in `.git`, which are only counted. Returns the remarks
+    /// to print after the diffs.
+    pub fn show_files<E: From<HistoryError>>(
         &self,
         mut show: impl FnMut(FileDiff) -> Result<(), E>,
     ) -> Result<Vec<String>, E> {
-        let (mut shown, mut of_git) = (0, 0);
+        let mut has_changes = false;
+        let mut git_changes = 0;
         for file in self.files() {
             let file = file?;
-            if is_gits(file.entry.path.as_ref()) {
-                of_git += 1;
+            has_changes = true;
+            if is_in_git_folder(file.entry.path.as_ref()) {
+                git_changes += 1;
             } else {
-                shown += 1;
                 show(file)?;
             }
         }
-        let remarks = [
-            (shown + of_git == 0).then(|| match &self.call {
+
+        let mut remarks = Vec::new();
+        if !has_changes {
+            remarks.push(match &self.call {
                 Some(call) => format!("call {} changed nothing", text::one_line(call)),
                 None => "no call that is still in effect has changed anything".to_owned(),
-            }),
-            (of_git > 0).then(|| format!("not shown: {} in .git", text::count(of_git, "change"))),
-            self.blurred.first().map(|first| {
-                format!(
-                    "changed by someone else since, so not exactly as the call left it: {first}{}",
-                    if self.blurred.len() > 1 { " and more" } else { "" }
-                )
-            }),
-        ];
-        Ok(remarks.into_iter().flatten().collect())
+            });
+        }
+        if git_changes > 0 {
+            remarks.push(format!("not shown: {} in .git", text::count(git_changes, "change")));
+        }
+        if let Some(first) = self.changed_since.first() {
+            let more = if self.changed_since.len() > 1 { " and more" } else { "" };
+            remarks.push(format!("changed by someone else since the call, so the diff is not exact: {first}{more}"));
+        }
+        Ok(remarks)
     }
 }
 
-/// `None` if only its times have changed.
-fn file_diff(store: &Store, comparison: &Comparison<'_>, change: &FileChange) -> std::io::Result<Option<FileDiff>> {
-    let read = |side: &Option<Side>| match side {
+/// Returns the diff of one change, or `None` if only the file's timestamps have changed.
+fn file_diff(store: &JournalStore, comparison: &Comparison<'_>, change: &FileChange) -> io::Result<Option<FileDiff>> {
+    // A file that does not exist counts as empty. `None` means that the content is not available.
+    let read = |side: &Option<DiffSide>| match side {
         None => Ok(Some(Vec::new())),
-        Some(side) if side.size() > MAX_TEXT => Ok(None),
+        Some(side) if side.size() > MAX_TEXT_BYTES => Ok(None),
         Some(side) => comparison.content(side),
     };
-    let (old, new) = (read(&change.before)?, read(&change.after)?);
-    let path = store.show(&change.path);
-    let from = if let Fate::Renamed(from) = &change.fate { store.show(from) } else { path.clone() };
-    let mut diff = format!("diff --git a/{from} b/{path}\n");
-    match [&change.before, &change.after].map(|side| side.as_ref().map(Side::mode)) {
+    let old = read(&change.before)?;
+    let new = read(&change.after)?;
+    let new_path = store.display_path(&change.path);
+    let old_path =
+        if let FileChangeKind::Renamed(from) = &change.kind { store.display_path(from) } else { new_path.clone() };
+
+    let mut diff = format!("diff --git a/{old_path} b/{new_path}\n");
+    match [&change.before, &change.after].map(|side| side.as_ref().map(DiffSide::mode)) {
         [None, Some(mode)] => diff += &format!("new file mode {mode:06o}\n"),
         [Some(mode), None] => diff += &format!("deleted file mode {mode:06o}\n"),
         [Some(before), Some(after)] if before != after => {
             diff += &format!("old mode {before:06o}\nnew mode {after:06o}\n")
         }
-        _ if change.fate == Fate::Changed && old.is_some() && old == new => return Ok(None),
+        _ if change.kind == FileChangeKind::Changed && old.is_some() && old == new => return Ok(None),
         _ => {}
     }
-    if from != path {
-        diff += &format!("rename from {from}\nrename to {path}\n");
+    if old_path != new_path {
+        diff += &format!("rename from {old_path}\nrename to {new_path}\n");
     }
-    let name = |side: &Option<Side>, prefix, path| {
-        side.as_ref().map_or("/dev/null".to_owned(), |_| format!("{prefix}/{path}"))
-    };
-    let (old_name, new_name) = (name(&change.before, "a", &from), name(&change.after, "b", &path));
-    let mut counts = None;
-    if let Some((old, new)) = as_text(old.as_deref()).zip(as_text(new.as_deref())) {
-        // Not the crate's own lines, which also end at a lone carriage return.
+
+    let old_name = if change.before.is_some() { format!("a/{old_path}") } else { "/dev/null".to_owned() };
+    let new_name = if change.after.is_some() { format!("b/{new_path}") } else { "/dev/null".to_owned() };
+    let mut file = FileDiff { entry: ChangeEntry::of(store, change), added: None, removed: None, diff };
+    if let (Some(old), Some(new)) = (as_text(old.as_deref()), as_text(new.as_deref())) {
+        // The lines are split here, because `similar` would also end a line at a lone carriage return.
         let [old, new] = [old, new].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
-        let lines = TextDiff::configure().timeout(PATIENCE).newline_terminated(true).diff_slices(&old, &new);
+        let lines = TextDiff::configure().timeout(DIFF_TIMEOUT).newline_terminated(true).diff_slices(&old, &new);
         let count = |tag| lines.iter_all_changes().filter(|line| line.tag() == tag).count();
-        counts = Some((count(ChangeTag::Insert), count(ChangeTag::Delete)));
-        diff += &lines.unified_diff().header(&old_name, &new_name).to_string();
+        file.added = Some(count(ChangeTag::Insert));
+        file.removed = Some(count(ChangeTag::Delete));
+        file.diff += &lines.unified_diff().header(&old_name, &new_name).to_string();
     } else if change.before != change.after && (old.is_none() || old != new) {
-        diff += &format!("Binary files {old_name} and {new_name} differ\n");
+        file.diff += &format!("Binary files {old_name} and {new_name} differ\n");
     }
-    Ok(Some(FileDiff {
-        entry: Entry::of(store, change),
-        added: counts.map(|both| both.0),
-        removed: counts.map(|both| both.1),
-        diff,
-    }))
+    Ok(Some(file))
 }
 
+/// Returns `bytes` as text, if they are UTF-8 without a NUL.
 fn as_text(bytes: Option<&[u8]>) -> Option<&str> {
     str::from_utf8(bytes?).ok().filter(|text| !text.contains('\0'))
 }

@@ -1,107 +1,120 @@
-//! An undo, for the command line and for Pi alike: first described, then carried out.
+//! Undo, for both the command line and Pi. An undo is first described to the user, and carried out once they agree.
 
 use serde::Serialize;
 use vmtool_base::text;
-use vmtool_share_fs::journal::{Fate, FileChange, Obstacle, Owner, Plan, Problem, QUIET_PERIOD};
+use vmtool_share_fs::journal::{Conflict, FileChange, FileChangeKind, Obstacle, Owner, QUIET_PERIOD, UndoPlan};
 
-use super::{HistoryError, Moment, Store, session_of, summary};
+use super::{HistoryError, JournalStore, Moment, session_of, summary};
 
-/// What an undo does, in lines that are safe to print.
+/// What an undo would do or has done, in lines that are safe to print.
 #[derive(Default, Serialize)]
-pub struct Undoing {
-    /// The calls that it takes back. Empty if there is nothing to do.
+pub struct UndoReport {
+    /// The calls that are undone, each with its label. It is empty if there is nothing to undo.
     pub calls: Vec<String>,
-    /// The session of each of those calls, but for undos.
+    /// The session of each of those calls, except for those that are undos themselves.
     #[serde(skip)]
     pub sessions: Vec<String>,
-    /// What they have changed, in all.
+    /// A one-line summary of what those calls have changed together.
     pub summary: String,
-    /// What it does to each file.
+    /// What the undo does to each file.
     #[serde(skip)]
     pub actions: Vec<String>,
+    /// The conflicts, which prevent the undo unless it is forced.
     pub obstacles: Vec<String>,
-    /// Once it has been carried out: the call to go back to in order to take it back.
-    pub done: Option<String>,
+    /// Set once the undo has been carried out. It is the call id to pass to `undo --to` in order to reverse it.
+    #[serde(rename = "done")]
+    pub redo_call: Option<String>,
 }
 
 /// What the user has agreed to.
 pub struct Consent<'c> {
-    /// As they were described.
+    /// The [`UndoReport::calls`] that the user was shown.
     pub calls: &'c [String],
+    /// Whether to go ahead in spite of obstacles.
     pub is_forced: bool,
 }
 
-/// Without consent it changes nothing, and neither does it if there are obstacles that the consent does not cover.
-pub fn undo(store: &Store, moment: &Moment, consent: Option<Consent<'_>>) -> Result<Undoing, HistoryError> {
-    try_undo(store, moment, consent, true)
+/// Describes the undo of every call since `moment`, and carries it out if there is `consent`.
+///
+/// Nothing is changed if there are obstacles, unless the consent forces it.
+pub fn undo(store: &JournalStore, moment: &Moment, consent: Option<Consent<'_>>) -> Result<UndoReport, HistoryError> {
+    let is_forced = consent.as_ref().is_some_and(|consent| consent.is_forced);
+    let mut may_wait = !is_forced;
+    loop {
+        let journal = if consent.is_some() { store.open_locked()? } else { store.open()? };
+        let Some(first) = store.first_step_after(&journal, moment)? else { return Ok(UndoReport::default()) };
+        let plan = journal.plan(first)?;
+        let is_busy = plan.obstacles.iter().any(|obstacle| matches!(obstacle, Obstacle::File(_, Conflict::Busy)));
+        if is_busy && may_wait {
+            // The only way to tell whether background jobs still write those files is to wait, without the lock, and
+            // look once more.
+            tracing::debug!("waiting for files that a command in the VM may still be writing");
+            drop(plan);
+            drop(journal);
+            std::thread::sleep(QUIET_PERIOD);
+            may_wait = false;
+            continue;
+        }
+
+        let mut report = describe(store, &plan);
+        let Some(consent) = consent else { return Ok(report) };
+        if consent.calls != report.calls {
+            return Err(HistoryError::ConcurrentCall);
+        }
+        if report.calls.is_empty() || (!report.obstacles.is_empty() && !is_forced) {
+            return Ok(report);
+        }
+        let call = format!("undo:{}", journal.next_number());
+        let label = format!("undo to before {}", text::excerpt(&first.owner().call));
+        tracing::debug!(call, calls = report.calls.len(), files = report.actions.len(), is_forced, "undoing");
+        plan.apply(Owner { call: call.clone(), label }).map_err(HistoryError::Unfinished)?;
+        // If this undo has finished an interrupted one, a redo has to go back to before that one.
+        report.redo_call = Some(journal.unfinished_undo().map_or(call, |step| text::excerpt(&step.owner().call)));
+        return Ok(report);
+    }
 }
 
-fn try_undo(
-    store: &Store,
-    moment: &Moment,
-    consent: Option<Consent<'_>>,
-    may_wait: bool,
-) -> Result<Undoing, HistoryError> {
-    let journal = store.open(consent.is_some())?;
-    let Some(first) = store.first_step_after(&journal, moment)? else { return Ok(Undoing::default()) };
-    let plan = journal.plan(first)?;
-    let is_busy = plan.obstacles.iter().any(|obstacle| matches!(obstacle, Obstacle::File(_, Problem::Busy)));
-    if is_busy && may_wait && !consent.as_ref().is_some_and(|consent| consent.is_forced) {
-        // Only time tells whether the call's background jobs still write those files.
-        drop(plan);
-        drop(journal);
-        std::thread::sleep(QUIET_PERIOD);
-        return try_undo(store, moment, consent, false);
+fn describe(store: &JournalStore, plan: &UndoPlan<'_>) -> UndoReport {
+    let ordinary_calls = plan.calls.iter().filter(|step| !step.is_undo());
+    let changes = summary::without_implied_folders(&plan.changes);
+    UndoReport {
+        calls: plan.calls.iter().map(|step| describe_call(step.owner())).collect(),
+        sessions: ordinary_calls.map(|step| session_of(&step.owner().call).to_owned()).collect(),
+        summary: summary::line(store, &plan.changes),
+        actions: changes.into_iter().map(|change| describe_action(store, change)).collect(),
+        obstacles: plan.obstacles.iter().map(|obstacle| describe_obstacle(store, obstacle)).collect(),
+        redo_call: None,
     }
-    let mut undoing = describe(store, &plan);
-    match consent {
-        Some(consent) if consent.calls != undoing.calls => return Err(HistoryError::Overtaken),
-        Some(consent) if !undoing.calls.is_empty() && (consent.is_forced || undoing.obstacles.is_empty()) => {
-            let call = format!("undo:{}", journal.next_number());
-            let label = format!("undo to before {}", text::excerpt(&first.owner().call));
-            plan.carry_out(Owner { call: call.clone(), label }).map_err(HistoryError::Unfinished)?;
-            undoing.done = Some(journal.unfinished_undo().map_or(call, |first| text::excerpt(&first.owner().call)));
-        }
-        _ => {}
-    }
-    Ok(undoing)
 }
 
-fn describe(store: &Store, plan: &Plan<'_>) -> Undoing {
-    let name = |Owner { call, label }: &Owner| format!("{} {}", text::excerpt(call), text::excerpt(label));
-    let action = |change: &FileChange| match &change.fate {
-        Fate::Created => format!("remove {}", store.show(&change.path)),
-        Fate::Changed => format!("revert {}", store.show(&change.path)),
-        Fate::Deleted => format!("restore {}", store.show(&change.path)),
-        Fate::Renamed(from) => format!("move {} back to {}", store.show(&change.path), store.show(from)),
-    };
-    let obstacle = |obstacle: &Obstacle| match obstacle {
-        Obstacle::File(path, Problem::Changed) => format!("{} has been changed since", store.show(path)),
-        Obstacle::File(path, Problem::Created) => format!("{} has been created since", store.show(path)),
-        Obstacle::File(path, Problem::Removed) => format!("{} has been removed since", store.show(path)),
-        Obstacle::File(path, Problem::Busy) => {
-            format!("{} is still being written by a command in the VM", store.show(path))
+fn describe_call(Owner { call, label }: &Owner) -> String {
+    format!("{} {}", text::excerpt(call), text::excerpt(label))
+}
+
+/// Says what the undo does to reverse `change`.
+fn describe_action(store: &JournalStore, change: &FileChange) -> String {
+    let path = store.display_path(&change.path);
+    match &change.kind {
+        FileChangeKind::Created => format!("remove {path}"),
+        FileChangeKind::Changed => format!("revert {path}"),
+        FileChangeKind::Deleted => format!("restore {path}"),
+        FileChangeKind::Renamed(from) => format!("move {path} back to {}", store.display_path(from)),
+    }
+}
+
+fn describe_obstacle(store: &JournalStore, obstacle: &Obstacle) -> String {
+    match obstacle {
+        Obstacle::File(path, problem) => {
+            let problem = match problem {
+                Conflict::Changed => "has been changed since",
+                Conflict::Created => "has been created since",
+                Conflict::Removed => "has been removed since",
+                Conflict::Busy => "is still being written by a command in the VM",
+                Conflict::NotKept => "cannot be put back, as its content was not kept",
+                Conflict::Pruned => "cannot be put back, as git has since pruned what it pointed to",
+            };
+            format!("{} {problem}", store.display_path(path))
         }
-        Obstacle::File(path, Problem::NotKept) => {
-            format!("{} cannot be put back, as its content was not kept", store.show(path))
-        }
-        Obstacle::File(path, Problem::Pruned) => {
-            format!("{} cannot be put back, as git has since pruned what it pointed to", store.show(path))
-        }
-        Obstacle::Call(owner) => format!("the journal does not hold all of call {}", name(owner)),
-    };
-    let summary = summary::line(store, &plan.changes);
-    Undoing {
-        calls: plan.calls.iter().map(|step| name(step.owner())).collect(),
-        sessions: plan
-            .calls
-            .iter()
-            .filter(|step| !step.is_undo())
-            .map(|step| session_of(&step.owner().call).to_owned())
-            .collect(),
-        actions: summary::without_mere_folders(&plan.changes).into_iter().map(action).collect(),
-        obstacles: plan.obstacles.iter().map(obstacle).collect(),
-        summary,
-        done: None,
+        Obstacle::Call(owner) => format!("the journal does not hold all of call {}", describe_call(owner)),
     }
 }

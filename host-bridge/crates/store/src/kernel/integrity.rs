@@ -1,4 +1,4 @@
-//! Finds damage in a cached kernel's folder, by the checksums that were taken when it was made.
+//! Detects damage in a cached kernel's folder, with the checksums that were recorded when it was created.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,12 +7,15 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use vmtool_base::checksum::Checksum;
 use vmtool_base::stored;
+use vmtool_trace::OrTrace;
 
-use super::{ELF, MANIFEST, PACKED, image};
+use super::{ELF_FILE, MANIFEST_FILE, unpack};
+use crate::arch::KERNEL_FILE;
 
-const CHECKSUMS: &str = "checksums.json";
+const CHECKSUMS_FILE: &str = "checksums.json";
 const VERSION: u32 = 1;
 
+/// The content of `checksums.json`.
 #[derive(Serialize, Deserialize)]
 struct Checksums {
     version: u32,
@@ -20,52 +23,60 @@ struct Checksums {
 }
 
 /// Records the checksums of a folder's files as they are now.
-pub fn record(folder: &Path) -> io::Result<()> {
+pub fn record_checksums(folder: &Path) -> io::Result<()> {
     let checksum = |name: String| Checksum::of_file(&folder.join(&name)).map(|sum| (name, sum));
     let files = file_names(folder).into_iter().map(checksum).collect::<io::Result<_>>()?;
-    stored::replace(&folder.join(CHECKSUMS), serde_json::to_vec(&Checksums { version: VERSION, files })?)
+    stored::write_atomically(&folder.join(CHECKSUMS_FILE), serde_json::to_vec(&Checksums { version: VERSION, files })?)
 }
 
-/// The names of the files that are missing, cut or changed.
+/// Returns the names of the files that are missing, truncated or changed.
 pub fn damaged_files(folder: &Path) -> Vec<String> {
-    match stored::read::<Checksums>(&folder.join(CHECKSUMS), VERSION) {
+    match stored::read_versioned::<Checksums>(&folder.join(CHECKSUMS_FILE), VERSION) {
         Ok(Some(Checksums { files, .. })) => {
             let differs = |(name, sum): &(String, Checksum)| Checksum::of_file(&folder.join(name)).ok() != Some(*sum);
             files.into_iter().filter(differs).map(|(name, _)| name).collect()
         }
-        Ok(None) => adopt(folder),
-        Err(_) => vec![CHECKSUMS.to_owned()],
+        Ok(None) => check_without_checksums(folder),
+        Err(_) => vec![CHECKSUMS_FILE.to_owned()],
     }
 }
 
-/// Unpacks the kernel again if nothing else is `damaged`, which takes no download. Says whether it did.
+/// Extracts the ELF kernel from the cached bzImage again, if it is the only `damaged` file. This needs no download.
+/// Returns whether the folder was repaired.
 pub fn repair_in_place(folder: &Path, damaged: &[String]) -> bool {
-    let unpack = || stored::replace(&folder.join(ELF), image::elf_of(&fs::read(folder.join(PACKED))?)?);
-    damaged == [ELF] && unpack().is_ok()
+    let extract = || {
+        let elf = unpack::extract_elf(&fs::read(folder.join(KERNEL_FILE))?)?;
+        stored::write_atomically(&folder.join(ELF_FILE), elf)
+    };
+    damaged == [ELF_FILE] && extract().ok_or_trace("extract the kernel again").is_some()
 }
 
-/// Checks a folder that an earlier release made without checksums as far as its files allow, and records them if it is sound.
-fn adopt(folder: &Path) -> Vec<String> {
+/// Returns the damaged files of a folder that an earlier release created without checksums, as far as their structure
+/// shows. If there are none, it records the checksums.
+fn check_without_checksums(folder: &Path) -> Vec<String> {
     let read = |name: &str| fs::read(folder.join(name)).unwrap_or_default();
     let modules = file_names(folder).into_iter().filter(|name| name.ends_with(".ko"));
-    let mut damaged: Vec<_> = modules.filter(|name| !image::is_whole_elf(&read(name))).collect();
-    if serde_json::from_slice::<serde_json::Value>(&read(MANIFEST)).is_err() {
-        damaged.push(MANIFEST.to_owned());
+    let mut damaged: Vec<_> = modules.filter(|name| !unpack::is_complete_elf(&read(name))).collect();
+    if serde_json::from_slice::<serde_json::Value>(&read(MANIFEST_FILE)).is_err() {
+        damaged.push(MANIFEST_FILE.to_owned());
     }
-    match image::elf_of(&read(PACKED)) {
-        Ok(elf) if elf == read(ELF) => {}
-        Ok(_) => damaged.push(ELF.to_owned()),
-        Err(_) => damaged.push(PACKED.to_owned()),
+    match unpack::extract_elf(&read(KERNEL_FILE)) {
+        Ok(elf) if elf == read(ELF_FILE) => {}
+        Ok(_) => damaged.push(ELF_FILE.to_owned()),
+        Err(_) => damaged.push(KERNEL_FILE.to_owned()),
     }
     if damaged.is_empty() {
         // In a cache that cannot be written, each start makes these slower checks again.
-        record(folder).ok();
+        record_checksums(folder).ok_or_trace("record the kernel's checksums");
     }
     damaged
 }
 
+/// Returns the names of the files in `folder` that have checksums.
 fn file_names(folder: &Path) -> Vec<String> {
     let names =
         fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    names.filter(|name| name.ends_with(".ko") || [ELF, PACKED, MANIFEST].contains(&name.as_str())).collect()
+    names
+        .filter(|name| name.ends_with(".ko") || [ELF_FILE, KERNEL_FILE, MANIFEST_FILE].contains(&name.as_str()))
+        .collect()
 }

@@ -1,9 +1,10 @@
-//! The guest's kernel, kept unpacked in the cache: the tuned one if it has been built, else a stock one.
+//! The guest's kernel, which is kept unpacked in the cache. It is the tuned kernel if that has been built, and
+//! otherwise a stock one.
 
-mod image;
 mod integrity;
 mod modules;
 mod stock;
+mod unpack;
 
 use std::fs::{self, File};
 use std::io;
@@ -13,17 +14,18 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use vmtool_base::stored;
 use vmtool_settings::BaseSettings;
+use vmtool_trace::OrTrace;
 
-use modules::{Module, Modules};
+use crate::{CachePolicy, arch};
+use modules::{Module, ModuleSet};
+use stock::StockKernel;
 
-/// A cached kernel of another format is made again.
+/// The version of the cache's format. A cached kernel with another version is created again.
 const FORMAT: u32 = 2;
-const MANIFEST: &str = "kernel.json";
-const ELF: &str = "vmlinux";
-const PACKED: &str = "bzImage";
-/// Where `kernel-config/build` puts its result.
-const TUNED_IMAGE: &str = "tuned.bzImage";
+const MANIFEST_FILE: &str = "kernel.json";
+const ELF_FILE: &str = "vmlinux";
 
+/// Why no kernel can be prepared.
 #[derive(Debug, thiserror::Error)]
 pub enum KernelError {
     #[error("cannot keep a kernel in {}; make that folder writable, or set XDG_CACHE_HOME", .0.display())]
@@ -31,40 +33,53 @@ pub enum KernelError {
     #[error("cannot use the tuned kernel {}; build it again with kernel-config/build, or remove it", .0.display())]
     Tuned(PathBuf, #[source] io::Error),
     #[error(
-        "found no kernel for the guest. The host's own will not do: {host}. The distribution's could not be had: {distribution}. \
-        Mend that and run 'vmtool setup', or build one with kernel-config/build"
+        "found no kernel for the guest. The host's kernel cannot be used: {host}. The distribution's kernel could not be fetched or used: {distribution}. \
+        Fix one of these problems and run 'vmtool setup', or build a kernel with kernel-config/build"
     )]
     NoStock { host: io::Error, distribution: io::Error },
 }
 
 /// Why there is no cached kernel to boot.
 pub enum CacheMiss {
-    /// None has been made yet, or not the one that is wanted now.
+    /// No kernel is cached, or the cached one is out of date or lacks a module that the settings need.
     Absent,
-    Damaged(Damage),
+    Damaged(CacheDamage),
 }
 
+/// The files of a cached kernel that fail their checksums.
 #[derive(Debug, thiserror::Error)]
 #[error("the cached kernel in {} is damaged ({})", folder.display(), vmtool_base::text::one_line(&files.join(", ")))]
-pub struct Damage {
+pub struct CacheDamage {
     folder: PathBuf,
     files: Vec<String>,
 }
 
+/// A file's size, and the seconds and nanoseconds of its modification time. It changes when the file is rebuilt.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct FileStamp(u64, i64, i64);
+
+impl FileStamp {
+    fn of(file: &Path) -> Option<Self> {
+        fs::metadata(file).ok().map(|stat| Self(stat.len(), stat.mtime(), stat.mtime_nsec()))
+    }
+}
+
+/// A kernel in the cache. It is stored as `kernel.json`, beside the files that it describes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Kernel {
     format: u32,
     /// The stock kernel's release, or `tuned`.
     pub name: String,
-    /// For the tuned kernel, the size and time of the image that it was unpacked from.
-    unpacked_from: Option<(u64, i64, i64)>,
+    /// For the tuned kernel, the stamp of the file that it was unpacked from.
+    unpacked_from: Option<FileStamp>,
     has_pvh_entry: bool,
-    /// File names in `folder`, in the order of loading.
+    /// The file names in `folder` of the modules that every VM needs, in load order.
     modules: Vec<String>,
-    /// Those that an image takes besides. `None` if it cannot mount one, or was cached without a thought of that.
+    /// The further modules that a VM with an image needs. It is `None` if the kernel cannot mount an image, or if it
+    /// was cached by a release without images.
     #[serde(default)]
     image_modules: Option<Vec<String>>,
-    /// Loaded after the boot.
+    /// The modules for the balloon device, which are loaded after the boot.
     #[serde(default)]
     pub balloon_modules: Vec<String>,
     #[serde(skip)]
@@ -72,42 +87,34 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// The kernel that a VM would boot, if it is ready. All its files are read and verified.
+    /// Returns the kernel that a VM would boot, if it is in the cache. All its files are read and verified.
     pub fn cached(settings: &BaseSettings) -> Result<Self, CacheMiss> {
-        let cache = cache_of(settings);
-        let tuned = signature(&cache.join(TUNED_IMAGE));
-        let folder = cache.join(if tuned.is_some() { "tuned" } else { "stock" });
-        let manifest = fs::read(folder.join(MANIFEST)).map_err(|_| CacheMiss::Absent)?;
+        let cache = cache_folder(settings);
+        let tuned_stamp = FileStamp::of(&cache.join(arch::TUNED_KERNEL_FILE));
+        let folder = kernel_folder(&cache, tuned_stamp);
+        let manifest = fs::read(folder.join(MANIFEST_FILE)).map_err(|_| CacheMiss::Absent)?;
         let files = integrity::damaged_files(&folder);
         if !files.is_empty() {
-            return Err(CacheMiss::Damaged(Damage { folder, files }));
+            return Err(CacheMiss::Damaged(CacheDamage { folder, files }));
         }
-        let is_wanted = |kernel: &Self| {
-            let is_present = |name: &String| folder.join(name).is_file();
-            let has_modules = |modules: Vec<String>| modules.iter().chain(&kernel.balloon_modules).all(is_present);
-            kernel.format == FORMAT
-                && kernel.unpacked_from == tuned
-                && kernel.modules(settings).is_some_and(has_modules)
+        let kernel = Self { folder, ..serde_json::from_slice(&manifest).map_err(|_| CacheMiss::Absent)? };
+        let is_current = kernel.format == FORMAT && kernel.unpacked_from == tuned_stamp;
+        if is_current && kernel.has_module_files(settings) { Ok(kernel) } else { Err(CacheMiss::Absent) }
+    }
+
+    /// Returns the cached kernel. It is created first if it is missing or damaged, or if `policy` asks for that.
+    pub fn obtain(settings: &BaseSettings, policy: CachePolicy, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
+        let cached = || match policy {
+            CachePolicy::Reuse => Self::cached(settings),
+            CachePolicy::Refresh => Err(CacheMiss::Absent),
         };
-        let kernel = serde_json::from_slice(&manifest).ok().filter(is_wanted).ok_or(CacheMiss::Absent)?;
-        Ok(Self { folder, ..kernel })
-    }
-
-    /// The file names of the modules that a VM needs, in the order of loading. `None` if it lacks some.
-    pub fn modules(&self, settings: &BaseSettings) -> Option<Vec<String>> {
-        let more = if settings.image().is_some() { self.image_modules.as_deref()? } else { &[] };
-        Some([&self.modules, more].concat())
-    }
-
-    /// The cached kernel; made first if there is none, if it is damaged, or if `afresh`.
-    pub fn obtain(settings: &BaseSettings, afresh: bool, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
-        let cached = || if afresh { Err(CacheMiss::Absent) } else { Self::cached(settings) };
         if let Ok(kernel) = cached() {
             return Ok(kernel);
         }
-        let cache = cache_of(settings);
-        let in_cache = |error| KernelError::Cache(cache.clone(), error);
-        let _lock = stored::lock_folder(&cache).map_err(in_cache)?;
+        let cache = cache_folder(settings);
+        let cache_error = |error| KernelError::Cache(cache.clone(), error);
+        let _lock = stored::lock_folder(&cache).map_err(cache_error)?;
+        // Another process may have created the kernel while this one waited for the lock.
         match cached() {
             Ok(kernel) => return Ok(kernel),
             Err(CacheMiss::Absent) => {}
@@ -121,80 +128,108 @@ impl Kernel {
             }
         }
 
-        // One fixed name, so that what a killed run left is cleared by the next.
+        // The name is fixed, so that the next run removes whatever a killed run has left.
         let work = cache.join("partial");
-        fs::remove_dir_all(&work).ok();
-        fs::create_dir(&work).map_err(in_cache)?;
-        let made = Self::make(settings, &cache, &work, progress).and_then(|kernel| {
-            let folder = cache.join(if kernel.unpacked_from.is_some() { "tuned" } else { "stock" });
-            fs::remove_dir_all(&folder).ok();
-            fs::rename(&kernel.folder, &folder).map_err(in_cache)?;
+        stored::remove_folder(&work).ok_or_trace("remove an unfinished kernel");
+        fs::create_dir(&work).map_err(cache_error)?;
+        let result = Self::create(settings, &cache, &work, progress).and_then(|kernel| {
+            let folder = kernel_folder(&cache, kernel.unpacked_from);
+            stored::remove_folder(&folder).ok_or_trace("remove the old kernel");
+            fs::rename(&kernel.folder, &folder).map_err(cache_error)?;
+            tracing::debug!(name = kernel.name, ?folder, "cached a kernel");
             Ok(Self { folder, ..kernel })
         });
-        fs::remove_dir_all(&work).ok();
-        made
+        stored::remove_folder(&work).ok_or_trace("remove the kernel's work folder");
+        result
     }
 
-    fn make(settings: &BaseSettings, cache: &Path, work: &Path, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
+    /// Returns the file names of the modules that a VM with these settings needs, in load order, or `None` if the
+    /// kernel lacks some of them.
+    pub fn modules(&self, settings: &BaseSettings) -> Option<Vec<String>> {
+        let for_image = if settings.image().is_some() { self.image_modules.as_deref()? } else { &[] };
+        Some([&self.modules, for_image].concat())
+    }
+
+    /// Opens the file to boot. The kvm machine always boots the ELF file. QEMU needs a PVH entry point for that, and
+    /// otherwise gets the compressed file.
+    pub fn open(&self, for_qemu: bool) -> io::Result<File> {
+        File::open(self.folder.join(if for_qemu && !self.has_pvh_entry { arch::KERNEL_FILE } else { ELF_FILE }))
+    }
+
+    /// Whether the folder has every module that a VM with these settings needs.
+    fn has_module_files(&self, settings: &BaseSettings) -> bool {
+        let Some(modules) = self.modules(settings) else { return false };
+        modules.iter().chain(&self.balloon_modules).all(|name| self.folder.join(name).is_file())
+    }
+
+    /// Creates a kernel's folder inside `work`, from the tuned kernel if there is one, else from the host's, else from
+    /// the distribution's.
+    fn create(
+        settings: &BaseSettings,
+        cache: &Path,
+        work: &Path,
+        progress: &dyn Fn(&str),
+    ) -> Result<Self, KernelError> {
         let folder = work.join("kernel");
-        let tuned = cache.join(TUNED_IMAGE);
-        if let Some(signature) = signature(&tuned) {
-            let unpacked = Self::unpack(&folder, "tuned", &tuned, Modules::NONE, Some(signature));
+        let tuned = cache.join(arch::TUNED_KERNEL_FILE);
+        if let Some(stamp) = FileStamp::of(&tuned) {
+            let unpacked = Self::unpack_into(&folder, "tuned", &tuned, ModuleSet::BUILT_IN, Some(stamp));
             return unpacked.map_err(|error| KernelError::Tuned(tuned, error));
         }
-        let unpack = |source: stock::Source| {
-            let modules = modules::needed(&source.modules)?;
+        let unpack_stock = |stock: StockKernel| {
+            let modules = modules::needed(&stock.modules_folder)?;
             if settings.image().is_some() && modules.for_images.is_none() {
                 return Err(io::Error::other("it has no erofs driver, which --image needs"));
             }
-            Self::unpack(&folder, &source.release, &source.image, modules, None)
+            Self::unpack_into(&folder, &stock.release, &stock.vmlinuz, modules, None)
         };
-        stock::of_host().and_then(unpack).or_else(|host| {
-            let fetched = stock::of_distribution(settings, work, progress).and_then(unpack);
-            fetched.map_err(|distribution| KernelError::NoStock { host, distribution })
-        })
+        let host = match stock::from_host().and_then(unpack_stock) {
+            Ok(kernel) => return Ok(kernel),
+            Err(error) => error,
+        };
+        tracing::debug!("cannot use the host's kernel: {host}");
+        let fetched = stock::from_distribution(settings, work, progress).and_then(unpack_stock);
+        fetched.map_err(|distribution| KernelError::NoStock { host, distribution })
     }
 
-    fn unpack(
+    /// Writes the kernel in both forms, its modules, its manifest and its checksums to `folder`.
+    fn unpack_into(
         folder: &Path,
         name: &str,
-        image: &Path,
-        Modules { always, for_images, for_balloon }: Modules,
-        unpacked_from: Option<(u64, i64, i64)>,
+        vmlinuz_path: &Path,
+        ModuleSet { required, for_images, for_balloon }: ModuleSet,
+        unpacked_from: Option<FileStamp>,
     ) -> io::Result<Self> {
-        let packed = fs::read(image)?;
-        let elf = image::elf_of(&packed)?;
-        let names = |modules: &Vec<Module>| modules.iter().map(|(name, _)| name.clone()).collect();
+        let vmlinuz = fs::read(vmlinuz_path)?;
+        let elf = unpack::extract_elf(&vmlinuz)?;
+        let file_names = |modules: &[Module]| modules.iter().map(|module| module.file_name.clone()).collect();
         let kernel = Self {
             format: FORMAT,
             name: name.to_owned(),
             unpacked_from,
-            has_pvh_entry: image::has_pvh_entry(&elf),
-            modules: names(&always),
-            image_modules: for_images.as_ref().map(names),
-            balloon_modules: names(&for_balloon),
+            has_pvh_entry: arch::has_pvh_entry(&elf),
+            modules: file_names(&required),
+            image_modules: for_images.as_deref().map(file_names),
+            balloon_modules: file_names(&for_balloon),
             folder: folder.to_owned(),
         };
-        let own_files = [(ELF, elf), (PACKED, packed), (MANIFEST, serde_json::to_vec(&kernel)?)];
         fs::create_dir_all(folder)?;
-        let modules = always.into_iter().chain(for_images.into_iter().flatten()).chain(for_balloon);
-        for (name, content) in modules.chain(own_files.map(|(name, content)| (name.to_owned(), content))) {
-            fs::write(folder.join(name), content)?;
+        for module in required.into_iter().chain(for_images.into_iter().flatten()).chain(for_balloon) {
+            fs::write(folder.join(module.file_name), module.content)?;
         }
-        integrity::record(folder)?;
+        fs::write(folder.join(ELF_FILE), elf)?;
+        fs::write(folder.join(arch::KERNEL_FILE), vmlinuz)?;
+        fs::write(folder.join(MANIFEST_FILE), serde_json::to_vec(&kernel)?)?;
+        integrity::record_checksums(folder)?;
         Ok(kernel)
-    }
-
-    /// The file to boot. Our own machine always takes the ELF; QEMU does only if it has a PVH entry point.
-    pub fn open(&self, for_qemu: bool) -> io::Result<File> {
-        File::open(self.folder.join(if for_qemu && !self.has_pvh_entry { PACKED } else { ELF }))
     }
 }
 
-fn cache_of(settings: &BaseSettings) -> PathBuf {
+fn cache_folder(settings: &BaseSettings) -> PathBuf {
     settings.user().cache().join("kernel")
 }
 
-fn signature(file: &Path) -> Option<(u64, i64, i64)> {
-    fs::metadata(file).ok().map(|stat| (stat.len(), stat.mtime(), stat.mtime_nsec()))
+/// Returns the folder of the tuned kernel if there is a stamp of one, and otherwise that of the stock kernel.
+fn kernel_folder(cache: &Path, tuned_stamp: Option<FileStamp>) -> PathBuf {
+    cache.join(if tuned_stamp.is_some() { "tuned" } else { "stock" })
 }

@@ -1,61 +1,77 @@
-//! Picks the modules that a stock kernel needs in our guest, in an order in which they load.
+//! Selects the modules that a stock kernel needs in the guest, and orders them so that each comes after its
+//! dependencies.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::image;
+use vmtool_trace::OrTrace;
 
-/// The bus comes last, so that its devices find their drivers waiting.
-const REQUIRED: [&str; 7] =
+use super::unpack;
+
+/// The modules that every guest needs. The virtio-mmio bus comes last, so that the drivers of its devices are loaded
+/// already.
+const REQUIRED_MODULES: [&str; 7] =
     ["ext4", "overlay", "virtiofs", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "virtio_mmio"];
-/// ext4 asks for its checksum at run time, and some kernels have none as a module.
-const OPTIONAL: [&str; 2] = ["crc32c_generic", "virtio_rng"];
+/// The modules that are loaded if they exist. ext4 requests crc32c at run time instead of depending on it, and some
+/// kernels have no such module.
+const OPTIONAL_MODULES: [&str; 2] = ["crc32c_generic", "virtio_rng"];
 
-/// Its file's name and uncompressed content.
-pub type Module = (String, Vec<u8>);
-
+/// A kernel module, decompressed.
 #[derive(Debug)]
-pub struct Modules {
-    pub always: Vec<Module>,
-    /// To be loaded after those. `None` if the kernel has no such driver.
+pub struct Module {
+    pub file_name: String,
+    pub content: Vec<u8>,
+}
+
+/// The modules of one kernel, each list in load order.
+#[derive(Debug)]
+pub struct ModuleSet {
+    /// The modules that every VM needs.
+    pub required: Vec<Module>,
+    /// The further modules that a VM with an image needs, or `None` if the kernel has no EROFS driver.
     pub for_images: Option<Vec<Module>>,
-    /// Empty if it has none.
+    /// The further modules for the balloon device. It is empty if the kernel has no such driver.
     pub for_balloon: Vec<Module>,
 }
 
-impl Modules {
-    /// For a kernel that has all built in.
-    pub const NONE: Self = Self { always: Vec::new(), for_images: Some(Vec::new()), for_balloon: Vec::new() };
+impl ModuleSet {
+    /// The set for a kernel that has every driver built in.
+    pub const BUILT_IN: Self = Self { required: Vec::new(), for_images: Some(Vec::new()), for_balloon: Vec::new() };
 }
 
-/// `folder` is a `/lib/modules/<release>`.
-pub fn needed(folder: &Path) -> io::Result<Modules> {
+/// Reads the modules that the guest needs from `folder`, which is a `/lib/modules/<release>`.
+pub fn needed(folder: &Path) -> io::Result<ModuleSet> {
     let built_in = fs::read_to_string(folder.join("modules.builtin"))?;
-    let mut picker = Picker {
-        present: built_in.lines().filter_map(|line| module_name(Path::new(line))).collect(),
+    let mut selector = ModuleSelector {
+        satisfied: built_in.lines().filter_map(|line| module_name(Path::new(line))).collect(),
         files: HashMap::new(),
-        picked: Vec::new(),
+        selected: Vec::new(),
     };
-    picker.index(&folder.join("kernel"))?;
-    let optional: Vec<_> = OPTIONAL.into_iter().filter(|name| picker.files.contains_key(*name)).collect();
-    optional.into_iter().chain(REQUIRED).try_for_each(|name| picker.pick(name))?;
-    let always = std::mem::take(&mut picker.picked);
-    let mut also = |name| {
-        let outcome = picker.pick(name);
-        outcome.ok().and(Some(std::mem::take(&mut picker.picked)))
-    };
-    Ok(Modules { always, for_images: also("erofs"), for_balloon: also("virtio_balloon").unwrap_or_default() })
+    selector.index(&folder.join("kernel"))?;
+    let optional: Vec<_> = OPTIONAL_MODULES.into_iter().filter(|name| selector.files.contains_key(*name)).collect();
+    for name in optional.into_iter().chain(REQUIRED_MODULES) {
+        selector.select(name)?;
+    }
+    let required = std::mem::take(&mut selector.selected);
+    let for_images = selector.select_extra("erofs");
+    let for_balloon = selector.select_extra("virtio_balloon").unwrap_or_default();
+    Ok(ModuleSet { required, for_images, for_balloon })
 }
 
-struct Picker {
-    present: HashSet<String>,
+/// Resolves the dependencies of modules, as `modprobe` does.
+struct ModuleSelector {
+    /// The names of the modules that are built in or have been selected.
+    satisfied: HashSet<String>,
+    /// The file of each available module, by its name.
     files: HashMap<String, PathBuf>,
-    picked: Vec<Module>,
+    /// The selected modules, in load order.
+    selected: Vec<Module>,
 }
 
-impl Picker {
-    /// A package that is not installed has no `modules.dep`, so we look for ourselves.
+impl ModuleSelector {
+    /// Finds the module files below `folder`. `modules.dep` is not used, because a package that is not installed has
+    /// none.
     fn index(&mut self, folder: &Path) -> io::Result<()> {
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
@@ -68,20 +84,33 @@ impl Picker {
         Ok(())
     }
 
-    fn pick(&mut self, name: &str) -> io::Result<()> {
-        if !self.present.insert(name.to_owned()) {
+    /// Selects the module `name` after its dependencies, unless it is built in or selected already.
+    fn select(&mut self, name: &str) -> io::Result<()> {
+        if !self.satisfied.insert(name.to_owned()) {
             return Ok(());
         }
         let file = self.files.get(name).ok_or_else(|| io::Error::other(format!("it has no {name} driver")))?;
-        let module = image::decompress(&fs::read(file)?)?;
-        let listed = module.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"depends="));
-        let dependencies = String::from_utf8_lossy(listed.unwrap_or_default()).replace('-', "_");
-        dependencies.split(',').filter(|name| !name.is_empty()).try_for_each(|name| self.pick(name))?;
-        self.picked.push((format!("{name}.ko"), module));
+        let content = unpack::decompress(&fs::read(file)?)?;
+        // The `.modinfo` section holds `key=value` strings that end with NUL.
+        let depends = content.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"depends="));
+        let dependencies = String::from_utf8_lossy(depends.unwrap_or_default()).replace('-', "_");
+        for dependency in dependencies.split(',').filter(|name| !name.is_empty()) {
+            self.select(dependency)?;
+        }
+        self.selected.push(Module { file_name: format!("{name}.ko"), content });
         Ok(())
+    }
+
+    /// Returns the modules that `name` needs besides those selected so far, or `None` if one of them is not available.
+    fn select_extra(&mut self, name: &str) -> Option<Vec<Module>> {
+        let result = self.select(name);
+        let modules = std::mem::take(&mut self.selected);
+        result.ok_or_trace("select an optional kernel module")?;
+        Some(modules)
     }
 }
 
+/// Returns the name of the module in a file such as `virtio-ring.ko.xz`, with `_` for `-` as the kernel writes it.
 fn module_name(file: &Path) -> Option<String> {
     Some(file.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
 }
@@ -90,8 +119,8 @@ fn module_name(file: &Path) -> Option<String> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn dependencies_come_first_and_a_missing_driver_is_named() {
+    /// Returns a folder of modules that has every required driver but `virtio_mmio`.
+    fn modules_without_the_bus() -> tempfile::TempDir {
         let folder = tempfile::tempdir().unwrap();
         let drivers = folder.path().join("kernel/drivers");
         fs::create_dir_all(&drivers).unwrap();
@@ -100,10 +129,21 @@ mod tests {
         fs::write(drivers.join("virtiofs.ko"), "x\0depends=fuse,virtio-ring\0").unwrap();
         fs::write(drivers.join("fuse.ko"), "x\0depends=\0").unwrap();
         fs::write(drivers.join("virtio-ring.ko"), "x").unwrap();
-        assert_eq!(needed(folder.path()).unwrap_err().to_string(), "it has no virtio_mmio driver");
+        folder
+    }
 
-        fs::write(drivers.join("virtio_mmio.ko"), "x\0depends=virtio_ring\0").unwrap();
-        let names: Vec<_> = needed(folder.path()).unwrap().always.into_iter().map(|(name, _)| name).collect();
+    #[test]
+    fn a_missing_driver_is_named() {
+        let folder = modules_without_the_bus();
+        assert_eq!(needed(folder.path()).unwrap_err().to_string(), "it has no virtio_mmio driver");
+    }
+
+    #[test]
+    fn dependencies_come_first() {
+        let folder = modules_without_the_bus();
+        fs::write(folder.path().join("kernel/drivers/virtio_mmio.ko"), "x\0depends=virtio_ring\0").unwrap();
+        let names: Vec<_> =
+            needed(folder.path()).unwrap().required.into_iter().map(|module| module.file_name).collect();
         assert_eq!(names, ["fuse.ko", "virtio_ring.ko", "virtiofs.ko", "virtio_mmio.ko"]);
     }
 }

@@ -1,4 +1,4 @@
-//! Where a stock kernel comes from: the host itself, or its distribution's packages, unpacked and not installed.
+//! Finds a stock kernel: the host's own, or one from its distribution's packages, which are unpacked but not installed.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -6,91 +6,132 @@ use std::{fs, io};
 use vmtool_base::helper;
 use vmtool_settings::BaseSettings;
 
-/// The first version that can kill a cgroup and has all that our file server relies on.
-const OLDEST: [u32; 2] = [5, 15];
+/// The first Linux version that can kill a cgroup and has everything that the file server relies on.
+const MIN_VERSION: [u32; 2] = [5, 15];
 
-pub struct Source {
+/// The files of a stock kernel.
+pub struct StockKernel {
+    /// The release, as `uname -r` prints it.
     pub release: String,
-    pub image: PathBuf,
-    pub modules: PathBuf,
+    pub vmlinuz: PathBuf,
+    pub modules_folder: PathBuf,
 }
 
-/// The kernel called `release` in the file tree at `root`.
-fn in_tree(root: &Path, release: &str) -> io::Result<Source> {
-    if numbers(release)[..] < OLDEST[..] {
-        return Err(io::Error::other(format!("Linux {release} is older than {}.{}", OLDEST[0], OLDEST[1])));
+/// Finds the kernel `release` in the file tree at `root`.
+fn find_in_tree(root: &Path, release: &str) -> io::Result<StockKernel> {
+    if version_numbers(release)[..] < MIN_VERSION[..] {
+        return Err(io::Error::other(format!("Linux {release} is older than {}.{}", MIN_VERSION[0], MIN_VERSION[1])));
     }
-    let modules = ["lib/modules", "usr/lib/modules"]
+    let modules_folder = ["lib/modules", "usr/lib/modules"]
         .map(|folder| root.join(folder).join(release))
         .into_iter()
-        .find(|folder| folder.is_dir());
-    let modules = modules.ok_or_else(|| io::Error::other(format!("Linux {release} has no folder of modules")))?;
-    let image = [modules.join("vmlinuz"), root.join(format!("boot/vmlinuz-{release}"))]
+        .find(|folder| folder.is_dir())
+        .ok_or_else(|| io::Error::other(format!("Linux {release} has no folder in /lib/modules")))?;
+    let vmlinuz = [modules_folder.join("vmlinuz"), root.join(format!("boot/vmlinuz-{release}"))]
         .into_iter()
-        .find(|image| fs::File::open(image).is_ok());
-    let image = image.ok_or_else(|| io::Error::other(format!("Linux {release} has no image that you may read")))?;
-    Ok(Source { release: release.to_owned(), image, modules })
+        .find(|image| fs::File::open(image).is_ok())
+        .ok_or_else(|| io::Error::other(format!("Linux {release} has no vmlinuz file that you can read")))?;
+    Ok(StockKernel { release: release.to_owned(), vmlinuz, modules_folder })
 }
 
-pub fn of_host() -> io::Result<Source> {
-    in_tree(Path::new("/"), &rustix::system::uname().release().to_string_lossy())
+/// Finds the files of the kernel that the host is running.
+pub fn from_host() -> io::Result<StockKernel> {
+    find_in_tree(Path::new("/"), &rustix::system::uname().release().to_string_lossy())
 }
 
-/// Fetches the distribution's kernel into the empty folder `work`. It takes no root.
-pub fn of_distribution(settings: &BaseSettings, work: &Path, progress: &dyn Fn(&str)) -> io::Result<Source> {
+/// Downloads the distribution's kernel with apt, and unpacks it in the empty folder `work`. This does not need root.
+pub fn from_distribution(settings: &BaseSettings, work: &Path, progress: &dyn Fn(&str)) -> io::Result<StockKernel> {
     let program =
         |name| settings.find_program(name).ok_or_else(|| io::Error::other(format!("this host has no {name}")));
-    let (apt_get, apt_cache, dpkg_deb) = (program("apt-get")?, program("apt-cache")?, program("dpkg-deb")?);
-    let download = |options: &[String]| {
-        let apt = |program: &Path, arguments: &[&str]| {
-            helper::output_of(helper::tool(program).args(options).args(arguments).current_dir(work))
-        };
-        if !options.is_empty() {
-            apt(&apt_get, &["update"])?;
+    let mut apt = Apt { apt_get: program("apt-get")?, apt_cache: program("apt-cache")?, work, options: Vec::new() };
+    let dpkg_deb = program("dpkg-deb")?;
+    let release = match apt.download_kernel(progress) {
+        Ok(release) => release,
+        Err(_) => {
+            // The system's package lists are missing or out of date, and only root could update them.
+            progress("fetching the package lists");
+            apt.fetch_private_lists()?;
+            apt.download_kernel(progress)?
         }
-        let known = String::from_utf8_lossy(&apt(&apt_cache, &["pkgnames", "linux-"])?).into_owned();
-        let (release, packages) =
-            choose(&known).ok_or_else(|| io::Error::other("apt knows no kernel for virtual machines"))?;
-        progress(&format!("fetching a kernel for the VM, just this once: {}", packages.join(" and ")));
-        packages.iter().try_for_each(|package| apt(&apt_get, &["download", package]).map(drop))?;
-        io::Result::Ok(release)
     };
-    let release = download(&[]).or_else(|_| {
-        // The system's lists are missing or out of date, and only root could mend those.
-        progress("fetching the package lists");
-        fs::create_dir_all(work.join("lists/partial"))?;
-        let lists = format!("-oDir::State::Lists={}", work.join("lists").display());
-        download(&[lists, format!("-oDir::Cache={}", work.display()), "-oDebug::NoLocking=true".to_owned()])
-    })?;
 
     progress(&format!("unpacking Linux {release}"));
+    let tree = work.join("tree");
     for entry in fs::read_dir(work)? {
         let package = entry?.path();
         if package.extension().is_some_and(|extension| extension == "deb") {
-            helper::output_of(helper::tool(&dpkg_deb).arg("--extract").arg(package).arg(work.join("tree")))?;
+            helper::checked_output(helper::command(&dpkg_deb).arg("--extract").arg(package).arg(&tree))?;
         }
     }
-    in_tree(&work.join("tree"), &release)
+    find_in_tree(&tree, &release)
 }
 
-/// The newest release for virtual machines among `known` package names, and the packages that hold it.
-fn choose(known: &str) -> Option<(String, Vec<String>)> {
-    let is_ours = |release: &&str| {
+/// Runs apt's programs as an ordinary user, in the folder `work`.
+struct Apt<'w> {
+    apt_get: PathBuf,
+    apt_cache: PathBuf,
+    work: &'w Path,
+    /// The options that every command gets.
+    options: Vec<String>,
+}
+
+impl Apt<'_> {
+    fn run(&self, program: &Path, arguments: &[&str]) -> io::Result<Vec<u8>> {
+        helper::checked_output(helper::command(program).args(&self.options).args(arguments).current_dir(self.work))
+    }
+
+    /// Downloads the package lists into `work`, and uses them instead of the system's from here on.
+    fn fetch_private_lists(&mut self) -> io::Result<()> {
+        fs::create_dir_all(self.work.join("lists/partial"))?;
+        self.options = vec![
+            format!("-oDir::State::Lists={}", self.work.join("lists").display()),
+            format!("-oDir::Cache={}", self.work.display()),
+            "-oDebug::NoLocking=true".to_owned(),
+        ];
+        self.run(&self.apt_get, &["update"])?;
+        Ok(())
+    }
+
+    /// Downloads the packages of the newest kernel for virtual machines, and returns its release.
+    fn download_kernel(&self, progress: &dyn Fn(&str)) -> io::Result<String> {
+        let known = self.run(&self.apt_cache, &["pkgnames", "linux-"])?;
+        let KernelPackages { release, packages } = choose_packages(&String::from_utf8_lossy(&known))
+            .ok_or_else(|| io::Error::other("apt knows no kernel for virtual machines"))?;
+        progress(&format!("fetching a kernel for the VM, just this once: {}", packages.join(" and ")));
+        for package in &packages {
+            self.run(&self.apt_get, &["download", package])?;
+        }
+        Ok(release)
+    }
+}
+
+/// A kernel release, and the names of the packages that hold it.
+#[derive(Debug, PartialEq)]
+struct KernelPackages {
+    release: String,
+    packages: Vec<String>,
+}
+
+/// Chooses the newest kernel for virtual machines among the `known` package names, which are one to a line.
+fn choose_packages(known: &str) -> Option<KernelPackages> {
+    let is_vm_kernel = |release: &&str| {
         release.starts_with(|first: char| first.is_ascii_digit())
             // Debian's meta packages, such as 6.12-cloud-amd64, have a shorter version and no kernel.
             && release.split('-').next().is_some_and(|version| version.split('.').count() >= 3)
-            && (release.ends_with("-cloud-amd64") || release.ends_with("-generic"))
+            && crate::arch::VM_KERNEL_SUFFIXES.iter().any(|suffix| release.ends_with(suffix))
     };
     let release = known
         .lines()
         .filter_map(|name| name.strip_prefix("linux-image-"))
-        .filter(is_ours)
-        .max_by_key(|release| numbers(release))?;
+        .filter(is_vm_kernel)
+        .max_by_key(|release| version_numbers(release))?;
     let parts = ["image", "binary", "modules"].map(|part| format!("linux-{part}-{release}"));
-    Some((release.to_owned(), parts.into_iter().filter(|part| known.lines().any(|name| name == part)).collect()))
+    let packages = parts.into_iter().filter(|part| known.lines().any(|name| name == part)).collect();
+    Some(KernelPackages { release: release.to_owned(), packages })
 }
 
-fn numbers(release: &str) -> Vec<u32> {
+/// Returns the numbers in a release such as `6.8.0-31-generic`, by which releases can be compared.
+fn version_numbers(release: &str) -> Vec<u32> {
     release.split(|character: char| !character.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
 }
 
@@ -99,12 +140,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn takes_the_newest_real_kernel_of_debian_or_ubuntu() {
+    fn debians_newest_cloud_kernel_is_chosen_and_no_meta_package() {
         let debian = "linux-image-6.1.0-59-cloud-amd64\nlinux-image-6.13-cloud-amd64\nlinux-image-6.12.99+deb12-cloud-amd64\n\
             linux-image-6.12.122+deb12-cloud-amd64\nlinux-image-6.12.123+deb12-rt-amd64\nlinux-image-cloud-amd64\n";
-        assert_eq!(choose(debian).unwrap().1, ["linux-image-6.12.122+deb12-cloud-amd64"]);
+        assert_eq!(choose_packages(debian).unwrap().packages, ["linux-image-6.12.122+deb12-cloud-amd64"]);
+    }
+
+    #[test]
+    fn ubuntus_newest_kernel_is_chosen_with_its_modules() {
         let ubuntu = "linux-image-6.8.0-9-generic\nlinux-image-6.8.0-31-generic\nlinux-modules-6.8.0-31-generic\nlinux-image-generic\n";
-        assert_eq!(choose(ubuntu).unwrap().1, ["linux-image-6.8.0-31-generic", "linux-modules-6.8.0-31-generic"]);
-        assert_eq!(choose("linux-libc-dev\n"), None);
+        assert_eq!(
+            choose_packages(ubuntu).unwrap().packages,
+            ["linux-image-6.8.0-31-generic", "linux-modules-6.8.0-31-generic"]
+        );
+    }
+
+    #[test]
+    fn nothing_is_chosen_if_there_is_no_kernel() {
+        assert_eq!(choose_packages("linux-libc-dev\n"), None);
     }
 }

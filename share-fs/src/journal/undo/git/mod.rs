@@ -1,11 +1,12 @@
-//! Amends an undo so that every git repository stays sound, whatever others have built on the calls' work.
+//! Adjusts an undo so that every git repository stays valid, whatever others have built on the calls' work.
 //!
-//! Objects are only ever added. Refs and the index go by their values, so git's housekeeping is no conflict. Nothing is
-//! put back that points to an object which git has pruned since.
+//! Objects are only ever added. Refs and the index are compared by their values, so git's housekeeping is no conflict.
+//! Nothing is put back that points to an object which git has pruned since.
 
 mod index;
 mod objects;
 mod probe;
+mod probe_setup;
 mod reflogs;
 mod refs;
 mod repository;
@@ -16,17 +17,17 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Problem;
-use super::disk::Disk;
+use super::Conflict;
+use super::disk::UndoDisk;
 use super::git_history::{GitHistory, INDEX};
-use super::picture::{Id, Listed, Picture, TOP, When};
+use super::shadow_tree::{FileId, ROOT, ShadowEntry, ShadowTree, When};
 use crate::git_refs::PACKED;
-use crate::journal::record::{Record, Update};
+use crate::journal::record::{GitUpdate, Record};
 use crate::journal::{Journal, JournalError};
-use probe::Probe;
+use probe::GitProbe;
 use repository::Repository;
 
-/// Git overwrites these at will, and nothing depends on them.
+/// Files that git overwrites at any time, and that nothing depends on.
 const SCRATCH_FILES: [&str; 9] = [
     "ORIG_HEAD",
     "FETCH_HEAD",
@@ -38,83 +39,90 @@ const SCRATCH_FILES: [&str; 9] = [
     "objects/info/packs",
     "lfs/cache",
 ];
-/// A folder in which the calls have touched none of these is no git directory, or needs no amending.
+/// A folder in which the calls have touched none of these is not a git folder, or needs no adjusting.
 const KNOWN_ENTRIES: [&str; 10] =
     ["HEAD", "objects", "refs", PACKED, "reftable", "logs", INDEX, "worktrees", "lfs", "shallow"];
+/// The most updates in one `Restored` record, which must fit on a line.
 const UPDATES_PER_RECORD: usize = 10_000;
 
-/// Where a folder is on the disk, and where the undo wants it.
+/// A git folder's path in each version of the tree. It has none in a version in which it does not exist.
 #[derive(Default, Clone)]
-struct Whereabouts {
+struct GitDirPaths {
     present: Option<PathBuf>,
     wanted: Option<PathBuf>,
 }
 
 impl Journal {
+    /// Adjusts the wanted version and the conflicts of each repository.
     /// Returns the records with which the undo has to end.
-    pub(super) fn amend_for_git<'j>(
+    pub(super) fn adjust_for_git<'j>(
         &'j self,
-        picture: &mut Picture<'j>,
-        problems: &mut BTreeMap<PathBuf, Problem>,
+        tree: &mut ShadowTree<'j>,
+        conflicts: &mut BTreeMap<PathBuf, Conflict>,
         mut history: GitHistory,
     ) -> Result<Vec<Record>, JournalError> {
-        let (disk, mut records) = (Disk::new(&self.proc_fds)?, Vec::new());
-        let wanted: HashSet<_> = picture.list(When::Wanted).iter().map(|listed| listed.id).chain([TOP]).collect();
-        for (id, whereabouts) in self.git_directories(picture)? {
-            let mut repository = Repository::new(self, &disk, picture, &wanted, (id, whereabouts), &mut history);
-            repository.take_problems(problems);
-            records.extend(repository.amend()?);
-            repository.return_problems(problems);
+        let disk = UndoDisk::new(&self.proc_fds)?;
+        let mut records = Vec::new();
+        let wanted: HashSet<_> = tree.list(When::Wanted).iter().map(|entry| entry.id).chain([ROOT]).collect();
+        for (id, paths) in self.find_git_dirs(tree)? {
+            let mut repository = Repository::new(self, &disk, tree, &wanted, (id, paths), &mut history);
+            repository.take_conflicts(conflicts);
+            records.extend(repository.adjust()?);
+            repository.return_conflicts(conflicts);
         }
         Ok(records)
     }
 
-    /// The innermost first, so that a submodule's problems are settled before those of the repository around it.
-    fn git_directories(&self, picture: &mut Picture<'_>) -> io::Result<Vec<(Id, Whereabouts)>> {
-        let mut folders = HashMap::<Id, Whereabouts>::new();
+    /// Returns the git folders that the calls have touched.
+    ///
+    /// The innermost come first, so that a submodule's conflicts are resolved before those of the repository around it.
+    fn find_git_dirs(&self, tree: &mut ShadowTree<'_>) -> io::Result<Vec<(FileId, GitDirPaths)>> {
+        let mut folders = HashMap::<FileId, GitDirPaths>::new();
         for when in [When::Present, When::Wanted] {
-            for Listed { id, path, .. } in picture.list(when) {
-                let is_touched =
-                    KNOWN_ENTRIES.iter().any(|name| picture.objects[id].entries.contains_key(OsStr::new(name)));
+            for ShadowEntry { id, path, .. } in tree.list(when) {
+                let is_touched = KNOWN_ENTRIES.iter().any(|name| tree.files[id].entries.contains_key(OsStr::new(name)));
                 if is_touched && self.roots.iter().any(|root| path.starts_with(root)) {
-                    let whereabouts = folders.entry(id).or_default();
-                    *(if when == When::Present { &mut whereabouts.present } else { &mut whereabouts.wanted }) =
-                        Some(path);
+                    let paths = folders.entry(id).or_default();
+                    match when {
+                        When::Present => paths.present = Some(path),
+                        When::Wanted => paths.wanted = Some(path),
+                    }
                 }
             }
         }
         let mut found = Vec::new();
-        for (id, whereabouts) in folders {
-            let when = if whereabouts.wanted.is_some() { When::Wanted } else { When::Present };
-            if is_git_directory(picture, id, when)? {
-                found.push((id, whereabouts));
+        for (id, paths) in folders {
+            let when = if paths.wanted.is_some() { When::Wanted } else { When::Present };
+            if is_git_dir(tree, id, when)? {
+                found.push((id, paths));
             }
         }
-        found.sort_by_key(|(_, Whereabouts { present, wanted })| Reverse(present.clone().or(wanted.clone())));
+        found.sort_by_key(|(_, GitDirPaths { present, wanted })| Reverse(present.clone().or(wanted.clone())));
         Ok(found)
     }
 }
 
-fn is_git_directory(picture: &mut Picture<'_>, folder: Id, when: When) -> io::Result<bool> {
-    let mut has = |name: &str| io::Result::Ok(picture.find_below(folder, name.as_ref(), when)?.is_some());
+fn is_git_dir(tree: &mut ShadowTree<'_>, folder: FileId, when: When) -> io::Result<bool> {
+    let mut has = |name: &str| io::Result::Ok(tree.find_below(folder, name.as_ref(), when)?.is_some());
     Ok(has("HEAD")? && has("objects")? && has("refs")?)
 }
 
 impl Repository<'_, '_> {
-    fn amend(&mut self) -> Result<Vec<Record>, JournalError> {
-        let Some(path) = self.whereabouts.wanted.clone() else {
-            self.amend_removal()?;
+    /// Adjusts this repository, and returns the `Restored` records that describe what the undo does to it.
+    fn adjust(&mut self) -> Result<Vec<Record>, JournalError> {
+        let Some(path) = self.paths.wanted.clone() else {
+            self.adjust_removal()?;
             return Ok(Vec::new());
         };
-        let is_brought_back_whole = self.get(When::Present, "objects")?.is_none() && self.problems.is_empty();
+        let is_brought_back_whole = self.get(When::Present, "objects")?.is_none() && self.conflicts.is_empty();
         self.keep_objects()?;
         if !is_brought_back_whole {
             let probe = self.probe()?;
             self.keep_needed_shallow_commits(&probe)?;
-            self.amend_state(&probe)?;
+            self.adjust_state(&probe)?;
         }
         let mut records = Vec::new();
-        let record = |folder: &Path, updates: &[Update]| Record::Restored {
+        let record = |folder: &Path, updates: &[GitUpdate]| Record::Restored {
             git_dir: (&*path.join(folder).components().collect::<PathBuf>()).into(),
             updates: updates.to_vec(),
         };
@@ -125,37 +133,39 @@ impl Repository<'_, '_> {
         Ok(records)
     }
 
-    fn amend_state(&mut self, probe: &Probe) -> io::Result<()> {
-        let moves = self.amend_refs(probe)?;
-        self.amend_reflogs(&moves, probe)?;
-        self.amend_reftable()?;
+    /// Adjusts all that points to objects: refs, reflogs, and each worktree's index and `HEAD`.
+    fn adjust_state(&mut self, probe: &GitProbe) -> io::Result<()> {
+        let refs = self.adjust_refs(probe)?;
+        self.adjust_reflogs(&refs, probe)?;
+        self.adjust_reftable()?;
         for folder in self.worktree_folders()? {
-            self.amend_index(&folder, probe)?;
-            self.amend_head(&folder, probe)?;
+            self.adjust_index(&folder, probe)?;
+            self.adjust_head(&folder, probe)?;
             for name in SCRATCH_FILES.map(|name| folder.join(name)) {
-                if self.forget_problems(|path| path.starts_with(&name)) {
+                if self.dismiss_conflicts(|path| path.starts_with(&name)) {
                     self.keep_present(&name)?;
                 }
             }
         }
-        // Git makes these folders when it first needs them.
-        self.forget_problems(|path| path == "info");
+        // Git creates this folder when it first needs it.
+        self.dismiss_conflicts(|path| path == "info");
         Ok(())
     }
 
-    /// For a repository that the calls have made. Once someone else has worked in it, even a forced undo leaves it.
-    fn amend_removal(&mut self) -> io::Result<()> {
-        self.amend_state(&Probe::unavailable())?;
-        self.forget_problems(|path| path.starts_with("objects") || path.starts_with("lfs"));
-        if self.problems.is_empty() { Ok(()) } else { self.keep_whole() }
+    /// Adjusts a repository that the calls have created. If someone else has worked in it, even a forced undo keeps it.
+    fn adjust_removal(&mut self) -> io::Result<()> {
+        self.adjust_state(&GitProbe::unavailable())?;
+        self.dismiss_conflicts(|path| path.starts_with("objects") || path.starts_with("lfs"));
+        if self.conflicts.is_empty() { Ok(()) } else { self.keep_whole() }
     }
 
-    /// The git directory itself, as an empty path, and the records of the linked worktrees that the calls have touched.
+    /// Returns the git folder itself, as an empty path, and the folders of the linked worktrees that
+    /// the calls have touched.
     fn worktree_folders(&mut self) -> io::Result<Vec<PathBuf>> {
         let mut folders = vec![PathBuf::new()];
         if let Some(id) = self.get(When::Wanted, "worktrees")? {
-            let is_touched = |id: Id| !self.picture.objects[id].entries.is_empty();
-            let entries = self.picture.objects[id].entries.iter().filter(|(_, slot)| slot.now.is_some_and(is_touched));
+            let is_touched = |id: FileId| !self.tree.files[id].entries.is_empty();
+            let entries = self.tree.files[id].entries.iter().filter(|(_, slot)| slot.wanted.is_some_and(is_touched));
             folders.extend(entries.map(|(name, _)| Path::new("worktrees").join(name)));
         }
         Ok(folders)

@@ -1,16 +1,17 @@
-//! Refs get their earlier values back, in whichever files git keeps them by now.
+//! Gives refs their earlier values, whether git has them loose or packed by the time of the undo.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::probe::Probe;
+use super::probe::GitProbe;
 use super::repository::Repository;
 use crate::git_refs::{self, PACKED, Refs};
-use crate::journal::record::Update;
-use crate::journal::undo::Problem;
-use crate::journal::undo::picture::When;
+use crate::journal::record::GitUpdate;
+use crate::journal::undo::Conflict;
+use crate::journal::undo::shadow_tree::When;
 
+/// The list of tables in a repository that has the reftable format.
 const TABLES: &str = "reftable/tables.list";
 
 /// The refs before and after the undo.
@@ -20,6 +21,7 @@ pub struct RefValues {
 }
 
 impl RefValues {
+    /// Returns whether the undo changes the ref `name`.
     pub fn changes(&self, name: &Path) -> bool {
         self.present.get(name) != self.wanted.get(name)
     }
@@ -28,16 +30,18 @@ impl RefValues {
         self.present.keys().chain(self.wanted.keys()).filter(|name| self.changes(name)).cloned().collect()
     }
 
-    fn leave(&mut self, name: &Path) {
+    /// Makes the undo leave the ref `name` as it is.
+    fn keep_present(&mut self, name: &Path) {
         set(&mut self.wanted, name, self.present.get(name).cloned());
     }
 
-    /// What the refs point to now, which git has therefore not pruned.
+    /// Returns what the refs point to at present, which git has therefore not pruned.
     pub fn reachable(&self) -> BTreeSet<String> {
         self.present.values().cloned().collect()
     }
 }
 
+/// Sets a ref's value, or removes the ref.
 fn set(refs: &mut Refs, name: &Path, value: Option<String>) {
     match value {
         Some(value) => refs.insert(name.to_owned(), value),
@@ -54,11 +58,14 @@ impl Repository<'_, '_> {
         Ok(git_refs::parse_packed(&self.read(when, PACKED)?.unwrap_or_default()))
     }
 
+    /// Returns all refs of one version. A loose ref overrides a packed one.
     fn refs(&mut self, when: When) -> io::Result<Refs> {
         self.load("refs")?;
         let mut refs = self.packed_refs(when)?;
-        for name in self.files(when, "refs")?.into_keys().filter(|name| git_refs::is_name(name)) {
-            refs.extend(self.read_ref(when, &name)?.map(|value| (name, value)));
+        for name in self.files(when, "refs")?.into_keys().filter(|name| git_refs::is_ref_name(name)) {
+            if let Some(value) = self.read_ref(when, &name)? {
+                refs.insert(name, value);
+            }
         }
         Ok(refs)
     }
@@ -67,10 +74,10 @@ impl Repository<'_, '_> {
         Ok(RefValues { present: self.refs(When::Present)?, wanted: self.refs(When::Wanted)? })
     }
 
-    /// What the undo does to the refs, as it stands.
-    pub fn ref_updates(&mut self) -> io::Result<Vec<Update>> {
+    /// Returns how the wanted version, as adjusted so far, changes the refs.
+    pub fn ref_updates(&mut self) -> io::Result<Vec<GitUpdate>> {
         let values = self.ref_values()?;
-        let update = |name: &PathBuf| Update {
+        let update = |name: &PathBuf| GitUpdate {
             name: name.as_path().into(),
             before: values.present.get(name).cloned(),
             after: values.wanted.get(name).cloned(),
@@ -78,15 +85,15 @@ impl Repository<'_, '_> {
         Ok(values.changed_names().iter().map(update).collect())
     }
 
-    pub fn amend_refs(&mut self, probe: &Probe) -> io::Result<RefValues> {
+    /// Chooses each ref's value and stores it in the wanted version.
+    /// Conflicts of files are replaced by conflicts of values.
+    pub fn adjust_refs(&mut self, probe: &GitProbe) -> io::Result<RefValues> {
         let mut values = self.ref_values()?;
         let is_packed_by_others =
-            !self.history.is_opaque(PACKED.as_ref()) && self.problems.remove(Path::new(PACKED)).is_some();
-        let mut problems = std::mem::take(&mut self.problems);
-        problems.retain(|name, _| !name.starts_with("refs") || self.history.is_opaque(name));
-        self.problems = problems;
+            !self.history.is_opaque(PACKED.as_ref()) && self.conflicts.remove(Path::new(PACKED)).is_some();
+        self.conflicts.retain(|name, _| !name.starts_with("refs") || self.history.is_opaque(name));
         self.choose_values(&mut values);
-        self.leave_what_cannot_be(&mut values, probe)?;
+        self.keep_unrestorable_refs(&mut values, probe)?;
         if is_packed_by_others {
             self.keep_present(PACKED.as_ref())?;
         }
@@ -94,45 +101,48 @@ impl Repository<'_, '_> {
         Ok(values)
     }
 
-    /// Gives each ref what the first call found, and notes a conflict if someone else has changed it too.
+    /// Gives each ref the value from before the first call, and records a conflict if someone else has changed it too.
     fn choose_values(&mut self, values: &mut RefValues) {
-        let names = values.present.keys().chain(values.wanted.keys()).chain(self.history.chains.keys());
+        let names = values.present.keys().chain(values.wanted.keys()).chain(self.history.values.keys());
         let names: BTreeSet<_> =
-            names.filter(|name| git_refs::is_name(name) && !self.history.is_opaque(name)).cloned().collect();
+            names.filter(|name| git_refs::is_ref_name(name) && !self.history.is_opaque(name)).cloned().collect();
         for name in names {
             let present = values.present.get(&name);
-            match self.history.chains.get(&name) {
-                Some(chain) => {
-                    if !chain.explains(present) && chain.before.as_ref() != present {
-                        self.problems
-                            .insert(name.clone(), if present.is_some() { Problem::Changed } else { Problem::Removed });
+            match self.history.values.get(&name) {
+                Some(history) => {
+                    if !history.explains(present) && history.before.as_ref() != present {
+                        self.conflicts.insert(
+                            name.clone(),
+                            if present.is_some() { Conflict::Changed } else { Conflict::Removed },
+                        );
                     }
-                    set(&mut values.wanted, &name, chain.before.clone());
+                    set(&mut values.wanted, &name, history.before.clone());
                 }
                 None => {
-                    if self.whereabouts.wanted.is_none() && present.is_some() {
-                        self.problems.insert(name.clone(), Problem::Created);
+                    if self.paths.wanted.is_none() && present.is_some() {
+                        self.conflicts.insert(name.clone(), Conflict::Created);
                     }
-                    values.leave(&name);
+                    values.keep_present(&name);
                 }
             }
         }
     }
 
-    /// Leaves a ref as it is if git would reject the repository otherwise.
-    fn leave_what_cannot_be(&mut self, values: &mut RefValues, probe: &Probe) -> io::Result<()> {
+    /// Leaves a ref as it is if git would reject its earlier value: a pruned object, a colliding name or
+    /// a dangling symbolic ref.
+    fn keep_unrestorable_refs(&mut self, values: &mut RefValues, probe: &GitProbe) -> io::Result<()> {
         let changed = values.changed_names();
         let targets = changed.iter().filter_map(|name| values.wanted.get(name).cloned());
         let pruned = probe.incomplete(targets.collect(), &values.reachable())?;
         for name in &changed {
             let Some(value) = values.wanted.get(name) else { continue };
-            // No ref can have the name of another's folder.
+            // A ref cannot have the name of another ref's folder.
             let next = values.wanted.range(name.clone()..).nth(1).map(|(next, _)| next);
             let collides = next.is_some_and(|next| next.starts_with(name))
                 || name.ancestors().skip(1).any(|folder| values.wanted.contains_key(folder));
             if collides || pruned.contains(value) {
-                self.problems.insert(name.clone(), if collides { Problem::Created } else { Problem::Pruned });
-                values.leave(name);
+                self.conflicts.insert(name.clone(), if collides { Conflict::Created } else { Conflict::Pruned });
+                values.keep_present(name);
             }
         }
         let symbolic = values
@@ -141,13 +151,14 @@ impl Repository<'_, '_> {
             .filter_map(|(name, value)| Some((name.clone(), git_refs::target_of(value)?.to_owned())));
         for (name, target) in symbolic.collect::<Vec<_>>() {
             if !values.wanted.contains_key(&target) {
-                values.leave(if values.present.contains_key(&target) { &target } else { &name });
+                values.keep_present(if values.present.contains_key(&target) { &target } else { &name });
             }
         }
         self.note_checked_out_branches(values)
     }
 
-    /// It is a conflict to delete a branch that someone has checked out since, unless it is the repository's first.
+    /// Records a conflict if the undo deletes a branch that someone has checked out since, unless no
+    /// branch would be left.
     fn note_checked_out_branches(&mut self, values: &RefValues) -> io::Result<()> {
         let deleted: BTreeMap<_, _> =
             values.present.iter().filter(|(name, _)| !values.wanted.contains_key(*name)).collect();
@@ -155,23 +166,21 @@ impl Repository<'_, '_> {
             return Ok(());
         }
         let mut heads = vec![PathBuf::from("HEAD")];
-        if let Some(id) = self.get(When::Wanted, "worktrees")?.filter(|id| self.picture.state(*id).is_folder()) {
-            self.picture.load_entries(id)?;
-            heads.extend(
-                self.picture.objects[id].entries.keys().map(|name| Path::new("worktrees").join(name).join("HEAD")),
-            );
+        if let Some(id) = self.get(When::Wanted, "worktrees")?.filter(|id| self.tree.state(*id).is_folder()) {
+            self.tree.load_entries(id)?;
+            heads.extend(self.tree.files[id].entries.keys().map(|name| Path::new("worktrees").join(name).join("HEAD")));
         }
         for head in heads {
             let branch =
                 self.read_ref(When::Wanted, &head)?.and_then(|value| git_refs::target_of(&value).map(Path::to_owned));
-            if branch.is_some_and(|branch| deleted.contains_key(&branch)) && self.is_steady(&head)? {
-                self.problems.insert(head, Problem::Changed);
+            if branch.is_some_and(|branch| deleted.contains_key(&branch)) && self.is_unchanged(&head)? {
+                self.conflicts.insert(head, Conflict::Changed);
             }
         }
         Ok(())
     }
 
-    /// Changes as few files as it takes for the wanted version to have these refs.
+    /// Stores `refs` in the wanted version, changing as few files as possible.
     fn store(&mut self, refs: &Refs) -> io::Result<()> {
         let stored = self.refs(When::Wanted)?;
         for name in stored.keys().filter(|name| !refs.contains_key(*name)) {
@@ -191,10 +200,12 @@ impl Repository<'_, '_> {
         Ok(())
     }
 
-    /// `folder` holds a worktree's records. Its `HEAD` may be detached at a commit that has been pruned.
-    pub fn amend_head(&mut self, folder: &Path, probe: &Probe) -> io::Result<()> {
+    /// Keeps the present `HEAD` of a worktree if the earlier one is detached at a commit that has been pruned.
+    ///
+    /// `folder` is the git folder itself or a linked worktree's folder in it.
+    pub fn adjust_head(&mut self, folder: &Path, probe: &GitProbe) -> io::Result<()> {
         let head = folder.join("HEAD");
-        if self.is_steady(&head)? {
+        if self.is_unchanged(&head)? {
             return Ok(());
         }
         let wanted = self.read_ref(When::Wanted, &head)?.into_iter().collect();
@@ -202,16 +213,17 @@ impl Repository<'_, '_> {
         if !probe.incomplete(wanted, &reachable)?.is_empty() {
             let is_removed_worktree = !folder.as_os_str().is_empty() && self.get(When::Present, &head)?.is_none();
             self.keep_present(if is_removed_worktree { folder } else { &head })?;
-            self.problems.insert(head, Problem::Pruned);
+            self.conflicts.insert(head, Conflict::Pruned);
         }
         Ok(())
     }
 
-    /// Refs in the reftable format are restored as files, but only if all the tables that were listed then come back.
-    pub fn amend_reftable(&mut self) -> io::Result<()> {
+    /// Keeps the present reftable unless all tables that the earlier one listed come back.
+    /// Such refs are restored as plain files.
+    pub fn adjust_reftable(&mut self) -> io::Result<()> {
         for table in String::from_utf8_lossy(&self.read(When::Wanted, TABLES)?.unwrap_or_default()).lines() {
             if self.get(When::Wanted, Path::new("reftable").join(table))?.is_none() {
-                self.problems.insert(TABLES.into(), Problem::NotKept);
+                self.conflicts.insert(TABLES.into(), Conflict::NotKept);
                 return self.keep_present("reftable".as_ref());
             }
         }

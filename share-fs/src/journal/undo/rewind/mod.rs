@@ -1,5 +1,6 @@
-//! Reverses records on a [`Picture`], newest first, and notes where someone else has been at the same files. It goes on
-//! as a forced undo would.
+//! Reverses records on a [`ShadowTree`], newest first, and finds the conflicts with other people's changes.
+//!
+//! After a conflict it continues as a forced undo would.
 
 mod recognition;
 
@@ -9,79 +10,95 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::FileType;
 
-use super::Problem;
+use super::Conflict;
 use super::git_history::GitHistory;
-use super::picture::{Id, Picture, Place, SavedFile, Source, Version, When, folder_state};
-use crate::host::Time;
-use crate::journal::record::{Content, Record, Saved, State, Text};
-use crate::journal::step::{Records, Step};
+use super::shadow_tree::{ContentSource, FileId, FileVersion, Location, SavedFile, ShadowTree, When, folder_state};
+use crate::host::Timestamp;
+use crate::journal::record::{FileState, OsText, Record, SavedContent, SavedState};
+use crate::journal::step::{Step, StepRecords};
 use crate::journal::{Damage, Journal, JournalError};
+use recognition::Search;
 
+/// What a rewind is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// To list or show changes.
+    Describe,
+    /// To plan an undo. That also takes the history of git's refs, and a search for hard links.
+    Undo,
+}
+
+/// The state of the files while records are being reversed.
 pub struct Rewind<'j> {
     journal: &'j Journal,
-    pub picture: Picture<'j>,
-    /// The first that each path has.
-    pub problems: BTreeMap<PathBuf, Problem>,
-    /// Only an undo needs it.
+    pub tree: ShadowTree<'j>,
+    /// The first conflict that was found at each path.
+    pub conflicts: BTreeMap<PathBuf, Conflict>,
+    /// What the calls did to git. It is collected only for an undo.
     pub git: Option<GitHistory>,
-    /// Some change has no record, or no saved content.
+    /// Whether some change has no record, or no saved content.
     pub is_incomplete: bool,
-    /// Those of [`Records::stamps`] for all steps that bear on the files.
-    own_stamps: HashSet<(u64, Time)>,
+    /// The [`StepRecords::stamps`] of all steps so far, which are the change times that we caused ourselves.
+    own_stamps: HashSet<(u64, Timestamp)>,
     /// The calls that have an open step.
     live_calls: HashSet<&'j str>,
-    /// Whether to search the disk for a file's other names, so that hard links are made again.
-    pub joins_links: bool,
-    /// The inodes of files that have been removed and brought back since, each with its new one.
-    reborn: HashMap<u64, u64>,
-    removed_from: HashMap<Id, PathBuf>,
+    /// Whether to search the disk for a file's other names, so that its hard links are restored.
+    searches_hard_links: bool,
+    /// The new inode number of each file that has been removed and then recreated by an undo, by its old number.
+    recreated_inodes: HashMap<u64, u64>,
+    /// The last path of each file that the calls removed.
+    removed_from: HashMap<FileId, PathBuf>,
+    /// The paths of all files below the roots. It is built when it is first needed.
     names_by_inode: Option<HashMap<u64, Vec<PathBuf>>>,
 }
 
-/// The step in hand.
-struct Context<'s> {
+/// The step whose records are being reversed.
+struct StepContext<'s> {
     step: &'s Step,
-    afters: &'s HashMap<u64, State>,
+    after_states: &'s HashMap<u64, FileState>,
 }
 
 impl<'j> Rewind<'j> {
-    pub fn new(journal: &'j Journal, picture: Picture<'j>) -> Self {
-        let (problems, own_stamps, reborn, removed_from) = Default::default();
+    pub fn new(journal: &'j Journal, tree: ShadowTree<'j>, purpose: Purpose) -> Self {
         Self {
             journal,
-            picture,
-            problems,
-            git: None,
+            tree,
+            conflicts: BTreeMap::new(),
+            git: (purpose == Purpose::Undo).then(GitHistory::default),
             is_incomplete: false,
             live_calls: journal.steps.iter().filter(|step| step.is_open).map(|step| &*step.owner().call).collect(),
-            own_stamps,
-            reborn,
-            removed_from,
-            joins_links: false,
+            own_stamps: HashSet::new(),
+            recreated_inodes: HashMap::new(),
+            removed_from: HashMap::new(),
+            searches_hard_links: purpose == Purpose::Undo,
             names_by_inode: None,
         }
     }
 
-    pub fn reverse(&mut self, step: &Step, records: &Records) -> Result<(), JournalError> {
+    /// Reverses all records of a step. A record of a path outside the journal's roots counts as damage.
+    pub fn reverse(&mut self, step: &Step, records: &StepRecords) -> Result<(), JournalError> {
         self.own_stamps.extend(&records.stamps);
-        self.is_incomplete |= records.are_partial;
-        self.git.iter_mut().for_each(GitHistory::start_step);
-        let context = Context { step, afters: &records.afters };
+        self.is_incomplete |= records.is_partial;
+        if let Some(git) = &mut self.git {
+            git.start_step();
+        }
+        let context = StepContext { step, after_states: &records.after_states };
         for (age, record) in records.changes.iter().rev().enumerate() {
             let paths = paths_in(record);
             let may_be_a_root = matches!(record, Record::Entered { .. } | Record::Changed { .. });
-            if !paths.iter().all(|path| {
-                self.is_below_a_root(path) || (may_be_a_root && self.journal.roots.iter().any(|root| root == path))
-            }) {
+            let is_root = |path: &Path| self.journal.roots.iter().any(|root| root == path);
+            if !paths.iter().all(|path| self.is_below_a_root(path) || (may_be_a_root && is_root(path))) {
                 return Err(step.damaged(Damage::Outside));
             }
             let mut reverse = || {
-                // Its writer may have been killed between the record and the change.
-                let was_not_made = age == 0 && step.end.is_none() && self.is_still_to_come(record)?;
+                // The writer may have been killed between its last record and that record's change.
+                let was_not_made = age == 0 && step.end.is_none() && self.is_unapplied(record)?;
                 if was_not_made {
                     return Ok(());
                 }
-                self.git.iter_mut().try_for_each(|git| git.observe(record, &paths, &mut self.picture))?;
+                if let Some(git) = &mut self.git {
+                    git.observe(record, &paths, &mut self.tree)?;
+                }
                 self.reverse_one(record, &context)
             };
             reverse().map_err(|error| {
@@ -96,66 +113,71 @@ impl<'j> Rewind<'j> {
             && self.journal.roots.iter().any(|root| path.starts_with(root) && path != root)
     }
 
-    fn find(&mut self, path: &Path, suggested: Option<State>) -> io::Result<Option<(Place, Id)>> {
-        let Some(place) = self.picture.place_of(path, When::Wanted)? else { return Ok(None) };
-        Ok(self.picture.slot(&place, suggested)?.now.map(|id| (place, id)))
+    /// Returns the location of `path` and its file in the wanted version. `suggested` is as for [`ShadowTree::slot`].
+    fn find(&mut self, path: &Path, suggested: Option<FileState>) -> io::Result<Option<(Location, FileId)>> {
+        let Some(location) = self.tree.location_of(path, When::Wanted)? else { return Ok(None) };
+        Ok(self.tree.slot(&location, suggested)?.wanted.map(|id| (location, id)))
     }
 
-    fn note(&mut self, path: &Path, problem: Problem) {
-        if self.picture.disk.is_some() {
-            self.problems.entry(path.to_owned()).or_insert(problem);
+    /// Records a conflict, unless the path has one already. Without a disk there is nothing to conflict with.
+    fn add_conflict(&mut self, path: &Path, conflict: Conflict) {
+        if self.tree.disk.is_some() {
+            self.conflicts.entry(path.to_owned()).or_insert(conflict);
         }
     }
 
-    fn reverse_one(&mut self, record: &Record, context: &Context<'_>) -> io::Result<()> {
-        let file_state = State { mode: libc::S_IFREG, ..State::default() };
+    fn reverse_one(&mut self, record: &Record, context: &StepContext<'_>) -> io::Result<()> {
+        let file_state = FileState { mode: libc::S_IFREG, ..FileState::default() };
         match record {
-            Record::Created { path: Text(path), run, folder, .. } => {
-                let Some((place, id)) = self.find(path, Some(if *folder { folder_state() } else { file_state }))?
+            Record::Created { path: OsText(path), run, folder, .. } => {
+                let Some((location, id)) = self.find(path, Some(if *folder { folder_state() } else { file_state }))?
                 else {
                     return Ok(());
                 };
-                let state = self.picture.state(id);
+                let state = self.tree.state(id);
                 if state.is_folder() != *folder {
-                    self.note(&self.last_name(id, path), Problem::Changed);
+                    self.add_conflict(&self.display_path(id, path), Conflict::Changed);
                 } else if !folder {
                     self.check_as_left(id, path, *run, context);
                 }
-                self.take_away(path, &place, id)?;
+                self.remove_name(path, &location, id)?;
             }
-            Record::Linked { from: Text(from), path: Text(path) } => {
-                let Some((place, id)) = self.find(path, Some(file_state))? else { return Ok(()) };
+            Record::Linked { from: OsText(from), path: OsText(path) } => {
+                let Some((location, id)) = self.find(path, Some(file_state))? else { return Ok(()) };
                 let source = self.find(from, Some(file_state))?;
-                if !source.is_some_and(|(_, source)| {
-                    source == id || self.picture.state(source).looks_like(&self.picture.state(id))
-                }) {
-                    self.note(&self.last_name(id, path), Problem::Changed);
+                let is_same_file = source.is_some_and(|(_, source)| {
+                    source == id || self.tree.state(source).looks_like(&self.tree.state(id))
+                });
+                if !is_same_file {
+                    self.add_conflict(&self.display_path(id, path), Conflict::Changed);
                 }
-                self.take_away(path, &place, id)?;
+                self.remove_name(path, &location, id)?;
             }
-            Record::Removed { path: Text(path), saved, .. } => self.bring_back(path, saved, context.step)?,
-            Record::Renamed { from: Text(from), to: Text(to), moved, replaced, exchange, .. } => {
+            Record::Removed { path: OsText(path), saved, .. } => self.restore_removed(path, saved, context.step)?,
+            Record::Renamed { from: OsText(from), to: OsText(to), moved, replaced, exchange, .. } => {
                 let arrived = self.find(to, Some(*moved))?;
                 let other = if *exchange { self.find(from, Some(file_state))? } else { None };
                 match (arrived, other) {
                     (Some((there, id)), Some((here, other))) if !from.starts_with(to) && !to.starts_with(from) => {
-                        self.picture.set(&there, Some(other));
-                        self.picture.set(&here, Some(id));
+                        self.tree.set(&there, Some(other));
+                        self.tree.set(&here, Some(id));
                     }
                     (Some((there, id)), _) => {
-                        self.picture.set(&there, None);
+                        self.tree.set(&there, None);
                         self.put(from, id)?;
                     }
-                    (None, _) => self.note(to, Problem::Removed),
+                    (None, _) => self.add_conflict(to, Conflict::Removed),
                 }
-                replaced.iter().try_for_each(|saved| self.bring_back(to, saved, context.step))?;
+                if let Some(saved) = replaced {
+                    self.restore_removed(to, saved, context.step)?;
+                }
             }
             Record::Changed { path, run, saved } => {
-                self.change_back(path.as_ref().map(|Text(path)| &**path), *run, saved, context)?
+                self.reverse_change(path.as_ref().map(|OsText(path)| &**path), *run, saved, context)?
             }
-            Record::Entered { path: Text(path), run, before } => {
+            Record::Entered { path: OsText(path), run, before } => {
                 if let Some((_, id)) = self.find(path, Some(*before))? {
-                    self.set_time_back(id, before, *run, context);
+                    self.restore_mtime(id, before, *run, context);
                 }
             }
             Record::Abandoned => self.is_incomplete = true,
@@ -164,47 +186,51 @@ impl<'j> Rewind<'j> {
         Ok(())
     }
 
-    fn set_time_back(&mut self, folder: Id, before: &State, run: u64, context: &Context<'_>) {
-        let object = &mut self.picture.objects[folder];
-        let now = &mut object.now.state;
-        let is_as_left = context.afters.get(&run).unwrap_or(before).modified == now.modified
-            || context.step.may_explain(now.modified);
-        object.restores_time = is_as_left && now.is_folder();
-        if object.restores_time {
-            now.modified = before.modified;
+    /// Gives a folder its earlier modification time, unless someone else has changed that time since the run.
+    fn restore_mtime(&mut self, folder: FileId, before: &FileState, run: u64, context: &StepContext<'_>) {
+        let file = &mut self.tree.files[folder];
+        let state = &mut file.wanted.state;
+        let is_as_left = context.after_states.get(&run).unwrap_or(before).mtime == state.mtime
+            || context.step.may_have_changed_at(state.mtime);
+        file.restores_mtime = is_as_left && state.is_folder();
+        if file.restores_mtime {
+            state.mtime = before.mtime;
         }
     }
 
-    fn take_away(&mut self, path: &Path, place: &Place, id: Id) -> io::Result<()> {
-        if self.picture.state(id).is_folder() {
-            for foreign in self.picture.load_all_below(id, When::Wanted)? {
-                self.note(&self.last_name(id, path).join(foreign), Problem::Created);
+    /// Removes a name from the wanted version. Whatever a folder still contains is someone else's, and so a conflict.
+    fn remove_name(&mut self, path: &Path, location: &Location, id: FileId) -> io::Result<()> {
+        if self.tree.state(id).is_folder() {
+            for foreign in self.tree.load_all_below(id, When::Wanted)? {
+                self.add_conflict(&self.display_path(id, path).join(foreign), Conflict::Created);
             }
         }
-        self.picture.set(place, None);
+        self.tree.set(location, None);
         Ok(())
     }
 
-    /// Gives an object a name, over whatever has it, and with the folders that it needs.
-    fn put(&mut self, path: &Path, id: Id) -> io::Result<()> {
+    /// Gives a file the name `path` in the wanted version.
+    /// It replaces whatever has that name, and creates missing folders.
+    fn put(&mut self, path: &Path, id: FileId) -> io::Result<()> {
         let mut missing = Vec::new();
         for ancestor in path.ancestors() {
-            if let Some(place) = self.picture.place_of(ancestor, When::Wanted)? {
+            if let Some(mut location) = self.tree.location_of(ancestor, When::Wanted)? {
                 if !self.is_below_a_root(ancestor) {
                     return Err(io::Error::other("its shared folder is gone, or is now reached through a symlink"));
                 }
-                if let Some(occupant) = self.picture.slot(&place, None)?.now {
-                    self.note(ancestor, Problem::Created);
-                    self.take_away(ancestor, &place, occupant)?;
+                if let Some(occupant) = self.tree.slot(&location, None)?.wanted {
+                    self.add_conflict(ancestor, Conflict::Created);
+                    self.remove_name(ancestor, &location, occupant)?;
                 } else if ancestor != path {
-                    self.note(ancestor, Problem::Removed);
+                    self.add_conflict(ancestor, Conflict::Removed);
                 }
-                let place = missing.into_iter().rev().fold(place, |place, name| {
-                    let folder = self.picture.add(Version { state: folder_state(), source: Source::None }, None);
-                    self.picture.set(&place, Some(folder));
-                    (folder, name)
-                });
-                self.picture.set(&place, Some(id));
+                for name in missing.into_iter().rev() {
+                    let folder =
+                        self.tree.add(FileVersion { state: folder_state(), source: ContentSource::None }, None);
+                    self.tree.set(&location, Some(folder));
+                    location = (folder, name);
+                }
+                self.tree.set(&location, Some(id));
                 break;
             }
             missing.extend(ancestor.file_name().map(ToOwned::to_owned));
@@ -212,72 +238,91 @@ impl<'j> Rewind<'j> {
         Ok(())
     }
 
-    fn source_of(&mut self, Saved { state, content, crc, .. }: &Saved, step: &Step) -> Source {
-        self.is_incomplete |= *content == Content::Lost;
+    /// Returns where a record's saved content is, and notes if it was lost.
+    fn source_of(&mut self, SavedState { state, content, crc, .. }: &SavedState, step: &Step) -> ContentSource {
+        self.is_incomplete |= *content == SavedContent::Lost;
         match content {
-            Content::None => Source::None,
-            Content::File(number) => {
-                Source::Saved(SavedFile { step: step.number, number: *number, size: state.size, crc: *crc })
+            SavedContent::None => ContentSource::None,
+            SavedContent::File(number) => {
+                ContentSource::Saved(SavedFile { step: step.number, number: *number, size: state.size, crc: *crc })
             }
-            Content::Target(target) => Source::Target(target.clone()),
-            Content::Intact | Content::Lost => Source::Lost,
+            SavedContent::Target(target) => ContentSource::Target(target.clone()),
+            SavedContent::Intact | SavedContent::Lost => ContentSource::Lost,
         }
     }
 
-    fn bring_back(&mut self, path: &Path, saved: &Saved, step: &Step) -> io::Result<()> {
+    /// Reverses the removal of the file that was at `path`.
+    fn restore_removed(&mut self, path: &Path, saved: &SavedState, step: &Step) -> io::Result<()> {
         let state = &saved.state;
-        // A folder that someone has made again will do.
-        if state.is_folder() && self.find(path, None)?.is_some_and(|(_, id)| self.picture.state(id).is_folder()) {
+        // If someone has recreated a removed folder, that one is used.
+        if state.is_folder() && self.find(path, None)?.is_some_and(|(_, id)| self.tree.state(id).is_folder()) {
             return Ok(());
         }
         let source = self.source_of(saved, step);
-        // All names of a file that its step has made are about to go anyway.
-        let is_new = source == Source::None && state.kind() == FileType::RegularFile;
+        // A file without saved content was created in this step, so all its names are about to be removed anyway.
+        let is_new = source == ContentSource::None && state.kind() == FileType::RegularFile;
+        let search = if is_new { Search::LoadedFiles } else { Search::AlsoDisk };
         let has_other_names = state.links > 1 && !state.is_folder();
-        let twin = if has_other_names { self.identify(state, !is_new)? } else { None };
-        let id = twin.unwrap_or_else(|| self.picture.add(Version { state: *state, source }, None));
-        self.picture.objects[id].restores_time = true;
-        self.picture.objects[id].xattrs.clone_from(&saved.xattrs);
+        let linked = if has_other_names { self.identify(state, search)? } else { None };
+        let id = linked.unwrap_or_else(|| self.tree.add(FileVersion { state: *state, source }, None));
+        self.tree.files[id].restores_mtime = true;
+        self.tree.files[id].xattrs.clone_from(&saved.xattrs);
         self.removed_from.entry(id).or_insert_with(|| path.to_owned());
         self.put(path, id)
     }
 
-    fn change_back(&mut self, path: Option<&Path>, run: u64, saved: &Saved, context: &Context<'_>) -> io::Result<()> {
-        let (before, left) = (saved.state, context.afters.get(&run).copied());
+    /// Reverses a run of changes to a file's content or attributes.
+    fn reverse_change(
+        &mut self,
+        path: Option<&Path>,
+        run: u64,
+        saved: &SavedState,
+        context: &StepContext<'_>,
+    ) -> io::Result<()> {
+        let before = saved.state;
+        let left = context.after_states.get(&run).copied();
         let found = match path {
-            Some(path) => self.find(path, Some(left.unwrap_or(State { size: u64::MAX, ..before })))?.map(|(_, id)| id),
-            None => self.identify(&left.unwrap_or(before), true)?,
+            Some(path) => {
+                self.find(path, Some(left.unwrap_or(FileState { size: u64::MAX, ..before })))?.map(|(_, id)| id)
+            }
+            None => self.identify(&left.unwrap_or(before), Search::AlsoDisk)?,
         };
-        let (Some(id), path) = (found.filter(|id| self.picture.state(*id).kind() == before.kind()), path) else {
+        let Some(id) = found.filter(|id| self.tree.state(*id).kind() == before.kind()) else {
             let Some(path) = path else { return Ok(()) };
-            self.note(path, if found.is_some() { Problem::Changed } else { Problem::Removed });
-            return if saved.content == Content::Intact { Ok(()) } else { self.bring_back(path, saved, context.step) };
+            self.add_conflict(path, if found.is_some() { Conflict::Changed } else { Conflict::Removed });
+            return if saved.content == SavedContent::Intact {
+                Ok(())
+            } else {
+                self.restore_removed(path, saved, context.step)
+            };
         };
-        let now = self.picture.state(id);
+        let now = self.tree.state(id);
         self.check_as_left(id, path.unwrap_or(Path::new("")), run, context);
-        let holds_our_start = left.is_some_and(|left| now.has_content_of(&left))
-            || (context.step.may_explain(now.changed) && now.size >= before.size);
+        let still_starts_with_old_content = left.is_some_and(|left| now.has_content_of(&left))
+            || (context.step.may_have_changed_at(now.ctime) && now.size >= before.size);
         let source = match &saved.content {
-            Content::Intact if !before.is_folder() && holds_our_start => self.picture.objects[id].now.source.clone(),
-            // It is a folder, or what it held is gone, and cutting it to the old length would only spoil it.
-            Content::Intact => {
-                let state = &mut self.picture.objects[id].now.state;
+            SavedContent::Intact if !before.is_folder() && still_starts_with_old_content => {
+                self.tree.files[id].wanted.source.clone()
+            }
+            // It is a folder, or its earlier content is gone. Truncating it to the old length would only damage it.
+            SavedContent::Intact => {
+                let state = &mut self.tree.files[id].wanted.state;
                 (state.mode, state.uid, state.gid) = (before.mode, before.uid, before.gid);
-                self.set_time_back(id, &before, run, context);
-                if let Some(path) =
-                    path.filter(|_| !before.is_folder() && left.is_some_and(|left| left.size != before.size))
-                {
-                    self.problems.insert(path.to_owned(), Problem::NotKept);
+                self.restore_mtime(id, &before, run, context);
+                let was_resized = !before.is_folder() && left.is_some_and(|left| left.size != before.size);
+                if was_resized && let Some(path) = path {
+                    self.conflicts.insert(path.to_owned(), Conflict::NotKept);
                 }
                 return Ok(());
             }
             _ => self.source_of(saved, context.step),
         };
-        self.picture.objects[id].now = Version { state: before, source };
+        self.tree.files[id].wanted = FileVersion { state: before, source };
         Ok(())
     }
 }
 
+/// Returns the paths that a record names. For a rename or a link, the new path comes first.
 fn paths_in(record: &Record) -> Vec<&Path> {
     match record {
         Record::Created { path, .. } | Record::Removed { path, .. } | Record::Entered { path, .. } => vec![&path.0],

@@ -1,4 +1,7 @@
-//! Writes EROFS in its plainest form: the superblock, content in whole blocks, and then a table of extended inodes.
+//! Writes an EROFS file system in its simplest form, without compression or inline data.
+//!
+//! The first block holds the superblock. The content of files, symlinks and folders follows in whole blocks, and the
+//! inode table comes last. The structures are those of Linux's `fs/erofs/erofs_fs.h`.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -6,22 +9,26 @@ use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, FileType};
+use vmtool_trace::OrTrace;
 
-use super::tree::{Body, Children, Extent, Node, ROOT, Tree};
+use super::tree::{Children, Extent, Node, NodeData, ROOT, Tree};
 use crate::image::malformed;
 
 const BLOCK_BITS: u8 = 12;
-const BLOCK: usize = 1 << BLOCK_BITS;
+const BLOCK_SIZE: usize = 1 << BLOCK_BITS;
 const SUPERBLOCK_OFFSET: u64 = 1024;
 const MAGIC: u32 = 0xe0f5_e1e2;
-/// An inode's number is its offset in the table, in these.
-const SLOT: usize = 32;
-const INODE: usize = 64;
-/// An extended inode whose content lies in consecutive blocks.
+/// An inode's number (its nid) is its offset in the inode table, in slots of this size.
+const SLOT_SIZE: usize = 32;
+/// The size of `erofs_inode_extended`.
+const INODE_SIZE: usize = 64;
+/// The `i_format` of an extended inode with the flat plain layout, whose content is in consecutive blocks.
 const INODE_FORMAT: u16 = 1;
-const FOLDER_ENTRY: usize = 12;
-const XATTR_HEADER: usize = 12;
-/// Each prefix that the format knows, with its number.
+/// The size of `erofs_dirent`.
+const DIRENT_SIZE: usize = 12;
+/// The size of `erofs_xattr_ibody_header`, which precedes an inode's extended attributes.
+const XATTR_HEADER_SIZE: usize = 12;
+/// The prefixes of attribute names that EROFS can store, each with its `e_name_index`.
 const XATTR_PREFIXES: [(&[u8], u8); 5] = [
     (b"user.", 1),
     (b"system.posix_acl_access", 2),
@@ -29,22 +36,71 @@ const XATTR_PREFIXES: [(&[u8], u8); 5] = [
     (b"trusted.", 4),
     (b"security.", 6),
 ];
-const CHUNK: usize = 256 << 10;
+/// How much content is copied at a time.
+const CHUNK_SIZE: usize = 256 << 10;
 
-/// A node that has a name in the end.
+/// A node that can be reached from the root after the last layer, and so gets an inode. Both fields index the tree's
+/// nodes.
+#[derive(Clone, Copy)]
 struct Inode {
     node: usize,
+    /// The folder in which the node was first found.
     parent: usize,
 }
 
-pub struct Writer<'f> {
+/// The inodes of the file system, and their places in the inode table.
+struct InodeTable {
+    /// The inodes in the table's order. The root comes first, because the superblock has only 16 bits for its nid.
+    inodes: Vec<Inode>,
+    /// The link count of each node of the tree, by its index.
+    link_counts: Vec<u32>,
+    /// The nid of each node of the tree, by its index.
+    nids: Vec<u64>,
+    /// The size of the table, in slots.
+    slots: usize,
+}
+
+impl InodeTable {
+    /// Walks `tree` breadth first.
+    fn of(tree: &Tree) -> Self {
+        let mut inodes = vec![Inode { node: ROOT, parent: ROOT }];
+        let mut link_counts = vec![0; tree.nodes.len()];
+        let mut next = 0;
+        while let Some(&Inode { node, parent }) = inodes.get(next) {
+            next += 1;
+            let NodeData::Folder(children) = &tree.nodes[node].data else { continue };
+            // These are the links from the folder's `.` and `..`.
+            link_counts[node] += 1;
+            link_counts[parent] += 1;
+            for child in children.values() {
+                if link_counts[child.node] == 0 {
+                    inodes.push(Inode { node: child.node, parent: node });
+                }
+                link_counts[child.node] += 1;
+            }
+        }
+
+        let mut nids = vec![0; tree.nodes.len()];
+        // Slot 0 stays empty, because programs take the inode number 0 to mean that there is no file.
+        let mut slots = 1;
+        for Inode { node, .. } in &inodes {
+            nids[*node] = slots as u64;
+            slots += (INODE_SIZE + tree.nodes[*node].xattrs.len()).div_ceil(SLOT_SIZE);
+        }
+        Self { inodes, link_counts, nids, slots }
+    }
+}
+
+/// Writes one file system to an empty file.
+pub struct ErofsWriter<'f> {
     file: &'f File,
-    /// The first that is still free.
-    blocks: u32,
+    next_free_block: u32,
+    /// Every extent that has been written and is not empty.
     extents: Vec<Extent>,
     buffer: Vec<u8>,
 }
 
+/// Converts a number to the width of an on-disk field, and fails if it does not fit.
 fn narrow<T: TryFrom<N>, N>(number: N) -> io::Result<T> {
     T::try_from(number).map_err(|_| malformed("it is too large for the disk's format"))
 }
@@ -53,127 +109,115 @@ fn offset_of(block: u32) -> u64 {
     u64::from(block) << BLOCK_BITS
 }
 
-impl<'f> Writer<'f> {
+impl<'f> ErofsWriter<'f> {
     pub fn new(file: &'f File) -> Self {
-        Self { file, blocks: 1, extents: Vec::new(), buffer: vec![0; CHUNK] }
+        Self { file, next_free_block: 1, extents: Vec::new(), buffer: vec![0; CHUNK_SIZE] }
     }
 
+    /// Copies `size` bytes from `reader` to the next free blocks, and returns their location.
     pub fn add_content(&mut self, reader: &mut impl Read, size: u64) -> io::Result<Extent> {
-        let extent = Extent { block: self.blocks, size };
-        self.blocks = narrow(size.div_ceil(BLOCK as u64).saturating_add(self.blocks.into()))?;
-        for start in (0..size).step_by(CHUNK) {
-            let chunk = &mut self.buffer[..narrow((size - start).min(CHUNK as u64))?];
+        let extent = Extent { block: self.next_free_block, size };
+        self.next_free_block = narrow(size.div_ceil(BLOCK_SIZE as u64).saturating_add(self.next_free_block.into()))?;
+        for start in (0..size).step_by(CHUNK_SIZE) {
+            let chunk = &mut self.buffer[..narrow((size - start).min(CHUNK_SIZE as u64))?];
             reader.read_exact(chunk).map_err(|error| {
                 if error.kind() == io::ErrorKind::UnexpectedEof { malformed("it is cut short") } else { error }
             })?;
-            // Zeros stay holes.
+            // A chunk of zeroes is left as a hole in the sparse file.
             if chunk.iter().any(|byte| *byte != 0) {
                 self.file.write_all_at(chunk, offset_of(extent.block) + start)?;
             }
         }
-        self.extents.extend((size > 0).then_some(extent));
+        if size > 0 {
+            self.extents.push(extent);
+        }
         Ok(extent)
     }
 
+    /// Completes the file system with the symlinks, folders and inodes of `tree`, and the superblock.
     pub fn finish(mut self, tree: &Tree) -> io::Result<()> {
-        let (inodes, links) = reachable(tree);
-        self.erase_unused(inodes.iter().map(|inode| &tree.nodes[inode.node]));
-        // Not from 0, which programs take for no file. The root comes first, as the superblock has 16 bits for it.
-        let (mut numbers, mut slots) = (vec![0; tree.nodes.len()], 1);
-        for Inode { node, .. } in &inodes {
-            numbers[*node] = slots as u64;
-            slots += (INODE + tree.nodes[*node].xattrs.len()).div_ceil(SLOT);
-        }
+        let table = InodeTable::of(tree);
+        self.punch_unused_extents(table.inodes.iter().map(|inode| &tree.nodes[inode.node]));
         let mut extents = Vec::new();
-        for Inode { node, parent } in &inodes {
-            extents.push(match &tree.nodes[*node].body {
-                Body::File(extent) => *extent,
-                Body::Special(device) => Extent { block: *device, size: 0 },
-                Body::Symlink(target) => self.add_content(&mut &target[..], target.len() as u64)?,
-                Body::Folder(children) => {
-                    let listing =
-                        encode_folder(children, [*node, *parent], |node| (numbers[node], tree.nodes[node].kind))?;
+        for inode in &table.inodes {
+            extents.push(match &tree.nodes[inode.node].data {
+                NodeData::File(extent) => *extent,
+                // A device's number is stored in the field that otherwise holds the first block.
+                NodeData::Special(device) => Extent { block: *device, size: 0 },
+                NodeData::Symlink(target) => self.add_content(&mut &target[..], target.len() as u64)?,
+                NodeData::Folder(children) => {
+                    let listing = encode_folder(children, *inode, |node| (table.nids[node], tree.nodes[node].kind))?;
                     self.add_content(&mut &listing[..], listing.len() as u64)?
                 }
             });
         }
 
-        let mut table = BufWriter::with_capacity(CHUNK, self.file);
-        table.seek(SeekFrom::Start(offset_of(self.blocks) + SLOT as u64))?;
-        for (Inode { node, .. }, extent) in inodes.iter().zip(extents) {
-            table.write_all(&encode_inode(&tree.nodes[*node], narrow(numbers[*node])?, links[*node], extent)?)?;
+        let table_block = self.next_free_block;
+        let mut output = BufWriter::with_capacity(CHUNK_SIZE, self.file);
+        output.seek(SeekFrom::Start(offset_of(table_block) + SLOT_SIZE as u64))?;
+        for (&Inode { node, .. }, extent) in table.inodes.iter().zip(extents) {
+            output.write_all(&encode_inode(
+                &tree.nodes[node],
+                narrow(table.nids[node])?,
+                table.link_counts[node],
+                extent,
+            )?)?;
         }
-        table.flush()?;
-        let blocks = narrow(self.blocks as usize + (slots * SLOT).div_ceil(BLOCK))?;
-        self.file.set_len(offset_of(blocks))?;
-        // The fields left at zero are the checksum and features, the time, and from the UUID on.
+        output.flush()?;
+
+        let total_blocks: u32 = narrow(table_block as usize + (table.slots * SLOT_SIZE).div_ceil(BLOCK_SIZE))?;
+        self.file.set_len(offset_of(total_blocks))?;
+        // This is `erofs_super_block`. All its later fields are left at zero.
         let superblock = [
             &MAGIC.to_le_bytes()[..],
-            &[0; 8],
-            &[BLOCK_BITS, 0],
-            &narrow::<u16, _>(numbers[ROOT])?.to_le_bytes(),
-            &(inodes.len() as u64).to_le_bytes(),
-            &[0; 12],
-            &blocks.to_le_bytes(),
-            &self.blocks.to_le_bytes(),
+            &[0; 8],                                            // checksum, feature_compat
+            &[BLOCK_BITS, 0],                                   // blkszbits, sb_extslots
+            &narrow::<u16, _>(table.nids[ROOT])?.to_le_bytes(), // root_nid
+            &(table.inodes.len() as u64).to_le_bytes(),         // inos
+            &[0; 12],                                           // build_time, build_time_nsec
+            &total_blocks.to_le_bytes(),                        // blocks
+            &table_block.to_le_bytes(),                         // meta_blkaddr
         ];
         self.file.write_all_at(&superblock.concat(), SUPERBLOCK_OFFSET)
     }
 
-    /// Gives back the room of what later layers have replaced, where the host's file system can.
-    fn erase_unused<'n>(&self, used: impl Iterator<Item = &'n Node>) {
-        let content =
-            |node: &Node| if let Body::File(Extent { block, size: 1.. }) = node.body { Some(block) } else { None };
-        let used: HashSet<_> = used.filter_map(content).collect();
+    /// Frees the space of the files that later layers have replaced or deleted, if the host's file system can punch
+    /// holes.
+    fn punch_unused_extents<'n>(&self, reachable: impl Iterator<Item = &'n Node>) {
+        let first_block =
+            |node: &Node| if let NodeData::File(Extent { block, size: 1.. }) = node.data { Some(block) } else { None };
+        let used: HashSet<_> = reachable.filter_map(first_block).collect();
         for Extent { block, size } in self.extents.iter().filter(|extent| !used.contains(&extent.block)) {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            rustix::fs::fallocate(self.file, punch, offset_of(*block), size.next_multiple_of(BLOCK as u64)).ok();
+            rustix::fs::fallocate(self.file, punch, offset_of(*block), size.next_multiple_of(BLOCK_SIZE as u64))
+                .ok_or_trace("free the space of a replaced file");
         }
     }
 }
 
-/// The root first. Also returns each node's number of links.
-fn reachable(tree: &Tree) -> (Vec<Inode>, Vec<u32>) {
-    let (mut inodes, mut links) = (vec![Inode { node: ROOT, parent: ROOT }], vec![0; tree.nodes.len()]);
-    let mut next = 0;
-    while let Some(&Inode { node, parent }) = inodes.get(next) {
-        next += 1;
-        let Body::Folder(children) = &tree.nodes[node].body else { continue };
-        links[node] += 1;
-        links[parent] += 1;
-        for child in children.values() {
-            inodes.extend((links[child.node] == 0).then_some(Inode { node: child.node, parent: node }));
-            links[child.node] += 1;
-        }
-    }
-    (inodes, links)
-}
-
-/// Each block has its entries and then their names, all sorted, `.` and `..` among them.
+/// Encodes the content of `folder`. `nid_and_type` describes a node, given its index.
+///
+/// The entries, including `.` and `..`, are sorted by name. Each block holds a run of `erofs_dirent`, and then their
+/// names.
 fn encode_folder(
     children: &Children,
-    [own, parent]: [usize; 2],
-    describe: impl Fn(usize) -> (u64, FileType),
+    folder: Inode,
+    nid_and_type: impl Fn(usize) -> (u64, FileType),
 ) -> io::Result<Vec<u8>> {
     let named = children.iter().map(|(name, child)| (&name[..], child.node));
-    let mut entries: Vec<_> = named.chain([(&b"."[..], own), (b"..", parent)]).collect();
+    let mut entries: Vec<_> = named.chain([(&b"."[..], folder.node), (b"..", folder.parent)]).collect();
     entries.sort_unstable();
-    let (mut listing, mut rest) = (Vec::new(), &entries[..]);
+    let mut listing = Vec::new();
+    let mut rest = &entries[..];
     while !rest.is_empty() {
-        let mut size = 0;
-        let fits = |(name, _): &&(&[u8], usize)| {
-            size += FOLDER_ENTRY + name.len();
-            size <= BLOCK
-        };
-        let (in_block, later) = rest.split_at(rest.iter().take_while(fits).count());
-        listing.resize(listing.len().next_multiple_of(BLOCK), 0);
-        let mut name_offset = in_block.len() * FOLDER_ENTRY;
+        let (in_block, later) = rest.split_at(count_fitting_in_block(rest));
+        listing.resize(listing.len().next_multiple_of(BLOCK_SIZE), 0);
+        let mut name_offset = in_block.len() * DIRENT_SIZE;
         for (name, node) in in_block {
-            let (number, kind) = describe(*node);
-            listing.extend(
-                [&number.to_le_bytes()[..], &narrow::<u16, _>(name_offset)?.to_le_bytes(), &[type_number(kind), 0]]
-                    .concat(),
-            );
+            let (nid, kind) = nid_and_type(*node);
+            listing.extend(nid.to_le_bytes());
+            listing.extend(narrow::<u16, _>(name_offset)?.to_le_bytes());
+            listing.extend([dirent_type(kind), 0]);
             name_offset += name.len();
         }
         listing.extend(in_block.iter().flat_map(|(name, _)| *name));
@@ -182,7 +226,20 @@ fn encode_folder(
     Ok(listing)
 }
 
-fn type_number(kind: FileType) -> u8 {
+/// Returns how many of the first `entries` of a folder fit in one block.
+fn count_fitting_in_block(entries: &[(&[u8], usize)]) -> usize {
+    let mut size = 0;
+    for (count, (name, _)) in entries.iter().enumerate() {
+        size += DIRENT_SIZE + name.len();
+        if size > BLOCK_SIZE {
+            return count;
+        }
+    }
+    entries.len()
+}
+
+/// Returns the `file_type` of an `erofs_dirent`.
+fn dirent_type(kind: FileType) -> u8 {
     match kind {
         FileType::RegularFile => 1,
         FileType::Directory => 2,
@@ -195,39 +252,47 @@ fn type_number(kind: FileType) -> u8 {
     }
 }
 
-/// With its extended attributes, in whole slots.
-fn encode_inode(node: &Node, number: u32, links: u32, Extent { block, size }: Extent) -> io::Result<Vec<u8>> {
-    // The header counts as one, and each four bytes after it as another.
-    let xattr_count = node.xattrs.len().checked_sub(XATTR_HEADER).map_or(0, |bytes| bytes / 4 + 1);
-    let halves = [INODE_FORMAT, narrow(xattr_count)?, narrow(node.kind.as_raw_mode() | node.permissions)?, 0];
+/// Encodes an `erofs_inode_extended` followed by its extended attributes, padded to whole slots.
+fn encode_inode(node: &Node, number: u32, link_count: u32, Extent { block, size }: Extent) -> io::Result<Vec<u8>> {
+    // In `i_xattr_icount` the header counts as one, and every four bytes after it as one more.
+    let xattr_count: u16 = narrow(node.xattrs.len().checked_sub(XATTR_HEADER_SIZE).map_or(0, |bytes| bytes / 4 + 1))?;
+    let mode: u16 = narrow(node.kind.as_raw_mode() | node.permissions)?;
     let mut inode = [
-        halves.map(u16::to_le_bytes).as_flattened(),
+        [INODE_FORMAT, xattr_count, mode, 0].map(u16::to_le_bytes).as_flattened(),
         &size.to_le_bytes(),
         [block, number, node.uid, node.gid].map(u32::to_le_bytes).as_flattened(),
-        &node.modified.to_le_bytes(),
-        &[0; 4],
-        &links.to_le_bytes(),
-        &[0; 16],
+        &node.mtime.to_le_bytes(),
+        &[0; 4], // i_mtime_nsec
+        &link_count.to_le_bytes(),
+        &[0; 16], // i_reserved2
         &node.xattrs,
     ]
     .concat();
-    inode.resize(inode.len().next_multiple_of(SLOT), 0);
+    inode.resize(inode.len().next_multiple_of(SLOT_SIZE), 0);
     Ok(inode)
 }
 
-/// Leaves out those that Linux could not show, and those that would give orders to the guest's overlay.
+/// Encodes extended attributes, given as names and values, as they follow an inode. The result is empty if none is
+/// kept.
+///
+/// It leaves out those with a prefix that Linux does not know, and `trusted.overlay.*`, which the guest's overlay would
+/// act on.
 pub fn encode_xattrs<'x>(xattrs: impl Iterator<Item = (&'x [u8], &'x [u8])>) -> io::Result<Vec<u8>> {
     let mut encoded = Vec::new();
     for (name, value) in xattrs.filter(|(name, _)| !name.starts_with(b"trusted.overlay.")) {
-        let Some((rest, number)) =
-            XATTR_PREFIXES.iter().find_map(|(prefix, number)| Some((name.strip_prefix(*prefix)?, *number)))
+        let Some((suffix, name_index)) =
+            XATTR_PREFIXES.iter().find_map(|(prefix, index)| Some((name.strip_prefix(*prefix)?, *index)))
         else {
             continue;
         };
-        encoded.resize(encoded.len().max(XATTR_HEADER), 0);
-        encoded.extend(
-            [&[narrow(rest.len())?, number][..], &narrow::<u16, _>(value.len())?.to_le_bytes(), rest, value].concat(),
-        );
+        if encoded.is_empty() {
+            encoded.resize(XATTR_HEADER_SIZE, 0);
+        }
+        // This is an `erofs_xattr_entry`, then the name and the value, padded to four bytes.
+        encoded.extend([narrow(suffix.len())?, name_index]);
+        encoded.extend(narrow::<u16, _>(value.len())?.to_le_bytes());
+        encoded.extend(suffix);
+        encoded.extend(value);
         encoded.resize(encoded.len().next_multiple_of(4), 0);
     }
     Ok(encoded)

@@ -1,17 +1,17 @@
-//! The disks are read back by `fsck.erofs`, which `scripts/test` installs.
+//! Tests of building disks. Each disk is read back by `fsck.erofs`, which `scripts/test` installs.
 
 use std::io::Write;
 use std::process::Command;
 
 use proptest::prelude::*;
-use tar::Header;
 
 use super::*;
 use crate::image::digest::Digest;
 use crate::image::limits::LIMITS;
 use crate::image::source::Blob;
 
-/// Each line is a path, then nothing for a folder or whiteout, `=CONTENT`, `->TARGET`, or `=>TARGET` for a hard link.
+/// Builds a tar archive. Each line is a path, followed by nothing for a folder, `=CONTENT` for a file, `->TARGET` for a
+/// symlink, or `=>TARGET` for a hard link.
 fn archive(lines: &[impl AsRef<str>]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for line in lines.iter().map(AsRef::as_ref) {
@@ -29,18 +29,19 @@ fn archive(lines: &[impl AsRef<str>]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
+/// Returns a layer whose blob is `packed`, and which claims to decompress to `plain`.
 fn layer(packed: Vec<u8>, plain: &[u8]) -> Layer {
     let (size, digest) = (packed.len() as u64, Some(Digest::of(&packed)));
     let open = Box::new(move || Ok(Box::new(io::Cursor::new(packed.clone())) as _));
-    Layer { blob: Blob { size, digest, open }, unpacked_digest: Digest::of(plain) }
+    Layer { blob: Blob { size, digest, open }, diff_id: Digest::of(plain) }
 }
 
-fn plain(lines: &[impl AsRef<str>]) -> Layer {
+fn plain_layer(lines: &[impl AsRef<str>]) -> Layer {
     layer(archive(lines), &archive(lines))
 }
 
-/// What `script` prints in the unpacked disk.
-fn inspect(layers: &[Layer], limits: Limits, script: &str) -> Result<String, String> {
+/// Builds a disk, extracts it, and returns what `script` prints in the extracted folder.
+fn inspect(layers: &[Layer], limits: UnpackLimits, script: &str) -> Result<String, String> {
     let folder = tempfile::tempdir().unwrap();
     let file = File::create(folder.path().join("disk")).unwrap();
     build(layers, &file, limits, &Progress::in_lines(&|_| {})).map_err(|error| error.to_string())?;
@@ -50,16 +51,21 @@ fn inspect(layers: &[Layer], limits: Limits, script: &str) -> Result<String, Str
     Ok(String::from_utf8(output.stdout).unwrap())
 }
 
+/// Builds a disk, and returns `PATH:CONTENT` for each file in it.
 fn files(layers: &[&[&str]]) -> Result<String, String> {
-    let layers: Vec<_> = layers.iter().map(|lines| plain(lines)).collect();
+    let layers: Vec<_> = layers.iter().map(|lines| plain_layer(lines)).collect();
     inspect(&layers, LIMITS, "grep -r '' . | cut -c3- | sort | tr '\\n' ' '")
 }
 
 #[test]
-fn whiteouts_hide_only_lower_layers_wherever_they_stand() {
+fn whiteouts_hide_only_lower_layers_in_any_order() {
     let lower = ["a/gone=1", "a/stays=2", "b/old=3", "b/deep/old=4", "c/old=5", "d=6"];
     let upper = ["a/.wh.gone=", "b/deep/new=7", "b/.wh..wh..opq=", "b/new=8", "c/new=9", ".wh.c=", ".wh.d=", "d/e=0"];
     assert_eq!(files(&[&lower, &upper]).unwrap(), "a/stays:2 b/deep/new:7 b/new:8 c/new:9 d/e:0 ");
+}
+
+#[test]
+fn a_whiteout_does_not_follow_a_symlink() {
     assert_eq!(files(&[&["a/x=1", "b/x=2"], &["a->b", "a/.wh.x="]]).unwrap(), "b/x:2 ");
 }
 
@@ -79,7 +85,7 @@ fn paths_and_symlinks_stay_inside_the_image() {
 fn a_large_folder_has_all_its_names() {
     let mut names: Vec<_> =
         (0..900).map(|number| format!("{}{number}", ["!", "-", "z"][number % 3].repeat(1 + number % 250))).collect();
-    let layer = plain(&names.iter().map(|name| format!("{name}=")).collect::<Vec<_>>());
+    let layer = plain_layer(&names.iter().map(|name| format!("{name}=")).collect::<Vec<_>>());
     names.sort();
     assert_eq!(inspect(&[layer], LIMITS, "ls").unwrap(), names.join("\n") + "\n");
 }
@@ -101,26 +107,26 @@ fn gzip_and_zstd_may_come_in_several_frames() {
 }
 
 #[test]
-fn what_is_wrong_or_too_large_is_named() {
+fn each_error_names_its_layer_and_its_cause() {
     let whole = archive(&["a=1"]);
-    let mut other_blob = plain(&["a=1"]);
+    let mut other_blob = plain_layer(&["a=1"]);
     other_blob.blob.digest = Some(Digest::of(b""));
     let long = format!("{}=", "n".repeat(256));
     for (layer, limits, cause) in [
         (layer(archive(&["a=2"]), &whole), LIMITS, "has another digest"),
         (other_blob, LIMITS, "has another digest"),
         (layer(whole[..1536].to_vec(), &whole[..1536]), LIMITS, "a: it is cut short"),
-        (layer(vec![1; 600], &[1; 600]), LIMITS, "no tar archive"),
-        (plain(&["a=1", "a/b=2"]), LIMITS, "a/b: it lies below something that is no folder"),
-        (plain(&["a->a", "a/b=2"]), LIMITS, "no folder"),
-        (plain(&["a", "b=>a"]), LIMITS, "hard link to nothing, or to a folder"),
-        (plain(&[long]), LIMITS, "longer than 255 bytes"),
-        (plain(&["a=1"]), Limits { bytes: 2000, ..LIMITS }, "unpacks to more than"),
-        (plain(&["a/b/c=1"]), Limits { entries: 2, ..LIMITS }, "more than 2 entries"),
-        (plain(&["a->long"]), Limits { metadata_bytes: 4, ..LIMITS }, "of names and attributes"),
+        (layer(vec![1; 600], &[1; 600]), LIMITS, "not a tar archive"),
+        (plain_layer(&["a=1", "a/b=2"]), LIMITS, "a/b: one of its parents is not a folder"),
+        (plain_layer(&["a->a", "a/b=2"]), LIMITS, "not a folder"),
+        (plain_layer(&["a", "b=>a"]), LIMITS, "hard link to nothing, or to a folder"),
+        (plain_layer(&[long]), LIMITS, "longer than 255 bytes"),
+        (plain_layer(&["a=1"]), UnpackLimits { bytes: 2000, ..LIMITS }, "unpacks to more than"),
+        (plain_layer(&["a/b/c=1"]), UnpackLimits { entries: 2, ..LIMITS }, "more than 2 entries"),
+        (plain_layer(&["a->long"]), UnpackLimits { metadata_bytes: 4, ..LIMITS }, "of names and attributes"),
     ] {
-        let said = inspect(&[layer], limits, "").unwrap_err();
-        assert!(said.starts_with("layer 1: ") && said.contains(cause), "{cause}: {said}");
+        let message = inspect(&[layer], limits, "").unwrap_err();
+        assert!(message.starts_with("layer 1: ") && message.contains(cause), "{cause}: {message}");
     }
 }
 
@@ -128,13 +134,15 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(200))]
 
     #[test]
-    fn any_layers_give_a_sound_disk_or_an_error(
+    fn any_layers_give_a_valid_disk_or_an_error(
         layers in prop::collection::vec(prop::collection::vec("([ab]/|\\.\\./){0,2}([ab]|\\.wh\\.[ab]|\\.wh\\.\\.wh\\.\\.opq)(|=x|(->|=>)/?[ab](/[ab])?)", 0..5), 0..4),
         damage in prop::option::weighted(0.3, any::<(prop::sample::Index, u8)>()),
     ) {
         let damaged = |lines: &Vec<String>| {
             let mut bytes = archive(lines);
-            damage.inspect(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
+            if let Some((position, byte)) = damage {
+                *position.get_mut(&mut bytes) = byte;
+            }
             layer(bytes.clone(), &bytes)
         };
         if let Ok(whiteouts) = inspect(&layers.iter().map(damaged).collect::<Vec<_>>(), LIMITS, "find . -name '.wh.*' -type f") {

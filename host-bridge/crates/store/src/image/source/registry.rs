@@ -1,4 +1,4 @@
-//! Pulls from a registry, as the host: the VM's network rules do not apply.
+//! Pulls an image from a registry. The host does this, so the VM's network rules do not apply.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -16,11 +16,11 @@ use vmtool_base::text;
 use vmtool_settings::BaseSettings;
 
 use super::documents::{self, Descriptor};
-use super::{Blob, Contents, credentials};
+use super::{Blob, ImageContents, credentials};
 use crate::image::digest::Digest;
 use crate::image::malformed;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(60);
 const MANIFEST_TYPES: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
     manifest::OCI_IMAGE_MEDIA_TYPE,
@@ -28,112 +28,135 @@ const MANIFEST_TYPES: [&str; 4] = [
     manifest::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
 
-struct Registry {
+/// A blocking client for the repository of one image.
+struct RegistryClient {
     runtime: Runtime,
     client: Client,
     reference: Reference,
     auth: RegistryAuth,
 }
 
-pub fn read(reference: &Reference, settings: &BaseSettings) -> io::Result<Contents> {
-    let mut registry = Registry {
+/// Fetches the manifest and the config of `reference`. The layers are fetched when they are opened.
+pub fn read(reference: &Reference, settings: &BaseSettings) -> io::Result<ImageContents> {
+    let mut registry = RegistryClient {
         runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-        client: client(ClientProtocol::Https)?,
+        client: new_client(ClientProtocol::Https)?,
         reference: reference.clone(),
         auth: credentials::for_registry(reference, settings)?,
     };
-    let mut top = registry.manifest(reference);
-    // As with Docker, only a registry on this machine may do without TLS.
-    if is_loopback(reference.registry())
-        && matches!(&top, Err(OciDistributionError::RequestError(error)) if error.is_connect())
-    {
-        registry.client = client(ClientProtocol::HttpsExcept(vec![reference.registry().to_owned()]))?;
-        // If it does speak TLS, the trouble with that is what the user needs to hear of.
-        top = match registry.manifest(reference) {
-            Err(OciDistributionError::ServerError { code: 400, .. }) => top,
-            plain => plain,
-        };
-    }
-    let top = documents::read_whole(top.map_err(|error| registry.explain(&error))?.reader())?;
+    let top_document = registry.fetch_top_document()?;
     if let Some(wanted) = reference.digest() {
-        Digest::try_from(wanted.to_owned()).map_err(malformed)?.check(&top)?;
+        Digest::try_from(wanted.to_owned()).map_err(malformed)?.verify(&top_document)?;
     }
 
     let registry = Rc::new(registry);
-    let manifest = |one: &Descriptor| {
-        let bytes = registry.manifest(&reference.clone_with_digest(one.digest.to_string()));
-        documents::read_whole(bytes.map_err(|error| registry.explain(&error))?.reader())
+    let fetch_manifest = |descriptor: &Descriptor| {
+        let bytes = registry.pull_manifest(&reference.clone_with_digest(descriptor.digest.to_string()));
+        documents::read_document(bytes.map_err(|error| registry.explain(&error))?.reader())
     };
-    let blob = |one: &Descriptor| {
-        let (registry, digest) = (registry.clone(), one.digest.to_string());
-        let open = move || {
-            // By its digest alone, since a descriptor's own addresses would let an image send us anywhere.
-            let stream = registry.runtime.block_on(registry.client.pull_blob_stream(&registry.reference, &*digest));
-            let stream = stream.map_err(|error| registry.explain(&error))?;
-            Ok(Box::new(Download { stream, chunk: Bytes::new(), has_ended: false, registry: registry.clone() }) as _)
-        };
-        Blob { size: one.size, digest: Some(one.digest.clone()), open: Box::new(open) }
+    let blob = |descriptor: &Descriptor| {
+        let registry = registry.clone();
+        let digest = descriptor.digest.clone();
+        let open = move || Ok(Box::new(BlobReader::open(registry.clone(), &digest)?) as _);
+        Blob { size: descriptor.size, digest: Some(descriptor.digest.clone()), open: Box::new(open) }
     };
-    documents::follow(documents::parse(&top, "manifest")?, manifest, blob)
+    documents::resolve_image(documents::parse(&top_document, "manifest")?, fetch_manifest, blob)
 }
 
-fn client(protocol: ClientProtocol) -> io::Result<Client> {
+fn new_client(protocol: ClientProtocol) -> io::Result<Client> {
+    // This fails if a provider is installed already, which is as good.
     #[allow(deprecated, reason = "ring has no post-quantum key exchange; the alternative is a large C build")]
     rustls::crypto::ring::default_provider().install_default().ok();
     let config = ClientConfig {
         protocol,
-        read_timeout: Some(PATIENCE),
-        connect_timeout: Some(PATIENCE),
+        read_timeout: Some(NETWORK_TIMEOUT),
+        connect_timeout: Some(NETWORK_TIMEOUT),
         user_agent: concat!("vmtool/", env!("CARGO_PKG_VERSION")),
         ..ClientConfig::default()
     };
     config.try_into().map_err(io::Error::other)
 }
 
+/// Whether `registry`, which is a host with an optional port, is on this machine.
 fn is_loopback(registry: &str) -> bool {
     let host = registry.rsplit_once(':').map_or(registry, |(host, _)| host);
     host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
-impl Registry {
-    fn manifest(&self, reference: &Reference) -> Result<Bytes, OciDistributionError> {
+impl RegistryClient {
+    /// Fetches the index or manifest that the reference names. If a registry on this machine does not answer HTTPS,
+    /// this client switches to plain HTTP, as Docker does.
+    fn fetch_top_document(&mut self) -> io::Result<Vec<u8>> {
+        let host = self.reference.registry();
+        let mut result = self.pull_manifest(&self.reference);
+        let is_connect_error = matches!(&result, Err(OciDistributionError::RequestError(error)) if error.is_connect());
+        if is_connect_error && is_loopback(host) {
+            tracing::debug!(host, "trying the local registry without TLS");
+            self.client = new_client(ClientProtocol::HttpsExcept(vec![host.to_owned()]))?;
+            match self.pull_manifest(&self.reference) {
+                // A TLS server answers plain HTTP with 400. The user then needs to see the first error, about TLS.
+                Err(OciDistributionError::ServerError { code: 400, .. }) => {}
+                over_http => result = over_http,
+            }
+        }
+        documents::read_document(result.map_err(|error| self.explain(&error))?.reader())
+    }
+
+    fn pull_manifest(&self, reference: &Reference) -> Result<Bytes, OciDistributionError> {
         let pull = self.client.pull_manifest_raw(reference, &self.auth, &MANIFEST_TYPES);
         self.runtime.block_on(pull).map(|(bytes, _)| bytes)
     }
 
+    /// Turns an error of the OCI client into a message that says what the user can do.
     fn explain(&self, error: &OciDistributionError) -> io::Error {
-        let has_code = |wanted: &[OciErrorCode]| matches!(error, OciDistributionError::RegistryError { envelope, .. } if envelope.errors.iter().any(|one| wanted.contains(&one.code)));
-        let (host, cause) = (self.reference.registry(), text::describe(error));
+        let has_code = |wanted: &[OciErrorCode]| {
+            let OciDistributionError::RegistryError { envelope, .. } = error else { return false };
+            envelope.errors.iter().any(|reported| wanted.contains(&reported.code))
+        };
         let is_denied = matches!(
             error,
             OciDistributionError::UnauthorizedError { .. } | OciDistributionError::AuthenticationFailure(_)
         ) || has_code(&[OciErrorCode::Unauthorized, OciErrorCode::Denied]);
-        io::Error::other(match (error, &self.auth) {
-            (_, RegistryAuth::Anonymous) if is_denied => {
-                format!("{host} wants a login, or has no such image; check the name, or run 'docker login {host}'")
-            }
-            _ if is_denied => format!(
+        let host = self.reference.registry();
+        let cause = text::describe(error);
+        let message = if is_denied && matches!(self.auth, RegistryAuth::Anonymous) {
+            format!("{host} wants a login, or has no such image; check the name, or run 'docker login {host}'")
+        } else if is_denied {
+            format!(
                 "{host} refused your login, or has no such image; check the name, or run 'docker login {host}' again"
-            ),
-            _ if has_code(&[OciErrorCode::ManifestUnknown, OciErrorCode::NameUnknown]) => {
-                format!("{host} has no such image; check the name and the tag")
-            }
-            (OciDistributionError::RequestError(_), _) => {
-                format!("cannot reach {host} ({cause}); check the name, HTTPS_PROXY and SSL_CERT_FILE")
-            }
-            _ => format!("{host} failed: {cause}"),
-        })
+            )
+        } else if has_code(&[OciErrorCode::ManifestUnknown, OciErrorCode::NameUnknown]) {
+            format!("{host} has no such image; check the name and the tag")
+        } else if matches!(error, OciDistributionError::RequestError(_)) {
+            format!("cannot reach {host} ({cause}); check the name, HTTPS_PROXY and SSL_CERT_FILE")
+        } else {
+            format!("{host} failed: {cause}")
+        };
+        io::Error::other(message)
     }
 }
 
-struct Download {
+/// A blocking reader of a blob that is being downloaded.
+struct BlobReader {
     stream: SizedStream,
+    /// The bytes that have been received and not yet read.
     chunk: Bytes,
     has_ended: bool,
-    registry: Rc<Registry>,
+    registry: Rc<RegistryClient>,
 }
 
-impl Read for Download {
+impl BlobReader {
+    /// Starts the download. The blob is requested by its digest alone, because the `urls` in a descriptor would let an
+    /// image direct the host to any address.
+    fn open(registry: Rc<RegistryClient>, digest: &Digest) -> io::Result<Self> {
+        let digest = digest.to_string();
+        let stream = registry.runtime.block_on(registry.client.pull_blob_stream(&registry.reference, &*digest));
+        let stream = stream.map_err(|error| registry.explain(&error))?;
+        Ok(Self { stream, chunk: Bytes::new(), has_ended: false, registry })
+    }
+}
+
+impl Read for BlobReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.is_empty() && !self.has_ended {
             let next = self.registry.runtime.block_on(self.stream.next());
@@ -152,12 +175,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_this_machine_may_do_without_tls() {
-        assert!(["localhost", "localhost:5000", "127.0.0.1:5000", "[::1]:5000"].into_iter().all(is_loopback));
-        assert!(
-            !["reg.test", "localhost.reg.test:5000", "10.0.0.1:5000", "127.0.0.1.reg.test"]
-                .into_iter()
-                .any(is_loopback)
-        );
+    fn a_registry_on_this_machine_is_loopback() {
+        for registry in ["localhost", "localhost:5000", "127.0.0.1:5000", "[::1]:5000"] {
+            assert!(is_loopback(registry), "{registry}");
+        }
+    }
+
+    #[test]
+    fn other_registries_are_not_loopback() {
+        for registry in ["reg.test", "localhost.reg.test:5000", "10.0.0.1:5000", "127.0.0.1.reg.test"] {
+            assert!(!is_loopback(registry), "{registry}");
+        }
     }
 }

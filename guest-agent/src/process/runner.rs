@@ -1,0 +1,160 @@
+//! Starts a command and waits until it exits, times out or is cancelled.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use vmtool_protocol::guest::{Environment, ExitReason, Finished, Program, ResourceReport};
+use vmtool_protocol::setup::WORKSPACE;
+
+use super::cgroup::{Cgroup, CgroupPool};
+use super::reaper::Reaper;
+use super::streams::ChildStdio;
+use super::terminal;
+use crate::account::Account;
+use crate::mutex::lock;
+use crate::sys;
+
+/// The exit code that shells give for a program that exists but cannot be started.
+const EXIT_NOT_EXECUTABLE: u8 = 126;
+/// The exit code that shells give for a program that does not exist.
+const EXIT_NOT_FOUND: u8 = 127;
+/// How often the number of processes is checked while a command runs.
+const PROCESS_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Returns the path of the guest's shell, which is bash if there is one.
+pub fn find_shell() -> &'static str {
+    ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh", "/busybox/sh"]
+        .into_iter()
+        .find(|shell| Path::new(shell).exists())
+        .unwrap_or("/bin/sh")
+}
+
+/// Runs all of the guest's commands.
+pub struct CommandRunner {
+    pub account: Account,
+    pub shell: &'static str,
+    cgroups: Mutex<CgroupPool>,
+    reaper: Reaper,
+}
+
+impl CommandRunner {
+    /// Sets up the cgroups and starts reaping. It must be called inside the runtime.
+    pub fn new(account: Account) -> io::Result<Self> {
+        Ok(Self { account, shell: find_shell(), cgroups: Mutex::new(CgroupPool::new()?), reaper: Reaper::start()? })
+    }
+
+    /// Whether every command and background job has ended.
+    pub fn is_idle(&self) -> bool {
+        lock(&self.cgroups).all_are_empty()
+    }
+
+    /// Runs a command to its end.
+    ///
+    /// A timeout or `cancel` kills its whole process tree. A normal exit leaves its background jobs running.
+    pub async fn run(
+        &self,
+        program: Program,
+        env: Environment,
+        stdio: ChildStdio,
+        timeout_seconds: Option<f64>,
+        cancel: &CancellationToken,
+    ) -> io::Result<Finished<ExitReason>> {
+        lock(&self.cgroups).enforce_process_limit();
+        let mut cgroup = lock(&self.cgroups).acquire()?;
+        let mut exit = self.spawn(program, env, stdio, &cgroup)?;
+        let timeout =
+            timeout_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
+        let watch_process_count = async {
+            loop {
+                tokio::time::sleep(PROCESS_CHECK_INTERVAL).await;
+                lock(&self.cgroups).enforce_process_limit();
+            }
+        };
+        let result = tokio::select! {
+            biased;
+            code = &mut exit => ExitReason::Exited(code.unwrap_or(u8::MAX)),
+            () = cancel.cancelled() => ExitReason::Aborted,
+            () = tokio::time::sleep(timeout) => ExitReason::TimedOut,
+            never = watch_process_count => never,
+        };
+        let has_exited = matches!(result, ExitReason::Exited(_));
+        if !has_exited {
+            cgroup.kill();
+            // This only waits until the command is reaped. Its exit code is that of the kill.
+            exit.await.ok();
+        }
+        let has_jobs = has_exited && !cgroup.is_empty();
+        let mut cgroups = lock(&self.cgroups);
+        let resources = ResourceReport {
+            out_of_memory: cgroup.ran_out_of_memory(),
+            out_of_processes: cgroups.take_limit_kill(),
+            has_jobs,
+        };
+        cgroups.release(cgroup);
+        Ok(Finished { result, resources })
+    }
+
+    /// Starts a command in `cgroup`, and returns a receiver for its exit code.
+    ///
+    /// A program that cannot be started is reported as a shell would, with a line on its stderr and code 126 or 127.
+    fn spawn(
+        &self,
+        program: Program,
+        mut env: Environment,
+        stdio: ChildStdio,
+        cgroup: &Cgroup,
+    ) -> io::Result<oneshot::Receiver<u8>> {
+        let argv = match program {
+            Program::Shell(script) => [self.shell, "-c", &script].map(OsString::from).into(),
+            Program::Direct(argv) => argv,
+            Program::Interactive => {
+                let prompt = if self.shell.ends_with("bash") { r"\u@\h:\w\$ " } else { "vmtool:$PWD$ " };
+                env.insert("PS1".to_owned(), prompt.to_owned());
+                vec![self.shell.into()]
+            }
+        };
+        let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let mut stderr = io::PipeWriter::from(match stdio.stderr {
+            Some(stderr) => stderr,
+            None => stdio.stdout.try_clone()?,
+        });
+        let mut command = Command::new(name);
+        command.args(arguments).env_clear().env("SHELL", self.shell).envs(env).current_dir(WORKSPACE);
+        command
+            .stdin(stdio.stdin.map_or_else(Stdio::null, Stdio::from))
+            .stdout(stdio.stdout)
+            .stderr(stderr.try_clone()?);
+
+        let cgroup_procs = cgroup.clone_procs_file()?;
+        let account = self.account.clone();
+        let has_terminal = stdio.terminal.is_some();
+        // This closure runs between fork and exec, so it must not allocate, lock or trace.
+        sys::pre_exec(&mut command, move || {
+            rustix::io::write(&cgroup_procs, b"0")?;
+            rustix::process::setsid()?;
+            account.switch_current_thread()?;
+            if has_terminal {
+                terminal::fork_foreground_job()?;
+            }
+            Ok(())
+        });
+        match command.spawn() {
+            Ok(child) => Ok(self.reaper.register(child.id(), stdio.terminal)),
+            Err(error) => {
+                // The name is truncated so that the line fits in the pipe, which nobody is reading yet.
+                writeln!(stderr, "vmtool: cannot run {:.1000} in the VM: {error}", name.to_string_lossy())?;
+                let code = if error.kind() == io::ErrorKind::NotFound { EXIT_NOT_FOUND } else { EXIT_NOT_EXECUTABLE };
+                let (sender, exit) = oneshot::channel();
+                // This cannot fail, because the receiver is right here.
+                sender.send(code).ok();
+                Ok(exit)
+            }
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Routes each FUSE request to the tree, and writes its reply. Every byte of a request is untrusted.
+//!
+//! OPEN, OPENDIR, CREATE, FLUSH and the extended attributes are answered with `ENOSYS`, after which Linux stops
+//! sending them. Opening and closing a file then costs no request at all.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{AtFlags, RenameFlags, SeekFrom};
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use super::Server;
+use super::decode::{read_name, read_strings, read_struct};
+use super::encode::{self, BODY_OFFSET, ReplyBody};
+use crate::name::Name;
+use crate::tree::{ListingEntry, NewFile, SyncScope};
+use crate::wire::{self, InHeader, OutHeader, init_flag, opcode};
+use crate::{Reply, Request, Result};
+
+/// The most bytes in one read or write.
+const MAX_IO: u32 = 1 << 20;
+/// The most bytes that one COPY_FILE_RANGE copies.
+/// The server handles nothing else meanwhile, so large copies are made in parts.
+const MAX_COPY: u64 = 64 << 20;
+
+impl Server {
+    /// Serves one request and returns the length of its reply.
+    /// That is 0 if it takes no reply, or if the buffer is too small for one.
+    pub fn handle(&mut self, request: &mut impl Request, reply: &mut impl Reply) -> usize {
+        let Ok(header) = read_struct::<InHeader>(request) else { return 0 };
+        let opcode_name = opcode::name(header.opcode);
+        *self.request_counts.entry(opcode_name).or_default() += 1;
+        let outcome = self.dispatch(&header, request, reply);
+        tracing::trace!("{opcode_name} on node {}: {:?}", header.nodeid, outcome.as_ref().map(|_| ()));
+        let (error, body_length) = match outcome {
+            Ok(ReplyBody::NoReply) => return 0,
+            Ok(ReplyBody::InPlace(length)) => (0, length),
+            Ok(ReplyBody::Bytes(bytes)) => match reply.write_at(BODY_OFFSET, &bytes) {
+                Ok(()) => (0, bytes.len()),
+                Err(_) => (-libc::EINVAL, 0),
+            },
+            Err(errno) => (-errno.raw_os_error(), 0),
+        };
+        let length = BODY_OFFSET + body_length;
+        let header = OutHeader { len: u32::try_from(length).unwrap_or(u32::MAX), error, unique: header.unique };
+        if reply.write_at(0, header.as_bytes()).is_ok() { length } else { 0 }
+    }
+
+    fn dispatch(&mut self, header: &InHeader, request: &mut impl Request, reply: &mut impl Reply) -> Result<ReplyBody> {
+        match header.opcode {
+            opcode::INIT => self.init(read_struct(request)?),
+            opcode::DESTROY | opcode::RELEASE => Ok(ReplyBody::EMPTY),
+            opcode::INTERRUPT => Ok(ReplyBody::NoReply),
+            opcode::FORGET => {
+                self.tree.forget(header.nodeid, read_struct(request)?);
+                Ok(ReplyBody::NoReply)
+            }
+            opcode::BATCH_FORGET => {
+                for _ in 0..read_struct::<wire::BatchForgetIn>(request)?.count {
+                    let forget: wire::ForgetOne = read_struct(request)?;
+                    self.tree.forget(forget.nodeid, forget.nlookup);
+                }
+                Ok(ReplyBody::NoReply)
+            }
+            opcode::SYNCFS => self.tree.sync_file_systems().map(|()| ReplyBody::EMPTY),
+            _ if header.nodeid == wire::ROOT_ID => self.handle_root_request(header, request),
+            _ if self.is_replay(header) => self.handle_replay_request(header, request),
+            opcode::READ | opcode::WRITE | opcode::READDIR | opcode::READDIRPLUS => {
+                self.handle_io_request(header, request, reply)
+            }
+            _ => self.handle_node_request(header, request),
+        }
+    }
+
+    /// Negotiates the protocol's features.
+    fn init(&self, offer: wire::InitIn) -> Result<ReplyBody> {
+        if offer.major != wire::MAJOR || offer.minor < wire::MINOR {
+            return Err(Errno::PROTO);
+        }
+        // FUSE_WRITEBACK_CACHE is left out, because with it the guest would ignore the host's sizes and times.
+        let supported = init_flag::ASYNC_READ
+            | init_flag::BIG_WRITES
+            | init_flag::AUTO_INVAL_DATA
+            | init_flag::DO_READDIRPLUS
+            | init_flag::ASYNC_DIO
+            | init_flag::PARALLEL_DIROPS
+            | init_flag::MAX_PAGES
+            | init_flag::CACHE_SYMLINKS
+            | if self.options.eager_attributes { 0 } else { init_flag::READDIRPLUS_AUTO };
+        Ok(ReplyBody::of(&wire::InitOut {
+            major: wire::MAJOR,
+            minor: wire::MINOR,
+            max_readahead: offer.max_readahead,
+            flags: offer.flags & supported,
+            max_background: 64,
+            congestion_threshold: 48,
+            max_write: MAX_IO,
+            time_gran: 1,
+            max_pages: u16::try_from(MAX_IO / 4096).unwrap_or(u16::MAX),
+            ..wire::InitOut::default()
+        }))
+    }
+
+    /// Handles a request about a node in a share, other than reading, writing and listing.
+    fn handle_node_request(&mut self, header: &InHeader, request: &mut impl Request) -> Result<ReplyBody> {
+        let tree = &mut self.tree;
+        let node = header.nodeid;
+        let done = |()| ReplyBody::EMPTY;
+        match header.opcode {
+            opcode::LOOKUP => {
+                let name = read_name(request)?;
+                match tree.lookup(node, &name) {
+                    Err(Errno::NOENT) if tree.note_absent(node, &name) => Ok(ReplyBody::absent()),
+                    other => other.map(ReplyBody::entry),
+                }
+            }
+            opcode::GETATTR => tree.getattr(node).map(ReplyBody::attr),
+            opcode::SETATTR => tree.setattr(node, &read_struct(request)?).map(ReplyBody::attr),
+            opcode::READLINK => tree.readlink(node).map(ReplyBody::Bytes),
+            opcode::STATFS => tree.statfs(node).map(|stats| ReplyBody::of(&stats)),
+            opcode::MKNOD => {
+                let new = NewFile::Node(read_struct::<wire::MknodIn>(request)?.mode);
+                tree.create(node, &read_name(request)?, new).map(ReplyBody::entry)
+            }
+            opcode::MKDIR => {
+                let new = NewFile::Folder(read_struct::<wire::MkdirIn>(request)?.mode);
+                tree.create(node, &read_name(request)?, new).map(ReplyBody::entry)
+            }
+            opcode::SYMLINK => {
+                let [name, target] = read_strings(request)?;
+                tree.create(node, &Name::new(&name)?, NewFile::Symlink(OsStr::from_bytes(&target)))
+                    .map(ReplyBody::entry)
+            }
+            opcode::LINK => tree.link(read_struct(request)?, node, &read_name(request)?).map(ReplyBody::entry),
+            opcode::UNLINK => tree.remove(node, &read_name(request)?, AtFlags::empty()).map(done),
+            opcode::RMDIR => tree.remove(node, &read_name(request)?, AtFlags::REMOVEDIR).map(done),
+            opcode::RENAME | opcode::RENAME2 => {
+                let wire::Rename2In { newdir, flags, .. } = match header.opcode {
+                    opcode::RENAME => wire::Rename2In { newdir: read_struct(request)?, ..Default::default() },
+                    _ => read_struct(request)?,
+                };
+                let [old, new] = read_strings(request)?;
+                let flags = RenameFlags::from_bits_retain(flags);
+                tree.rename((node, &Name::new(&old)?), (newdir, &Name::new(&new)?), flags).map(done)
+            }
+            opcode::FSYNC | opcode::FSYNCDIR => {
+                let args: wire::FsyncIn = read_struct(request)?;
+                let is_fdatasync = args.fsync_flags & wire::FSYNC_FDATASYNC != 0;
+                tree.sync(node, if is_fdatasync { SyncScope::Data } else { SyncScope::All }).map(done)
+            }
+            opcode::FALLOCATE => {
+                let args: wire::FallocateIn = read_struct(request)?;
+                tree.allocate(node, args.mode, args.offset, args.length).map(done)
+            }
+            opcode::LSEEK => {
+                let args: wire::LseekIn = read_struct(request)?;
+                let position = match args.whence.cast_signed() {
+                    libc::SEEK_DATA => SeekFrom::Data(args.offset),
+                    libc::SEEK_HOLE => SeekFrom::Hole(args.offset),
+                    _ => return Err(Errno::INVAL),
+                };
+                tree.seek(node, position).map(|offset| ReplyBody::of(&offset))
+            }
+            opcode::COPY_FILE_RANGE => {
+                let args: wire::CopyFileRangeIn = read_struct(request)?;
+                let length = usize::try_from(args.len.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
+                tree.copy((node, args.off_in), (args.nodeid_out, args.off_out), length).map(ReplyBody::written)
+            }
+            _ => Err(Errno::NOSYS),
+        }
+    }
+
+    /// Handles READ, WRITE, READDIR and READDIRPLUS, which have the same arguments.
+    fn handle_io_request(
+        &mut self,
+        header: &InHeader,
+        request: &mut impl Request,
+        reply: &mut impl Reply,
+    ) -> Result<ReplyBody> {
+        let io: wire::IoIn = read_struct(request)?;
+        let size = io.size as usize;
+        let room = if header.opcode == opcode::WRITE {
+            request.remaining()
+        } else {
+            reply.capacity().saturating_sub(BODY_OFFSET)
+        };
+        if io.size > MAX_IO || size > room || i64::try_from(io.offset).is_err() {
+            return Err(Errno::INVAL);
+        }
+        match header.opcode {
+            opcode::READ => self
+                .tree
+                .read(header.nodeid, |file| reply.read_from_file(BODY_OFFSET, file, io.offset, size))
+                .map(ReplyBody::InPlace),
+            opcode::WRITE => {
+                // An append ignores the guest's offset, since the host may have made the file longer.
+                let appends = io.flags & libc::O_APPEND.cast_unsigned() != 0 && io.rw_flags & wire::WRITE_CACHE == 0;
+                let offset = (!appends).then_some(io.offset);
+                self.tree.write(header.nodeid, offset, size, request).map(ReplyBody::written)
+            }
+            _ => {
+                let plus = header.opcode == opcode::READDIRPLUS;
+                let mut bytes = Vec::new();
+                let cost = |name_length| encode::dirent_size(name_length, plus);
+                let append = |entry: ListingEntry<'_>| encode::append_dirent(&mut bytes, entry, plus);
+                let listed = self.tree.list(header.nodeid, io.offset, plus, size, cost, append);
+                // Entries that were looked up must reach the guest even after an error, or it would never
+                // send FORGET for them.
+                if bytes.is_empty() { listed.map(|()| ReplyBody::EMPTY) } else { Ok(ReplyBody::Bytes(bytes)) }
+            }
+        }
+    }
+}
