@@ -43,6 +43,10 @@ impl PinnedFolder {
 }
 
 impl Layer for PinnedFolder {
+    fn hides_files(&self) -> bool {
+        false
+    }
+
     fn permits(&self, _operation: Operation<'_>) -> Result<(), Errno> {
         if self.is_replaced() { Err(Errno::STALE) } else { Ok(()) }
     }

@@ -33,6 +33,10 @@ pub trait Layer: Send {
         true
     }
 
+    /// Returns whether [`Self::shows`] is ever false. If so, a listing has to stat each entry, and leaves out those that it
+    /// cannot.
+    fn hides_files(&self) -> bool;
+
     /// Returns the only names that `folder` can show, if they are known without reading it.
     fn fixed_listing(&self, _folder: &Path) -> Option<Vec<OsString>> {
         None
@@ -51,6 +55,10 @@ pub trait Layer: Send {
 pub struct ReadOnly;
 
 impl Layer for ReadOnly {
+    fn hides_files(&self) -> bool {
+        false
+    }
+
     fn is_read_only(&self) -> bool {
         true
     }

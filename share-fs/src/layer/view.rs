@@ -92,6 +92,10 @@ impl View {
 }
 
 impl Layer for View {
+    fn hides_files(&self) -> bool {
+        true
+    }
+
     fn shows(&self, path: &Path, mode: u32) -> bool {
         let kind = FileType::from_raw_mode(mode);
         let (visibility, node) = self.find(path);

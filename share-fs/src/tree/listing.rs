@@ -90,10 +90,10 @@ impl Tree {
         let Ok(name) = Name::new(listed.name) else {
             return Some(ListingEntry { kind: FileType::Directory, ..listed });
         };
-        let has_layers = !self.shares[folder.share].share.layers.is_empty();
+        let hides_files = self.shares[folder.share].share.layers.iter().any(|layer| layer.hides_files());
         let found = if look_up {
             self.lookup_in(folder, &name).map(|entry| (entry.attr.ino, entry.attr.mode, Some(entry)))
-        } else if has_layers {
+        } else if hides_files {
             self.shown_entry(folder, &name)
                 .ok_or(Errno::NOENT)
                 .map(|stat| (self.inode_number(stat.identity.device, stat.identity.inode), stat.mode, None))
@@ -105,7 +105,7 @@ impl Tree {
                 Some(ListingEntry { inode, kind: FileType::from_raw_mode(mode), entry, ..listed })
             }
             // A folder that is readable but not searchable can be listed, although its entries cannot be looked up.
-            Err(errno) if errno != Errno::NOENT && !has_layers => Some(listed),
+            Err(errno) if errno != Errno::NOENT && !hides_files => Some(listed),
             Err(_) => None,
         }
     }
