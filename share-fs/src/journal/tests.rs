@@ -66,6 +66,14 @@ fn a_last_record_whose_change_was_never_made_is_skipped() {
 }
 
 #[test]
+fn a_record_of_a_git_folder_outside_the_roots_is_damage() {
+    let fixture = Fixture::new();
+    let forged = |folder| json!({"restored": {"git_dir": fixture.path(folder), "updates": []}});
+    assert!(matches!(fixture.undo(&[forged("outside")]), Err(JournalError::Damaged { step: 1, .. })));
+    assert_eq!(fixture.undo(&[forged("share")]).unwrap(), []);
+}
+
+#[test]
 fn a_record_of_a_path_outside_the_roots_is_damage() {
     let fixture = Fixture::new();
     for path in ["outside/f", "share/../outside/f"] {

@@ -85,7 +85,8 @@ impl<'j> Rewind<'j> {
         let context = StepContext { step, after_states: &records.after_states };
         for (age, record) in records.changes.iter().rev().enumerate() {
             let paths = paths_in(record);
-            let may_be_a_root = matches!(record, Record::Entered { .. } | Record::Changed { .. });
+            let may_be_a_root =
+                matches!(record, Record::Entered { .. } | Record::Changed { .. } | Record::Restored { .. });
             let is_root = |path: &Path| self.journal.roots.iter().any(|root| root == path);
             if !paths.iter().all(|path| self.is_below_a_root(path) || (may_be_a_root && is_root(path))) {
                 return Err(step.damaged(Damage::Outside));
@@ -328,6 +329,7 @@ fn paths_in(record: &Record) -> Vec<&Path> {
         Record::Created { path, .. } | Record::Removed { path, .. } | Record::Entered { path, .. } => vec![&path.0],
         Record::Linked { from, path } | Record::Renamed { from, to: path, .. } => vec![&path.0, &from.0],
         Record::Changed { path, .. } => path.iter().map(|path| &*path.0).collect(),
-        Record::After { .. } | Record::Restamped { .. } | Record::Restored { .. } | Record::Abandoned => Vec::new(),
+        Record::Restored { git_dir, .. } => vec![&git_dir.0],
+        Record::After { .. } | Record::Restamped { .. } | Record::Abandoned => Vec::new(),
     }
 }
