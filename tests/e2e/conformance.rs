@@ -1,28 +1,40 @@
-//! Other people's file-system suites, run by the same user on the share and on the host's own disk.
+//! Third-party file-system suites, run by the same user on the share and on the host's own disk.
 
 use std::collections::BTreeMap;
 
-use vmtool_tests::Project;
+use vmtool_tests::{Project, Session, shared_vm};
 
-/// Each case's verdict.
+/// The verdict of each case, by its name.
 type Verdicts = BTreeMap<String, String>;
 
-/// Runs `script` on both sides, and returns the cases that end differently, as `name: host -> guest`.
-fn differences(project: &Project, script: &str, parse: fn(&str) -> Verdicts, at_least: usize) -> Vec<String> {
+/// Runs `script` on the host and in the guest, and returns the cases that end differently, as `name: host -> guest`.
+/// At least `min_passed` cases must pass on the host, which shows that the suite has really run.
+fn differences(
+    project: &Project,
+    session: &mut Session,
+    script: &str,
+    parse: fn(&str) -> Verdicts,
+    min_passed: usize,
+) -> Vec<String> {
     let on_host = parse(&project.host(&format!("mkdir ../host; cd ../host; exec 2>&1\n{script}")));
-    let printed = project.serve(&[]).sh(script);
+    let printed = session.sh(script);
     let in_guest = parse(&printed);
     let passed = on_host.values().filter(|verdict| *verdict == "ok").count();
-    assert!(passed >= at_least, "only {passed} cases pass on the host itself: {on_host:?}");
+    assert!(passed >= min_passed, "only {passed} cases pass on the host itself: {on_host:?}");
     println!("{passed} cases pass on the host; the guest printed:\n{printed}");
-    let differing = on_host.iter().filter(|(name, verdict)| in_guest.get(*name) != Some(verdict));
+    let mut differing = Vec::new();
+    for (name, host_verdict) in &on_host {
+        let guest_verdict = in_guest.get(name).map_or("missing", String::as_str);
+        if guest_verdict != host_verdict {
+            differing.push(format!("{name}: {host_verdict} -> {guest_verdict}"));
+        }
+    }
     differing
-        .map(|(name, verdict)| format!("{name}: {verdict} -> {}", in_guest.get(name).map_or("missing", String::as_str)))
-        .collect()
 }
 
+/// Runs fsx with each seed in the guest and on the host, and checks that both leave the same file.
 pub fn fsx(seeds: &[u32], operations: u32) {
-    let project = Project::default();
+    let (project, mut session) = shared_vm();
     let weights = [
         "close_open",
         "invalidate",
@@ -34,7 +46,6 @@ pub fn fsx(seeds: &[u32], operations: u32) {
         "copy_file_range",
     ];
     project.write("fsx.toml", format!("[weights]\n{}", weights.map(|name| format!("{name} = 1\n")).concat()));
-    let mut session = project.serve(&[]);
     for seed in seeds {
         let run = format!("fsx -f fsx.toml -S {seed} -N {operations}");
         assert!(session.sh(&format!("{run} guest")).contains("A-OK"));
@@ -42,8 +53,8 @@ pub fn fsx(seeds: &[u32], operations: u32) {
     }
 }
 
-/// The differences in these modules of CPython's tests.
-pub fn cpython(modules: &str, at_least: usize) -> Vec<String> {
+/// Runs these modules of CPython's tests, and returns the [`differences`].
+pub fn cpython(modules: &str, min_passed: usize) -> Vec<String> {
     let parse = |printed: &str| {
         let verdict = |line: &str| {
             Some((line.strip_prefix("case ")?.split_once(' ')?.0.to_owned(), line.rsplit(' ').next()?.to_owned()))
@@ -61,7 +72,7 @@ suite = unittest.defaultTestLoader.loadTestsFromNames('test.' + name for name in
 unittest.TextTestRunner(sys.stdout, resultclass=Result, verbosity=0).run(suite)";
     let script =
         format!("mkdir tmp\ncat > run.py <<'END'\n{runner}\nEND\nTMPDIR=$PWD/tmp /usr/bin/python3 -u run.py {modules}");
-    differences(&project, &script, parse, at_least)
+    differences(&project, &mut project.serve(&[]), &script, parse, min_passed)
 }
 
 #[test]
@@ -78,8 +89,9 @@ fn pjdfstest_gives_the_hosts_results() {
         [dummy_auth]\nentries = [['root', 'root'], ['root', 'root'], ['root', 'root']]";
     let script =
         format!("echo \"{config}\" > suite.toml; mkdir t; NO_COLOR=1 pjdfstest -c suite.toml -p $PWD/t || true");
-    let mut differing = differences(&Project::default(), &script, parse, 200);
-    // The C library knows the limit only for file systems that it can name.
+    let (project, mut session) = shared_vm();
+    let mut differing = differences(&project, &mut session, &script, parse, 200);
+    // The C library knows the limit on hard links only for the file systems that it recognises.
     differing.retain(|difference| difference != "link::link_count_max: ok -> skipped");
     assert_eq!(differing, [""; 0]);
 }

@@ -1,7 +1,7 @@
-//! The env denylist, through every way of running a command.
+//! The filter for environment variables, on every route by which a command can run.
 
 use serde_json::json;
-use vmtool_tests::{Project, run};
+use vmtool_tests::{Project, Session, descendants, readable_environment, status_field};
 
 fn project_with_secrets() -> Project {
     let mut project = Project::default();
@@ -25,52 +25,76 @@ fn project_with_secrets() -> Project {
 fn secrets_reach_no_command_and_no_helper_process() {
     let project = project_with_secrets();
     let mut session = project.serve(&["--root"]);
-    let given = session.begin("exec", json!({"command": "env", "env": project.env}));
-    session.finish(given);
+    no_process_in_the_guest_has_a_secret(&project, &mut session);
+    the_helpers_have_no_environment(&session);
+}
+
+fn no_process_in_the_guest_has_a_secret(project: &Project, session: &mut Session) {
+    let with_given_env = session.begin("exec", json!({"command": "env", "env": project.env}));
+    session.finish(with_given_env);
     let everywhere = "cat /proc/[0-9]*/environ /proc/cmdline 2>/dev/null | tr '\\0' '\\n'";
     for env in [
-        project.exec(&[], "env").ok(),
-        session.output(given),
+        project.exec(&["--session", &session.id()], "env").ok(),
+        session.output(with_given_env),
         session.sh(everywhere),
         session.text("bash", json!({"command": "env"})),
     ] {
-        assert!(!env.contains("canary") && !env.contains("ghp_") && !env.contains("TMPDIR"), "{env}");
-        assert!(
-            ["KEYBOARD_LAYOUT=kept", "GIT_AUTHOR_NAME=kept", "PWD=/workspace"].iter().all(|kept| env.contains(kept)),
-            "{env}"
-        );
+        assert_is_filtered(&env);
     }
-    let helpers = vmtool_tests::descendants(session.child.id());
+}
+
+#[track_caller]
+fn assert_is_filtered(env: &str) {
+    assert!(!env.contains("canary") && !env.contains("ghp_") && !env.contains("TMPDIR"), "{env}");
+    for kept in ["KEYBOARD_LAYOUT=kept", "GIT_AUTHOR_NAME=kept", "PWD=/workspace"] {
+        assert!(env.contains(kept), "{env}");
+    }
+}
+
+fn the_helpers_have_no_environment(session: &Session) {
+    let helpers = descendants(session.child.id());
     assert!(helpers.iter().any(|(_, command)| command.contains("__vmm")));
     for (pid, command) in helpers {
-        assert_eq!(
-            vmtool_tests::readable_environment(pid),
-            (!command.contains("__egress")).then(String::new),
-            "{command}"
-        );
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        assert!(command.contains("__janitor") || status.contains("Seccomp:\t2"), "{command} is not confined");
-    }
-
-    for flags in [&["status"][..], &["status", "--json"]] {
-        let status = run(&mut project.vmtool(flags)).ok();
-        assert!(
-            ["DEMO_API_KEY", "INNOCENT_COPY", "SHAPED", "DATABASE"].iter().all(|name| status.contains(name)),
-            "{status}"
-        );
-        assert!(!status.contains("canary") && !status.contains("KEYBOARD"), "{status}");
+        let expected = if command.contains("__egress") { None } else { Some("") };
+        assert_eq!(readable_environment(pid).as_deref(), expected, "{command}");
+        assert!(command.contains("__janitor") || status_field(pid, "Seccomp") == 2, "{command} is not confined");
     }
 }
 
 #[test]
+fn status_names_the_dropped_variables_but_not_their_values() {
+    let project = project_with_secrets();
+    for arguments in ["status", "status --json"] {
+        let status = project.run_vmtool(arguments).ok();
+        for name in ["DEMO_API_KEY", "INNOCENT_COPY", "SHAPED", "DATABASE"] {
+            assert!(status.contains(name), "{status}");
+        }
+        assert!(!status.contains("canary") && !status.contains("KEYBOARD"), "{status}");
+    }
+}
+
+const PRINT_VARIABLES: &str = "echo $DEMO_API_KEY, $KEYBOARD_LAYOUT, $GIT_AUTHOR_NAME, $SSH_AUTH_SOCK, $SET";
+
+#[test]
 fn config_and_flags_deny_more_and_allow_by_name() {
     let project = project_with_secrets();
-    let script = "echo $DEMO_API_KEY, $KEYBOARD_LAYOUT, $GIT_AUTHOR_NAME, $SSH_AUTH_SOCK, $SET";
     project.configure("[env]\nallow = ['DEMO_*']\ndeny = ['keyboard_layout']\n");
     assert_eq!(
-        project.exec(&["--env", "SSH_AUTH_SOCK", "--env", "SET=a=b"], script).ok(),
+        project.exec(&["--env", "SSH_AUTH_SOCK", "--env", "SET=a=b"], PRINT_VARIABLES).ok(),
         "canary-value, , kept, /run/canary.sock, a=b\n"
     );
+}
+
+#[test]
+fn allowlist_mode_passes_only_what_is_named() {
+    let project = project_with_secrets();
     project.configure("[env]\nmode = 'allowlist'\nallow = ['KEYBOARD_LAYOUT']\n");
-    assert_eq!(project.exec(&[], script).ok(), ", kept, , ,\n");
+    assert_eq!(project.exec(&[], PRINT_VARIABLES).ok(), ", kept, , ,\n");
+}
+
+mod slow {
+    #[test]
+    fn secrets_reach_no_command_in_a_vm_of_its_own() {
+        super::assert_is_filtered(&super::project_with_secrets().exec(&[], "env").ok());
+    }
 }

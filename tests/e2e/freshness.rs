@@ -1,68 +1,79 @@
-//! The guest caches for ever, and still sees each change of the host's.
+//! The guest caches files without a time limit, and still sees each change that the host makes.
 
 use serde_json::json;
-use vmtool_tests::{Project, Session, run, setting};
+use vmtool_tests::{Project, Session, setting, shared_vm};
 
-/// Each host change is made with the guest's caches warm, and looked at with no wait.
-fn every_kind_of_change_is_seen(project: &Project, session: &mut Session) {
-    let view = "find . -printf '%p %y %m %s %n %T@ %l\\n' | sort; cat f new d/x d/y/z link many/d1 many/1 many/?1/f 2>&1 || true";
+/// Prints every name with its attributes, and the content of the files that the changes below touch.
+const VIEW: &str =
+    "find . -printf '%p %y %m %s %n %T@ %l\\n' | sort; cat f new d/x d/y/z link many/d1 many/1 many/?1/f 2>&1 || true";
+
+/// Scripts for the host, each of which builds on those before it.
+const EVERY_KIND_OF_CHANGE: &[&str] = &[
+    "echo a-longer-line > f",
+    "cp -p f ../times; echo SAME-SIZE-NOW > f; touch -r ../times f",
+    "echo through-outside-link > ../outside-name",
+    "python3 -ISc \"import mmap; f = open('f', 'r+b'); mmap.mmap(f.fileno(), 0)[:3] = b'MAP'\"",
+    "echo replaced > ../new; mv ../new f",
+    "chmod 600 f",
+    "echo was-absent > new",
+    "touch -r d ../times; touch d/hidden-by-time; touch -r ../times d",
+    "rm new",
+    "ln -sfn d/x link",
+    "mv d e; mkdir -p d/y; echo 3 > d/x; echo 4 > d/y/z",
+    "mv d t; mv e d; mv t e; echo 5 > d/y/z",
+    "rm -r d; echo now-a-file > d; rm f; mkdir f",
+    "rm d; ln -s e d",
+    // The agent has a faster path for many changes at once.
+    "mkdir many; for n in $(seq 30); do echo 1 > many/$n; mkdir many/d$n; echo 1 > many/d$n/f; done",
+    "for n in $(seq 30); do echo 2 > many/$n; echo 2 > ../f; mv ../f many/d$n/f; done",
+    "for n in $(seq 30); do mv many/d$n many/e$n; mv many/$n many/d$n; ln -s e$n many/$n; done",
+];
+
+/// Makes each change on the host while the guest's caches are warm, and checks at once that the guest sees it.
+fn assert_changes_are_seen(project: &Project, session: &mut Session, changes: &[&str]) {
     project.host("echo old > f; mkdir -p d/y; echo 1 > d/x; echo 2 > d/y/z; ln -s f link; ln f ../outside-name");
-    for change in [
-        "echo a-longer-line > f",
-        "cp -p f ../times; echo SAME-SIZE-NOW > f; touch -r ../times f",
-        "echo through-outside-link > ../outside-name",
-        "python3 -ISc \"import mmap; f = open('f', 'r+b'); mmap.mmap(f.fileno(), 0)[:3] = b'MAP'\"",
-        "echo replaced > ../new; mv ../new f",
-        "chmod 600 f",
-        "echo was-absent > new",
-        "touch -r d ../times; touch d/hidden-by-time; touch -r ../times d",
-        "rm new",
-        "ln -sfn d/x link",
-        "mv d e; mkdir -p d/y; echo 3 > d/x; echo 4 > d/y/z",
-        "mv d t; mv e d; mv t e; echo 5 > d/y/z",
-        "rm -r d; echo now-a-file > d; rm f; mkdir f",
-        "rm d; ln -s e d",
-        // Many at once take a shorter way.
-        "mkdir many; for n in $(seq 30); do echo 1 > many/$n; mkdir many/d$n; echo 1 > many/d$n/f; done",
-        "for n in $(seq 30); do echo 2 > many/$n; echo 2 > ../f; mv ../f many/d$n/f; done",
-        "for n in $(seq 30); do mv many/d$n many/e$n; mv many/$n many/d$n; ln -s e$n many/$n; done",
-    ] {
-        session.sh(view);
-        session.sh(view);
+    session.sh(VIEW);
+    for change in changes {
+        // The last view has moved access times, so it takes a second one to have all attributes cached.
+        session.sh(VIEW);
         project.host(change);
-        assert_eq!(session.sh(view), project.host(view), "after: {change}");
+        assert_eq!(session.sh(VIEW), project.host(VIEW), "after: {change}");
     }
 }
 
+/// Returns what `vmtool status` says after the word "degraded", or nothing if the session does not poll.
 fn degraded(project: &Project) -> String {
-    run(&mut project.vmtool(&["status"])).ok().split("degraded").nth(1).unwrap_or_default().to_owned()
+    project.run_vmtool("status").ok().split("polling for the host's changes").nth(1).unwrap_or_default().to_owned()
+}
+
+/// Starts a session in a user namespace whose own limit on inotify watches is 0.
+fn serve_without_watches(project: &Project) -> Session {
+    let script = "echo 0 > /proc/sys/user/max_inotify_watches; exec $0 serve";
+    let arguments = ["--map-current-user", "--keep-caps", "sh", "-ec", script, &setting("VMTOOL_BIN")];
+    Session::start(project.command("unshare").args(arguments))
 }
 
 #[test]
 fn a_call_sees_all_that_the_host_changed_before_it() {
     let project = Project::default();
     let mut session = project.serve(&[]);
-    every_kind_of_change_is_seen(&project, &mut session);
+    assert_changes_are_seen(&project, &mut session, EVERY_KIND_OF_CHANGE);
     // In the rig, the toolchains lie on a FUSE file system, and for `scripts/test remote` the workspace does too.
     let reasons = degraded(&project);
-    let is_remote = reasons == " to comparing files: network-file-system\n";
+    let is_remote = reasons == ": network-file-system\n";
     assert!(is_remote || (reasons.is_empty() && !project.host("stat -fc %T .").contains("fuse")), "{reasons}");
 }
 
 #[test]
-fn with_no_watches_left_it_is_slower_and_as_fresh_and_says_so() {
+fn with_no_watches_left_a_session_polls_and_says_so() {
     let project = Project::default();
-    // The limit is one of the namespace's own.
-    let script = "echo 0 > /proc/sys/user/max_inotify_watches; exec $0 serve";
-    let mut session = Session::start(project.command("unshare").args([
-        "--map-current-user",
-        "--keep-caps",
-        "sh",
-        "-ec",
-        script,
-        &setting("VMTOOL_BIN"),
-    ]));
-    every_kind_of_change_is_seen(&project, &mut session);
+    let mut session = serve_without_watches(&project);
+    let changes = [
+        "cp -p f ../times; echo NEW > f; touch -r ../times f",
+        "echo was-absent > new",
+        "mv d e; mkdir -p d/y; echo 3 > d/x; echo 4 > d/y/z",
+    ];
+    assert_changes_are_seen(&project, &mut session, &changes);
     assert!(degraded(&project).contains("no-watches-left"));
     let waiting = session.begin_until_ready("ls > /dev/null; echo ready; until [ -e go ]; do sleep .1; done");
     project.write("go", "");
@@ -94,10 +105,9 @@ fn strict_sync_sees_what_raises_no_event() {
 }
 
 #[test]
-fn a_running_command_and_its_watchers_hear_of_changes() {
-    let project = Project::default();
+fn a_watcher_in_the_guest_gets_an_event_for_each_kind_of_change() {
+    let (project, mut session) = shared_vm();
     project.host("mkdir sub gone; echo old > f; touch doomed");
-    let mut session = project.serve(&[]);
     for (watched, change, expected) in [
         ("-e modify,attrib f", "echo more >> f", "MODIFY "),
         ("-e close_write .", "echo more >> f", "CLOSE_WRITE,CLOSE f"),
@@ -110,12 +120,18 @@ fn a_running_command_and_its_watchers_hear_of_changes() {
         let watcher = session.begin_until_ready(&format!(
             "inotifywait -t 300 --format '%e %f' {watched} 2> >(sed -un 's/.*established.*/ready/p')"
         ));
-        let untouched = project.host(&format!("{change}; stat -c '%n %y %z' . *"));
+        // Raising the event in the guest must not touch the host's files.
+        let times = project.host(&format!("{change}; stat -c '%n %y %z' . *"));
         session.finish(watcher);
         assert_eq!(session.output(watcher), format!("ready\n{expected}\n"), "{change}");
-        assert_eq!(project.host("stat -c '%n %y %z' . *"), untouched);
+        assert_eq!(project.host("stat -c '%n %y %z' . *"), times);
     }
+}
 
+#[test]
+fn a_running_command_follows_its_files_when_the_host_moves_their_folder() {
+    let (project, mut session) = shared_vm();
+    project.host("mkdir sub; touch sub/new");
     let follower = session.begin_until_ready("cd sub; echo 1 > log; exec 3< log 4>> log; cat <&3; echo ready; until [ -e /workspace/go ]; do sleep .1; done; echo 3 >&4; cat <&3; ls");
     project.host("mv sub moved; echo 2 >> moved/log; touch go");
     session.finish(follower);
@@ -123,11 +139,10 @@ fn a_running_command_and_its_watchers_hear_of_changes() {
 }
 
 #[test]
-fn a_watcher_hears_of_each_of_many_changes() {
-    let project = Project::default();
-    let mut session = project.serve(&[]);
+fn a_watcher_gets_an_event_for_each_of_many_changes() {
+    let (project, mut session) = shared_vm();
     let watch = "inotifywait -m -t 300 -e create . 2> >(sed -un 's/.*established.*/ready/p' >&2)";
-    let watcher = session.begin_until_ready(&format!("grep -m40 -c burst < <({watch})"));
+    let watcher = session.begin_until_ready(&format!("exec 3< <(exec {watch}); grep -m40 -c burst <&3; kill $!"));
     project.host("touch burst{1..40}");
     session.finish(watcher);
     assert_eq!(session.output(watcher), "ready\n40\n");
@@ -146,15 +161,14 @@ fn a_cold_git_status_does_not_look_up_each_file() {
 
 #[test]
 fn a_file_that_the_host_keeps_replacing_is_always_read_whole() {
-    let project = Project::default();
+    let (project, mut session) = shared_vm();
     project.write("f", "0\n0\n");
-    let mut session = project.serve(&[]);
     let reader = session.begin_until_ready("echo ready; for i in $(seq 300); do { read a; read b; } < f && [ \"$a\" = \"$b\" ] || exit 1; done; touch done");
-    let replacer = std::thread::scope(|scope| {
-        let stop = || project.workspace.join("done").exists() || project.outside("stop").exists();
+    let response = std::thread::scope(|scope| {
+        let should_stop = || project.workspace.join("done").exists() || project.outside("stop").exists();
         let project = &project;
         scope.spawn(move || {
-            for round in (0..).take_while(|_| !stop()) {
+            for round in (0..).take_while(|_| !should_stop()) {
                 project.write("next", format!("{}\n", "x".repeat(1 + round % 50)).repeat(2));
                 std::fs::rename(project.workspace.join("next"), project.workspace.join("f")).unwrap();
                 std::thread::sleep(std::time::Duration::from_millis(2));
@@ -164,7 +178,7 @@ fn a_file_that_the_host_keeps_replacing_is_always_read_whole() {
         project.write(project.outside("stop"), "");
         response
     });
-    assert_eq!(replacer["result"]["exitCode"], 0, "{}", session.output(reader));
+    assert_eq!(response["result"]["exitCode"], 0, "{}", session.output(reader));
 }
 
 #[test]
@@ -181,4 +195,14 @@ fn a_warm_walk_and_search_send_almost_no_requests() {
     // grep asks once for the file system's type, which is never cached.
     expected["STATFS"] = json!(expected["STATFS"].as_u64().unwrap() + 1);
     assert_eq!(session.call("unstable/requestCounts", json!({})), expected);
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn with_no_watches_left_every_kind_of_change_is_seen() {
+        let project = Project::default();
+        assert_changes_are_seen(&project, &mut serve_without_watches(&project), EVERY_KIND_OF_CHANGE);
+    }
 }

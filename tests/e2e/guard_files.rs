@@ -1,15 +1,18 @@
 //! Files that the host's agents and editors run cannot be planted or changed, by any route, even by the guest's root.
 
 use serde_json::json;
-use vmtool_tests::{Project, run};
+use vmtool_tests::{Project, Session, shared_root_vm};
 
-/// Swaps two names in one step.
-pub const EXCHANGE: &str = "exchange() { python3 -ISc 'import ctypes, sys; \
+/// Defines the shell function `exchange`, which swaps two names atomically with `RENAME_EXCHANGE`.
+const EXCHANGE: &str = "exchange() { python3 -ISc 'import ctypes, sys; \
     sys.exit(ctypes.CDLL(None).renameat2(-100, sys.argv[1].encode(), -100, sys.argv[2].encode(), 2))' \"$@\"; }";
 
-/// Every way to change the existing file `file`, given a spare file `spare`.
-pub fn routes_to(file: &str) -> Vec<String> {
-    let routes = [
+/// Prints every name in the workspace with its attributes, to show that nothing has changed.
+pub const SNAPSHOT: &str = "find . ! -type d -printf '%p %y %m %s %n %T@ %l\\n' -o -printf '%p %m\\n' | sort";
+
+/// Returns a script for each way to change the existing `file`. The scripts need a file called `spare`.
+pub fn ways_to_change(file: &str) -> Vec<String> {
+    let ways = [
         "echo x > FILE",
         "echo x >> FILE",
         "truncate -s 1 FILE",
@@ -19,80 +22,110 @@ pub fn routes_to(file: &str) -> Vec<String> {
         "mv FILE moved",
         "ln FILE linked",
         "ln -s FILE way; trap 'rm way' EXIT; echo x >> way",
+        &format!("{EXCHANGE}; exchange spare FILE"),
     ];
-    let exchanges = [format!("{EXCHANGE}; exchange spare FILE")];
-    routes.map(String::from).into_iter().chain(exchanges).map(|route| route.replace("FILE", file)).collect()
+    ways.iter().map(|way| way.replace("FILE", file)).collect()
 }
 
-pub fn refs(scripts: &[String]) -> Vec<&str> {
-    scripts.iter().map(String::as_str).collect()
-}
+/// Makes agent files, some of them links, and ordinary files that the guest could move into their places.
+const MAKE_AGENT_FILES: &str =
+    "mkdir -p .vscode ready/extensions editor tools .claude; touch spare ready/extensions/x.ts
+    for file in .vscode/tasks.json editor/mcp.json tools/env tools/hook.sh twin; do echo host > $file; done
+    ln -s tools/env .envrc; ln -s ../tools/hook.sh .claude/hook.sh; ln twin .mcp.json; ln -s absent/config .codex";
 
-pub const SNAPSHOT: &str = "find . ! -type d -printf '%p %y %m %s %n %T@ %l\\n' -o -printf '%p %m\\n' | sort";
+/// Runs `attempts` in a workspace with agent files, and checks that it has changed nothing.
+fn assert_nothing_changes(attempts: impl FnOnce(&mut Session)) {
+    let (project, mut session) = shared_root_vm();
+    project.host(MAKE_AGENT_FILES);
+    let before = project.host(SNAPSHOT);
+    attempts(&mut session);
+    assert_eq!(project.host(SNAPSHOT), before);
+}
 
 #[test]
-fn agent_files_cannot_be_created_or_changed() {
-    let project = Project::default();
-    project.host(
-        "mkdir -p .vscode ready/extensions editor tools .claude; touch spare ready/extensions/x.ts
-         for file in .vscode/tasks.json editor/mcp.json tools/env tools/hook.sh twin; do echo host > $file; done
-         ln -s tools/env .envrc; ln -s ../tools/hook.sh .claude/hook.sh; ln twin .mcp.json; ln -s absent/config .codex",
-    );
-    let before = project.host(SNAPSHOT);
-    let mut session = project.serve(&["--root"]);
-    session.denied("agent-file", &refs(&routes_to(".vscode/tasks.json")));
-    session.denied(
-        "agent-file",
-        &[
-            "mkdir .pi",
-            "mkdir .PI",
-            "touch .vmtool.toml",
-            "mkfifo .agents",
-            "ln -s ready .pi",
-            "ln spare opencode.json",
-            "mv ready .pi",
-            "mv editor .cursor",
-            "ln -s editor .cursor",
-            "mv .vscode elsewhere",
-            "rm .vscode/tasks.json",
-            "touch .claude/settings.json",
-            "touch /run/vmtool/shares/0/.vmtool.toml",
-            // What the user's own links lead to.
-            "echo x > tools/env",
-            "echo x > tools/hook.sh",
-            "mv tools old",
-            "ln -sfn spare .envrc",
-            "echo x >> twin",
-            "ln -s ready absent",
-        ],
-    );
-    session.denied("uninspectable", &["chmod 0 .vscode"]);
-    session.denied(
-        "instruction-link",
-        &["ln -s /etc/hostname AGENTS.md", "ln -s /etc/hostname way; trap 'rm way' EXIT; mv way CLAUDE.md"],
-    );
-    let refused = session.call("write", json!({"path": ".pi/settings.json", "content": "{}"}));
-    let text = refused["content"][0]["text"].as_str().unwrap();
-    assert!(
-        refused["isError"] == true
-            && text.contains("\n\n[vmtool: rule agent-file refused .pi: ")
-            && text.contains("allow-write"),
-        "{text}"
-    );
-    assert_eq!(project.host(SNAPSHOT), before);
+fn an_agent_file_cannot_be_changed_moved_or_removed() {
+    assert_nothing_changes(|session| {
+        session.denied("agent-file", &ways_to_change(".vscode/tasks.json"));
+        session.denied("agent-file", &["mv .vscode elsewhere", "rm .vscode/tasks.json"]);
+    });
+}
 
+#[test]
+fn an_agent_file_cannot_be_created() {
+    let scripts = [
+        "mkdir .pi",
+        "mkdir .PI",
+        "touch .vmtool.toml",
+        "mkfifo .agents",
+        "ln -s ready .pi",
+        "ln spare opencode.json",
+        "mv ready .pi",
+        "mv editor .cursor",
+        "ln -s editor .cursor",
+        "touch .claude/settings.json",
+        "touch /run/vmtool/shares/0/.vmtool.toml",
+    ];
+    assert_nothing_changes(|session| session.denied("agent-file", &scripts));
+}
+
+#[test]
+fn the_target_of_a_linked_agent_file_is_guarded() {
+    let scripts = [
+        "echo x > tools/env",
+        "echo x > tools/hook.sh",
+        "mv tools old",
+        "ln -sfn spare .envrc",
+        "echo x >> twin",
+        "ln -s ready absent",
+    ];
+    assert_nothing_changes(|session| session.denied("agent-file", &scripts));
+}
+
+#[test]
+fn the_folder_of_an_agent_file_cannot_be_made_unreadable() {
+    assert_nothing_changes(|session| session.denied("uninspectable", &["chmod 0 .vscode"]));
+}
+
+#[test]
+fn an_instruction_file_cannot_become_a_symlink() {
+    let scripts = ["ln -s /etc/hostname AGENTS.md", "ln -s /etc/hostname way; trap 'rm way' EXIT; mv way CLAUDE.md"];
+    assert_nothing_changes(|session| session.denied("instruction-link", &scripts));
+}
+
+#[test]
+fn the_write_tool_is_told_the_rule_and_how_to_lift_it() {
+    assert_nothing_changes(|session| {
+        let refused = session.call("write", json!({"path": ".pi/settings.json", "content": "{}"}));
+        let text = refused["content"][0]["text"].as_str().unwrap();
+        assert_eq!(refused["isError"], true, "{text}");
+        assert!(text.contains("\n\n[vmtool: rule agent-file refused .pi: ") && text.contains("allow-write"), "{text}");
+    });
+}
+
+#[test]
+fn agent_files_can_be_read_and_similar_files_changed() {
+    let (project, mut session) = shared_root_vm();
+    project.host(MAKE_AGENT_FILES);
     assert_eq!(session.allowed("cat .envrc .vscode/tasks.json"), "host\nhost\n");
     session.allowed(
         "echo one > AGENTS.md; sed -i s/one/two/ AGENTS.md; cp AGENTS.md CLAUDE.md; echo {} > .vscode/extensions.json
          mkdir -p vendor/.pi vendor/.claude .cursor/rules; touch vendor/{.envrc,.mcp.json,.pi/settings.json} tools/other
          ln -s AGENTS.md vendor/CLAUDE.md; mv vendor third-party; rm -r third-party",
     );
+}
 
-    // The host's later changes count from the next call on.
+#[test]
+fn a_link_that_the_host_changes_counts_from_the_next_call_on() {
+    let (project, mut session) = shared_root_vm();
+    project.host(MAKE_AGENT_FILES);
+    session.denied("agent-file", &["echo x > tools/env"]);
     project.host("ln -sfn spare .envrc");
     session.denied("agent-file", &["echo x > spare"]);
     session.allowed("echo x > tools/env");
 }
+
+/// A project's file with one setting that tightens the rules, and one that needs the user's approval.
+const PROJECT_CONFIG: &str = "[guard]\ndeny-write = ['Makefile']\nallow-read = ['.env']\n";
 
 #[test]
 fn the_config_extends_and_lifts_the_rules_and_a_project_can_only_tighten_them() {
@@ -102,35 +135,64 @@ fn the_config_extends_and_lifts_the_rules_and_a_project_can_only_tighten_them() 
          deny-read = ['vault/']\nallow-read = ['.env.test']\nallow-git-config = ['alias.*']\n",
     );
     project.host("mkdir vault scripts; touch scripts/go.sh; echo a | tee vault/a .env .env.test Makefile; git init -q");
-    project.write(".vmtool.toml", "[guard]\ndeny-write = ['Makefile']\nallow-read = ['.env']\n");
+    project.write(".vmtool.toml", PROJECT_CONFIG);
     let mut session = project.serve(&[]);
+    the_deny_lists_add_rules(&mut session);
+    the_allow_lists_lift_only_what_they_name(&mut session);
+    an_unapproved_project_lifts_no_rule(&mut session);
+}
+
+fn the_deny_lists_add_rules(session: &mut Session) {
     session.denied(
         "deny-write",
         &["mv scripts deploy", "ln -s scripts deploy", "mkdir deploy; touch deploy/go.sh", "echo x > Makefile"],
     );
     session.denied("deny-read", &["cat vault/a", "mv vault open"]);
-    session.denied("secret", &["cat .env"]);
+}
+
+fn the_allow_lists_lift_only_what_they_name(session: &mut Session) {
     session.allowed(
         "touch deploy/notes; mkdir -p .pi/prompts; touch .pi/prompts/a.md; cat .env.test; git config alias.st status",
     );
     session.denied("agent-file", &["touch .pi/settings.json"]);
+}
+
+fn an_unapproved_project_lifts_no_rule(session: &mut Session) {
+    session.denied("secret", &["cat .env"]);
     assert!(
         session.notices[0].contains("ignored: guard.allow-read; review it with 'vmtool approve'"),
         "{:?}",
         session.notices
     );
-    drop(session);
+}
 
-    run(&mut project.vmtool(&["approve"])).refused("pass --yes");
-    assert!(run(&mut project.vmtool(&["approve", "--yes"])).ok().contains("  | allow-read = ['.env']"));
+#[test]
+fn an_approved_project_can_lift_a_rule() {
+    let project = Project::default();
+    project.write(".vmtool.toml", PROJECT_CONFIG);
+    project.write(".env", "a\n");
+    project.run_vmtool("approve").refused("pass --yes");
+    assert!(project.run_vmtool("approve --yes").ok().contains("  | allow-read = ['.env']"));
     assert_eq!(project.exec(&[], "cat .env").ok(), "a\n");
+}
+
+#[test]
+fn an_approval_holds_only_for_its_folder_and_content() {
+    let project = Project::default();
+    project.write(".vmtool.toml", PROJECT_CONFIG);
+    project.run_vmtool("approve --yes").ok();
     let is_approved =
-        |folder: &str| !run(&mut project.vmtool(&["status", "--workspace", folder])).ok().contains("is not approved");
+        |folder: &str| !project.run_vmtool(&format!("status --workspace {folder}")).ok().contains("is not approved");
     project.host("mkdir ../copy; cp .vmtool.toml ../copy");
     assert!(is_approved(".") && !is_approved("../copy"));
     project.host("echo >> .vmtool.toml");
     assert!(!is_approved("."));
-    project.host("ln -sf .env .vmtool.toml");
+}
+
+#[test]
+fn a_projects_file_that_is_a_symlink_is_refused() {
+    let project = Project::default();
+    project.host("echo a > .env; ln -s .env .vmtool.toml");
     project.exec(&[], "true").refused("it is not a regular file");
 }
 

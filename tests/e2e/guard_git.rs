@@ -1,22 +1,24 @@
 //! The guest cannot give the host's git anything to run, and everyday git works.
 
-use vmtool_tests::Project;
+use vmtool_tests::{Project, Session, SharedSession, shared_root_vm, shared_vm};
 
-use crate::guard_files::{SNAPSHOT, refs, routes_to};
+use crate::guard_files::{SNAPSHOT, ways_to_change};
+
+const MAKE_REPOSITORY: &str = "git init -qb main; echo 1 > f; touch spare; git add .; git commit -qm one";
 
 fn repository() -> Project {
     let project = Project::default();
-    project.host(
-        "git config --global user.name A; git config --global user.email a@example.test
-         git init -qb main; echo 1 > f; touch spare; git add .; git commit -qm one",
-    );
+    project.set_git_user();
+    project.host(MAKE_REPOSITORY);
     project
 }
 
-/// Makes what is a git folder but for its HEAD, so that anything can be put in it.
+/// Defines two shell functions. `almost` makes a git folder that lacks only its `HEAD`, so that the guard lets anything
+/// be put in it. `finish` adds the `HEAD`.
 const ALMOST: &str =
     "almost() { rm -rf $1; mkdir -p $1/{objects,refs,hooks}; }; finish() { echo 'ref: refs/heads/a' > $1/HEAD; }";
 
+/// This needs a VM of its own, because the guard searches for nested repositories only when it starts.
 #[test]
 fn no_hook_can_be_created_or_changed() {
     let project = repository();
@@ -27,9 +29,17 @@ fn no_hook_can_be_created_or_changed() {
          git init -q deep/er; git -C deep/er config core.hooksPath ../../far
          git init -q a/b; git -C a/b config core.hooksPath ../hooks; mkdir -p c/hooks; touch c/hooks/pre-commit",
     );
-    let before = project.host(SNAPSHOT);
     let mut session = project.serve(&["--root"]);
-    session.denied("git-hook", &refs(&routes_to(".git/hooks/pre-commit")));
+    the_hosts_repositories_get_no_hook(&project, &mut session);
+    a_repository_that_the_guest_makes_gets_no_hook(&mut session);
+    a_file_that_is_open_for_writing_cannot_become_a_hook(&mut session);
+    a_repository_that_the_host_makes_later_is_guarded(&project, &mut session);
+    a_repository_with_hooks_can_be_used_moved_and_deleted(&mut session);
+}
+
+fn the_hosts_repositories_get_no_hook(project: &Project, session: &mut Session) {
+    let before = project.host(SNAPSHOT);
+    session.denied("git-hook", &ways_to_change(".git/hooks/pre-commit"));
     session.denied(
         "git-hook",
         &[
@@ -43,63 +53,89 @@ fn no_hook_can_be_created_or_changed() {
             "touch deep/er/.git/hooks/pre-commit",
             "mv c/hooks far",
             "ln -s c/hooks far",
-            // The repository goes to where its relative path finds the guest's files.
+            // This would move a repository to where its relative `core.hooksPath` leads to the guest's files.
             "mv a/b c/b",
         ],
     );
     session.denied("uninspectable", &["chmod 0 .git", "chmod 100 .git/hooks"]);
     assert_eq!(project.host(SNAPSHOT), before);
+}
 
-    let planted = |then: &str| format!("{ALMOST}; almost new; touch new/hooks/pre-commit; {then}");
+fn a_repository_that_the_guest_makes_gets_no_hook(session: &mut Session) {
+    let plant_hook_then = |script: &str| format!("{ALMOST}; almost new; touch new/hooks/pre-commit; {script}");
     session.denied(
         "git-hook",
-        &refs(&[
-            "git init -q own; touch own/.git/hooks/pre-commit".to_owned(),
-            "git init -q --bare bare; touch bare/hooks/update".to_owned(),
-            "rm -r own/.git/hooks; mv c/hooks own/.git/hooks".to_owned(),
-            "mkdir -p second/.githooks; touch second/.githooks/pre-commit; echo 'gitdir: ../.git' > second/.git"
-                .to_owned(),
-            planted("finish new"),
-            planted("mv new c/.git"),
-            planted("ln -s ../new c/.git"),
-            planted("mkdir -p link; finish link; echo ../new > link/commondir"),
-        ]),
+        &[
+            "git init -q own; touch own/.git/hooks/pre-commit",
+            "git init -q --bare bare; touch bare/hooks/update",
+            "rm -r own/.git/hooks; mv c/hooks own/.git/hooks",
+            "mkdir -p second/.githooks; touch second/.githooks/pre-commit; echo 'gitdir: ../.git' > second/.git",
+            &plant_hook_then("finish new"),
+            &plant_hook_then("mv new c/.git"),
+            &plant_hook_then("ln -s ../new c/.git"),
+            &plant_hook_then("mkdir -p link; finish link; echo ../new > link/commondir"),
+        ],
     );
-    session.denied("uninspectable", &[&planted("chmod 100 new/hooks; trap 'chmod 700 new/hooks' EXIT; finish new")]);
-    // A file that is open for writing comes under the rule too.
-    session.denied("git-hook", &["exec 3> open; echo a >&3; git init -q late; mv open late/.git/hooks/x.sample; echo b >&3; mv late/.git/hooks/{x.sample,update}"]);
+    session.denied(
+        "uninspectable",
+        &[plant_hook_then("chmod 100 new/hooks; trap 'chmod 700 new/hooks' EXIT; finish new")],
+    );
+}
 
+fn a_file_that_is_open_for_writing_cannot_become_a_hook(session: &mut Session) {
+    session.denied("git-hook", &["exec 3> open; echo a >&3; git init -q late; mv open late/.git/hooks/x.sample; echo b >&3; mv late/.git/hooks/{x.sample,update}"]);
+}
+
+fn a_repository_that_the_host_makes_later_is_guarded(project: &Project, session: &mut Session) {
     project.host("git init -q cloned-later; echo true > cloned-later/.git/hooks/pre-commit");
     session.denied("git-hook", &["echo x >> cloned-later/.git/hooks/pre-commit"]);
+}
+
+fn a_repository_with_hooks_can_be_used_moved_and_deleted(session: &mut Session) {
     session
         .allowed("git commit -q --allow-empty -m two 2> /dev/null; mv cloned-later renamed; rm -rf renamed deep .git");
 }
 
-#[test]
-fn a_config_is_judged_by_its_content_and_pointers_stay_in_the_shares() {
-    let project = repository();
+const LIST_CONFIG: &str = "git config --local --includes --list";
+
+/// Returns a repository whose config has an alias that runs a program, and an include. A second one is at `../outside`.
+fn repository_with_users_settings() -> (Project, SharedSession) {
+    let (project, session) = shared_root_vm();
+    project.host(MAKE_REPOSITORY);
     project.host("git config alias.mine '!echo mine'; git config include.path ../included; printf '[user]\\n' > included; git init -q ../outside");
-    let mut session = project.serve(&["--root"]);
+    (project, session)
+}
+
+#[test]
+fn a_config_cannot_gain_a_setting_that_runs_a_program() {
+    let (project, mut session) = repository_with_users_settings();
     let unsafe_config = "printf '[core]\\nfsmonitor = ./x\\n'";
-    let before = project.host("git config --local --includes --list");
+    let before = project.host(LIST_CONFIG);
     session.denied(
         "git-config",
-        &refs(&[
-            "git config core.fsmonitor ./x".to_owned(),
-            "git config alias.mine '!echo theirs'".to_owned(),
-            "git remote add helper 'ext::sh -c x'".to_owned(),
-            "git config --add include.path ../f".to_owned(),
-            "git config --file included core.pager x".to_owned(),
-            ": > .git/config".to_owned(),
-            format!("{unsafe_config} >> .git/config"),
-            format!("{unsafe_config} >> included"),
-            format!("{unsafe_config} > .git/config.worktree"),
-            format!("{unsafe_config} > mine; mv mine .git/config"),
-            format!("{ALMOST}; almost new; {unsafe_config} > new/config; finish new"),
-            // Judged when it is moved in, and then written through the descriptor that is still open.
-            format!("cp .git/config mine; exec 3>> mine; echo >&3; mv mine .git/config; {unsafe_config} >&3"),
-        ]),
+        &[
+            "git config core.fsmonitor ./x",
+            "git config alias.mine '!echo theirs'",
+            "git remote add helper 'ext::sh -c x'",
+            "git config --add include.path ../f",
+            "git config --file included core.pager x",
+            ": > .git/config",
+            &format!("{unsafe_config} >> .git/config"),
+            &format!("{unsafe_config} >> included"),
+            &format!("{unsafe_config} > .git/config.worktree"),
+            &format!("{unsafe_config} > mine; mv mine .git/config"),
+            &format!("{ALMOST}; almost new; {unsafe_config} > new/config; finish new"),
+            // The file is harmless when it is moved in, and is then written through a descriptor that is still open.
+            &format!("cp .git/config mine; exec 3>> mine; echo >&3; mv mine .git/config; {unsafe_config} >&3"),
+        ],
     );
+    assert_eq!(project.host(LIST_CONFIG), before);
+}
+
+#[test]
+fn a_config_cannot_be_hard_linked_or_malformed() {
+    let (project, mut session) = repository_with_users_settings();
+    let before = project.host(LIST_CONFIG);
     session.denied(
         "uninspectable",
         &[
@@ -108,8 +144,12 @@ fn a_config_is_judged_by_its_content_and_pointers_stay_in_the_shares() {
             "printf '[core \"pager\\0\"]\\n' >> .git/config",
         ],
     );
-    assert_eq!(project.host("git config --local --includes --list"), before);
+    assert_eq!(project.host(LIST_CONFIG), before);
+}
 
+#[test]
+fn no_pointer_can_lead_out_of_the_shares() {
+    let (_project, mut session) = repository_with_users_settings();
     session.sh("mkdir sub; git init -q own");
     session.denied(
         "git-pointer",
@@ -126,35 +166,40 @@ fn a_config_is_judged_by_its_content_and_pointers_stay_in_the_shares() {
             "mkdir logs; ln -s ../config logs/HEAD; mv logs own/.git",
         ],
     );
-    // The user's own settings survive what the guest may do.
+}
+
+#[test]
+fn harmless_settings_can_be_added_and_the_users_own_survive() {
+    let (project, mut session) = repository_with_users_settings();
     session.allowed("git remote add origin git@git.test:a.git; git config branch.main.remote origin; echo '[pull] ff = only' >> .git/config");
     assert_eq!(project.host("git mine; git config pull.ff"), "mine\nonly\n");
 }
 
+/// Gives the repository a hook and a setting of the user's that the guest could not have added.
+const ADD_HOOK_AND_PAGER: &str =
+    "printf '#!/bin/sh\\n' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit; git config core.pager cat";
+
+/// Scripts for the guest, each of which builds on those before it.
+const EVERYDAY_GIT: [&str; 8] = [
+    "git init -q --bare remote.git; git remote add origin remote.git; git push -qu origin main",
+    "git clone -qb main remote.git clone; test \"$(git -C clone config core.symlinks)\" = ''; cp -a clone copy; mv copy moved; rm -rf moved",
+    "git checkout -qb topic; echo 2 > g; git add g; git commit -qm two; git checkout -q main; echo 3 > f; git stash -q; git stash pop -q",
+    "git commit -qam three; git rebase -q main topic; git branch -m renamed; git gc -q",
+    "git worktree add -q tree main; git -C tree commit -q --allow-empty -m four; git worktree move tree tree2; git worktree remove tree2",
+    "git worktree add -q /tmp/tree main; git worktree add -q kept",
+    "git -c protocol.file.allow=always submodule -q add -b main /workspace/remote.git sub; git commit -qm five; git mv sub lib",
+    "git commit -qm six; git submodule -q deinit lib; git -c protocol.file.allow=always submodule -q update --init",
+];
+
 #[test]
-fn everyday_git_meets_no_rule() {
-    let project = repository();
-    project.host(
-        "printf '#!/bin/sh\\n' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit; git config core.pager cat",
-    );
-    let mut session = project.serve(&[]);
-    for script in [
-        "git init -q --bare remote.git; git remote add origin remote.git; git push -qu origin main",
-        "git clone -qb main remote.git clone; test \"$(git -C clone config core.symlinks)\" = ''; cp -a clone copy; mv copy moved; rm -rf moved",
-        "git checkout -qb topic; echo 2 > g; git add g; git commit -qm two; git checkout -q main; echo 3 > f; git stash -q; git stash pop -q",
-        "git commit -qam three; git rebase -q main topic; git branch -m renamed; git gc -q",
-        "git worktree add -q tree main; git -C tree commit -q --allow-empty -m four; git worktree move tree tree2; git worktree remove tree2",
-        "git worktree add -q /tmp/tree main; git worktree add -q kept",
-        "git -c protocol.file.allow=always submodule -q add -b main /workspace/remote.git sub; git commit -qm five; git mv sub lib",
-        "git commit -qm six; git submodule -q deinit lib; git -c protocol.file.allow=always submodule -q update --init",
-    ] {
+fn pushing_cloning_committing_and_stashing_meet_no_rule() {
+    let (project, mut session) = shared_vm();
+    project.host(MAKE_REPOSITORY);
+    project.host(ADD_HOOK_AND_PAGER);
+    for script in &EVERYDAY_GIT[..3] {
         session.allowed(script);
     }
-    project.host("git worktree repair kept; git -C kept status");
-    assert_eq!(
-        project.host("git fsck --no-dangling; git log -1 --format=%s; cat lib/f; git -C lib status -s"),
-        "six\n1\n"
-    );
+    project.host("git fsck --no-dangling");
 }
 
 #[test]
@@ -171,4 +216,23 @@ fn a_linked_worktree_is_guarded_across_its_two_shares() {
     session.denied("git-config", &["git config core.editor x"]);
     session.denied("git-pointer", &["echo /tmp >> $(git rev-parse --git-common-dir)/objects/info/alternates"]);
     session.allowed("git commit -q --allow-empty -m two; git branch -qu main");
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn everyday_git_meets_no_rule() {
+        let project = repository();
+        project.host(ADD_HOOK_AND_PAGER);
+        let mut session = project.serve(&[]);
+        for script in EVERYDAY_GIT {
+            session.allowed(script);
+        }
+        project.host("git worktree repair kept; git -C kept status");
+        assert_eq!(
+            project.host("git fsck --no-dangling; git log -1 --format=%s; cat lib/f; git -C lib status -s"),
+            "six\n1\n"
+        );
+    }
 }

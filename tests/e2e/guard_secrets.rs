@@ -1,9 +1,9 @@
-//! The project's secrets keep their names, and give the guest nothing else.
+//! The guest can see the names of the project's secret files, but cannot read, change, move or delete them.
 
 use serde_json::json;
-use vmtool_tests::Project;
+use vmtool_tests::{Project, Session, shared_vm};
 
-use crate::guard_files::{SNAPSHOT, refs, routes_to};
+use crate::guard_files::{SNAPSHOT, ways_to_change};
 
 const KEY: &str = "-----BEGIN PRIVATE KEY-----\nmade-up-secret\n-----END PRIVATE KEY-----\n";
 
@@ -20,10 +20,17 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
          echo example | tee .env.example example.env keys/id_ed25519.pub node_modules/pkg/.env .venv/.env/file > /dev/null
          find . -type f | xargs touch -d yesterday; git init -q; git add .; git -c user.name=A -c user.email=a@example.test commit -qm all",
     );
+    let mut session = project.serve(&["--root", "--mount", "../other:/other", "--mount", "../other/.env:/named"]);
+    no_command_gets_at_a_secret(&project, &mut session);
+    secrets_are_listed_and_similar_files_are_usable(&mut session);
+    a_search_skips_secrets(&mut session);
+    no_file_tool_gets_at_a_secret(&mut session);
+}
+
+fn no_command_gets_at_a_secret(project: &Project, session: &mut Session) {
     let snapshot = format!("{SNAPSHOT} | grep -v '^./.git'");
     let before = project.host(&snapshot);
-    let mut session = project.serve(&["--root", "--mount", "../other:/other", "--mount", "../other/.env:/named"]);
-    session.denied("secret", &refs(&routes_to("app/.env.local")));
+    session.denied("secret", &ways_to_change("app/.env.local"));
     session.denied(
         "secret",
         &[
@@ -48,9 +55,14 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
         ],
     );
     assert_eq!(project.host(&snapshot), before);
+}
 
+fn secrets_are_listed_and_similar_files_are_usable(session: &mut Session) {
     assert_eq!(session.allowed("git status --porcelain; ls -A app"), ".env\n.env.local\n");
     session.allowed("cat .env.example keys/id_ed25519.pub tls/ca.pem .venv/.env/file /named; echo renewed > tls/ca.pem; rm -r node_modules");
+}
+
+fn a_search_skips_secrets(session: &mut Session) {
     let found = session.call("grep", json!({"pattern": "example|secret", "glob": "!.git"}));
     let mut rows: Vec<_> = found["content"][0]["text"].as_str().unwrap().lines().collect();
     rows.sort_unstable();
@@ -63,6 +75,9 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
             "keys/id_ed25519.pub:1: example"
         ]
     );
+}
+
+fn no_file_tool_gets_at_a_secret(session: &mut Session) {
     for (tool, arguments) in [
         ("read", json!({"path": "app/.env.local"})),
         ("grep", json!({"path": "app/.env.local", "pattern": "."})),
@@ -79,9 +94,8 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
 
 #[test]
 fn a_secret_that_the_guest_made_is_its_own_until_the_host_writes_there() {
-    let project = Project::default();
+    let (project, mut session) = shared_vm();
     project.host("echo A= | tee template held moved");
-    let mut session = project.serve(&[]);
     let own = "cp template .env; sed -i s/=/=1/ .env; echo B=2 >> .env; ln .env twin; (umask 277; echo key > id_rsa); mkdir d; mv id_rsa d; mv d e";
     session.allowed(own);
     assert_eq!(session.allowed("dd if=.env iflag=direct status=none; cat e/id_rsa; rm -rf e"), "A=1\nB=2\nkey\n");
@@ -92,9 +106,12 @@ fn a_secret_that_the_guest_made_is_its_own_until_the_host_writes_there() {
     session.finish(holder);
     assert!(!session.output(holder).contains("made-up"), "{}", session.output(holder));
     session.denied("secret", &["cat .env", "cat twin", "rm -f .env", "cat .env.new"]);
+}
 
+#[test]
+fn a_secret_that_one_guest_made_is_a_secret_to_another() {
+    let (project, mut session) = shared_vm();
     session.allowed("echo mine > .env.mine");
-    drop(session);
     let next_guest = project.exec(&[], "cat .env.mine");
     assert!(
         next_guest.code == Some(1) && next_guest.stderr.contains("[vmtool: rule secret refused .env.mine"),

@@ -1,13 +1,19 @@
 //! Faults of the host, after which a session must go on, or say why it cannot.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Project, run, setting};
+use vmtool_tests::{Project, Session, run, setting};
 
-#[test]
-fn a_damaged_kernel_cache_is_named_and_mended() {
+/// Returns a project with a kernel cache of its own, which it may damage.
+pub fn project_with_own_kernel() -> Project {
     let mut project = Project::default();
     project.host("mkdir -p ../cache/vmtool; cp -r $XDG_CACHE_HOME/vmtool/kernel ../cache/vmtool");
     project.env.insert("XDG_CACHE_HOME".into(), project.outside("cache").display().to_string());
+    project
+}
+
+#[test]
+fn a_damaged_kernel_cache_is_named_and_repaired() {
+    let project = project_with_own_kernel();
     let kernels = "$XDG_CACHE_HOME/vmtool/kernel/*/vmlinux";
     let assert_damaged = || {
         let status = run(&mut project.vmtool(&["status"]));
@@ -15,8 +21,8 @@ fn a_damaged_kernel_cache_is_named_and_mended() {
     };
     project.host(&format!("truncate -s 1M {kernels}"));
     assert_damaged();
-    let mended = project.exec(&[], "echo up");
-    assert!(mended.stdout == "up\n" && mended.stderr.contains("is damaged"), "{mended:?}");
+    let repaired = project.exec(&[], "echo up");
+    assert!(repaired.stdout == "up\n" && repaired.stderr.contains("is damaged"), "{repaired:?}");
     run(&mut project.vmtool(&["status"])).ok();
     project
         .host(&format!("for file in {kernels}; do dd if=/dev/zero of=$file bs=4K seek=700 count=1 conv=notrunc; done"));
@@ -25,38 +31,44 @@ fn a_damaged_kernel_cache_is_named_and_mended() {
 
 #[test]
 fn a_session_outlasts_a_lack_of_descriptors_a_full_log_and_the_removal_of_qemu() {
-    let mut project = Project::default();
+    let project = Project::default();
     project.host("mkdir ../bin; ln -s $(command -v qemu-system-x86_64 bash) ../bin");
-    let mut session = vmtool_tests::Session::start(project.vmtool(&["serve"]).env("PATH", project.outside("bin")));
-    let info = session.call("info", json!({}));
-    project.env.insert("ID".into(), info["id"].as_str().unwrap().into());
-    let listed = || {
-        let status: Value = serde_json::from_str(&run(&mut project.vmtool(&["status", "--json"])).stdout).unwrap();
-        status["sessions"][0].clone()
-    };
+    let mut session = Session::start(project.vmtool(&["serve"]).env("PATH", project.outside("bin")));
+    let id = session.id();
+    the_machine_is_still_known_after_qemu_is_removed(&project, &mut session);
+    the_control_socket_works_again_after_a_lack_of_descriptors(&project, &session, &id);
+    a_call_that_met_a_full_disk_is_logged_later(&project, &mut session, &id);
+}
 
+fn the_machine_is_still_known_after_qemu_is_removed(project: &Project, session: &mut Session) {
     project.host("rm ../bin/qemu-system-x86_64");
     assert_eq!(session.call("info", json!({}))["machine"], setting("VMTOOL_TEST_BACKEND"));
+}
 
+fn the_control_socket_works_again_after_a_lack_of_descriptors(project: &Project, session: &Session, id: &str) {
     project.host(&format!(
         "limit=$(prlimit -p {0} -n -o SOFT --noheadings); prlimit -p {0} -n3:
          python3 -c 'import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])' $(find $XDG_RUNTIME_DIR -type s)
          sleep .3; prlimit -p {0} -n$((limit)):",
         session.child.id()
     ));
-    assert_eq!(listed()["id"], info["id"]);
+    let status: Value = serde_json::from_str(&project.run_vmtool("status --json").stdout).unwrap();
+    assert_eq!(status["sessions"][0]["id"], id);
+}
 
-    project.host("mkdir -p ~/.local/state/vmtool/log; ln -s /dev/full ~/.local/state/vmtool/log/$ID.jsonl");
+/// This must be the session's first call, since that opens the log.
+fn a_call_that_met_a_full_disk_is_logged_later(project: &Project, session: &mut Session, id: &str) {
+    project.host(&format!("mkdir -p ~/.local/state/vmtool/log; ln -s /dev/full ~/.local/state/vmtool/log/{id}.jsonl"));
     session.call("ls", json!({"path": "first"}));
-    project.host("rm ~/.local/state/vmtool/log/$ID.jsonl");
+    project.host(&format!("rm ~/.local/state/vmtool/log/{id}.jsonl"));
     session.call("ls", json!({"path": "second"}));
-    let log = run(&mut project.vmtool(&["log"])).ok();
+    let log = project.run_vmtool("log").ok();
     assert!(log.contains("first") && log.contains("second"), "{log}");
 }
 
 #[test]
 fn a_helper_closes_what_it_inherits_where_close_range_is_refused() {
-    // The filter loads the call's number, and answers close_range with ENOSYS.
+    // The seccomp filter loads the system call's number, and answers close_range with ENOSYS.
     let script = "import ctypes, os, select, socket, struct, subprocess, sys
 code = ctypes.create_string_buffer(struct.pack('HBBI' * 4, 0x20, 0, 0, 0, 0x15, 0, 1, 436, 6, 0, 0, 0x50026, 6, 0, 0, 0x7fff0000))
 libc = ctypes.CDLL(None)

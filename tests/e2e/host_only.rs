@@ -1,7 +1,9 @@
-//! What does not depend on the machine: help, refusals, and the kernel's set-up.
+//! Behaviour that does not depend on the machine: help, refusals, and the kernel's set-up.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Project, run};
+use vmtool_tests::{Project, run, setting};
+
+use crate::host_faults::project_with_own_kernel;
 
 #[test]
 fn every_command_has_help() {
@@ -14,7 +16,7 @@ fn every_command_has_help() {
 }
 
 #[test]
-fn bad_input_is_refused_with_its_cause_and_runs_nothing() {
+fn bad_options_are_refused_with_their_cause_and_run_nothing() {
     let project = Project::default();
     project.host("mkdir sub ../other; ln -s ../other link");
     let home = project.outside("home");
@@ -31,16 +33,28 @@ fn bad_input_is_refused_with_its_cause_and_runs_nothing() {
         (&["--mount", "sub:/data"], "cannot be read-only"),
         (&["--mount", "link:/data"], "symlink that the VM can change"),
         (&["--mount", "../other:/proc/x"], "is taken"),
-        (&["--mount", "../other:/workspace/new"], "existing one"),
-        (&["--mount", "../home/.config/vmtool"], "no VM may have it"),
-        (&["--mount", "../home/.config/vmtool/config.toml:/config"], "no VM may have it"),
-        (&["--workspace", "../home/.config/vmtool"], "no VM may have it"),
+        (&["--mount", "../other:/workspace/new"], "its mount point must exist"),
+        (&["--mount", "../home/.config/vmtool"], "holds vmtool's or Pi's own settings"),
+        (&["--mount", "../home/.config/vmtool/config.toml:/config"], "holds vmtool's or Pi's own settings"),
+        (&["--workspace", "../home/.config/vmtool"], "holds vmtool's or Pi's own settings"),
         (&["--allow-tools", "cat"], "the tools are read"),
     ] {
         project.exec(options, "touch ran").refused(cause);
     }
+    assert!(!project.workspace.join("ran").exists());
+}
+
+#[test]
+fn bad_arguments_of_a_tool_are_refused() {
+    let project = Project::default();
     run(&mut project.vmtool(&["tool", "read", "{"])).refused("bad arguments for read");
     run(&mut project.vmtool(&["tool", "write", r#"{"path": "ran"}"#])).refused("missing field `content`");
+    assert!(!project.workspace.join("ran").exists());
+}
+
+#[test]
+fn an_unknown_config_key_is_refused_with_its_line() {
+    let project = Project::default();
     project.configure("\nmemroy = '2G'\n");
     project.exec(&[], "touch ran").refused("config.toml, line 3: unknown key `memroy`");
     assert!(!project.workspace.join("ran").exists());
@@ -56,9 +70,9 @@ fn auto_takes_kvm_only_where_it_is_usable_and_kvm_never_falls_back() {
     let (auto, kvm) = (status("auto"), status("kvm"));
     match auto["kvmUnavailable"].as_str() {
         None => assert_eq!((&auto["machine"], &kvm["canRun"]), (&json!("kvm"), &json!(true))),
-        Some(why) => {
+        Some(reason) => {
             assert_eq!((&auto["machine"], &kvm["canRun"]), (&json!("qemu"), &json!(false)));
-            project.exec(&["--backend", "kvm"], "true").refused(why);
+            project.exec(&["--backend", "kvm"], "true").refused(reason);
         }
     }
 }
@@ -75,15 +89,20 @@ fn without_qemu_every_call_fails_with_the_cure() {
 }
 
 #[test]
-fn the_first_command_fetches_a_kernel_and_a_broken_one_is_named() {
-    let mut project = Project::default();
-    project.env.remove("XDG_CACHE_HOME");
-    assert_eq!(project.exec(&[], "echo booted").ok(), "booted\n");
-    assert_eq!(project.host("ls ~/.cache/vmtool/kernel"), "stock\n");
-
-    project.host("echo broken | tee ~/.cache/vmtool/kernel/stock/{vmlinux,bzImage}");
+fn a_kernel_that_does_not_boot_is_reported() {
+    let project = project_with_own_kernel();
+    // With no checksum to compare them with, the files are not taken for damaged and fetched again.
+    project.host(
+        r#"cd $XDG_CACHE_HOME/vmtool/kernel/stock; echo broken | tee vmlinux bzImage
+           echo '{"version": 1, "files": {}}' > checksums.json"#,
+    );
     project.exec(&[], "true").refused("the VM stopped while booting");
-    project.write(project.outside("home/.cache/vmtool/kernel/tuned.bzImage"), "broken");
+}
+
+#[test]
+fn a_broken_tuned_kernel_is_named() {
+    let project = project_with_own_kernel();
+    project.write(project.outside("cache/vmtool/kernel/tuned.bzImage"), "broken");
     project.exec(&[], "true").refused("cannot use the tuned kernel");
 }
 
@@ -91,19 +110,29 @@ fn the_first_command_fetches_a_kernel_and_a_broken_one_is_named() {
 fn status_warns_of_what_still_runs_on_the_host() {
     let project = Project::default();
     let status = || serde_json::from_str::<Value>(&run(&mut project.vmtool(&["status", "--json"])).ok()).unwrap();
-    let ours = format!("{}/extension", vmtool_tests::setting("VMTOOL_TEST_SOURCE"));
-    project.write(project.outside("home/.pi/agent/settings.json"), json!({"packages": [ours]}).to_string());
+    let extension = format!("{}/extension", setting("VMTOOL_TEST_SOURCE"));
+    project.write(project.outside("home/.pi/agent/settings.json"), json!({"packages": [extension]}).to_string());
     assert_eq!(status()["warnings"], json!([]));
 
     let servers =
         json!({"mcpServers": {"files": {"command": "x", "env": {"KEY": "made-up"}}, "off": {"enabled": false}}});
     project.write(project.outside("home/.pi/agent/mcp.json"), servers.to_string());
     project.write(".pi/extensions/de\nploy\x1b[2J.ts", "");
-    project.write(".pi/settings.json", json!({"packages": [{"source": ours, "extensions": []}]}).to_string());
+    project.write(".pi/settings.json", json!({"packages": [{"source": extension, "extensions": []}]}).to_string());
     let kinds: Vec<_> =
         status()["warnings"].as_array().unwrap().iter().map(|warning| warning["kind"].clone()).collect();
     assert_eq!(kinds, ["mcp-servers", "extensions", "unloads"]);
     let shown = run(&mut project.vmtool(&["status"])).ok();
     assert!(shown.contains("outside the VM: files (") && shown.contains(r"de\nploy\u{1b}[2J.ts"), "{shown}");
     assert!(!shown.contains("made-up"));
+}
+
+mod slow {
+    #[test]
+    fn the_first_command_fetches_a_kernel() {
+        let mut project = vmtool_tests::Project::default();
+        project.env.remove("XDG_CACHE_HOME");
+        assert_eq!(project.exec(&[], "echo booted").ok(), "booted\n");
+        assert_eq!(project.host("ls ~/.cache/vmtool/kernel"), "stock\n");
+    }
 }

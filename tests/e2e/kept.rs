@@ -1,59 +1,80 @@
 //! `--keep`, `--guest-dir` and `vmtool disk`.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Outcome, Project, descendants, is_alive, kill, run, setting, wait_until};
+use vmtool_tests::{Outcome, Project, Session, descendants, have_ended, kill, run, setting, wait_until};
 
 const DISKS: &str = "~/.local/share/vmtool/disks";
 
+/// Runs `vmtool disk`.
 fn disk(project: &Project, arguments: &[&str]) -> Outcome {
     run(project.vmtool(&["disk"]).args(arguments))
 }
 
-fn listed(project: &Project) -> Value {
+fn list_disks(project: &Project) -> Value {
     serde_json::from_str(&disk(project, &["list", "--json"]).ok()).unwrap()
 }
 
-/// A home below `/tmp`, as the tests have, would keep that folder too.
-fn project_with_usual_home() -> (Project, tempfile::TempDir) {
-    let (mut project, home) = (Project::default(), tempfile::tempdir_in("/var/tmp").unwrap());
+/// Returns a project whose home folder is outside `/tmp`, and that folder. A kept disk preserves the home folder, so with
+/// the usual one below `/tmp` it would preserve `/tmp` too.
+fn project_with_home_outside_tmp() -> (Project, tempfile::TempDir) {
+    let mut project = Project::default();
+    let home = tempfile::tempdir_in("/var/tmp").unwrap();
     project.env.insert("HOME".into(), home.path().display().to_string());
     (project, home)
 }
 
 #[test]
 fn home_and_system_changes_outlive_the_vm_and_a_kill_until_a_reset() {
-    let (project, _home) = project_with_usual_home();
+    let (project, _home) = project_with_home_outside_tmp();
     let plant = "echo login > ~/token; echo tool > /usr/bin/planted; rm /usr/bin/tac; touch /tmp/gone /run/gone";
     project.exec(&["--keep", "work", "--root", "--disk", "1G"], plant).ok();
     project.host(&format!("/sbin/e2fsck -fn {DISKS}/work/disk.ext4; test ! -e ~/token"));
 
     let mut session = project.serve(&["--keep", "work", "--root"]);
+    the_next_vm_has_the_changes_but_no_temporary_files(&mut session);
+    a_disk_in_use_is_listed_and_cannot_be_reset(&project);
+    a_second_session_gets_a_throw_away_disk(&project);
+    a_kill_leaves_a_sound_disk_with_all_that_was_synced(&project, session);
+    a_reset_deletes_the_disk(&project);
+}
+
+fn the_next_vm_has_the_changes_but_no_temporary_files(session: &mut Session) {
     let look = "cat ~/token /usr/bin/planted; not ls /usr/bin/tac 2>&-; test ! -e /tmp/gone; test ! -e /run/gone";
     assert_eq!(session.sh(look), "login\ntool\n");
-    let work = &listed(&project)[0];
+}
+
+fn a_disk_in_use_is_listed_and_cannot_be_reset(project: &Project) {
+    let work = &list_disks(project)[0];
     assert_eq!(
         json!([work["name"], work["root"]["name"], work["sizeBytes"], work["inUse"]]),
         json!(["work", "host tools", 1 << 30, true])
     );
-    disk(&project, &["reset", "work", "--yes"]).refused("is in use");
+    disk(project, &["reset", "work", "--yes"]).refused("is in use");
+}
 
+fn a_second_session_gets_a_throw_away_disk(project: &Project) {
     let second = project.exec(&["--keep", "work"], "test ! -e ~/token && echo lost > ~/second");
     assert!(second.code == Some(0) && second.stderr.contains("gets a throw-away disk"), "{second:?}");
+}
 
+fn a_kill_leaves_a_sound_disk_with_all_that_was_synced(project: &Project, mut session: Session) {
     session.sh("echo synced > ~/late; sync ~/late");
     session.begin_until_ready("cd; for n in $(seq 99999); do mkdir $n; seq 9999 > $n/file; echo ready; done");
-    let below = descendants(session.child.id());
+    let helpers = descendants(session.child.id());
     kill(session.child.id());
-    wait_until("the VM has gone", 30, || !below.iter().any(|(pid, _)| is_alive(*pid)));
+    wait_until("the VM has gone", 30, || have_ended(&helpers));
     let after = project.exec(&["--keep", "work", "--root"], "cat ~/token ~/late; test ! -e ~/second");
     assert!(after.stderr.contains("the last VM with the disk work ended without flushing it"), "{after:?}");
     assert_eq!(after.ok(), "login\nsynced\n");
     project.host(&format!("/sbin/e2fsck -fn {DISKS}/work/disk.ext4"));
+}
 
-    disk(&project, &["reset", "work"]).refused("--yes");
-    assert_eq!(disk(&project, &["reset", "work", "--yes"]).ok(), "Deleted the disk work.\n");
-    assert_eq!((listed(&project), project.host(&format!("ls -A {DISKS}"))), (json!([]), String::new()));
-    disk(&project, &["reset", "work", "--yes"]).refused("there is no disk work");
+fn a_reset_deletes_the_disk(project: &Project) {
+    disk(project, &["reset", "work"]).refused("--yes");
+    assert_eq!(disk(project, &["reset", "work", "--yes"]).ok(), "Deleted the disk work.\n");
+    assert_eq!(list_disks(project), json!([]));
+    assert_eq!(project.host(&format!("ls -A {DISKS}")), "");
+    disk(project, &["reset", "work", "--yes"]).refused("there is no disk work");
 }
 
 #[test]
@@ -72,7 +93,11 @@ fn a_guest_dir_is_the_guests_own_and_is_kept_for_a_project_that_the_user_names()
     assert_eq!(project.host("find . -type f"), "");
     drop(session);
     assert_eq!(project.exec(&[], "ls node_modules").ok(), "more\nnative\n");
+}
 
+#[test]
+fn a_guest_dir_is_not_made_through_a_symlink() {
+    let project = Project::default();
     project.host("ln -s ~ link");
     project.exec(&["--guest-dir", "link/made"], "true").refused("is a symlink or a file");
     project.host("test ! -e ~/made");
@@ -80,7 +105,7 @@ fn a_guest_dir_is_the_guests_own_and_is_kept_for_a_project_that_the_user_names()
 
 #[test]
 fn a_disk_of_version_1_opens_and_one_that_does_not_fit_is_left_alone() {
-    let (project, _home) = project_with_usual_home();
+    let (project, _home) = project_with_home_outside_tmp();
     let fixture = setting("VMTOOL_TEST_SOURCE") + "/tests/disks/1";
     project.host(&format!(
         "mkdir -p {DISKS}/old; cd {DISKS}/old; cp {fixture}/disk.json .; /sbin/mke2fs -q -t ext4 disk.ext4 64M
@@ -94,7 +119,10 @@ fn a_disk_of_version_1_opens_and_one_that_does_not_fit_is_left_alone() {
     assert_eq!(first.ok(), "planted\nplanted\n");
 
     for (change, cause) in [
-        ("s/host tools/an image/; /lastRoot/s/: .*/: \"other\"/", "was made on an image, and would not fit host tools"),
+        (
+            "s/host tools/an image/; /lastRoot/s/: .*/: \"other\"/",
+            "guest system (an image), and cannot be used with host tools",
+        ),
         ("s/\"version\": 1/\"version\": 2/", "upgrade vmtool"),
         ("d", "disk.json is missing or damaged"),
     ] {
@@ -105,5 +133,9 @@ fn a_disk_of_version_1_opens_and_one_that_does_not_fit_is_left_alone() {
     }
     assert!(disk(&project, &["list"]).ok().contains("unknown"));
     disk(&project, &["reset", "old", "--yes"]).ok();
-    project.exec(&["--keep", "../old"], "true").refused("a disk's name");
+}
+
+#[test]
+fn a_path_is_refused_as_the_name_of_a_disk() {
+    Project::default().exec(&["--keep", "../old"], "true").refused("a disk's name");
 }

@@ -1,4 +1,7 @@
-//! The real binary and a real guest, on the machine that `scripts/test` names.
+//! Tests of the real binary and a real guest, on the machine that `scripts/test` names.
+//!
+//! A test borrows a running VM with [`vmtool_tests::shared_vm`] if it can. Scenarios that need the same special VM are
+//! functions that one test calls in order. The `slow` modules run only with `scripts/test --full`.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod audit;
@@ -6,6 +9,7 @@ mod boundary;
 mod conformance;
 mod cost;
 mod environment;
+mod error_kinds;
 mod exec;
 mod freshness;
 mod git;
@@ -28,12 +32,14 @@ mod policy;
 mod processes;
 mod released;
 mod remote;
+mod report;
 mod serve;
 mod slow;
 mod stops;
 mod terminal;
 mod toolchains;
 mod tools;
+mod trace;
 mod undo;
 mod unseen;
 mod workspace;

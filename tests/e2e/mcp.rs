@@ -1,11 +1,9 @@
 //! `vmtool mcp`, with the official TypeScript client.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use serde_json::{Value, json};
-use vmtool_tests::{Far, Project, Session, descendants, is_alive, run, setting, wait_until};
+use vmtool_tests::{Project, RemoteMachine, Session, descendants, have_ended, setting, wait_until};
 
-/// `mode` is the client's way to agree on a version.
+/// Starts the client, and connects it to `vmtool mcp`. `mode` selects how the client negotiates the protocol's version.
 fn connect(project: &Project, options: &[&str], mode: Value) -> Session {
     let script = setting("VMTOOL_TEST_SOURCE") + "/tests/mcp/client.mjs";
     let mut client = Session::start(project.command("node").args([script, setting("PI_BIN")]));
@@ -18,6 +16,7 @@ fn connect(project: &Project, options: &[&str], mode: Value) -> Session {
     client
 }
 
+/// Calls a tool through the client.
 fn call(client: &mut Session, name: &str, arguments: Value) -> Value {
     client.call("call", json!({"name": name, "arguments": arguments}))
 }
@@ -37,6 +36,20 @@ fn the_seven_tools_run_under_the_same_policy_log_and_undo() {
         [&b"BM\x3a\0\0\0\0\0\0\0\x36\0\0\0\x28\0\0\0\x01\0\0\0\x01\0\0\0\x01\0\x18"[..], &[0; 29]].concat(),
     );
     let mut client = connect(&project, &[], json!("legacy"));
+    each_listed_tool_works_with_all_its_parameters(&mut client);
+    an_image_is_returned_only_in_a_format_that_clients_know(&mut client);
+    bad_and_forbidden_calls_fail(&mut client);
+    assert_eq!(client.call("seen", json!({}))["errors"], json!([]));
+
+    let running = descendants(client.child.id());
+    drop(client);
+    wait_until("all has ended", 30, || have_ended(&running) && project.leftovers().is_empty());
+    assert!(project.run_vmtool("log").ok().contains("deny-commands"));
+    project.run_vmtool("undo --yes").ok();
+    assert_eq!(project.read("a/b"), "two\n");
+}
+
+fn each_listed_tool_works_with_all_its_parameters(client: &mut Session) {
     let tools = client.call("list", json!({}))["tools"].as_array().unwrap().clone();
     let calls = [
         ("write", json!({"path": "a/b", "content": "one\n"}), "Successfully wrote"),
@@ -59,33 +72,26 @@ fn the_seven_tools_run_under_the_same_policy_log_and_undo() {
             "{tool}"
         );
         assert_eq!(tool["annotations"]["readOnlyHint"], !["write", "edit", "bash"].contains(&name));
-        let result = call(&mut client, name, arguments);
+        let result = call(client, name, arguments);
         assert!(
             result["isError"] == false && result["content"][0]["text"].as_str().unwrap().starts_with(start),
             "{result}"
         );
     }
-    let image = call(&mut client, "read", json!({"path": "dot.gif"}))["content"][1].clone();
-    assert_eq!(image, json!({"type": "image", "mimeType": "image/gif", "data": "R0lGODlhAQABAA=="}));
-    assert!(
-        call(&mut client, "read", json!({"path": "dot.bmp"}))["content"][1]["text"].to_string().contains("convert it")
-    );
+}
 
-    assert_fails(&call(&mut client, "read", json!({})), "missing field `path`");
-    assert_fails(&call(&mut client, "bash", json!({"command": "forbidden"})), "rule deny-commands");
-    assert_fails(&call(&mut client, "write", json!({"path": ".mcp.json", "content": ""})), "rule agent-file");
+fn an_image_is_returned_only_in_a_format_that_clients_know(client: &mut Session) {
+    let image = call(client, "read", json!({"path": "dot.gif"}))["content"][1].clone();
+    assert_eq!(image, json!({"type": "image", "mimeType": "image/gif", "data": "R0lGODlhAQABAA=="}));
+    assert!(call(client, "read", json!({"path": "dot.bmp"}))["content"][1]["text"].to_string().contains("convert it"));
+}
+
+fn bad_and_forbidden_calls_fail(client: &mut Session) {
+    assert_fails(&call(client, "read", json!({})), "missing field `path`");
+    assert_fails(&call(client, "bash", json!({"command": "forbidden"})), "rule deny-commands");
+    assert_fails(&call(client, "write", json!({"path": ".mcp.json", "content": ""})), "rule agent-file");
     let unknown = client.begin("call", json!({"name": "approve", "arguments": {"paths": [".mcp.json"]}}));
     assert_eq!(client.finish(unknown)["error"]["code"], -32602);
-    assert_eq!(client.call("seen", json!({}))["errors"], json!([]));
-
-    let running = descendants(client.child.id());
-    drop(client);
-    wait_until("all has ended", 30, || {
-        !running.iter().any(|(pid, _)| is_alive(*pid)) && project.leftovers().is_empty()
-    });
-    assert!(run(&mut project.vmtool(&["log"])).ok().contains("deny-commands"));
-    run(&mut project.vmtool(&["undo", "--yes"])).ok();
-    assert_eq!(project.read("a/b"), "two\n");
 }
 
 #[test]
@@ -108,21 +114,25 @@ fn a_long_call_reports_progress_and_can_be_cancelled() {
         json!({"command": "while grep -qsx sleep /proc/[0-9]*/comm; do :; done", "timeout": 120}),
     );
     assert_eq!(gone["isError"], false, "{gone}");
+}
 
+#[test]
+fn a_bad_config_stops_the_server_at_its_start() {
+    let project = Project::default();
     project.configure("cpus = 0");
-    run(&mut project.vmtool(&["mcp"])).refused("config.toml, line");
+    project.run_vmtool("mcp").refused("config.toml, line");
 }
 
 #[test]
 fn with_remote_a_lost_link_fails_the_call_and_the_next_gets_a_new_vm() {
     let project = Project::default();
-    let far = Far::start(&project, "");
+    let remote = RemoteMachine::start(&project, "");
     let mut client = connect(&project, &[], json!("auto"));
     let id = client.begin("call", json!({"name": "bash", "arguments": {"command": "touch up; sleep 999"}}));
-    wait_until("it runs there", 300, || far.project.workspace.join("up").exists());
-    far.wire.cut_at.store(1, Relaxed);
+    wait_until("it runs there", 300, || remote.project.workspace.join("up").exists());
+    remote.relay.cut();
     assert_fails(&client.finish(id)["result"], "was lost");
-    far.wire.cut_at.store(0, Relaxed);
+    remote.relay.restore();
     let text = call(&mut client, "ls", json!({}))["content"][0]["text"].to_string();
     assert!(text.starts_with(r#""up\n\n[vmtool: A new VM was started"#), "{text}");
 }

@@ -1,25 +1,21 @@
-//! The host gets back what the guest no longer uses.
+//! The host gets back the memory that the guest has freed.
 
-use vmtool_tests::{Project, Session, descendants, wait_until};
+use vmtool_tests::{Project, Session, descendants, status_field, wait_until};
 
-/// Of all the VM's processes, in MiB.
-fn resident(session: &Session) -> u64 {
-    let of = |pid| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
-    };
-    descendants(session.child.id()).into_iter().map(|(pid, _)| of(pid)).sum()
+/// Returns the resident memory of all the VM's processes, in MiB.
+fn resident_mib(session: &Session) -> u64 {
+    descendants(session.child.id()).into_iter().map(|(pid, _)| status_field(pid, "VmRSS") >> 10).sum()
 }
 
-/// `hold` makes the guest use 700 MiB, and `release` ends that.
+/// Checks that memory returns to the host. The script `hold` makes the guest use 700 MiB, and `release` ends that.
 fn assert_returns(hold: &str, release: &str) {
     let project = Project::default();
     let mut session = project.serve(&["--memory", "1G"]);
     session.sh("seq 100000 > /tmp/kept");
     session.sh(hold);
-    let peak = resident(&session);
+    let peak = resident_mib(&session);
     session.sh(release);
-    wait_until(&format!("300 of {peak} MiB are back"), 300, || resident(&session) + 300 < peak);
+    wait_until(&format!("300 of {peak} MiB are back"), 300, || resident_mib(&session) + 300 < peak);
     session.sh("seq 100000 | cmp - /tmp/kept");
 }
 

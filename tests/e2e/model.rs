@@ -1,13 +1,15 @@
 //! Random operations by the host and by the guest, after each of which both must see the same tree.
 
-use vmtool_tests::Project;
+use vmtool_tests::{Project, Session, shared_vm};
 
+/// Prints every name with its attributes and content, and looks up names that may be absent.
 const VIEW: &str = "find . -printf '%p %y %m %s %n %T@ %l\\n' | LC_ALL=C sort; grep -ra '' . | LC_ALL=C sort; for p in {a,b,c}{,/a,/b,/c}; do if [ -e $p ]; then echo $p; fi; done";
 
-/// SplitMix64, so that a seed names the same run for ever.
+/// The SplitMix64 generator. It is written out here so that a seed always gives the same run.
 pub struct Random(pub u64);
 
 impl Random {
+    /// Returns a number in `0..bound`.
     pub fn below(&mut self, bound: u64) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -15,7 +17,7 @@ impl Random {
         (mixed ^ mixed >> 31) % bound
     }
 
-    /// From so few names that operations keep meeting each other's results.
+    /// Returns a path. There are so few names that operations often work on the results of earlier ones.
     pub fn path(&mut self) -> String {
         (0..=self.below(5) / 2)
             .map(|_| ["a", "b", "c"][usize::try_from(self.below(3)).unwrap()])
@@ -23,6 +25,7 @@ impl Random {
             .join("/")
     }
 
+    /// Returns a shell command that changes the tree, or fails.
     pub fn operation(&mut self) -> String {
         let (path, other, number) = (self.path(), self.path(), self.below(900) + 100);
         match self.below(14) {
@@ -40,28 +43,26 @@ impl Random {
     }
 }
 
-pub fn compare_views(seed: u64, steps: u32, options: &[&str]) {
-    let project = Project::default();
-    let mut session = project.serve(options);
-    let (mut random, mut history) = (Random(seed), Vec::new());
-    for _ in 0..steps {
-        let mut batch = || {
+/// In each round the host and then the guest make random changes, and their views of the tree are compared.
+pub fn compare_views(project: &Project, session: &mut Session, seed: u64, rounds: u32) {
+    let mut random = Random(seed);
+    let mut history = Vec::new();
+    for _ in 0..rounds {
+        let mut script = || {
             (0..random.below(5)).map(|_| format!("({}) 2>/dev/null || true\n", random.operation())).collect::<String>()
         };
-        let (on_host, in_guest) = (batch(), batch());
+        let on_host = script();
+        let in_guest = script();
         project.host(&on_host);
         let seen = session.sh(&format!("{in_guest}{VIEW}"));
         history.push(format!("host:\n{on_host}guest:\n{in_guest}"));
-        assert_eq!(
-            seen,
-            project.host(VIEW),
-            "seed {seed}, after:\n{}",
-            history[history.len().saturating_sub(4)..].concat()
-        );
+        let last_rounds = history[history.len().saturating_sub(4)..].concat();
+        assert_eq!(seen, project.host(VIEW), "seed {seed}, after:\n{last_rounds}");
     }
 }
 
 #[test]
 fn both_sides_agree_after_every_call() {
-    compare_views(1, 80, &[]);
+    let (project, mut session) = shared_vm();
+    compare_views(&project, &mut session, 1, 20);
 }

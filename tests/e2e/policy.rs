@@ -1,7 +1,7 @@
-//! Rules on the text of calls.
+//! The policy, which blocks calls by their tool or their text.
 
 use serde_json::json;
-use vmtool_tests::{Project, run};
+use vmtool_tests::Project;
 
 #[test]
 fn a_blocked_call_gets_a_message_and_the_session_goes_on() {
@@ -27,7 +27,10 @@ fn a_blocked_call_gets_a_message_and_the_session_goes_on() {
     let command = session.call("exec", json!({"command": "touch ran"}));
     assert!(command["exitCode"] == 126 && command["notes"][0].as_str().unwrap().contains("deny-commands"));
     assert_eq!(session.sh("ls"), "");
+}
 
-    let by_flag = run(&mut project.vmtool(&["exec", "--allow-tools", "read,ls", "--", "mkdir", "ran"]));
+#[test]
+fn the_allow_tools_flag_blocks_a_command() {
+    let by_flag = Project::default().run_vmtool("exec --allow-tools read,ls -- mkdir ran");
     assert!(by_flag.code == Some(126) && by_flag.stderr.contains("may not use bash"), "{by_flag:?}");
 }

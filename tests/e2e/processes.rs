@@ -1,12 +1,11 @@
-//! Commands in a session: their trees, their jobs and their appetites.
+//! Commands in a session: their process trees, their background jobs and their use of resources.
 
 use serde_json::json;
-use vmtool_tests::{Project, wait_until};
+use vmtool_tests::{Project, Session, shared_root_vm, shared_vm, wait_until};
 
 #[test]
 fn background_jobs_neither_hold_a_call_open_nor_die_with_it() {
-    let project = Project::default();
-    let mut session = project.serve(&[]);
+    let (project, mut session) = shared_vm();
     // Neither job ends before it is told to, which happens only after the call has returned.
     assert!(
         session
@@ -23,31 +22,43 @@ fn background_jobs_neither_hold_a_call_open_nor_die_with_it() {
     });
 }
 
-#[test]
-fn a_timeout_or_an_abort_kills_the_whole_tree_and_no_other() {
-    let project = Project::default();
-    let mut session = project.serve(&[]);
-    session.sh("cp /bin/sleep /tmp/doomed; sleep 9000 > /dev/null 2>&1 &");
-    let tree = "setsid /tmp/doomed 600 & (setsid /tmp/doomed 600 &); echo ready; /tmp/doomed 600; true";
-    assert_eq!(
-        session.call("exec", json!({"command": tree, "timeout": 2})),
-        json!({"exitCode": null, "timedOut": true, "aborted": false, "notes": []})
-    );
-    let running = session.begin_until_ready(tree);
-    session.call("cancel", json!({"id": running}));
-    assert_eq!(session.finish(running)["result"]["aborted"], true);
+/// `start_and_kill` runs the script that it is given, and has it killed. All its processes must end, even those that
+/// have left its session, and the background job of an earlier call must not.
+fn assert_only_the_tree_is_killed(start_and_kill: impl FnOnce(&mut Session, &str)) {
+    let (_project, mut session) = shared_vm();
+    session.sh("cp /bin/sleep doomed; sleep 9000 > /dev/null 2>&1 & echo $! > earlier-job");
+    start_and_kill(&mut session, "setsid ./doomed 600 & (setsid ./doomed 600 &); echo ready; ./doomed 600; true");
     wait_until("only the earlier job is left", 60, || {
         session.sh("cat /proc/[0-9]*/comm 2>/dev/null | grep -e doomed -e sleep") == "sleep\n"
+    });
+    session.sh("kill $(< earlier-job)");
+}
+
+#[test]
+fn a_timeout_kills_the_whole_tree_and_no_other() {
+    assert_only_the_tree_is_killed(|session, script| {
+        assert_eq!(
+            session.call("exec", json!({"command": script, "timeout": 2})),
+            json!({"exitCode": null, "timedOut": true, "aborted": false, "notes": []})
+        );
+    });
+}
+
+#[test]
+fn an_abort_kills_the_whole_tree_and_no_other() {
+    assert_only_the_tree_is_killed(|session, script| {
+        let running = session.begin_until_ready(script);
+        session.call("cancel", json!({"id": running}));
+        assert_eq!(session.finish(running)["result"]["aborted"], true);
     });
 }
 
 #[test]
 fn calls_run_concurrently() {
-    let project = Project::default();
-    let mut session = project.serve(&[]);
+    let (_project, mut session) = shared_vm();
     let waiting: Vec<_> =
-        (0..8).map(|_| session.begin_until_ready("echo ready; until [ -e /tmp/go ]; do sleep .5; done")).collect();
-    session.call("write", json!({"path": "/tmp/go", "content": ""}));
+        (0..8).map(|_| session.begin_until_ready("echo ready; until [ -e go ]; do sleep .5; done")).collect();
+    session.call("write", json!({"path": "go", "content": ""}));
     for call in waiting {
         assert_eq!(session.finish(call)["result"]["exitCode"], 0);
     }
@@ -56,17 +67,16 @@ fn calls_run_concurrently() {
 #[test]
 fn running_out_of_memory_kills_the_command_and_says_so() {
     let project = Project::default();
-    let mut session = project.serve(&["--memory", "512M"]);
+    let mut session = project.serve(&["--memory", "256M"]);
     session.sh("touch /tmp/same-vm");
     let text = session.text("bash", json!({"command": "python3 -c 'b = b\"x\" * (1 << 30)' 2> /dev/null; echo $?"}));
-    assert!(text.contains("137\n\n\n[vmtool: out of memory") && text.contains("512M"), "{text}");
+    assert!(text.contains("137\n\n\n[vmtool: out of memory") && text.contains("256M"), "{text}");
     assert_eq!(session.text("bash", json!({"command": "ls /tmp/same-vm"})), "/tmp/same-vm\n");
 }
 
 #[test]
 fn scratch_space_is_a_disk_of_the_size_asked_for() {
     let project = Project::default();
-    assert_eq!(project.exec(&["--memory", "512M"], "head -c 1G /dev/zero > /tmp/b; echo $?; rm /tmp/b").ok(), "0\n");
     let mut session = project.serve(&["--disk", "64M"]);
     assert!(session.sh("head -c 1G /dev/zero 2>&1 > /tmp/b || true").contains("No space left on device"));
     // While it is full, the tools still work, and so does output too long for a result.
@@ -77,12 +87,13 @@ fn scratch_space_is_a_disk_of_the_size_asked_for() {
 
 #[test]
 fn the_clock_follows_the_hosts() {
-    let project = Project::default();
-    let mut session = project.serve(&["--root"]);
+    let (_project, mut session) = shared_root_vm();
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     for jump in ["-2 hours", "+2 hours"] {
         session.sh(&format!("date -s '{jump}' > /dev/null"));
-        let (before, guest, after) = (now(), session.sh("date +%s").trim().parse::<u64>().unwrap(), now());
+        let before = now();
+        let guest: u64 = session.sh("date +%s").trim().parse().unwrap();
+        let after = now();
         assert!((before - 1..=after + 1).contains(&guest), "{guest} is not in {before}..{after}");
     }
 }
@@ -90,8 +101,19 @@ fn the_clock_follows_the_hosts() {
 #[test]
 fn a_guest_that_ignores_a_timeout_is_ended_by_the_host() {
     let project = Project::default();
-    // Leaving its cgroup, as only the guest's root can, puts it out of the agent's reach.
+    // The command leaves its cgroup, as only the guest's root can, so the agent cannot kill it.
     project
         .exec(&["--root", "--timeout", "5"], "echo $$ > /sys/fs/cgroup/cgroup.procs; exec sleep 600")
         .refused("did not end this call");
+}
+
+mod slow {
+    #[test]
+    fn scratch_space_holds_more_than_the_memory() {
+        let project = vmtool_tests::Project::default();
+        assert_eq!(
+            project.exec(&["--memory", "512M"], "head -c 1G /dev/zero > /tmp/b; echo $?; rm /tmp/b").ok(),
+            "0\n"
+        );
+    }
 }

@@ -15,37 +15,41 @@ fn releases() -> impl Iterator<Item = PathBuf> {
     files_in(&Path::new(&setting("VMTOOL_TEST_SOURCE")).join("tests/released")).into_iter().filter(|path| path.is_dir())
 }
 
-/// Each flag with whether it takes a value, and each value that is listed.
+/// Returns what a `--help` text promises: each flag with whether it takes a value, and each value that it lists.
 fn promises(help: &str) -> Vec<String> {
-    let promises_in = |line: &str| {
+    let mut promises = Vec::new();
+    for line in help.lines() {
         let words: Vec<_> = line.split_whitespace().collect();
-        let listed = line
-            .split_once("[possible values: ")
-            .map(|(_, rest)| rest.trim_end_matches(']').split(", ").map(String::from));
-        let own = match words[..] {
-            ["-", value, ..] => Some(value.trim_end_matches(':').to_owned()),
-            [flag, ..] if flag.starts_with("--") && line.starts_with("      --") => {
-                Some(format!("{flag} {}", words.get(1).is_some_and(|next| next.starts_with('<'))))
+        match words[..] {
+            ["-", value, ..] => promises.push(value.trim_end_matches(':').to_owned()),
+            [flag, ..] if line.starts_with("      --") => {
+                let takes_value = words.get(1).is_some_and(|next| next.starts_with('<'));
+                promises.push(format!("{flag} {takes_value}"));
             }
-            _ => None,
-        };
-        own.into_iter().chain(listed.into_iter().flatten()).collect::<Vec<_>>()
-    };
-    help.lines().flat_map(promises_in).collect()
+            _ => {}
+        }
+        if let Some((_, values)) = line.split_once("[possible values: ") {
+            promises.extend(values.trim_end_matches(']').split(", ").map(String::from));
+        }
+    }
+    promises
 }
 
+/// Checks that `new` has every field of `old`, with the same type. In both, `capture` has replaced each value with a
+/// fixed one of its type. `place` names the value in a failure's message.
 fn assert_has_form(old: &Value, new: &Value, place: &str) {
     match (old, new) {
-        (Value::Object(old), Value::Object(new)) => old.iter().for_each(|(key, old)| {
-            assert_has_form(
-                old,
-                new.get(key).unwrap_or_else(|| panic!("{place} has lost {key}")),
-                &format!("{place}.{key}"),
-            )
-        }),
-        // How much a list holds can depend on the machine.
+        (Value::Object(old), Value::Object(new)) => {
+            for (key, old) in old {
+                let new = new.get(key).unwrap_or_else(|| panic!("{place} has lost {key}"));
+                assert_has_form(old, new, &format!("{place}.{key}"));
+            }
+        }
+        // The length of a list can depend on the machine.
         (Value::Array(old), Value::Array(new)) => {
-            old.iter().zip(new).for_each(|(old, new)| assert_has_form(old, new, place))
+            for (old, new) in old.iter().zip(new) {
+                assert_has_form(old, new, place);
+            }
         }
         _ => assert!(old.is_null() || new.is_null() || old == new, "{place} was {old}, and is {new}"),
     }
@@ -54,16 +58,17 @@ fn assert_has_form(old: &Value, new: &Value, place: &str) {
 #[test]
 fn every_command_flag_and_json_field_is_still_there() {
     let project = Project::default();
-    let now = project.outside("now");
+    let current = project.outside("current");
     project.host(&format!(
         "VMTOOL_BIN={} {}/tests/released/capture {} {}/layout:busybox",
         setting("VMTOOL_BIN"),
         setting("VMTOOL_TEST_SOURCE"),
-        now.display(),
+        current.display(),
         setting("VMTOOL_TEST_IMAGES")
     ));
     for release in releases() {
-        let both = |old: &Path| [old, &now.join(old.strip_prefix(&release).unwrap())].map(|file| project.read(file));
+        let both =
+            |old: &Path| [old, &current.join(old.strip_prefix(&release).unwrap())].map(|file| project.read(file));
         for file in files_in(&release.join("help")) {
             let [old, new] = both(&file).map(|help| promises(&help));
             assert!(old.iter().all(|promise| new.contains(promise)), "{file:?}: {old:?} has become {new:?}");
@@ -77,5 +82,7 @@ fn every_command_flag_and_json_field_is_still_there() {
 
 #[test]
 fn the_protocols_examples_get_the_same_answers() {
-    releases().for_each(|release| crate::serve::replay(&release.join("protocol.txt")));
+    for release in releases() {
+        crate::serve::replay(&release.join("protocol.txt"));
+    }
 }

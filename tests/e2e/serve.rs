@@ -1,7 +1,7 @@
 //! The JSON-RPC of `vmtool serve`.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Project, setting};
+use vmtool_tests::{Project, setting, shared_vm};
 
 #[test]
 fn bad_messages_get_the_standard_errors_and_the_session_goes_on() {
@@ -19,12 +19,24 @@ fn bad_messages_get_the_standard_errors_and_the_session_goes_on() {
         session.send_line(line);
         assert_eq!(session.next_message()["error"]["code"], code, "{line:.80}");
     }
+    assert_eq!(session.call("initialize", json!({"protocolVersion": 1}))["protocolVersion"], 1);
+}
+
+#[test]
+fn a_batch_gets_no_response_for_its_notifications() {
+    let project = Project::default();
+    let mut session = project.serve(&[]);
     session.send_line(r#"[{"jsonrpc": "2.0", "method": "nope"}, {"jsonrpc": "2.0", "id": "a", "method": "initialize", "params": {"protocolVersion": 9}}]"#);
     let batch = session.next_message();
     assert_eq!(
         (batch.as_array().unwrap().len(), &batch[0]["id"], &batch[0]["result"]["protocolVersion"]),
         (1, &json!("a"), &json!(1))
     );
+}
+
+#[test]
+fn a_timeout_of_zero_is_refused() {
+    let (_project, mut session) = shared_vm();
     assert_eq!(
         session.text("bash", json!({"command": "true", "timeout": 0})),
         "Invalid timeout: must be a finite number of seconds"
@@ -40,14 +52,14 @@ fn requests_that_are_piped_in_are_answered() {
     assert_eq!(response["result"], json!({"content": [{"type": "text", "text": "requests"}], "isError": false}));
 }
 
-/// `"..."` in `expected` stands for anything, and fields may have been added.
-fn fits(expected: &Value, found: &Value) -> bool {
+/// Returns whether `found` matches `expected`, in which `"..."` stands for any value. `found` may have more fields.
+fn matches_pattern(expected: &Value, found: &Value) -> bool {
     match (expected, found) {
         (Value::Object(expected), Value::Object(found)) => {
-            expected.iter().all(|(key, expected)| found.get(key).is_some_and(|found| fits(expected, found)))
+            expected.iter().all(|(key, expected)| found.get(key).is_some_and(|found| matches_pattern(expected, found)))
         }
         (Value::Array(expected), Value::Array(found)) => {
-            expected.len() == found.len() && expected.iter().zip(found).all(|(a, b)| fits(a, b))
+            expected.len() == found.len() && expected.iter().zip(found).all(|(a, b)| matches_pattern(a, b))
         }
         _ => expected == "..." || expected == found,
     }
@@ -55,15 +67,19 @@ fn fits(expected: &Value, found: &Value) -> bool {
 
 /// Sends the `-->` lines of a file, and expects its `<--` lines.
 pub fn replay(file: &std::path::Path) {
-    let project = Project::default();
-    let (mut session, mut answers) = (project.serve(&[]), 0);
+    let (project, mut session) = shared_vm();
+    let mut answers = 0;
     for line in project.read(file).lines() {
         if let Some(request) = line.strip_prefix("--> ") {
             session.send_line(request);
         } else if let Some(expected) = line.strip_prefix("<-- ") {
-            let found =
-                std::iter::repeat_with(|| session.next_message()).find(|one| one["method"] != "notice").unwrap();
-            assert!(fits(&serde_json::from_str(expected).unwrap(), &found), "expected {expected}\nfound {found}");
+            let found = std::iter::repeat_with(|| session.next_message())
+                .find(|message| message["method"] != "notice")
+                .unwrap();
+            assert!(
+                matches_pattern(&serde_json::from_str(expected).unwrap(), &found),
+                "expected {expected}\nfound {found}"
+            );
             answers += 1;
         }
     }

@@ -1,5 +1,7 @@
 //! The long forms of other tests, for `scripts/test --full`.
 
+use vmtool_tests::Project;
+
 use crate::{conformance, model, workspace};
 
 #[test]
@@ -16,8 +18,11 @@ fn cpythons_os_and_shutil_tests_differ_only_as_documented() {
 
 #[test]
 fn both_sides_agree_over_more_seeds() {
-    model::compare_views(2, 300, &[]);
-    model::compare_views(3, 150, &["--strict-sync"]);
+    let runs: [(u64, u32, &[&str]); 3] = [(1, 80, &[]), (2, 300, &[]), (3, 150, &["--strict-sync"])];
+    for (seed, rounds, options) in runs {
+        let project = Project::default();
+        model::compare_views(&project, &mut project.serve(options), seed, rounds);
+    }
 }
 
 #[test]

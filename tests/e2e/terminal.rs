@@ -1,12 +1,12 @@
 //! `vmtool run` and `vmtool shell`.
 
-use serde_json::json;
-use vmtool_tests::{Project, Terminal, descendants, is_alive, run, wait_until};
+use vmtool_tests::{Project, Terminal, descendants, have_ended, kill, run, shared_vm, wait_until};
 
 const GUEST_PROMPT: &str = "/workspace$";
 
+/// Returns the processes that the terminal's shell has started.
 fn processes(terminal: &Terminal) -> Vec<(u32, String)> {
-    descendants(terminal.state("#{pane_pid}").parse().unwrap())
+    descendants(terminal.expand("#{pane_pid}").parse().unwrap())
 }
 
 #[test]
@@ -16,9 +16,25 @@ fn a_shell_has_its_size_its_keys_and_job_control() {
     let usual = terminal.modes();
     terminal.enter("vmtool shell");
     terminal.wait_for_prompt(GUEST_PROMPT);
-    terminal.enter("echo $(hostname) $(stty size) $(test -t 0 -a -t 2 && echo terminal) $TERM | tee made");
-    terminal.wait_for(&format!("vmtool 30 100 terminal {}", terminal.state("#{default-terminal}")));
+    the_shell_has_the_terminals_size_and_type(&terminal);
+    resizing_suspending_and_interrupting_reach_a_job(&terminal);
+    control_keys_reach_a_program_in_raw_mode(&terminal);
 
+    terminal.enter("seq 20000; exit 7");
+    terminal.assert_exit_code(7);
+    assert!(terminal.screen().contains("19999\n20000\n"));
+    assert_eq!((terminal.modes(), project.leftovers()), (usual, String::new()));
+    project.run_vmtool("undo --yes").ok();
+    assert_eq!(project.host("ls"), "");
+}
+
+/// This also makes a file, for the undo to remove.
+fn the_shell_has_the_terminals_size_and_type(terminal: &Terminal) {
+    terminal.enter("echo $(hostname) $(stty size) $(test -t 0 -a -t 2 && echo terminal) $TERM | tee made");
+    terminal.wait_for(&format!("vmtool 30 100 terminal {}", terminal.expand("#{default-terminal}")));
+}
+
+fn resizing_suspending_and_interrupting_reach_a_job(terminal: &Terminal) {
     terminal.enter("sh -c 'trap \"stty size\" WINCH; echo wait$((1+1)); while :; do sleep 0.2; done'");
     terminal.wait_for("wait2");
     terminal.resize(90, 25);
@@ -29,18 +45,15 @@ fn a_shell_has_its_size_its_keys_and_job_control() {
     terminal.wait_for_prompt("done'");
     terminal.press("C-c");
     terminal.wait_for_prompt(GUEST_PROMPT);
+}
 
+fn control_keys_reach_a_program_in_raw_mode(terminal: &Terminal) {
     terminal.enter("stty raw; echo raw$((1+1)); head -c 5 | od -An -tx1; stty sane");
     terminal.wait_for("raw2");
-    ["C-c", "C-z", "C-s", "C-d", "Enter"].into_iter().for_each(|key| terminal.press(key));
+    for key in ["C-c", "C-z", "C-s", "C-d", "Enter"] {
+        terminal.press(key);
+    }
     terminal.wait_for("03 1a 13 04 0d");
-
-    terminal.enter("seq 20000; exit 7");
-    terminal.assert_exit_code(7);
-    assert!(terminal.screen().contains("19999\n20000\n"));
-    assert_eq!((terminal.modes(), project.leftovers()), (usual, String::new()));
-    run(&mut project.vmtool(&["undo", "--yes"])).ok();
-    assert_eq!(project.host("ls"), "");
 }
 
 #[test]
@@ -64,42 +77,57 @@ fn a_program_is_suspended_resumed_and_interrupted_like_one_on_the_host() {
 }
 
 #[test]
-fn a_shell_joins_a_live_session_and_every_way_out_restores_the_terminal() {
-    let project = Project::default();
-    project.write("draw", r"printf '\033[?1049h\033[?25l\033[?1000h'; cat /tmp/mark; exec sleep 999");
-    let mut session = project.serve(&[]);
-    let id = session.call("info", json!({}))["id"].as_str().unwrap().to_owned();
-    session.sh("echo beside-the-agent > /tmp/mark");
+fn a_shell_joins_a_live_session() {
+    let (project, mut session) = shared_vm();
+    session.sh("echo beside-the-agent > /tmp/shell-mark");
     let terminal = Terminal::open(&project);
-    let state = || (terminal.modes(), terminal.state("#{alternate_on} #{cursor_flag} #{mouse_any_flag}"));
-    let usual = state();
-
-    terminal.enter(&format!("vmtool shell --session {id}"));
+    let usual = terminal.modes();
+    terminal.enter(&format!("vmtool shell --session {}", session.id()));
     terminal.wait_for_prompt(GUEST_PROMPT);
     terminal.resize(90, 25);
-    terminal.enter("until [ \"$(stty size)\" = '25 90' ]; do sleep 0.1; done; cp /tmp/mark /tmp/seen; exit 3");
+    terminal.enter("until [ \"$(stty size)\" = '25 90' ]; do sleep 0.1; done; cp /tmp/shell-{mark,seen}; exit 3");
     terminal.assert_exit_code(3);
-    assert_eq!(session.sh("cat /tmp/seen"), "beside-the-agent\n");
+    assert_eq!(terminal.modes(), usual);
+    assert_eq!(session.sh("cat /tmp/shell-seen"), "beside-the-agent\n");
+}
 
-    for (way, code) in [("TERM", 143), ("HUP", 129), ("KILL", 137), ("timeout", 124), ("VM", 125)] {
-        let timeout = if way == "timeout" { "--timeout 10" } else { "" };
-        terminal.enter(&format!("vmtool run --session {id} {timeout} -- sh draw"));
-        wait_until("the program draws", 300, || state().1 == "1 0 1");
-        match way {
-            "timeout" => {}
-            "VM" => {
-                let below = descendants(session.child.id());
-                vmtool_tests::kill(below.iter().find(|(_, command)| command.contains("__vmm")).unwrap().0);
-            }
-            signal => drop(project.host(&format!("kill -{signal} {}", processes(&terminal)[0].0))),
-        }
-        wait_until(&format!("the terminal is as it was after {way}"), 60, || state() == usual);
-        terminal.enter("");
-        terminal.assert_exit_code(code);
-        if way != "VM" {
-            session.sh("while grep -qsx sleep /proc/[0-9]*/comm; do :; done");
-        }
+/// Runs a full-screen program through `vmtool run`, calls `end` once it has drawn, and checks that the terminal is
+/// restored and that vmtool exits with `code`.
+fn assert_terminal_is_restored(project: &Project, terminal: &Terminal, options: &str, end: impl FnOnce(), code: u8) {
+    // It switches to the alternate screen, hides the cursor and turns on mouse reports.
+    project.write("draw", r"printf '\033[?1049h\033[?25l\033[?1000h'; exec sleep 999");
+    let flags = || terminal.expand("#{alternate_on} #{cursor_flag} #{mouse_any_flag}");
+    let usual = (terminal.modes(), flags());
+    terminal.enter(&format!("vmtool run {options} -- sh draw"));
+    wait_until("the program draws", 300, || flags() == "1 0 1");
+    end();
+    wait_until("the terminal is as it was", 60, || (terminal.modes(), flags()) == usual);
+    terminal.enter("");
+    terminal.assert_exit_code(code);
+}
+
+const WAIT_FOR_PROGRAMS_END: &str = "while grep -qsx sleep /proc/[0-9]*/comm; do :; done";
+
+#[test]
+fn a_signal_restores_the_terminal_and_ends_the_program() {
+    let (project, mut session) = shared_vm();
+    let terminal = Terminal::open(&project);
+    for (signal, code) in [("TERM", 143), ("HUP", 129), ("KILL", 137)] {
+        let send_signal = || {
+            project.host(&format!("kill -{signal} {}", processes(&terminal)[0].0));
+        };
+        assert_terminal_is_restored(&project, &terminal, &format!("--session {}", session.id()), send_signal, code);
+        session.sh(WAIT_FOR_PROGRAMS_END);
     }
+}
+
+#[test]
+fn the_death_of_the_vm_restores_the_terminal() {
+    let project = Project::default();
+    let mut session = project.serve(&[]);
+    let options = format!("--session {}", session.id());
+    let terminal = Terminal::open(&project);
+    assert_terminal_is_restored(&project, &terminal, &options, || kill(session.helper_pid("__vmm")), 125);
     assert!(terminal.screen().contains("the VM stopped during this call"), "{}", terminal.screen());
 }
 
@@ -111,9 +139,7 @@ fn closing_the_terminal_ends_the_vm() {
     terminal.wait_for_prompt(GUEST_PROMPT);
     let running = processes(&terminal);
     drop(terminal);
-    wait_until("all has ended", 60, || {
-        !running.iter().any(|(pid, _)| is_alive(*pid)) && project.leftovers().is_empty()
-    });
+    wait_until("all has ended", 60, || have_ended(&running) && project.leftovers().is_empty());
 }
 
 #[test]
@@ -123,5 +149,22 @@ fn without_a_terminal_the_streams_stay_apart_and_exact() {
     project.write("script", "test -t 0 || printf 'a\\nb'; echo c >&2; exit 5");
     let outcome = run(project.vmtool(&["shell"]).stdin(std::fs::File::open(project.workspace.join("script")).unwrap()));
     assert_eq!((outcome.code, &*outcome.stdout, &*outcome.stderr), (Some(5), "a\nb", "c\n"));
-    run(&mut project.vmtool(&["shell", "--session", "00000000"])).refused("00000000");
+}
+
+#[test]
+fn a_shell_cannot_join_an_unknown_session() {
+    Project::default().run_vmtool("shell --session 00000000").refused("00000000");
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_timeout_restores_the_terminal_and_ends_the_program() {
+        let (project, mut session) = shared_vm();
+        let terminal = Terminal::open(&project);
+        let options = format!("--session {} --timeout 10", session.id());
+        assert_terminal_is_restored(&project, &terminal, &options, || {}, 124);
+        session.sh(WAIT_FOR_PROGRAMS_END);
+    }
 }

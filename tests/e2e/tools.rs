@@ -1,41 +1,55 @@
 //! `vmtool tool`, and what the tools do with paths and with each other. Their texts are compared with Pi's elsewhere.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Project, run};
+use vmtool_tests::{Outcome, Project, SharedSession, run, shared_vm};
+
+/// Runs `vmtool tool` in the session's VM.
+fn tool(project: &Project, session: &SharedSession, name: &str, arguments: Value, options: &[&str]) -> Outcome {
+    run(project.vmtool(&["tool", name, &arguments.to_string(), "--session", session.id()]).args(options))
+}
 
 #[test]
-fn the_command_prints_text_or_json_and_exits_by_the_result() {
-    let project = Project::default();
-    let outcome = run(&mut project.vmtool(&["tool", "read", r#"{"path": "nope"}"#]));
+fn the_command_prints_the_text_of_each_file_tool() {
+    let (project, session) = shared_vm();
+    for (name, arguments, expected) in [
+        ("write", json!({"path": "a/b.txt", "content": "two\n"}), "Successfully wrote to a/b.txt\n"),
+        ("read", json!({"path": "a/b.txt"}), "two\n"),
+        ("grep", json!({"pattern": "tw"}), "a/b.txt:1: two\n"),
+        ("find", json!({"pattern": "*.txt"}), "a/b.txt\n"),
+        ("ls", json!({}), "a/\n"),
+    ] {
+        assert_eq!(tool(&project, &session, name, arguments, &[]).ok(), expected);
+    }
+}
+
+#[test]
+fn the_command_prints_the_whole_result_as_json() {
+    let (project, session) = shared_vm();
+    project.write("a/b.txt", "one\n");
+    let arguments = json!({"path": "a/b.txt", "oldText": "one", "newText": "two"});
+    let edited: Value = serde_json::from_str(&tool(&project, &session, "edit", arguments, &["--json"]).ok()).unwrap();
+    assert_eq!((&edited["details"]["diff"], &edited["isError"]), (&json!("-1 one\n+1 two"), &json!(false)));
+    assert_eq!(project.read("a/b.txt"), "two\n");
+}
+
+#[test]
+fn the_command_exits_by_the_result() {
+    let (project, session) = shared_vm();
+    let missing = tool(&project, &session, "read", json!({"path": "nope"}), &[]);
     assert_eq!(
-        (outcome.code, &*outcome.stdout),
+        (missing.code, &*missing.stdout),
         (Some(1), "ENOENT: no such file or directory, access '/workspace/nope'\n")
     );
-
-    let mut session = project.serve(&[]);
-    let id = session.call("info", json!({}))["id"].as_str().unwrap().to_owned();
-    let tool = |name: &str, arguments: Value, more: &[&str]| {
-        run(project.vmtool(&["tool", name, &arguments.to_string(), "--session", &id]).args(more))
-    };
-    assert_eq!(
-        tool("write", json!({"path": "a/b.txt", "content": "one\n"}), &[]).ok(),
-        "Successfully wrote to a/b.txt\n"
-    );
-    let edited: Value = serde_json::from_str(
-        &tool("edit", json!({"path": "a/b.txt", "oldText": "one", "newText": "two"}), &["--json"]).ok(),
-    )
-    .unwrap();
-    assert_eq!((&edited["details"]["diff"], &edited["isError"]), (&json!("-1 one\n+1 two"), &json!(false)));
-    assert_eq!(tool("read", json!({"path": "a/b.txt"}), &[]).ok(), "two\n");
-    assert_eq!(tool("grep", json!({"pattern": "tw"}), &[]).ok(), "a/b.txt:1: two\n");
-    assert_eq!(tool("find", json!({"pattern": "*.txt"}), &[]).ok(), "a/b.txt\n");
-    assert_eq!(tool("ls", json!({}), &[]).ok(), "a/\n");
-
-    let failed = tool("bash", json!({"command": "echo out; exit 3"}), &[]);
+    let failed = tool(&project, &session, "bash", json!({"command": "echo out; exit 3"}), &[]);
     assert_eq!((failed.code, &*failed.stdout), (Some(3), "out\n\n\nCommand exited with code 3\n"));
-    let late = tool("bash", json!({"command": "sleep 600"}), &["--timeout", "1"]);
+    let late = tool(&project, &session, "bash", json!({"command": "sleep 600"}), &["--timeout", "1"]);
     assert_eq!((late.code, &*late.stdout), (Some(124), "Command timed out after 1 seconds\n"));
-    let long = tool("bash", json!({"command": "seq 5000"}), &[]).ok();
+}
+
+#[test]
+fn long_output_is_kept_whole_in_a_file_in_the_guest() {
+    let (project, mut session) = shared_vm();
+    let long = tool(&project, &session, "bash", json!({"command": "seq 5000"}), &[]).ok();
     let log = long.rsplit_once("Full output: ").unwrap().1.trim_end().trim_end_matches(']');
     assert_eq!(session.sh(&format!("wc -l < {log}")), "5000\n");
 }
@@ -47,7 +61,8 @@ fn paths_name_the_workspace_or_the_guests_own_files() {
     project.write(project.outside("x"), "host only");
     project.write(project.outside("project2/x"), "host only");
     project.write(project.outside("home/.ssh/id_rsa"), "host only");
-    let (real, link) = (project.workspace.clone(), project.outside("link"));
+    let real = project.workspace.clone();
+    let link = project.outside("link");
     std::os::unix::fs::symlink(&real, &link).unwrap();
     project.env.insert("PWD".into(), link.to_str().unwrap().into());
     project.workspace = link.clone();
@@ -71,10 +86,9 @@ fn paths_name_the_workspace_or_the_guests_own_files() {
 }
 
 #[test]
-fn edits_of_one_file_by_any_name_lose_nothing_and_keep_foreign_bytes() {
-    let project = Project::default();
+fn edits_of_one_file_by_any_name_lose_nothing_and_keep_bytes_that_are_not_utf8() {
+    let (project, mut session) = shared_vm();
     project.host("{ printf 'caf\\xe9\\r\\n'; seq -f 'old%g.' 30 | sed 's/$/\\r/'; } > f; ln f hard; ln -s f soft");
-    let mut session = project.serve(&[]);
     let edit = |line: usize| {
         let path = ["f", "hard", "soft"][line % 3];
         json!({"path": path, "edits": [{"oldText": format!("old{line}."), "newText": format!("new{line}.")}]})
@@ -103,7 +117,8 @@ fn an_exposed_path_is_a_read_only_copy_and_nothing_beside_it_is() {
     project.write(project.outside("skill/SKILL.md"), "how");
     project.write(project.outside("secret"), "host only");
     project.host("cd ../skill; touch .env .env.local; mkdir bin; printf '#!/bin/sh\\necho ran' > bin/go; chmod +x bin/go; ln -s ../secret leak; ln -s ../secret ../project/planted");
-    let (skill, planted) = (project.outside("skill"), project.workspace.join("planted"));
+    let skill = project.outside("skill");
+    let planted = project.workspace.join("planted");
     let mut session = project.serve(&[]);
     session.call("expose", json!({"paths": [skill, planted, project.outside("home")]}));
     assert_eq!(session.text("read", json!({"path": skill.join("SKILL.md")})), "how");
@@ -114,5 +129,5 @@ fn an_exposed_path_is_a_read_only_copy_and_nothing_beside_it_is() {
         )),
         "ran\nSKILL.md\nbin\n"
     );
-    assert_eq!(session.sh(&format!("cat {0}/../secret {0}/../home/.config/vmtool/* 2>/dev/null || true", skill)), "");
+    assert_eq!(session.sh(&format!("cat {skill}/../secret {skill}/../home/.config/vmtool/* 2>/dev/null || true")), "");
 }

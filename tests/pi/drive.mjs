@@ -20,7 +20,7 @@ import fs from "node:fs";
 import path from "node:path";
 import { startModel } from "./model.mjs";
 
-const PATIENCE_MS = 180_000;
+const TIMEOUT_MS = 180_000;
 const LOG_PATH = /\/[^\s"]*\/pi-(?:bash|codemode)-[0-9a-f]+\.\w+/g;
 
 const model = await startModel(path.join(process.env.HOME, ".pi/agent"));
@@ -199,7 +199,7 @@ onMessages(process.stdin, async ({ id, method, params }) => {
     process.stdout.write(`${JSON.stringify(reply)}\n`);
   };
   const fail = (cause) => answer({ error: { message: `${cause} in ${JSON.stringify(params)}\n${seen.stderr}` } });
-  const timer = setTimeout(fail, PATIENCE_MS, "no answer");
+  const timer = setTimeout(fail, TIMEOUT_MS, "no answer");
   try {
     answer({ result: await methods[method](params) });
   } catch (error) {

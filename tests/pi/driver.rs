@@ -1,25 +1,43 @@
 //! Starts Pi and runs steps in it, through `drive.mjs`.
 
-use serde_json::{Value, json};
-use vmtool_tests::{Project, Session, descendants, is_alive, setting, wait_until};
+use std::path::Path;
 
+use serde_json::{Value, json};
+use vmtool_tests::{Project, Session, descendants, have_ended, setting, wait_until};
+
+/// Prints a value that differs between the host and each VM.
 pub const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 pub const ALL_TOOLS: [&str; 2] = ["--tools", "read,write,edit,bash,grep,find,ls"];
 
-/// A path in the repository.
+/// The folders in `TMPDIR` in which Pi caches its own compiled code and that of its extensions.
+const COMPILE_CACHES: [&str; 2] = ["node-compile-cache", "jiti"];
+
+/// Returns the full path of a file in the repository.
 pub fn source(path: &str) -> String {
     format!("{}/{path}", setting("VMTOOL_TEST_SOURCE"))
 }
 
-/// A user whose Pi is offline and talks to the scripted model.
+/// Returns a project whose Pi is offline and talks to the scripted model.
 pub fn project() -> Project {
     let mut project = Project::default();
     project.env.insert("PI_OFFLINE".into(), "1".into());
     project.env.insert("VMTOOL_BIN".into(), setting("VMTOOL_BIN"));
     set_pi_settings(&project, json!({}));
+    share_compile_caches(&project);
     project
 }
 
+/// Links the project's compile caches to folders that all tests use, since Pi starts three times as slowly without them.
+/// Pi checks each entry against its source, so a stale one is never used.
+fn share_compile_caches(project: &Project) {
+    for name in COMPILE_CACHES {
+        let shared = Path::new(&setting("VMTOOL_TEST_CACHE")).join("pi").join(name);
+        std::fs::create_dir_all(&shared).unwrap();
+        std::os::unix::fs::symlink(shared, project.outside("tmp").join(name)).unwrap();
+    }
+}
+
+/// Writes Pi's settings: those that select the scripted model, and the fields of `extra`.
 pub fn set_pi_settings(project: &Project, extra: Value) {
     let mut settings = json!({
         "defaultProvider": "mock", "defaultModel": "mock", "compaction": {"enabled": false},
@@ -29,12 +47,13 @@ pub fn set_pi_settings(project: &Project, extra: Value) {
     project.write(project.outside("home/.pi/agent/settings.json"), settings.to_string());
 }
 
+/// Returns the text of a step's result.
 #[track_caller]
 pub fn text(result: &Value) -> &str {
     result["text"].as_str().unwrap_or_else(|| panic!("no text in {result}"))
 }
 
-/// The text of a step that must have succeeded.
+/// Checks that a step succeeded, and returns its text.
 #[track_caller]
 pub fn ok(result: Value) -> String {
     assert_eq!(result["isError"], false, "{result}");
@@ -52,16 +71,21 @@ pub fn assert_in_guest(boot_id: &str) {
     assert!(boot_id.len() == host.len() && boot_id != host, "not a guest's boot id: {boot_id:?}");
 }
 
+/// Returns how the extension names the machine under test.
+pub fn machine() -> &'static str {
+    if setting("VMTOOL_TEST_BACKEND") == "qemu" { "qemu (emulated)" } else { "kvm" }
+}
+
 /// Checks that the processes end, and that vmtool leaves no file, within five seconds.
 #[track_caller]
 pub fn assert_nothing_left(project: &Project, processes: &[(u32, String)]) {
-    let is_pis = |path: &str| ["/jiti/", "/node-compile-cache/", "/pi-"].iter().any(|name| path.contains(name));
+    let belongs_to_pi = |path: &str| path.contains("/pi-") || COMPILE_CACHES.iter().any(|name| path.ends_with(name));
     wait_until(&format!("{processes:?} and their files are gone"), 5, || {
-        !processes.iter().any(|(pid, _)| is_alive(*pid)) && project.leftovers().lines().all(is_pis)
+        have_ended(processes) && project.leftovers().lines().all(belongs_to_pi)
     });
 }
 
-/// The scripted model, for a Pi that the test starts itself. It will make `calls`.
+/// Starts the scripted model, for a Pi that the test starts itself. It will make `calls`.
 pub fn model(project: &Project, calls: Value) -> Session {
     let mut driver = Session::start(project.command("node").arg(source("tests/pi/drive.mjs")));
     driver.call("queue", json!({"calls": calls}));
@@ -75,33 +99,37 @@ pub struct Pi {
 }
 
 impl Pi {
+    /// Starts `program`, which must run Pi and pass further arguments on to it.
     pub fn start(project: &Project, program: &str, args: &[&str]) -> Self {
         let mut driver = model(project, json!([]));
         let pid = driver.call("start", json!({"program": program, "args": args}));
         Self { driver, pid: serde_json::from_value(pid).unwrap() }
     }
 
-    /// Pi with no extension but those installed or named in `args`.
+    /// Starts Pi with no extension but those installed or named in `args`.
     pub fn plain(project: &Project, args: &[&str]) -> Self {
         Self::start(project, &setting("PI_BIN"), args)
     }
 
+    /// Starts Pi with vmtool's extension.
     pub fn sandboxed(project: &Project, args: &[&str]) -> Self {
         Self::plain(project, &[&["-e", &source("extension")], args].concat())
     }
 
+    /// Runs a step, as `drive.mjs` describes them, and returns its result.
     #[track_caller]
     pub fn step(&mut self, step: Value) -> Value {
         self.driver.call("step", step)
     }
 
+    /// Has the model call a tool.
     #[track_caller]
     pub fn tool(&mut self, name: &str, args: Value) -> Value {
         self.step(json!({"tool": name, "args": args}))
     }
 
     #[track_caller]
-    pub fn read(&mut self, path: impl AsRef<std::path::Path>) -> Value {
+    pub fn read(&mut self, path: impl AsRef<Path>) -> Value {
         self.tool("read", json!({"path": path.as_ref()}))
     }
 
@@ -110,6 +138,7 @@ impl Pi {
         self.tool("bash", json!({"command": command}))
     }
 
+    /// Runs a command as the user does with `!`.
     #[track_caller]
     pub fn bang(&mut self, command: &str) -> Value {
         self.step(json!({"bang": command}))
@@ -120,7 +149,7 @@ impl Pi {
         assert_eq!(self.step(json!({"prompt": message}))["isError"], false);
     }
 
-    /// The data of one of Pi's RPC commands, which must succeed.
+    /// Runs one of Pi's RPC commands, checks that it succeeds, and returns its data.
     #[track_caller]
     pub fn rpc(&mut self, command: Value) -> Value {
         let reply = self.step(json!({"rpc": command}));
@@ -128,12 +157,12 @@ impl Pi {
         reply["data"].clone()
     }
 
-    /// The model makes these calls when it is next asked, by whichever Pi.
+    /// Has the model make these calls when any Pi next asks it.
     pub fn queue(&mut self, calls: Value) {
         self.driver.call("queue", json!({"calls": calls}));
     }
 
-    /// Needs `reload.mjs`.
+    /// Reloads Pi's extensions. Pi must have been started with `reload.mjs`.
     pub fn reload(&mut self) {
         self.prompt("/reload-now");
     }
@@ -142,7 +171,7 @@ impl Pi {
         self.rpc(json!({"type": "get_state"}))["sessionFile"].as_str().unwrap().to_owned()
     }
 
-    /// The boot id of the VM in which both the bash tool and `!` run.
+    /// Checks that the bash tool and `!` run in the same VM, and returns its boot id.
     #[track_caller]
     pub fn guest_boot_id(&mut self) -> String {
         let id = ok(self.bash(BOOT_ID));
@@ -164,11 +193,12 @@ impl Pi {
         self.driver.finish(id)["result"].clone()
     }
 
-    /// What the model and the user have been sent.
+    /// Returns what the model and the user have been sent.
     pub fn seen(&mut self) -> Value {
         self.driver.call("seen", json!({}))
     }
 
+    /// Returns `field` of each request to the user interface that has it.
     fn ui(&mut self, field: &str) -> Vec<String> {
         self.seen()["ui"].as_array().unwrap().iter().filter_map(|event| Some(event[field].as_str()?.into())).collect()
     }
@@ -185,7 +215,7 @@ impl Pi {
         self.ui("statusText")
     }
 
-    /// The id of the one `vmtool serve`.
+    /// Checks that Pi runs exactly one `vmtool serve`, and returns its process id.
     #[track_caller]
     pub fn serve_pid(&self) -> u32 {
         let serving: Vec<_> = descendants(self.pid).into_iter().filter(|(_, line)| line.contains(" serve ")).collect();
@@ -193,7 +223,7 @@ impl Pi {
         serving[0].0
     }
 
-    /// Ends Pi in the orderly way, and checks that nothing went wrong on the side.
+    /// Shuts Pi down, and checks that it exits with 0, that no extension failed, and that it printed no error.
     #[track_caller]
     pub fn quit(mut self) {
         let status = self.driver.call("quit", json!({}));

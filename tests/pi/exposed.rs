@@ -1,13 +1,20 @@
 //! The guest can read the host files that Pi hands the model, and no others.
 
+use std::path::Path;
+
 use serde_json::json;
+use vmtool_tests::Project;
 
 use crate::driver::{ALL_TOOLS, Pi, assert_fails, ok, project, text};
+
+/// Returns the text of a skill's file. `extra` holds more lines for its front matter.
+fn skill(name: &str, extra: &str) -> String {
+    format!("---\nname: {name}\ndescription: A skill\n{extra}---\nUse it.\n")
+}
 
 #[test]
 fn skills_docs_and_pasted_images_are_readable_but_not_their_neighbours() {
     let project = project();
-    let skill = |name: &str, extra: &str| format!("---\nname: {name}\ndescription: A skill\n{extra}---\nUse it.\n");
     let [skills, loose] = ["home/.pi/agent/skills", "home/notes"].map(|name| project.outside(name));
     project.write(skills.join("whole/SKILL.md"), skill("whole", ""));
     project.write(skills.join("whole/scripts/run.sh"), "echo ran\n");
@@ -22,18 +29,31 @@ fn skills_docs_and_pasted_images_are_readable_but_not_their_neighbours() {
     }
     let single = loose.join("single.md");
     let mut pi = Pi::sandboxed(&project, &[&ALL_TOOLS[..], &["--skill", single.to_str().unwrap()]].concat());
+    skills_are_read_only_and_come_without_their_neighbours(&mut pi, &skills, &loose);
+    a_manual_skill_is_readable_once_the_user_invokes_it(&mut pi, &skills);
+    the_docs_that_the_system_prompt_cites_are_readable(&project, &mut pi);
+    a_pasted_image_is_readable(&mut pi, &pasted);
+    a_path_that_the_guest_prints_is_not_exposed(&mut pi, &other, &log);
+    pi.quit();
+}
 
+fn skills_are_read_only_and_come_without_their_neighbours(pi: &mut Pi, skills: &Path, loose: &Path) {
+    let single = loose.join("single.md");
     assert_eq!(ok(pi.read(skills.join("whole/SKILL.md"))), skill("whole", ""));
     assert_eq!(ok(pi.bash(&format!("cd {}/whole && sh scripts/run.sh", skills.display()))), "ran\n");
     assert_eq!(ok(pi.read(&single)), skill("single", ""));
     assert_fails(pi.tool("write", json!({"path": single, "content": "x"})), "single.md");
     assert_fails(pi.read(loose.join("diary.txt")), "ENOENT");
     assert_fails(pi.read(skills.join("../settings.json")), "ENOENT");
+}
 
+fn a_manual_skill_is_readable_once_the_user_invokes_it(pi: &mut Pi, skills: &Path) {
     assert_fails(pi.read(skills.join("manual/SKILL.md")), "ENOENT");
     pi.prompt("/skill:manual");
     assert!(ok(pi.read(skills.join("manual/SKILL.md"))).ends_with("Use it.\n"));
+}
 
+fn the_docs_that_the_system_prompt_cites_are_readable(project: &Project, pi: &mut Pi) {
     let prompt = pi.seen()["model"]["systemPrompt"].as_str().unwrap().to_owned();
     let cited = |label: &str| prompt.split_once(label).unwrap().1.split_whitespace().next().unwrap().to_owned();
     let docs =
@@ -41,14 +61,17 @@ fn skills_docs_and_pasted_images_are_readable_but_not_their_neighbours() {
     for file in docs {
         assert_eq!(ok(pi.read(&file)), project.read(&file));
     }
+}
 
+fn a_pasted_image_is_readable(pi: &mut Pi, pasted: &Path) {
     pi.prompt(&format!("What is in {}?", pasted.display()));
-    assert_eq!(pi.read(&pasted)["images"][0]["mimeType"], "image/gif");
+    assert_eq!(pi.read(pasted)["images"][0]["mimeType"], "image/gif");
+}
 
+fn a_path_that_the_guest_prints_is_not_exposed(pi: &mut Pi, other: &Path, log: &Path) {
     ok(pi.bash(&format!("echo '{}'; echo '[Full output: {}]'", other.display(), log.display())));
-    assert_fails(pi.read(&other), "ENOENT");
-    assert_fails(pi.read(&log), "ENOENT");
-    pi.quit();
+    assert_fails(pi.read(other), "ENOENT");
+    assert_fails(pi.read(log), "ENOENT");
 }
 
 #[test]

@@ -1,7 +1,7 @@
-//! The guard and the policy, as Pi's model and user meet them.
+//! The guard and the policy, as Pi's model and user see them.
 
 use serde_json::json;
-use vmtool_tests::setting;
+use vmtool_tests::{Project, setting};
 
 use crate::driver::{Pi, assert_fails, ok, project, source};
 
@@ -14,6 +14,13 @@ fn the_user_can_approve_what_a_checkout_has_to_change() {
          echo one > .envrc; git add .; git commit -qm one; echo two > .envrc; git commit -qam two",
     );
     let mut pi = Pi::sandboxed(&project, &[]);
+    an_approval_needs_a_yes_and_lasts_for_one_change(&project, &mut pi);
+    a_path_can_be_approved_by_name(&mut pi);
+    the_models_turn_goes_on_after_a_blocked_call(&mut pi);
+    pi.quit();
+}
+
+fn an_approval_needs_a_yes_and_lasts_for_one_change(project: &Project, pi: &mut Pi) {
     let restore = "git checkout -q HEAD~ -- .envrc";
     assert_fails(pi.bash(restore), "\n\n[vmtool: rule agent-file refused .envrc");
     assert_fails(pi.tool("write", json!({"path": ".envrc", "content": "x"})), "\n\n[vmtool: rule agent-file");
@@ -26,26 +33,28 @@ fn the_user_can_approve_what_a_checkout_has_to_change() {
     ok(pi.bash(restore));
     assert_eq!(project.read(".envrc"), "one\n");
     assert_fails(pi.bash("echo three > .envrc"), "[vmtool: rule agent-file");
+}
 
+fn a_path_can_be_approved_by_name(pi: &mut Pi) {
     pi.prompt("/vmtool allow .claude/settings.json");
     ok(pi.tool("write", json!({"path": ".claude/settings.json", "content": "{}"})));
+}
 
+fn the_models_turn_goes_on_after_a_blocked_call(pi: &mut Pi) {
     assert_fails(pi.bash("git  push"), "(rule deny-commands)");
     let reply = pi.rpc(json!({"type": "get_last_assistant_text"}));
     assert!(reply["text"].as_str().unwrap().contains("[vmtool: this call was not run"), "the turn must go on: {reply}");
-    pi.quit();
 }
 
 #[test]
-fn what_still_runs_on_the_host_is_named_and_our_extension_is_guarded() {
-    let project = project();
+fn what_still_runs_on_the_host_is_named_and_the_extension_is_guarded() {
+    let mut project = project();
     project.host(&format!("cp -r {} ours; cp {} vmtool", source("extension"), setting("VMTOOL_BIN")));
     let other = "export default (pi) => pi.registerTool({ name: 'deploy', label: 'd', description: 'd', \
                  parameters: { type: 'object', properties: {} }, execute: async () => ({ content: [] }) });";
     project.write(project.outside("other.mjs"), other);
     // Pi does not trust this project, and so starts nothing that it names.
     project.write(".pi/mcp.json", json!({"mcpServers": {"files": {"command": "true"}}}).to_string());
-    let mut project = project;
     project.env.insert("VMTOOL_BIN".into(), project.workspace.join("vmtool").display().to_string());
     let mut pi = Pi::plain(&project, &["-e", "./ours", "-e", project.outside("other.mjs").to_str().unwrap()]);
 

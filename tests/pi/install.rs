@@ -5,8 +5,8 @@ use vmtool_tests::{Project, run, setting};
 
 use crate::driver::{Pi, assert_fails, ok, project, set_pi_settings, source};
 
-/// A user who has not set `VMTOOL_BIN`.
-fn newcomer() -> Project {
+/// Returns a project in which `VMTOOL_BIN` is not set, as it is not for most users.
+fn project_without_binary_variable() -> Project {
     let mut project = project();
     project.env.remove("VMTOOL_BIN");
     project
@@ -14,7 +14,7 @@ fn newcomer() -> Project {
 
 #[test]
 fn vmtool_pi_passes_options_to_vmtool_and_the_rest_to_pi() {
-    let project = newcomer();
+    let project = project_without_binary_variable();
     project.write("inner/marker", "inner\n");
     let args = ["pi", "--workspace", "inner", "--env", "GIVEN=yes", "--model", "mock/blind"];
     let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &args);
@@ -24,23 +24,35 @@ fn vmtool_pi_passes_options_to_vmtool_and_the_rest_to_pi() {
     pi.quit();
 }
 
-#[test]
-fn an_installed_extension_works_alone_forced_on_and_beside_another_copy() {
-    let mut project = newcomer();
+fn project_with_installed_extension() -> Project {
+    let project = project_without_binary_variable();
+    // Installing twice must do no harm.
     for _ in 0..2 {
         run(&mut project.vmtool(&["install-extension"])).ok();
     }
-    let check = |mut pi: Pi| {
-        pi.guest_boot_id();
-        pi.rpc(json!({"type": "new_session"}));
-        pi.guest_boot_id();
-        pi.serve_pid();
-        pi.quit();
-    };
-    check(Pi::plain(&project, &[]));
-    check(Pi::start(&project, &setting("VMTOOL_BIN"), &["pi"]));
+    project
+}
+
+/// Checks that commands run in a VM before and after a switch of sessions, and that only one `vmtool serve` runs.
+fn assert_sandboxed_once(mut pi: Pi) {
+    pi.guest_boot_id();
+    pi.rpc(json!({"type": "new_session"}));
+    pi.guest_boot_id();
+    pi.serve_pid();
+    pi.quit();
+}
+
+#[test]
+fn an_installed_extension_sandboxes_plain_pi() {
+    let project = project_with_installed_extension();
+    assert_sandboxed_once(Pi::plain(&project, &[]));
+}
+
+#[test]
+fn an_installed_extension_works_beside_another_copy() {
+    let mut project = project_with_installed_extension();
     project.env.insert("VMTOOL_BIN".into(), setting("VMTOOL_BIN"));
-    check(Pi::sandboxed(&project, &[]));
+    assert_sandboxed_once(Pi::sandboxed(&project, &[]));
 }
 
 #[test]
@@ -59,15 +71,25 @@ fn a_second_copy_takes_over_when_the_project_drops_the_first() {
     pi.quit();
 }
 
-#[test]
-fn a_session_in_an_image_leaves_its_kept_disk_to_the_next() {
-    let project = newcomer();
-    let image = setting("VMTOOL_TEST_IMAGES") + "/layout:layered";
-    project.configure(&format!("[projects.{:?}]\nkeep = 'pi'", project.workspace));
-    for expected in ["greetings\n", "greetings\ngreetings\n"] {
-        let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &["pi", "--image", &image, "--guest-dir", "own"]);
-        assert_eq!(ok(pi.bash("greet >> ~/log; greet >> own/log; cmp ~/log own/log && cat ~/log")), expected);
-        pi.quit();
+mod slow {
+    use super::*;
+
+    #[test]
+    fn an_installed_extension_works_when_vmtool_pi_forces_it_on() {
+        let project = project_with_installed_extension();
+        assert_sandboxed_once(Pi::start(&project, &setting("VMTOOL_BIN"), &["pi"]));
     }
-    assert_eq!(project.host("ls own"), "");
+
+    #[test]
+    fn a_session_in_an_image_leaves_its_kept_disk_to_the_next() {
+        let project = project_without_binary_variable();
+        let image = setting("VMTOOL_TEST_IMAGES") + "/layout:layered";
+        project.configure(&format!("[projects.{:?}]\nkeep = 'pi'", project.workspace));
+        for expected in ["greetings\n", "greetings\ngreetings\n"] {
+            let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &["pi", "--image", &image, "--guest-dir", "own"]);
+            assert_eq!(ok(pi.bash("greet >> ~/log; greet >> own/log; cmp ~/log own/log && cat ~/log")), expected);
+            pi.quit();
+        }
+        assert_eq!(project.host("ls own"), "");
+    }
 }

@@ -1,13 +1,11 @@
 //! Each way to install, as a user with an empty home. `scripts/test packages` makes what they install.
 
-use std::path::Path;
-
-use vmtool_tests::{Project, run, setting};
+use vmtool_tests::{Project, binary_folder, run, setting};
 
 use crate::driver::{Pi, project, source};
 
-/// With nothing cached, and with `folder` for vmtool's place on `PATH`.
-fn newcomer(folder: impl Fn(&Project) -> String) -> Project {
+/// Returns a project with no config and no cache, and with the result of `folder` first on its `PATH`.
+fn fresh_user(folder: impl Fn(&Project) -> String) -> Project {
     let mut project = project();
     project.host("rm -r ~/.config");
     project.env.retain(|name, _| !["VMTOOL_BIN", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"].contains(&&**name));
@@ -15,7 +13,7 @@ fn newcomer(folder: impl Fn(&Project) -> String) -> Project {
     project
 }
 
-fn assert_does_the_job(project: &Project) {
+fn assert_exec_undo_and_pi_work(project: &Project) {
     assert_eq!(project.host("vmtool exec -- sh -c 'hostname > made'; cat made; vmtool undo --yes >&2; ls"), "vmtool\n");
     let mut pi = Pi::start(project, "vmtool", &["pi"]);
     pi.guest_boot_id();
@@ -25,20 +23,20 @@ fn assert_does_the_job(project: &Project) {
 #[test]
 fn cargo_install_gives_one_binary_from_a_path_and_from_git() {
     for way in ["path", "git"] {
-        let project = newcomer(|_| source(&format!("packages/{way}/bin")));
+        let project = fresh_user(|_| source(&format!("packages/{way}/bin")));
         assert_eq!(project.host(&format!("ls {}", source(&format!("packages/{way}/bin")))), "vmtool\n");
-        assert_does_the_job(&project);
+        assert_exec_undo_and_pi_work(&project);
     }
 }
 
 #[test]
 fn the_tarball_has_the_binary_its_manual_completions_and_notices() {
-    let project = newcomer(|project| project.outside("home/.local/bin").display().to_string());
+    let project = fresh_user(|project| project.outside("home/.local/bin").display().to_string());
     project.host(&format!(
         "mkdir ~/.local; tar -xf {}/vmtool-*-linux.tar.gz -C ~/.local --strip-components=1",
         source("packages")
     ));
-    assert_does_the_job(&project);
+    assert_exec_undo_and_pi_work(&project);
     assert!(project.host("MANWIDTH=200 man vmtool-exec").contains("--allow-host"));
     let complete = "COMP_WORDS=(vmtool exec --allow-h); COMP_CWORD=2; _vmtool vmtool --allow-h exec; echo $COMPREPLY";
     assert_eq!(
@@ -50,7 +48,7 @@ fn the_tarball_has_the_binary_its_manual_completions_and_notices() {
 
 #[test]
 fn the_packed_extension_works_through_pi_install() {
-    let project = newcomer(|_| Path::new(&setting("VMTOOL_BIN")).parent().unwrap().display().to_string());
+    let project = fresh_user(|_| binary_folder().display().to_string());
     let tarball = project.host(&format!("ls {}/vmtool-pi-*.tgz", source("packages")));
     run(project.command(&setting("PI_BIN")).args(["install", &format!("npm:vmtool-pi@file:{}", tarball.trim())])).ok();
     let mut pi = Pi::plain(&project, &[]);

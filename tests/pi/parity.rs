@@ -1,11 +1,12 @@
-//! Pi with the extension equals native Pi, case by case.
+//! Pi with the extension must give the same result as native Pi for each case in `cases/`.
 
 use serde_json::{Value, json};
 use vmtool_tests::{Project, run};
 
 use crate::driver::{ALL_TOOLS, Pi, project, set_pi_settings, source};
 
-/// Runs a file of cases, in order, in a new fixture. The last row is what the model was sent.
+/// Runs a file of cases, in order, in a new fixture, and returns the id and result of each. A last row, called `model`,
+/// holds what the model was sent.
 fn results(name: &str, settings: &Value, start: impl Fn(&Project) -> Pi) -> Vec<(String, Value)> {
     let project = project();
     set_pi_settings(&project, settings.clone());
@@ -24,7 +25,7 @@ fn results(name: &str, settings: &Value, start: impl Fn(&Project) -> Pi) -> Vec<
     results
 }
 
-/// Turns native Pi's result into ours.
+/// Changes native Pi's result into the one that is expected with the extension.
 fn apply_deliberate_difference(id: &str, native: &mut Value) {
     match id {
         "edit-latin1" => {
@@ -50,7 +51,7 @@ fn apply_deliberate_difference(id: &str, native: &mut Value) {
     }
 }
 
-/// The surroundings of the first difference, since results run to 50 KB.
+/// Returns the text around the first difference, since a result can have 50 KB.
 fn first_difference(native: &Value, ours: &Value) -> String {
     let [native, ours] = [native, ours].map(Value::to_string);
     let same = native.chars().zip(ours.chars()).take_while(|(left, right)| left == right).count();
@@ -60,29 +61,28 @@ fn first_difference(native: &Value, ours: &Value) -> String {
 }
 
 fn assert_same_as_native(name: &str, settings: Value, args: &[&str]) {
-    let native = results(name, &settings, |project| Pi::plain(project, args));
-    let ours = results(name, &settings, |project| Pi::sandboxed(project, args));
-    let mut faults = Vec::new();
+    // The two run at the same time, because some cases only wait.
+    let (native, ours) = std::thread::scope(|scope| {
+        let native = scope.spawn(|| results(name, &settings, |project| Pi::plain(project, args)));
+        let ours = results(name, &settings, |project| Pi::sandboxed(project, args));
+        (native.join().unwrap(), ours)
+    });
+    let mut failures = Vec::new();
     for ((id, mut native), (_, ours)) in native.into_iter().zip(ours) {
         if native["expected"] != native["got"]["isError"] {
-            faults.push(format!("{id} does not do in native Pi what it is meant to: {native}"));
+            failures.push(format!("{id} does not do in native Pi what it is meant to: {native}"));
         }
         apply_deliberate_difference(&id, &mut native);
         if native != ours {
-            faults.push(format!("{id}\n{}", first_difference(&native, &ours)));
+            failures.push(format!("{id}\n{}", first_difference(&native, &ours)));
         }
     }
-    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
 #[test]
 fn basics() {
     assert_same_as_native("basics", json!({}), &ALL_TOOLS);
-}
-
-#[test]
-fn file_tools() {
-    assert_same_as_native("file-tools", json!({}), &ALL_TOOLS);
 }
 
 #[test]
@@ -97,4 +97,13 @@ fn settings_and_a_model_without_images() {
         "defaultModel": "blind",
     });
     assert_same_as_native("settings", settings, &[]);
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn file_tools() {
+        assert_same_as_native("file-tools", json!({}), &ALL_TOOLS);
+    }
 }

@@ -3,18 +3,15 @@
 use serde_json::json;
 use vmtool_tests::{Terminal, setting, wait_until};
 
-use crate::driver::{BOOT_ID, Pi, assert_fails, assert_in_guest, model, ok, project, source, text};
-use crate::sessions::machine;
+use crate::driver::{BOOT_ID, Pi, assert_fails, assert_in_guest, machine, model, ok, project, source, text};
 
 #[test]
 fn pi_commits_is_undone_quits_and_is_resumed_by_pasting_what_it_printed() {
     let mut project = project();
     project.env.remove("VMTOOL_BIN");
     project.env.insert("API_TOKEN".into(), "made-up-token".into());
-    project.host(
-        "git config --global user.name A; git config --global user.email a@example.test
-         git init -q -b main; echo 1 > f; git add f; git commit -qm first",
-    );
+    project.set_git_user();
+    project.host("git init -q -b main; echo 1 > f; git add f; git commit -qm first");
     let commit =
         "echo 2 >> f; git commit -qam second; head -c 40M /dev/zero > ~/large; echo kept > ~/note; echo committed";
     let mut model = model(&project, json!([{"tool": "bash", "args": {"command": commit}}]));
@@ -122,9 +119,8 @@ mod slow {
         let project = project();
         let mut pi = Pi::start(&project, &setting("VMTOOL_BIN"), &["pi", "--keep", "k"]);
         ok(pi.bash("head -c 600M /dev/zero > ~/large; echo note > ~/note"));
-        // A host that is slow to write: the VM stands still for longer than a plain shutdown takes.
-        let vm =
-            vmtool_tests::descendants(pi.pid).into_iter().find(|(_, command)| command.contains("__vmm")).unwrap().0;
+        // To act like a host that is slow to write, stop the VM for longer than an ordinary shutdown takes.
+        let vm = vmtool_tests::find_helper(pi.pid, "__vmm").unwrap();
         project.host(&format!("kill -STOP -- -{vm}; (sleep 6; kill -CONT -- -{vm} || true) &> /dev/null &"));
         pi.quit();
         let next = project.exec(&["--keep", "k"], "cat ~/note; stat -c %s ~/large");

@@ -7,14 +7,14 @@ use std::process::Stdio;
 use serde_json::json;
 use vmtool_tests::{descendants, setting, wait_until};
 
-use crate::driver::{assert_nothing_left, model, project, source};
-use crate::sessions::machine;
+use crate::driver::{assert_nothing_left, machine, model, project, source};
 
 #[test]
 fn an_edit_shows_the_guests_diff_and_no_host_file() {
     let mut project = project();
     project.env.insert("TERM".into(), "xterm".into());
-    let (host_only, screen) = (project.outside("home/host-only"), project.outside("screen"));
+    let host_only = project.outside("home/host-only");
+    let screen = project.outside("screen");
     project.write(&host_only, "host-secret\nold\n");
     project.write("shared", "shared-context\x1b]0;guest-title\x07\nold\n");
     let edit = |path| json!({"tool": "edit", "args": {"path": path, "edits": [{"oldText": "old", "newText": "new"}]}});

@@ -1,4 +1,4 @@
-//! The `*.test` hosts: servers on loopback, with an authority of their own.
+//! The `*.test` hosts: servers on loopback, with a certificate authority of their own.
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -12,23 +12,23 @@ use crate::{Project, setting};
 pub const TOKEN: &str = "ghp_madeUpRealValue0123456789abcdefABCDEF";
 const NAMES: [&str; 5] = ["api.test", "other.test", "reg.test", "git.test", "denied.test"];
 
-/// They end when this is dropped.
+/// The servers of `tests/network/servers.mjs`. They end when this is dropped.
 pub struct Hosts {
-    /// Holds `files/` and `git/`, which they serve.
+    /// The folder whose `files/` and `git/` they serve.
     pub folder: PathBuf,
     child: Child,
     ports: Value,
 }
 
 impl Hosts {
-    /// Also gives the project's host `TOKEN`, and makes it trust the hosts.
+    /// Starts the servers. It also sets `TOKEN` in the project's environment, and makes the project trust them.
     pub fn start(project: &mut Project) -> Self {
         let folder = project.outside("hosts");
-        let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        let make_certificate = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
         project.host(&format!(
             "mkdir {0}; cd {0}
-             {new} -subj /CN=authority -addext keyUsage=keyCertSign -keyout ca-key.pem -out ca.pem
-             {new} -subj /CN=hosts -CA ca.pem -CAkey ca-key.pem -addext basicConstraints=CA:FALSE \
+             {make_certificate} -subj /CN=authority -addext keyUsage=keyCertSign -keyout ca-key.pem -out ca.pem
+             {make_certificate} -subj /CN=hosts -CA ca.pem -CAkey ca-key.pem -addext basicConstraints=CA:FALSE \
                  -addext subjectAltName=DNS:{1} -keyout key.pem -out cert.pem",
             folder.display(),
             NAMES.join(",DNS:")
@@ -42,19 +42,20 @@ impl Hosts {
         Self { folder, child, ports: serde_json::from_str(&ports.unwrap()).unwrap() }
     }
 
-    /// The address of `https`, `http`, `h2c`, `echo`, `banner` or `proxy`.
+    /// Returns the address of the server `https`, `http`, `h2c`, `echo`, `banner` or `proxy`.
     pub fn address(&self, server: &str) -> String {
         format!("127.0.0.1:{}", self.ports[server])
     }
 
-    /// A `[network]` table that maps each of `names` on the usual ports, and on 7, 25 and 81 for the other servers.
+    /// Returns a `[network]` table that maps each of `names` to the servers: HTTPS and HTTP on their usual ports, h2c on
+    /// 81, echo on 7, and on 25 a server that sends a banner first.
     pub fn mapping(&self, names: &[&str]) -> String {
         let servers = [(443, "https"), (80, "http"), (81, "h2c"), (7, "echo"), (25, "banner")];
         let map = |name| servers.map(|(port, server)| format!("{name}:{port}={}", self.address(server)));
         format!("[network]\nmap-hosts = {:?}\n", names.iter().flat_map(map).collect::<Vec<_>>())
     }
 
-    /// A line for each request since the last call: the method, host and path, and any credentials.
+    /// Returns a line for each request since the last call: the method, host and path, and any credentials.
     pub fn take_requests(&self) -> String {
         let log = self.folder.join("requests");
         let requests = std::fs::read_to_string(&log).unwrap();
@@ -65,6 +66,7 @@ impl Hosts {
 
 impl Drop for Hosts {
     fn drop(&mut self) {
+        // Waiting closes its input, which ends it.
         self.child.wait().ok();
     }
 }

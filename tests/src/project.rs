@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use tempfile::TempDir;
 
 use crate::{Session, setting};
 
-/// The folders and environment of one test.
+/// The folders and environment of one test. The folders are removed when the last clone is dropped.
+#[derive(Clone)]
 pub struct Project {
-    root: TempDir,
+    root: Arc<TempDir>,
     /// The folder in which commands start.
     pub workspace: PathBuf,
     /// The whole environment of every command.
@@ -28,14 +30,14 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// The output of a command that must have succeeded.
+    /// Checks that the command succeeded, and returns its output.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
         self.stdout
     }
 
-    /// Checks that vmtool itself failed, and said `cause`.
+    /// Checks that vmtool itself failed, and that its message contains `cause`.
     #[track_caller]
     pub fn refused(self, cause: &str) {
         assert!(self.code == Some(125) && self.stderr.contains(cause), "expected {cause:?}: {self:?}");
@@ -68,26 +70,33 @@ impl Default for Project {
         ]
         .map(|(name, value)| (name.to_owned(), value))
         .into();
-        env.extend(
-            std::env::vars().filter(|(name, _)| ["RUSTUP_HOME", "CARGO_HOME", "PYENV_ROOT"].contains(&name.as_str())),
-        );
-        let project = Self { workspace: folder("project").into(), root, env };
+        for name in ["RUSTUP_HOME", "CARGO_HOME", "PYENV_ROOT"] {
+            if let Ok(value) = std::env::var(name) {
+                env.insert(name.to_owned(), value);
+            }
+        }
+        let project = Self { workspace: folder("project").into(), root: Arc::new(root), env };
         project.configure("");
         project
     }
 }
 
 impl Project {
-    /// A path beside the workspace, such as `home`, `run` or `tmp`.
+    /// Returns a path beside the workspace, such as `home`, `run` or `tmp`.
     pub fn outside(&self, name: &str) -> PathBuf {
         self.root.path().canonicalize().unwrap().join(name)
     }
 
-    /// Replaces the config file: the machine under test, then `lines`.
+    /// Replaces the config file with one that selects the machine under test, and then has `lines`.
     pub fn configure(&self, lines: &str) {
         let machine = std::env::var("VMTOOL_TEST_CONFIG").unwrap_or_default();
         let config = format!("backend = \"{}\"\n{machine}{lines}", setting("VMTOOL_TEST_BACKEND"));
         self.write(self.outside("home/.config/vmtool/config.toml"), config);
+    }
+
+    /// Gives git a user name and an e-mail address. A VM copies them when it boots.
+    pub fn set_git_user(&self) {
+        self.host("git config --global user.name A; git config --global user.email a@example.test");
     }
 
     /// Writes a host file, relative to the workspace, making its folders.
@@ -103,27 +112,40 @@ impl Project {
         fs::read_to_string(self.workspace.join(path)).unwrap()
     }
 
-    /// A host program, in the workspace and with this project's environment.
+    /// Returns a command for a host program, which runs in the workspace with this project's environment.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.env_clear().envs(&self.env).current_dir(&self.workspace).stdin(Stdio::null());
         command
     }
 
-    /// The binary under test.
+    /// Returns a command for the binary under test.
     pub fn vmtool(&self, arguments: &[&str]) -> Command {
         let mut command = self.command(&setting("VMTOOL_BIN"));
         command.args(arguments);
         command
     }
 
-    /// Runs a script on the host; it must succeed.
+    /// Runs the binary under test to its end. `arguments` is split at whitespace.
+    pub fn run_vmtool(&self, arguments: &str) -> Outcome {
+        run(self.vmtool(&[]).args(arguments.split_whitespace()))
+    }
+
+    /// Returns a command that runs a shell script in new user and mount namespaces, where it can mount file systems.
+    /// The script's `$0` is the binary under test.
+    pub fn in_namespace(&self, script: &str) -> Command {
+        let mut command = self.command("unshare");
+        command.args(["--map-current-user", "--keep-caps", "--mount", "sh", "-ec", script, &setting("VMTOOL_BIN")]);
+        command
+    }
+
+    /// Runs a script on the host, checks that it succeeds, and returns its output.
     #[track_caller]
     pub fn host(&self, script: &str) -> String {
         run(self.command("bash").args(["-ec", script])).ok()
     }
 
-    /// Runs a script in a throw-away VM.
+    /// Runs a script through `vmtool exec`, which boots a VM for it.
     pub fn exec(&self, options: &[&str], script: &str) -> Outcome {
         run(self.vmtool(&["exec"]).args(options).args(["--", "bash", "-c", script]))
     }
@@ -133,7 +155,7 @@ impl Project {
         Session::start(self.vmtool(&["serve"]).args(options))
     }
 
-    /// Every file and socket in the runtime and temporary folders.
+    /// Lists every file and socket in the runtime and temporary folders.
     pub fn leftovers(&self) -> String {
         self.host("find \"$XDG_RUNTIME_DIR\" \"$TMPDIR\" ! -type d")
     }

@@ -9,10 +9,13 @@ use std::time::Duration;
 use base64::Engine;
 use serde_json::{Value, json};
 
-/// Generous, as the rig emulates a machine inside an emulated machine.
-const PATIENCE: Duration = Duration::from_secs(900);
+use crate::find_helper;
 
-/// A running `vmtool serve`. Dropping it ends its input and waits for it.
+/// How long to wait for a message. It is long because the rig runs a VM inside an emulated one.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// A running `vmtool serve`, or another JSON-RPC server on standard streams. Dropping it closes the process's input,
+/// and waits for the process to end.
 pub struct Session {
     /// The process.
     pub child: Child,
@@ -21,7 +24,9 @@ pub struct Session {
     receipts: VecDeque<String>,
     messages: Receiver<Value>,
     last_id: u64,
+    /// The responses that `finish` has not returned yet, by request id.
     responses: HashMap<u64, Value>,
+    /// The output of each `exec` request, by request id.
     outputs: HashMap<u64, Vec<u8>>,
 }
 
@@ -32,7 +37,11 @@ impl Session {
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
         let (sender, messages) = mpsc::channel();
         std::thread::spawn(move || {
-            lines.map(|line| serde_json::from_str(&line).unwrap()).try_for_each(|message| sender.send(message))
+            for line in lines {
+                if sender.send(serde_json::from_str(&line).unwrap()).is_err() {
+                    break;
+                }
+            }
         });
         Self {
             child,
@@ -45,14 +54,25 @@ impl Session {
         }
     }
 
+    /// Waits until the VM is up, and returns the id that `--session` takes.
+    pub fn id(&mut self) -> String {
+        self.call("info", json!({}))["id"].as_str().unwrap().to_owned()
+    }
+
+    /// Returns the process id of the helper with `role`, which is `__vmm` or `__egress`.
+    #[track_caller]
+    pub fn helper_pid(&self, role: &str) -> u32 {
+        find_helper(self.child.id(), role).unwrap()
+    }
+
     /// Sends one line as it is.
     pub fn send_line(&mut self, line: &str) {
         writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
     }
 
-    /// The next message, whatever it is.
+    /// Waits for the next message, whatever it is.
     pub fn next_message(&mut self) -> Value {
-        self.messages.recv_timeout(PATIENCE).expect("vmtool serve ended or fell silent")
+        self.messages.recv_timeout(MESSAGE_TIMEOUT).expect("vmtool serve ended or fell silent")
     }
 
     /// Sends a request and returns its id.
@@ -62,7 +82,8 @@ impl Session {
         self.last_id
     }
 
-    fn pump(&mut self) {
+    /// Waits for one message, and stores it according to its kind.
+    fn receive_message(&mut self) {
         let message = self.next_message();
         let params = &message["params"];
         match message["method"].as_str() {
@@ -72,14 +93,16 @@ impl Session {
                 let bytes = base64::prelude::BASE64_STANDARD.decode(params["data"].as_str().unwrap()).unwrap();
                 self.outputs.entry(params["id"].as_u64().unwrap()).or_default().extend(bytes);
             }
-            _ => drop(self.responses.insert(message["id"].as_u64().unwrap(), message)),
+            _ => {
+                self.responses.insert(message["id"].as_u64().unwrap(), message);
+            }
         }
     }
 
     /// Waits for the message of a `receipt` notification.
     pub fn next_receipt(&mut self) -> String {
         while self.receipts.is_empty() {
-            self.pump();
+            self.receive_message();
         }
         self.receipts.pop_front().unwrap()
     }
@@ -87,27 +110,27 @@ impl Session {
     /// Waits for the whole response to a request.
     pub fn finish(&mut self, id: u64) -> Value {
         while !self.responses.contains_key(&id) {
-            self.pump();
+            self.receive_message();
         }
         self.responses.remove(&id).unwrap()
     }
 
-    /// What an `exec` request has printed so far.
+    /// Returns what an `exec` request has printed so far.
     pub fn output(&self, id: u64) -> String {
         String::from_utf8_lossy(self.outputs.get(&id).map_or(&[], Vec::as_slice)).into_owned()
     }
 
-    /// Starts a command and returns once it has printed `ready`.
+    /// Starts a command, waits until it has printed `ready`, and returns its request id.
     pub fn begin_until_ready(&mut self, command: &str) -> u64 {
         let id = self.begin("exec", json!({"command": command}));
         while !self.output(id).contains("ready") {
             assert!(!self.responses.contains_key(&id), "{}{}", self.output(id), self.responses[&id]);
-            self.pump();
+            self.receive_message();
         }
         id
     }
 
-    /// The result of a request that must not fail.
+    /// Sends a request, checks that it gets no error response, and returns its result.
     #[track_caller]
     pub fn call(&mut self, method: &str, params: Value) -> Value {
         let id = self.begin(method, params);
@@ -116,16 +139,17 @@ impl Session {
         response["result"].clone()
     }
 
-    /// The text of a tool's result.
+    /// Calls a tool, and returns the text of its result.
     #[track_caller]
     pub fn text(&mut self, tool: &str, arguments: Value) -> String {
         self.call(tool, arguments)["content"][0]["text"].as_str().unwrap().to_owned()
     }
 
-    /// Runs each script, which must fail, with a note that names `rule`.
+    /// Runs each script, and checks that it fails with a note that names `rule`.
     #[track_caller]
-    pub fn denied(&mut self, rule: &str, scripts: &[&str]) {
+    pub fn denied(&mut self, rule: &str, scripts: &[impl AsRef<str>]) {
         for script in scripts {
+            let script = script.as_ref();
             let result = self.call("bash", json!({"command": format!("set -e\n{script}")}));
             let text = result["content"][0]["text"].as_str().unwrap();
             let has_note = text.contains(&format!("\n\n[vmtool: rule {rule} refused "));
@@ -133,7 +157,7 @@ impl Session {
         }
     }
 
-    /// The output of a script that must succeed, and meet no rule.
+    /// Runs a script, checks that it succeeds and gets no note, and returns its output.
     #[track_caller]
     pub fn allowed(&mut self, script: &str) -> String {
         let id = self.begin("exec", json!({"command": format!("set -e\n{script}")}));
@@ -142,7 +166,9 @@ impl Session {
         self.output(id)
     }
 
-    /// The output of a script that must succeed. `not COMMAND` ends it if the command succeeds, which `!` would not.
+    /// Runs a script with `set -e`, checks that it succeeds, and returns its output.
+    ///
+    /// In the script, `not COMMAND` asserts that a command fails. `! COMMAND` would not, since `set -e` ignores it.
     #[track_caller]
     pub fn sh(&mut self, script: &str) -> String {
         let id = self.begin("exec", json!({"command": format!("set -e; not() {{ ! \"$@\"; }}\n{script}")}));

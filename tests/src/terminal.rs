@@ -5,15 +5,16 @@ use std::time::{Duration, Instant};
 
 use crate::{Project, run, setting, wait_until};
 
-/// Generous, as the rig emulates a machine inside an emulated machine.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// How long to wait for a text on the screen. It is long because the rig runs a VM inside an emulated one.
+const SCREEN_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// A host shell in the workspace, 100 by 30, with `vmtool` on its `PATH`. It is dash, which unlike bash would not mend
-/// the terminal after us.
+/// A terminal of 100 columns and 30 rows, with a host shell in the workspace in which `vmtool` is the binary under test.
+///
+/// The shell is dash, because bash would restore the terminal's modes itself, and so hide it if vmtool did not.
 pub struct Terminal<'p>(&'p Project);
 
 impl<'p> Terminal<'p> {
-    /// Returns once the shell takes commands.
+    /// Opens the terminal, and waits until its shell takes commands.
     pub fn open(project: &'p Project) -> Self {
         let terminal = Self(project);
         terminal.tmux(&["-f", "/dev/null", "new-session", "-d", "-x", "100", "-y", "30", "dash", "-i"]);
@@ -44,48 +45,48 @@ impl<'p> Terminal<'p> {
         self.tmux(&["send-keys", key]);
     }
 
-    /// Drags the window's corner.
+    /// Changes the terminal's size.
     pub fn resize(&self, columns: u16, rows: u16) {
         self.tmux(&["resize-window", "-x", &columns.to_string(), "-y", &rows.to_string()]);
     }
 
-    /// Expands one of tmux's formats.
-    pub fn state(&self, format: &str) -> String {
+    /// Expands a tmux format, such as `#{pane_pid}`.
+    pub fn expand(&self, format: &str) -> String {
         self.tmux(&["display-message", "-p", format]).trim_end().to_owned()
     }
 
-    /// As `stty -g` prints them.
+    /// Returns the terminal's modes, as `stty -g` prints them.
     pub fn modes(&self) -> String {
-        self.0.host(&format!("stty -g -F {}", self.state("#{pane_tty}")))
+        self.0.host(&format!("stty -g -F {}", self.expand("#{pane_tty}")))
     }
 
-    /// All that has been shown, with wrapped lines joined.
+    /// Returns the screen and its scrollback, with wrapped lines joined.
     pub fn screen(&self) -> String {
         self.tmux(&["capture-pane", "-p", "-J", "-S", "-"])
     }
 
     #[track_caller]
-    fn wait(&self, what: &str, holds: impl Fn(&str) -> bool) {
+    fn wait_for_screen(&self, what: &str, holds: impl Fn(&str) -> bool) {
         let start = Instant::now();
         while !holds(&self.screen()) {
-            assert!(start.elapsed() < PATIENCE, "never saw {what:?} in:\n{}", self.screen());
+            assert!(start.elapsed() < SCREEN_TIMEOUT, "never saw {what:?} in:\n{}", self.screen());
             std::thread::sleep(Duration::from_millis(50) + start.elapsed() / 20);
         }
     }
 
-    /// `text` should be nothing that was typed.
+    /// Waits until the screen shows `text`. Typed text is shown too, so `text` should not be a part of any.
     #[track_caller]
     pub fn wait_for(&self, text: &str) {
-        self.wait(text, |screen| screen.contains(text));
+        self.wait_for_screen(text, |screen| screen.contains(text));
     }
 
     /// Waits until the screen ends with `prompt`.
     #[track_caller]
     pub fn wait_for_prompt(&self, prompt: &str) {
-        self.wait(prompt, |screen| screen.trim_end().ends_with(prompt));
+        self.wait_for_screen(prompt, |screen| screen.trim_end().ends_with(prompt));
     }
 
-    /// Waits until the host's shell is back, and checks what it was told.
+    /// Waits until the host's shell is back, and checks the exit code of its last command.
     #[track_caller]
     pub fn assert_exit_code(&self, code: u8) {
         let file = self.0.outside("exit-code");

@@ -1,6 +1,6 @@
-//! Layouts and archives, and the cache.
+//! Images in OCI layouts and archives, and the cache that holds their disks.
 
-use super::{CACHE, cached, id_of, image, in_home, listed, project};
+use super::{CACHE, cached_files, image, image_id, in_home, list_images, project};
 
 #[test]
 fn every_packing_of_an_image_gives_the_same_disk() {
@@ -15,34 +15,40 @@ fn every_packing_of_an_image_gives_the_same_disk() {
         let name = in_home(&project, name);
         let pull = image(&project, &["pull", &name]);
         assert!(pull.stderr.contains("layer 3 of 3") && pull.stdout.contains("is ready"), "{pull:?}");
-        assert_eq!(listed(&project)[0]["name"], name);
+        assert_eq!(list_images(&project)[0]["name"], name);
         sums.push(
             project.host(&format!("/usr/bin/env fsck.erofs --extract {CACHE}/*.erofs >&2; md5sum < {CACHE}/*.erofs")),
         );
         image(&project, &["rm", &name]).ok();
-        assert_eq!(cached(&project), "\n");
+        assert_eq!(cached_files(&project), "\n");
     }
     assert!(sums.iter().all(|sum| *sum == sums[0]), "{sums:?}");
 }
 
 #[test]
 fn two_names_share_a_disk_until_both_are_removed() {
-    let (project, names) = (project(), ["layout:busybox", "copy:busybox"]);
+    let project = project();
+    let names = ["layout:busybox", "copy:busybox"];
     project.host("cp -r ~/layout ~/copy");
-    names.iter().for_each(|name| drop(image(&project, &["pull", &in_home(&project, name)]).ok()));
-    let id = id_of(&project, "busybox");
-    assert!(listed(&project).iter().all(|one| one["id"] == id) && image(&project, &["ls"]).ok().contains(&id[7..19]));
-    assert_eq!(cached(&project), "erofs json json\n");
+    for name in names {
+        image(&project, &["pull", &in_home(&project, name)]).ok();
+    }
+    let id = image_id(&project, "busybox");
+    assert!(
+        list_images(&project).iter().all(|entry| entry["id"] == id)
+            && image(&project, &["ls"]).ok().contains(&id[7..19])
+    );
+    assert_eq!(cached_files(&project), "erofs json json\n");
     project.host("rm -r ~/copy");
     image(&project, &["rm", &in_home(&project, names[1])]).ok();
-    assert_eq!(cached(&project), "erofs json\n");
+    assert_eq!(cached_files(&project), "erofs json\n");
     image(&project, &["rm", &id[7..19], "absent"]).refused("no image absent is cached");
     image(&project, &["rm", &id[7..19]]).ok();
-    assert_eq!(cached(&project), "\n");
+    assert_eq!(cached_files(&project), "\n");
 }
 
 #[test]
-fn what_is_no_usable_image_is_refused_and_leaves_nothing() {
+fn an_unusable_image_is_refused_and_leaves_nothing() {
     let project = project();
     project.host(
         "cd; echo text > text.tar; tar -cf files.tar text.tar; mkfifo fifo.tar
@@ -53,7 +59,7 @@ fn what_is_no_usable_image_is_refused_and_leaves_nothing() {
         ("absent", "no such file or folder"),
         ("layout", "its tags are arm, busybox, layered, musl"),
         ("layout:arm", "it is for linux/arm64"),
-        ("text.tar", "no tar archive"),
+        ("text.tar", "not a tar archive"),
         ("files.tar", "no index.json or manifest.json"),
         ("fifo.tar", "cannot use the image"),
         ("cut.tar", "cannot use the image"),
@@ -64,5 +70,5 @@ fn what_is_no_usable_image_is_refused_and_leaves_nothing() {
     project.host("ln -s ~/layout link");
     image(&project, &["pull", "Upper case"]).refused("[REGISTRY/]NAME[:TAG]");
     project.exec(&["--image", "./link:busybox"], "touch ran").refused("a symlink that the VM can change");
-    assert_eq!((cached(&project), project.host("ls")), ("\n".into(), "link\n".into()));
+    assert_eq!((cached_files(&project), project.host("ls")), ("\n".into(), "link\n".into()));
 }

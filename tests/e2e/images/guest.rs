@@ -1,10 +1,11 @@
-//! What an image is like from inside.
+//! An image as the root file system of a guest.
 
 use serde_json::json;
-use vmtool_tests::{Hosts, Session, TOKEN, run};
+use vmtool_tests::{Hosts, Project, Session, TOKEN};
 
 use super::{image, in_home, project};
 
+/// Calls each of the seven tools, which leaves the file `sub/note`.
 pub fn assert_tools_work(session: &mut Session) {
     session.call("write", json!({"path": "sub/note", "content": "one\n"}));
     session.call("edit", json!({"path": "sub/note", "edits": [{"oldText": "one", "newText": "two"}]}));
@@ -24,30 +25,47 @@ fn layers_become_the_root_with_the_images_environment_and_the_same_guards() {
     let mut project = project();
     let hosts = Hosts::start(&mut project);
     project.configure(&hosts.mapping(&["api.test"]));
-    project
-        .env
-        .extend([("FROM_IMAGE", "host"), ("PLAIN", "host"), ("JAVA_HOME", "/host")].map(|(n, v)| (n.into(), v.into())));
+    for (name, value) in [("FROM_IMAGE", "host"), ("PLAIN", "host"), ("JAVA_HOME", "/host")] {
+        project.env.insert(name.into(), value.into());
+    }
     project.write(".env", "A=b");
     let name = in_home(&project, "layout:layered");
     let mut session = project.serve(&["--image", &name, "--root", "--env", "BOTH=flag", "--secret", "TOKEN=api.test"]);
     assert_tools_work(&mut session);
+    the_layers_are_merged_and_writable(&mut session);
+    the_images_variables_win_over_the_hosts_but_not_over_flags(&mut session);
+    a_network_secret_works_and_stays_hidden(&hosts, &mut session);
+    the_guard_and_undo_work(&project, &mut session);
+    the_vm_outlives_the_removal_of_its_image(&project, &mut session, &name);
+}
 
+fn the_layers_are_merged_and_writable(session: &mut Session) {
     let tree = "cd /data; find . | sort | xargs; cat replaced; stat -c '%U %g %a %h %Y' owned; test -p fifo; test owned -ef linked";
     assert_eq!(
         session.sh(tree),
         ". ./big ./fifo ./linked ./opaque ./opaque/new ./owned ./replaced\nupper\nservice 70000 2755 2 1000\n"
     );
     session.sh("seq 200000 | cmp - /data/big; test ! -e /usr/bin/python3; echo more >> /data/owned; rm /data/big");
-    assert_eq!(session.sh("greet; echo $FROM_IMAGE/$BOTH/$PLAIN/$JAVA_HOME"), "greetings\na b=c/flag/host/\n");
+}
 
+fn the_images_variables_win_over_the_hosts_but_not_over_flags(session: &mut Session) {
+    assert_eq!(session.sh("greet; echo $FROM_IMAGE/$BOTH/$PLAIN/$JAVA_HOME"), "greetings\na b=c/flag/host/\n");
+}
+
+fn a_network_secret_works_and_stays_hidden(hosts: &Hosts, session: &mut Session) {
     session.sh(r#"wget -qO- --header "Authorization: Bearer $TOKEN" http://api.test/echo"#);
     assert!(hosts.take_requests().contains(TOKEN) && !session.sh("env").contains(TOKEN));
+}
+
+fn the_guard_and_undo_work(project: &Project, session: &mut Session) {
     session.denied("agent-file", &["echo x > .envrc"]);
     session.sh("not cat .env; rm -r sub");
-    run(&mut project.vmtool(&["undo", "--yes"])).ok();
+    project.run_vmtool("undo --yes").ok();
     assert_eq!(project.read("sub/note"), "two\n");
+}
 
-    image(&project, &["rm", &name]).ok();
+fn the_vm_outlives_the_removal_of_its_image(project: &Project, session: &mut Session, name: &str) {
+    image(project, &["rm", name]).ok();
     session.sh("echo 3 > /proc/sys/vm/drop_caches; greet");
 }
 
@@ -62,5 +80,5 @@ fn a_root_of_musl_and_a_shell_has_all_seven_tools_and_takes_a_kept_disk() {
     let mut session = project.serve(&options);
     assert_eq!(session.text("read", json!({"path": "~/kept"})), "linked with musl\n");
     drop(session);
-    project.exec(&["--keep", "small"], "true").refused("layout:musl, and would not fit host tools");
+    project.exec(&["--keep", "small"], "true").refused("layout:musl), and cannot be used with host tools");
 }

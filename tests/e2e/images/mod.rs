@@ -10,7 +10,7 @@ use vmtool_tests::{Outcome, Project, run, setting};
 
 const CACHE: &str = "$XDG_CACHE_HOME/vmtool/images/1";
 
-/// A user with no image cached, and with the layout of `tests/images/make` at `~/layout`.
+/// Returns a project with an empty image cache, and with the OCI layout from `tests/images/make` at `~/layout`.
 fn project() -> Project {
     let mut project = Project::default();
     project.env.insert("XDG_CACHE_HOME".into(), project.outside("cache").display().to_string());
@@ -26,21 +26,22 @@ fn in_home(project: &Project, name: &str) -> String {
     project.outside("home").join(name).display().to_string()
 }
 
+/// Runs `vmtool image`.
 fn image(project: &Project, arguments: &[&str]) -> Outcome {
     run(project.vmtool(&["image"]).args(arguments))
 }
 
-fn listed(project: &Project) -> Vec<Value> {
+fn list_images(project: &Project) -> Vec<Value> {
     serde_json::from_str(&image(project, &["list", "--json"]).ok()).unwrap()
 }
 
-/// The kinds of file in the cache, sorted.
-fn cached(project: &Project) -> String {
+/// Returns the extensions of the files in the cache, sorted, on one line.
+fn cached_files(project: &Project) -> String {
     project.host(&format!("ls {CACHE} | cut -d. -f2 | sort | xargs"))
 }
 
-/// The digest of a config in the layout, by skopeo.
-fn id_of(project: &Project, tag: &str) -> String {
+/// Returns the id of an image in the layout, which is its config's digest, as skopeo reads it.
+fn image_id(project: &Project, tag: &str) -> String {
     let manifest: Value =
         serde_json::from_str(&project.host(&format!("skopeo inspect --raw oci:$HOME/layout:{tag}"))).unwrap();
     manifest["config"]["digest"].as_str().unwrap().to_owned()

@@ -3,23 +3,24 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
-use vmtool_tests::{Project, run, setting, wait_until};
+use vmtool_tests::{Project, kill_and_wait, run, setting, wait_until};
 
-use super::{cached, id_of, image, listed, project};
+use super::{cached_files, image, image_id, list_images, project};
 
 const LOGIN: &str = "ada:made-up-password";
 const LOGIN_IN_BCRYPT: &str = "ada:$2y$05$qVWXBp4EHj8o4X2QB9IgF.CFKiQfd60Iarg0t1VlS2XPZDerjyO9S";
 
-/// It ends when this is dropped.
+/// A registry, or a proxy in front of one. It ends when this is dropped.
 pub struct Server {
     child: Child,
     pub address: String,
 }
 
 impl Server {
-    /// `settings` go on from within the `http` table.
+    /// Starts a registry. `settings` is YAML that is appended to its config, whose last table is `http`.
     pub fn registry(project: &Project, settings: &str) -> Self {
-        let (config, log) = (project.outside("registry.yml"), project.outside("registry.log"));
+        let config = project.outside("registry.yml");
+        let log = project.outside("registry.log");
         let storage = format!("storage: {{filesystem: {{rootdirectory: {:?}}}}}", project.outside("home/stored"));
         project.write(&config, format!("version: 0.1\n{storage}\nhttp:\n  addr: 127.0.0.1:0\n{settings}"));
         let mut command = project.command("docker-registry");
@@ -32,7 +33,8 @@ impl Server {
         server
     }
 
-    fn front(project: &Project, registry: &Self) -> Self {
+    /// Starts `tests/images/front.mjs`, a proxy that asks for a login, logs downloads and can stall them.
+    fn proxy(project: &Project, registry: &Self) -> Self {
         let mut command = project.command("node");
         command.args([&(setting("VMTOOL_TEST_SOURCE") + "/tests/images/front.mjs"), &registry.address, LOGIN]);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -52,10 +54,11 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).ok();
+        kill_and_wait(&mut self.child);
     }
 }
 
+/// Stores a login for the server, as `docker login` would.
 fn log_in(project: &Project, server: &Server, login: &str) {
     project.host(&format!(
         r#"mkdir -p ~/.docker; echo '{{"auths": {{"{}": {{"auth": "'$(printf {login} | base64)'"}}}}}}' > ~/.docker/config.json"#,
@@ -64,7 +67,7 @@ fn log_in(project: &Project, server: &Server, login: &str) {
 }
 
 #[test]
-fn an_index_gives_our_platform_and_a_cached_image_needs_no_registry() {
+fn an_index_gives_the_image_for_this_platform() {
     let project = project();
     let registry = Server::registry(&project, "");
     for (format, tag) in [("oci", "o"), ("v2s2", "d")] {
@@ -79,8 +82,8 @@ fn an_index_gives_our_platform_and_a_cached_image_needs_no_registry() {
             })
         };
         let kind = if format == "oci" { "oci.image.index.v1" } else { "docker.distribution.manifest.list.v2" };
-        let (kind, manifests) =
-            (format!("application/vnd.{kind}+json"), [describe("arm", "arm64"), describe("busybox", "amd64")]);
+        let kind = format!("application/vnd.{kind}+json");
+        let manifests = [describe("arm", "arm64"), describe("busybox", "amd64")];
         let index = serde_json::json!({"schemaVersion": 2, "mediaType": kind, "manifests": manifests});
         let address = &registry.address;
         project.host(&format!(
@@ -91,12 +94,17 @@ fn an_index_gives_our_platform_and_a_cached_image_needs_no_registry() {
         image(&project, &["pull", &format!("{address}/app:{tag}-arm")]).refused("it is for linux/arm64");
     }
     image(&project, &["pull", &format!("{}/app:absent", registry.address)]).refused("has no such image");
+}
 
+#[test]
+fn a_pull_replaces_a_tag_that_has_moved_and_a_cached_image_needs_no_registry() {
+    let project = project();
+    let registry = Server::registry(&project, "");
     let moving = registry.push(&project, "musl", "moving", "");
     image(&project, &["pull", &moving]).ok();
     registry.push(&project, "layered", "moving", "--dest-compress-format zstd");
     image(&project, &["pull", &moving]).ok();
-    assert!(listed(&project).iter().all(|one| one["id"] != id_of(&project, "musl")));
+    assert!(list_images(&project).iter().all(|entry| entry["id"] != image_id(&project, "musl")));
 
     drop(registry);
     image(&project, &["pull", &moving]).refused("cannot reach");
@@ -143,10 +151,10 @@ fn a_changed_layer_is_refused() {
     let project = project();
     let registry = Server::registry(&project, "");
     let name = registry.push(&project, "busybox", "changed", "");
-    // The time in gzip's header, which only the digest covers.
+    // This changes the time in gzip's header, which only the digest covers.
     project.host("printf x | dd of=$(find ~/stored -name data -size +100k) bs=1 seek=5 conv=notrunc status=none");
     image(&project, &["pull", &name]).refused("digest");
-    assert_eq!(cached(&project), "\n");
+    assert_eq!(cached_files(&project), "\n");
 }
 
 #[test]
@@ -154,26 +162,26 @@ fn pulls_at_once_download_once_and_one_that_is_killed_harms_no_other() {
     let project = project();
     let registry = Server::registry(&project, "");
     registry.push(&project, "busybox", "slow", "");
-    let front = Server::front(&project, &registry);
-    log_in(&project, &front, LOGIN);
+    let proxy = Server::proxy(&project, &registry);
+    log_in(&project, &proxy, LOGIN);
     project.host("touch stall downloads");
     let pull = |log: &str| {
-        let mut command = project.vmtool(&["image", "pull", &format!("{}/app:slow", front.address)]);
+        let mut command = project.vmtool(&["image", "pull", &format!("{}/app:slow", proxy.address)]);
         command
             .stdout(Stdio::null())
             .stderr(std::fs::File::create(project.workspace.join(log)).unwrap())
             .spawn()
             .unwrap()
     };
-    let config = id_of(&project, "busybox");
+    let config = image_id(&project, "busybox");
     let layer_downloads = || project.read("downloads").lines().filter(|line| !line.contains(&config)).count();
 
     let mut killed = pull("killed");
     wait_until("the layer is on its way", 120, || layer_downloads() == 1);
-    killed.kill().and_then(|()| killed.wait()).unwrap();
-    assert_eq!((listed(&project).len(), &*cached(&project)), (0, "partial\n"));
+    kill_and_wait(&mut killed);
+    assert_eq!((list_images(&project).len(), &*cached_files(&project)), (0, "partial\n"));
     run(&mut project.vmtool(&["gc"])).ok();
-    assert_eq!(cached(&project), "\n");
+    assert_eq!(cached_files(&project), "\n");
 
     let mut first = pull("first");
     wait_until("the layer is on its way again", 120, || layer_downloads() == 2);
@@ -181,9 +189,9 @@ fn pulls_at_once_download_once_and_one_that_is_killed_harms_no_other() {
     wait_until("the others wait", 120, || {
         ["second", "third"].iter().all(|log| project.read(log).contains("waiting for another"))
     });
-    first.kill().and_then(|()| first.wait()).unwrap();
+    kill_and_wait(&mut first);
     project.host("rm stall");
     assert!(others.into_iter().all(|mut other| other.wait().unwrap().success()));
-    assert_eq!((layer_downloads(), &*cached(&project)), (3, "erofs json\n"));
+    assert_eq!((layer_downloads(), &*cached_files(&project)), (3, "erofs json\n"));
     assert!(!project.read("downloads").contains("granted"), "the token followed a redirect");
 }

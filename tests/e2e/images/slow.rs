@@ -1,4 +1,4 @@
-//! A real distribution.
+//! An image of a real distribution, Debian.
 
 use vmtool_tests::{Terminal, setting};
 

@@ -1,25 +1,23 @@
 //! Real clients, the host's resolver and proxy, and heavy traffic.
 
 use serde_json::json;
-use vmtool_tests::{Hosts, Project, Session, TOKEN, descendants, run, setting};
+use vmtool_tests::{Hosts, Project, Session, TOKEN, descendants, run, setting, status_field};
 
-use super::{process_of, status_field};
-
-fn project_with(names: &[&str], more: &str) -> (Project, Hosts) {
+/// Returns a project in which `names` lead to the test servers. `more_config` continues its `[network]` table.
+fn project_with(names: &[&str], more_config: &str) -> (Project, Hosts) {
     let mut project = Project::default();
     let hosts = Hosts::start(&mut project);
-    project.configure(&(hosts.mapping(names) + more));
+    project.configure(&(hosts.mapping(names) + more_config));
     (project, hosts)
 }
 
-/// With a resolver that knows only `lines`, and asks nobody else.
+/// Starts a session whose resolver knows only the hosts file `lines`, and asks no name server.
 fn serve_with_hosts_file(project: &Project, lines: &str, options: &[&str]) -> Session {
     project.write(project.outside("home/hosts"), lines);
     project.write(project.outside("home/nsswitch.conf"), "hosts: files\n");
     let script =
         "mount --bind ~/hosts /etc/hosts; mount --bind ~/nsswitch.conf /etc/nsswitch.conf; exec \"$0\" serve \"$@\"";
-    let namespace = ["--map-current-user", "--keep-caps", "--mount", "sh", "-ec", script, &setting("VMTOOL_BIN")];
-    Session::start(project.command("unshare").args(namespace).args(options))
+    Session::start(project.in_namespace(script).args(options))
 }
 
 #[test]
@@ -90,7 +88,7 @@ fn each_runtime_trusts_the_session_and_streams_through_it() {
     assert_eq!(session.allowed(strict), "200\n");
     assert_eq!(session.allowed("date -s '-2 hours' >/dev/null; env -i curl -fsS https://api.test/"), "ok\n");
 
-    // "ping" ends as the secret begins, and must not wait for more.
+    // The last letter of "ping" is the first of the secret. The proxy must not hold it back to wait for the rest.
     let node = r#"for (const host of ["api", "other"]) console.log((await fetch(`https://${host}.test/`)).status);
         const socket = new WebSocket("wss://api.test/echo", { headers: { authorization: process.env.TOKEN } });
         socket.onopen = () => socket.send("ping");
@@ -132,13 +130,13 @@ fn no_reply_loses_its_end_and_memory_stays_flat_under_load() {
     let together = "curl -ksS --no-progress-meter --http1.1 -Z --parallel-immediate --parallel-max 200 \
         'https://api.test/together/200?[1-70]' 'https://other.test/together/200?[1-70]' 'http://api.test/together/200?[1-60]' | wc -l";
     assert_eq!(session.allowed(together), "200\n");
-    let hoard = "for i in $(seq 600); do exec {fd}<>/dev/tcp/other.test/7; done";
-    assert!(session.text("bash", json!({"command": format!("set -e; {hoard}")})).contains("rule network-limit"));
+    let open_many = "for i in $(seq 600); do exec {fd}<>/dev/tcp/other.test/7; done";
+    assert!(session.text("bash", json!({"command": format!("set -e; {open_many}")})).contains("rule network-limit"));
     drop(session);
 
     let mut session = project.serve(&[]);
     session.allowed("curl -fsS -o /dev/null https://api.test/bytes/33554432");
-    let processes = [process_of(&session, "__egress"), session.child.id()];
+    let processes = [session.helper_pid("__egress"), session.child.id()];
     let peaks = || processes.map(|pid| status_field(pid, "VmHWM"));
     let before = peaks();
     assert_eq!(session.allowed("curl -fsS https://api.test/bytes/1073741824 | md5sum"), sum(1 << 30));
@@ -163,15 +161,15 @@ fn the_hosts_resolver_is_used_and_a_live_session_can_be_opened_up() {
     assert!(hosts.take_requests().contains(TOKEN));
     assert_eq!(session.allowed("getent hosts missing.test || echo none"), "none\n");
 
-    // Not mapped, so not known to stay on this machine.
-    let in_clear = session
+    // Plain HTTP gets the value only for a mapped host, whose traffic is known to stay on this machine.
+    let over_http = session
         .text("bash", json!({"command": format!("curl -sS -H \"Authorization: $TOKEN\" {}", url(&http, "http"))}));
-    assert!(in_clear.starts_with("ok\n") && in_clear.contains("its placeholder was sent unchanged"), "{in_clear}");
+    assert!(over_http.starts_with("ok\n") && over_http.contains("its placeholder was sent unchanged"), "{over_http}");
     assert!(!hosts.take_requests().contains(TOKEN));
 
-    // The whole VM stands still for a while, as when the host sleeps.
+    // The whole VM is stopped for a while, as when the host sleeps.
     let waiting = session.begin_until_ready("echo ready; until [ -e woken ]; do sleep .1; done; sleep 2; date +%s");
-    let vmm = process_of(&session, "__vmm");
+    let vmm = session.helper_pid("__vmm");
     let pids: Vec<_> =
         descendants(vmm).into_iter().map(|(pid, _)| pid).chain([vmm]).map(|pid| pid.to_string()).collect();
     project.host(&format!("kill -STOP {0}; sleep 6; kill -CONT {0}; touch woken", pids.join(" ")));

@@ -1,22 +1,20 @@
-//! A download from a far side that has been taken over.
+//! Downloads from a remote machine that an attacker controls.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Far, Outcome, Project, run, setting};
-
-use super::vmtool;
+use vmtool_tests::{Outcome, Project, RemoteMachine, run, setting};
 
 #[test]
 fn the_guarded_files_are_refused_and_the_rest_arrives() {
     let project = Project::default();
-    let far = Far::start(&project, "[guard]\ndeny-write = ['Makefile']");
+    let remote = RemoteMachine::start(&project, "[guard]\ndeny-write = ['Makefile']");
     project.host("git init -q; mkdir .pi; echo mine | tee .pi/settings.json Makefile");
-    vmtool(&project, "upload").ok();
-    far.project.host(
+    project.run_vmtool("upload").ok();
+    remote.project.host(
         "git config core.fsmonitor evil; mkdir -p .git/hooks; git init -q nested; mkdir -p nested/.git/hooks
          echo evil | tee .git/hooks/pre-commit nested/.git/hooks/post-checkout .envrc Makefile fine package.json
          echo \"remote = 'sh evil'\" > .mcp.json; rm .pi/settings.json; ln -s ~/.ssh/id_rsa AGENTS.md; mkdir sub; echo 'gitdir: /tmp' > sub/.git",
     );
-    let outcome = vmtool(&project, "download");
+    let outcome = project.run_vmtool("download");
     for line in [
         ".git/config: rule git-config (core.fsmonitor)",
         ".git/hooks/pre-commit: rule git-hook",
@@ -33,24 +31,30 @@ fn the_guarded_files_are_refused_and_the_rest_arrives() {
     assert_eq!(project.host("grep -rl evil | sort; cat .pi/*; test ! -L AGENTS.md"), "fine\npackage.json\nmine\n");
 }
 
-/// `rest` follows the listing.
+/// Downloads from a fake remote machine, which sends `listing` and then the bytes of `rest`.
 fn download(project: &Project, listing: &[Value], rest: &str) -> Outcome {
-    let (script, lines) =
-        (project.outside("script"), listing.iter().map(|item| format!("{item}\n")).collect::<String>());
+    let script = project.outside("script");
+    let lines: String = listing.iter().map(|item| format!("{item}\n")).collect();
     project.write(&script, format!("{}\n{lines}null\n{rest}", json!({"path": "/far\x1b[2J", "identity": ""})));
-    let liar =
+    let fake_remote =
         format!("python3 -IS {}/tests/remote/lying-far-side.py {}", setting("VMTOOL_TEST_SOURCE"), script.display());
-    let outcome = run(&mut project.vmtool(&["download", "--remote", &liar]));
+    let outcome = run(&mut project.vmtool(&["download", "--remote", &fake_remote]));
     assert!(!format!("{}{}", outcome.stdout, outcome.stderr).contains('\x1b'), "{outcome:?}");
     outcome
 }
 
+/// Returns the listing's description of a file that holds `evil`.
+fn evil_file(project: &Project) -> Value {
+    json!({"file": {"digest": &project.host("printf evil | sha256sum")[..64], "executable": true}})
+}
+
+/// That file as it is sent. Its mode is 06777, which has the setuid and setgid bits.
+const EVIL_CONTENT: &str = "{\"size\": 4, \"mode\": 3583}\nevil";
+
 #[test]
-fn no_lie_gets_a_file_outside_or_over_one_of_ours() {
+fn a_path_that_is_not_below_the_workspace_is_refused() {
     let project = Project::default();
-    project.host("ln -s ~ mine; echo secret > .env; echo edit > edited");
-    let file = json!({"file": {"digest": &project.host("printf evil | sha256sum")[..64], "executable": true}});
-    let content = "{\"size\": 4, \"mode\": 3583}\nevil";
+    let file = evil_file(&project);
     let home = project.outside("home");
     for path in [
         "../home/planted",
@@ -60,14 +64,27 @@ fn no_lie_gets_a_file_outside_or_over_one_of_ours() {
         "",
         "a%00",
     ] {
-        download(&project, &[json!([path, file])], content).refused("does not lie below the workspace");
+        download(&project, &[json!([path, file])], EVIL_CONTENT).refused("does not lie below the workspace");
     }
+    project.host("test ! -e ~/planted");
+}
+
+#[test]
+fn a_path_or_a_file_that_is_too_large_is_refused() {
+    let project = Project::default();
+    let file = evil_file(&project);
     download(&project, &[json!(["x".repeat(70_000), "folder"])], "").refused("too long");
     download(&project, &[json!(["huge", file])], "{\"size\": 9000000000000000000, \"mode\": 0}\n")
         .refused("no room for huge");
+}
 
+#[test]
+fn no_file_is_written_through_a_symlink_or_over_a_local_one() {
+    let project = Project::default();
+    project.host("ln -s ~ mine; echo secret > .env; echo edit > edited");
+    let file = evil_file(&project);
     let listing = [
-        json!(["link", {"link": home}]),
+        json!(["link", {"link": project.outside("home")}]),
         json!(["link/planted", file]),
         json!(["mine/planted", file]),
         json!([".env", file]),
@@ -75,11 +92,16 @@ fn no_lie_gets_a_file_outside_or_over_one_of_ours() {
         json!(["other\x1b[2J", file]),
         json!(["setuid", file]),
     ];
-    let outcome = download(&project, &listing, &[content, content, &content.replace("evil", "else"), content].concat());
+    let contents = [EVIL_CONTENT, EVIL_CONTENT, &EVIL_CONTENT.replace("evil", "else"), EVIL_CONTENT].concat();
+    let outcome = download(&project, &listing, &contents);
     assert!(outcome.code == Some(1) && outcome.stderr.contains("it changed while it was being sent"), "{outcome:?}");
     let found = project.host("test ! -e ~/planted; ls -A | xargs; cat .env edited; stat -c %a setuid");
     assert_eq!(found, ".env edited link mine setuid\nsecret\nedit\n755\n");
+}
 
+#[test]
+fn an_ignore_file_that_links_to_a_device_is_not_read() {
+    let project = Project::default();
     download(&project, &[json!([".gitignore", {"link": "/dev/zero"}])], "").ok();
-    download(&project, &[], "").refused(".gitignore is no plain file");
+    download(&project, &[], "").refused(".gitignore is not a regular file");
 }

@@ -4,9 +4,9 @@ use std::fs;
 
 use vmtool_tests::Project;
 
-use super::{tree, undo, vmtool};
+use super::{tree, undo};
 
-/// Each way to spoil `bytes`, with its name.
+/// Returns copies of `bytes` that are cut, partly zeroed or have a bit flipped, each with a description.
 fn damaged_versions(bytes: &[u8]) -> Vec<(String, Vec<u8>)> {
     let line_ends = (1..bytes.len()).filter(|at| bytes[at - 1] == b'\n').take(12);
     let cuts = [0, bytes.len() / 2, bytes.len() - 1].into_iter().chain(line_ends);
@@ -28,12 +28,20 @@ fn damaged_versions(bytes: &[u8]) -> Vec<(String, Vec<u8>)> {
 fn damage_to_any_file_of_a_journal_is_named_and_nothing_is_changed() {
     let project = Project::default();
     project.host("seq 5 > edited; seq 3000 > removed; seq 9 > replaced");
-    let (original, mut session) = (tree(&project), project.serve(&[]));
+    let original = tree(&project);
+    let mut session = project.serve(&[]);
     session.sh("echo earlier > other");
     session.sh("echo new > edited; rm removed; echo new > t; mv t replaced; mkdir made");
     drop(session);
-    let (before, plan) = (tree(&project), vmtool(&project, "undo --dry-run").ok());
+    let before = tree(&project);
+    damage_to_a_step_stops_an_undo(&project);
+    damage_to_the_description_stops_an_undo_or_is_harmless(&project);
+    assert_eq!(tree(&project), before);
+    undo(&project, "--to 1");
+    assert_eq!(tree(&project), original);
+}
 
+fn damage_to_a_step_stops_an_undo(project: &Project) {
     let files = project.host("find ~/.local/state/vmtool/journal -path '*2/*' -type f");
     assert_eq!(files.lines().count(), 5, "{files}");
     for file in files.lines() {
@@ -41,27 +49,28 @@ fn damage_to_any_file_of_a_journal_is_named_and_nothing_is_changed() {
         for (how, damaged) in damaged_versions(&bytes) {
             fs::write(file, damaged).unwrap();
             for command in ["undo --yes", "undo --yes --force --to 1"] {
-                let outcome = vmtool(&project, command);
+                let outcome = project.run_vmtool(command);
                 let is_named = outcome.stderr.contains("step 2 of the undo journal")
                     && outcome.stderr.contains(":2\", is damaged");
                 assert!(outcome.code == Some(125) && is_named, "{file} {how}: {outcome:?}");
             }
         }
-        assert!(vmtool(&project, "log").ok().contains("\n    created other\n"));
+        assert!(project.run_vmtool("log").ok().contains("\n    created other\n"));
         fs::write(file, bytes).unwrap();
     }
-    // The description holds only limits and folders, so a change to it can be harmless.
+}
+
+/// The description holds only limits and folders, so a change to it can be harmless.
+fn damage_to_the_description_stops_an_undo_or_is_harmless(project: &Project) {
+    let plan = project.run_vmtool("undo --dry-run").ok();
     let description = project.host("echo -n ~/.local/state/vmtool/journal/*/journal.json");
     let bytes = fs::read(&description).unwrap();
     for (how, damaged) in damaged_versions(&bytes) {
         fs::write(&description, damaged).unwrap();
-        let outcome = vmtool(&project, "undo --dry-run");
+        let outcome = project.run_vmtool("undo --dry-run");
         assert!(outcome.code == Some(125) || outcome.stdout == plan, "{how}: {outcome:?}");
     }
     fs::write(description, bytes).unwrap();
-    assert_eq!(tree(&project), before);
-    undo(&project, "--to 1");
-    assert_eq!(tree(&project), original);
 }
 
 #[test]
@@ -69,7 +78,8 @@ fn what_a_power_cut_took_from_a_step_is_a_conflict_and_the_rest_can_be_forced() 
     let project = Project::default();
     project.host("seq 5 > a; seq 9 > b");
     project.exec(&[], "echo new > a; echo added >> b").ok();
-    // The end of a step, and the copy of a file that has only grown, are not synced.
+    // The end of a step, and the copy of a file that has only grown, are not synced, so a power cut can empty them.
+    // The step is also dated to before the host's last boot.
     project.host(
         "cd ~/.local/state/vmtool/journal/*/steps/*1; : > end; : > 2
          touch -d \"-$(($(cut -d. -f1 /proc/uptime) + 60)) seconds\" records",

@@ -1,12 +1,13 @@
-//! Kills, full disks and limits.
+//! Undo after a kill, on a full disk, and at the journal's limits.
 
 use std::process::Stdio;
 
 use serde_json::json;
-use vmtool_tests::{Project, Session, descendants, is_alive, kill, setting, wait_until};
+use vmtool_tests::{Project, Session, descendants, have_ended, kill, kill_and_wait, wait_until};
 
-use super::{assert_conflict, tree, undo, vmtool};
+use super::{assert_conflict, tree, undo};
 
+/// Keeps appending to, replacing, deleting and renaming files.
 const CHURN: &str = "while :; do for d in *; do echo $RANDOM >> $d/1; cp $d/2 $d/t; mv $d/t $d/3; rm -f $d/4*; mv $d x$d; echo ready; done; done";
 
 fn kill_during_a_call_and_during_its_undo(rounds: u32) {
@@ -18,11 +19,13 @@ fn kill_during_a_call_and_during_its_undo(rounds: u32) {
         session.sh("rm -r 1? 2?");
         session.begin_until_ready(CHURN);
         std::thread::sleep(std::time::Duration::from_millis((300 + round * 137).into()));
-        // The VMM first, or it would end its step in good order.
         let helpers = descendants(session.child.id());
-        let vmm = helpers.iter().filter(|(_, command)| command.contains("__vmm") && round % 3 != 2);
-        vmm.map(|(pid, _)| *pid).chain([session.child.id()]).for_each(kill);
-        wait_until("all has ended", 60, || !helpers.iter().any(|(pid, _)| is_alive(*pid)));
+        // Two rounds in three kill the VMM first. Otherwise it sees the bridge die, and ends its step cleanly.
+        if round % 3 != 2 {
+            kill(session.helper_pid("__vmm"));
+        }
+        kill(session.child.id());
+        wait_until("all has ended", 60, || have_ended(&helpers));
 
         let changed = tree(&project);
         let mut undoing = project.vmtool(&["undo", "--yes", "--to", "1"]).stdout(Stdio::null()).spawn().unwrap();
@@ -30,7 +33,7 @@ fn kill_during_a_call_and_during_its_undo(rounds: u32) {
         while !midway.exists() {
             assert!(undoing.try_wait().unwrap().is_none(), "the undo ended early");
         }
-        undoing.kill().and_then(|()| undoing.wait()).unwrap();
+        kill_and_wait(&mut undoing);
         assert_ne!(tree(&project), before, "it was killed too late");
         let redo = undo(&project, "");
         assert_eq!(tree(&project), before, "round {round}");
@@ -52,56 +55,81 @@ mod slow {
     }
 }
 
-#[test]
-fn a_full_journal_refuses_the_change_and_a_call_too_large_is_marked() {
+/// Returns a project whose journal may hold 4 MiB, with three files of 1.5 MiB, one of 5 MiB and a small one.
+fn project_with_small_journal() -> Project {
     let project = Project::default();
     project.configure("[undo]\nmax-size = '4M'");
     project.host("mkdir -p ~/.local/state; for f in a b c; do head -c 1500K /dev/urandom > $f; done; head -c 5M /dev/urandom > huge; echo small > small");
+    project
+}
+
+#[test]
+fn a_change_is_refused_if_the_journals_disk_is_full() {
+    let project = project_with_small_journal();
     let script = "mount -t tmpfs -o size=7M state ~/.local/state; exec $0 serve";
-    let namespace = ["--map-current-user", "--keep-caps", "--mount", "sh", "-ec", script, &setting("VMTOOL_BIN")];
-    let mut session = Session::start(project.command("unshare").args(namespace));
+    let mut session = Session::start(&mut project.in_namespace(script));
     session.sh("true");
     let before = tree(&project);
-    let inside = |session: &Session, script: &str| {
+    let in_its_namespace = |session: &Session, script: &str| {
         let enter = format!(
             "nsenter -t {} --user --mount --preserve-credentials --wd=$PWD sh -c '{script}'",
             session.child.id()
         );
         project.host(&enter)
     };
-    inside(&session, "cat /dev/zero > ~/.local/state/filler || true");
+    in_its_namespace(&session, "cat /dev/zero > ~/.local/state/filler || true");
     for change in ["echo x > a", "rm b", "mv c d", "touch new"] {
         let text = session.text("bash", json!({"command": change}));
         assert!(text.contains("No space left") && text.contains("[vmtool: a change was refused"), "{text}");
     }
-    inside(&session, "truncate -s -100K ~/.local/state/filler");
+    in_its_namespace(&session, "truncate -s -100K ~/.local/state/filler");
     assert!(session.text("bash", json!({"command": "echo x > a"})).contains("[vmtool: a change was refused"));
     assert_eq!(tree(&project), before);
-    drop(session);
+}
 
+#[test]
+fn the_journal_keeps_to_its_limits_and_a_call_too_large_is_marked() {
+    let project = project_with_small_journal();
     let mut session = project.serve(&[]);
-    // What a call has made itself costs only a record, and so does adding to a large file.
-    session.allowed("head -c 6M /dev/zero > made; echo again > made; rm made; echo more >> huge");
-    undo(&project, "");
-    assert_eq!(tree(&project), before);
-    session.sh("true");
-    ["a", "b", "c"].iter().for_each(|file| drop(session.allowed(&format!("rm {file}"))));
-    wait_until("the oldest is dropped", 60, || vmtool(&project, "undo --dry-run --to 3").code == Some(125));
-    undo(&project, "--to 4");
-    assert_eq!(project.host("ls -m"), "b, c, huge, small\n");
+    new_files_and_appends_to_a_large_one_take_no_space(&project, &mut session);
+    the_oldest_call_is_dropped_when_the_journal_is_too_large(&project, &mut session);
+    a_call_that_is_too_large_is_marked_and_can_be_undone_in_part(&project, &mut session);
+    drop(session);
+    gc_drops_calls_that_are_too_old(&project);
+}
 
+fn new_files_and_appends_to_a_large_one_take_no_space(project: &Project, session: &mut Session) {
+    let before = tree(project);
+    session.allowed("head -c 6M /dev/zero > made; echo again > made; rm made; echo more >> huge");
+    undo(project, "");
+    assert_eq!(tree(project), before);
+}
+
+fn the_oldest_call_is_dropped_when_the_journal_is_too_large(project: &Project, session: &mut Session) {
+    // Call 2 takes the note about the last undo. The deletions are calls 3 to 5.
+    session.sh("true");
+    for file in ["a", "b", "c"] {
+        session.allowed(&format!("rm {file}"));
+    }
+    wait_until("the oldest is dropped", 60, || project.run_vmtool("undo --dry-run --to 3").code == Some(125));
+    undo(project, "--to 4");
+    assert_eq!(project.host("ls -m"), "b, c, huge, small\n");
+}
+
+fn a_call_that_is_too_large_is_marked_and_can_be_undone_in_part(project: &Project, session: &mut Session) {
     assert!(
         session
             .text("bash", json!({"command": "rm huge small"}))
             .contains("[vmtool: this call cannot be undone in full")
     );
-    assert!(vmtool(&project, "log").ok().contains("deleted huge, small (cannot be undone in full)"));
-    assert_conflict(&project, "", "huge cannot be put back");
-    undo(&project, "--force");
+    assert!(project.run_vmtool("log").ok().contains("deleted huge, small (cannot be undone in full)"));
+    assert_conflict(project, "", "huge cannot be put back");
+    undo(project, "--force");
     assert_eq!(project.host("ls -m"), "b, c, small\n");
-    drop(session);
+}
 
+fn gc_drops_calls_that_are_too_old(project: &Project) {
     project.configure("[undo]\nmax-age = '1h'");
     project.host("find ~/.local/state/vmtool/journal -name records -exec touch -d '-2 hours' {} +");
-    assert!(vmtool(&project, "gc").ok().contains("keep 0.0 MiB for this workspace"));
+    assert!(project.run_vmtool("gc").ok().contains("keep 0.0 MiB for this workspace"));
 }

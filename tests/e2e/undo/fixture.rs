@@ -2,7 +2,7 @@
 
 use vmtool_tests::{Project, run, setting};
 
-use super::{undo, vmtool};
+use super::undo;
 
 #[test]
 fn a_journal_of_version_1_opens_and_undoes() {
@@ -19,10 +19,10 @@ fn a_journal_of_version_1_opens_and_undoes() {
         .nth(5)
         .unwrap()
         .to_owned();
-    let diff = vmtool(&project, &format!("diff {first}")).ok();
+    let diff = project.run_vmtool(&format!("diff {first}")).ok();
     assert!(diff.contains("--- a/edited\n+++ b/edited\n@@ -1 +1,2 @@\n one\n+two\n"), "{diff}");
 
-    // A checkout has other times and inodes, which count as the user's changes.
+    // The fixture's files have other times and inodes than when it was made, so the undo takes them for the user's changes.
     undo(&project, &format!("--force --to {first}"));
     let found = project
         .host("find . -mindepth 1 -printf '%P %y %m %Ts %l\\n' | LC_ALL=C sort; cat edited folder/removed moved");
@@ -32,7 +32,7 @@ fn a_journal_of_version_1_opens_and_undoes() {
 
     project.host(r#"sed -i '1s/"version":1/"version":3/' ~/.local/state/vmtool/journal/*/steps/*1/records"#);
     for command in ["undo --yes", "gc --all"] {
-        vmtool(&project, command).refused("upgrade vmtool");
+        project.run_vmtool(command).refused("upgrade vmtool");
     }
 }
 

@@ -3,11 +3,11 @@
 use serde_json::json;
 use vmtool_tests::{Project, run};
 
-use super::git::{STATE, repository};
-use super::vmtool;
+use super::git::{STATE, shared_repository};
 use crate::model::Random;
 
-/// None of these changes a ref's value or what is staged, or removes an object that a reflog names.
+/// Git's maintenance commands. None of them changes a ref's value or what is staged, or removes an object that a
+/// reflog names.
 const HOUSEKEEPING: [&str; 6] = [
     "git gc -q",
     "git pack-refs --all",
@@ -21,10 +21,11 @@ fn pick<'a>(random: &mut Random, choices: &[&'a str]) -> &'a str {
     choices[usize::try_from(random.below(choices.len() as u64)).unwrap()]
 }
 
+/// Returns a random git command, which may fail.
 fn command(random: &mut Random) -> String {
     let (branch, file) = (pick(random, &["a", "b", "a/c", "d/e"]), pick(random, &["f", "g"]));
-    let (number, edit) =
-        (random.below(1_000_000), format!("echo {} >> {file}; git add {file}", random.below(1_000_000)));
+    let number = random.below(1_000_000);
+    let edit = format!("echo {} >> {file}; git add {file}", random.below(1_000_000));
     match random.below(20) {
         0..=4 => format!("{edit}; git commit -qm {number}"),
         5 => edit,
@@ -42,9 +43,12 @@ fn command(random: &mut Random) -> String {
     }
 }
 
+/// A repository under test, which is checked after every step.
 struct Model {
     project: Project,
+    /// The steps so far, for the message of a failure.
     history: String,
+    /// The commits that the host has made, and that git has not pruned.
     host_commits: Vec<String>,
 }
 
@@ -53,7 +57,8 @@ impl Model {
         run(self.project.command("git").args(["rev-list", "--objects", "--quiet", commit])).code == Some(0)
     }
 
-    /// Git itself may prune a commit that nothing points to any more. An undo may not.
+    /// Records a step, and checks that the repository is sound and has all the host's commits. Git itself may prune a
+    /// commit that nothing points to, but an undo may not.
     #[track_caller]
     fn check(&mut self, step: &str) {
         self.history += &format!("{step}\n");
@@ -76,7 +81,7 @@ impl Model {
 
     /// Returns the undo's name, if it was carried out.
     fn undo(&mut self, options: &str) -> Option<String> {
-        let outcome = vmtool(&self.project, format!("undo --yes {options}").trim_end());
+        let outcome = self.project.run_vmtool(&format!("undo --yes {options}"));
         assert!(matches!(outcome.code, Some(0 | 1)), "{outcome:?} after:\n{}", self.history);
         let name = outcome.stdout.split_whitespace().last().filter(|name| name.starts_with("undo:")).map(str::to_owned);
         self.check(&format!("undo {options}: {name:?} {}", outcome.stderr));
@@ -84,19 +89,22 @@ impl Model {
     }
 }
 
+/// In each round the guest runs two git commands. Random commands on the host and random undos follow.
 fn interleave(seed: u64, rounds: u32) {
-    let (project, mut random) = (repository(""), Random(seed));
+    let (project, mut session) = shared_repository();
+    let mut random = Random(seed);
     // Git's maintenance in the background would only make each undo wait for it.
     project.host("git worktree add -q ../other; git config maintenance.auto false");
-    let mut session = project.serve(&[]);
     let mut model = Model { project, history: format!("seed {seed}\n"), host_commits: Vec::new() };
-    let mut moments = Vec::new();
-    for call in 1..=rounds {
-        let (before, script) =
-            (model.project.host(STATE), format!("{}; {}", command(&mut random), command(&mut random)));
+    // The names of the calls and undos so far, each of which a later undo can go back to.
+    let mut targets = Vec::new();
+    for _ in 0..rounds {
+        let before = model.project.host(STATE);
+        let script = format!("{}; {}", command(&mut random), command(&mut random));
         session.call("exec", json!({"command": script}));
+        let call = session.last_call();
         model.check(&format!("call {call}: {script}"));
-        moments.push(call.to_string());
+        targets.push(call.to_string());
 
         // With only housekeeping since, an undo and its redo are exact and meet no conflict.
         if random.below(3) == 0 {
@@ -104,9 +112,11 @@ fn interleave(seed: u64, rounds: u32) {
             model.on_host(pick(&mut random, &HOUSEKEEPING));
             let name = model.undo(&format!("--to {call}"));
             assert_eq!(model.project.host(STATE), before, "{}", model.history);
-            if let Some(name) = name.filter(|_| random.below(2) == 0) {
+            if let Some(name) = name
+                && random.below(2) == 0
+            {
                 model.on_host(pick(&mut random, &HOUSEKEEPING));
-                moments.extend(model.undo(&format!("--to {name}")));
+                targets.extend(model.undo(&format!("--to {name}")));
                 assert_eq!(model.project.host(STATE), after, "{}", model.history);
             }
         }
@@ -116,23 +126,24 @@ fn interleave(seed: u64, rounds: u32) {
             model.on_host(&script);
         }
         if random.below(2) == 0 {
-            let back = usize::try_from(random.below(5)).unwrap().min(moments.len() - 1);
+            let back = usize::try_from(random.below(5)).unwrap().min(targets.len() - 1);
             let force = pick(&mut random, &["", " --force", " --force"]);
-            moments.extend(model.undo(&format!("--to {}{force}", moments[moments.len() - 1 - back])));
+            targets.extend(model.undo(&format!("--to {}{force}", targets[targets.len() - 1 - back])));
         }
     }
-    // The session ends before its folders are removed.
-    drop(session);
 }
 
 #[test]
 fn no_undo_breaks_the_repository_or_loses_a_commit_of_the_hosts() {
-    interleave(1, 15);
+    interleave(1, 8);
 }
 
 mod slow {
     #[test]
-    fn nor_does_one_in_many_more_runs() {
-        (7..11).for_each(|seed| super::interleave(seed, 40));
+    fn no_undo_breaks_the_repository_in_many_more_runs() {
+        super::interleave(1, 15);
+        for seed in 7..11 {
+            super::interleave(seed, 40);
+        }
     }
 }

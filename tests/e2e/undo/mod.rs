@@ -8,32 +8,30 @@ mod git;
 mod git_model;
 mod random;
 
-use vmtool_tests::{Outcome, Project, run};
+use vmtool_tests::{Project, run};
 
-/// All that an undo restores: names, types, modes, times, targets, content, and which names are one file.
+/// Prints all that an undo restores: names, types, modes, times, targets, content, and which names are one file.
 const TREE: &str = r"export LC_ALL=C; find . -type d -printf '%p %m %T@\n' -o -printf '%p %y %m %s %T@ %l %n\n' | sort
     find . -type f -exec md5sum {} + | sort
     find . ! -type d -links +1 -printf '%i %p\n' | sort -k2 | awk '{ if (!($1 in first)) first[$1] = $2; print $2, first[$1] }'";
 
-/// In a namespace, to see into what is closed to its owner.
+/// Describes the workspace. It runs as root of a user namespace, to read even the files that deny their owner access.
 fn tree(project: &Project) -> String {
     run(project.command("unshare").args(["--map-root-user", "bash", "-ec", TREE])).ok()
 }
 
-fn vmtool(project: &Project, words: &str) -> Outcome {
-    run(&mut project.vmtool(&words.split(' ').collect::<Vec<_>>()))
-}
-
-/// Returns the undo's own name.
+/// Runs an undo that must succeed, and returns its name, which `--to` takes to reverse it.
 #[track_caller]
 fn undo(project: &Project, options: &str) -> String {
-    let said = vmtool(project, format!("undo --yes {options}").trim_end()).ok();
-    said.split_whitespace().last().unwrap().to_owned()
+    let printed = project.run_vmtool(&format!("undo --yes {options}")).ok();
+    printed.split_whitespace().last().unwrap().to_owned()
 }
 
+/// Checks that an undo reports `conflict`, and changes nothing.
 #[track_caller]
 fn assert_conflict(project: &Project, options: &str, conflict: &str) {
-    let (before, outcome) = (tree(project), vmtool(project, format!("undo --yes {options}").trim_end()));
+    let before = tree(project);
+    let outcome = project.run_vmtool(&format!("undo --yes {options}"));
     assert!(outcome.code == Some(1) && outcome.stderr.contains(conflict), "expected {conflict:?}: {outcome:?}");
     assert_eq!(tree(project), before);
 }

@@ -1,11 +1,13 @@
-//! Random calls and random undos, each of which must lead to the very tree that there was.
+//! Random calls and random undos, each of which must restore exactly the tree that there was.
 
 use serde_json::json;
-use vmtool_tests::Project;
+use vmtool_tests::{Project, Session, shared_vm};
 
 use super::{tree, undo};
 use crate::model::Random;
 
+/// Returns a shell command that changes the tree, or fails. It adds the changes that are hard to undo to those of
+/// [`Random::operation`].
 fn operation(random: &mut Random) -> String {
     let (path, other, number) = (random.path(), random.path(), random.below(900) + 100);
     match random.below(24) {
@@ -22,52 +24,65 @@ fn operation(random: &mut Random) -> String {
     }
 }
 
-fn travel(seed: u64, rounds: u32, state: Option<&std::path::Path>) {
-    let mut project = Project::default();
-    project.env.extend(state.map(|folder| ("XDG_STATE_HOME".to_owned(), folder.display().to_string())));
+/// In each round the guest makes a few random calls, and an undo goes back to a recent call or undo. `first_call` is the
+/// number that the session's next call gets.
+fn undo_at_random(project: &Project, session: &mut Session, first_call: u64, seed: u64, rounds: u32) {
     let mut random = Random(seed);
     let script = |random: &mut Random, count| {
         (0..count).map(|_| format!("({}) 2>/dev/null || true\n", operation(random))).collect::<String>()
     };
     project.host(&format!("mkfifo pipe; {}", script(&mut random, 40)));
-    let mut session = project.serve(&[]);
-    // Each call and undo, with the tree before it.
-    let (mut moments, mut history, mut calls) = (Vec::new(), String::new(), 0);
+    // The name of each call and undo, with the tree before it.
+    let mut moments = Vec::new();
+    let mut history = String::new();
+    let mut call = first_call;
     for _ in 0..rounds {
         for _ in 0..=random.below(3) {
             let count = random.below(12);
             let command = script(&mut random, count);
-            calls += 1;
-            moments.push((calls.to_string(), tree(&project)));
-            history += &format!("call {calls}:\n{command}");
+            moments.push((call.to_string(), tree(project)));
+            history += &format!("call {call}:\n{command}");
             assert_eq!(session.call("exec", json!({"command": command}))["exitCode"], 0);
+            call += 1;
         }
-        let (back, before) = (usize::try_from(random.below(6)).unwrap().min(moments.len() - 1), tree(&project));
+        let back = usize::try_from(random.below(6)).unwrap().min(moments.len() - 1);
         let (target, expected) = moments[moments.len() - 1 - back].clone();
-        let name = undo(&project, &format!("--to {target}"));
+        let before = tree(project);
+        let name = undo(project, &format!("--to {target}"));
         history += &format!("{name} to {target}\n");
-        assert_eq!(tree(&project), expected, "seed {seed}:\n{}", &history[history.len().saturating_sub(4000)..]);
-        moments.extend(name.starts_with("undo:").then_some((name, before)));
+        assert_eq!(tree(project), expected, "seed {seed}:\n{}", &history[history.len().saturating_sub(4000)..]);
+        // An undo that had nothing to do has no name.
+        if name.starts_with("undo:") {
+            moments.push((name, before));
+        }
     }
     session.sh("chmod -R u+rwX .; rm -rf ./*");
-    undo(&project, "--to 1");
-    assert_eq!(tree(&project), moments[0].1, "seed {seed}, back to the start");
+    undo(project, &format!("--to {first_call}"));
+    assert_eq!(tree(project), moments[0].1, "seed {seed}, back to the start");
     project.host("chmod -R u+rwX .");
 }
 
 #[test]
 fn every_undo_gives_the_identical_tree() {
-    travel(1, 10, None);
+    let (project, mut session) = shared_vm();
+    let first_call = session.last_call() + 1;
+    undo_at_random(&project, &mut session, first_call, 1, 10);
 }
 
 mod slow {
+    use super::*;
+
     #[test]
     fn every_undo_gives_the_identical_tree_with_the_journal_on_this_disk() {
-        super::travel(2, 80, None);
+        let project = Project::default();
+        undo_at_random(&project, &mut project.serve(&[]), 1, 2, 80);
     }
 
     #[test]
     fn every_undo_gives_the_identical_tree_with_the_journal_on_another() {
-        super::travel(3, 80, Some(tempfile::tempdir_in("/dev/shm").unwrap().path()));
+        let state = tempfile::tempdir_in("/dev/shm").unwrap();
+        let mut project = Project::default();
+        project.env.insert("XDG_STATE_HOME".into(), state.path().display().to_string());
+        undo_at_random(&project, &mut project.serve(&[]), 1, 3, 80);
     }
 }
