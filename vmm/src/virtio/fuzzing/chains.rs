@@ -78,7 +78,7 @@ fn block_request(input: &mut Input<'_>) -> Vec<u8> {
 /// Builds a FUSE request for one of the first few nodes.
 fn fs_request(input: &mut Input<'_>) -> Vec<u8> {
     let opcode = input.mostly(&[opcode::LOOKUP, opcode::GETATTR, opcode::READ, opcode::WRITE, opcode::READDIRPLUS]);
-    let header = wire::InHeader { opcode, node: input.below(7).into(), ..Default::default() };
+    let header = wire::InHeader { opcode, nodeid: input.below(7).into(), ..Default::default() };
     let io = wire::IoIn { size: input.mostly(LENGTHS), ..Default::default() };
     // Both the share and the file in it are named "0".
     [header.as_bytes(), if opcode == opcode::LOOKUP { b"0\0" } else { io.as_bytes() }].concat()
