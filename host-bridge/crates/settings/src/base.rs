@@ -87,6 +87,16 @@ impl BaseSettings {
         self.config.root == Some(true)
     }
 
+    /// Whether the guest's user may become root with `sudo` and `su`.
+    pub fn allows_sudo(&self) -> bool {
+        self.config.sudo != Some(false)
+    }
+
+    /// Whether the guest sees the host's package caches.
+    pub fn shares_caches(&self) -> bool {
+        self.config.caches != Some(false)
+    }
+
     /// Whether the guest may only read the workspace.
     pub fn read_only(&self) -> bool {
         self.config.read_only == Some(true)

@@ -13,13 +13,16 @@ use super::network::{parse_network, parse_secrets};
 use super::projects::parse_projects;
 use super::rules::{parse_guard, parse_policy};
 use super::undo::parse_undo;
-use super::{Backend, Config, parse_cpus, parse_disk, parse_memory, parse_timeout};
+use super::{Backend, Config, Workdir, parse_cpus, parse_disk, parse_memory, parse_timeout};
 
 /// The version of the file format that this release reads.
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, mounts, toolchains, image, guest-dirs, remote, projects, env, guard, policy, network, secrets, undo";
+    strict-sync, workdir, caches, sudo, mounts, toolchains, image, guest-dirs, remote, projects, env, guard, policy, \
+    network, secrets, undo";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
+const WORKDIRS: [(&str, Workdir); 3] =
+    [("auto", Workdir::Auto), ("workspace", Workdir::Workspace), ("host", Workdir::Host)];
 
 pub(super) fn parse(text: &str, home: &Path) -> Result<Config, ParseError> {
     let document = DeTable::parse(text).map_err(|error| ParseError {
@@ -45,6 +48,9 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, ParseError> {
             "root" => config.root = Some(entry.boolean()?),
             "read-only" => config.read_only = Some(entry.boolean()?),
             "strict-sync" => config.strict_sync = Some(entry.boolean()?),
+            "workdir" => config.workdir = Some(entry.one_of(&WORKDIRS)?),
+            "caches" => config.caches = Some(entry.boolean()?),
+            "sudo" => config.sudo = Some(entry.boolean()?),
             "mounts" => config.mounts = entry.list(|item| parse_mount(item, home))?,
             "toolchains" => config.toolchains = entry.list(|item| item.path(home))?,
             "image" => config.image = Some(parse_image(&entry, home)?),

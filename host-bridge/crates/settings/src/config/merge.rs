@@ -23,6 +23,9 @@ impl Config {
             root: self.root.or(base.root),
             read_only: self.read_only.or(base.read_only),
             strict_sync: self.strict_sync.or(base.strict_sync),
+            workdir: self.workdir.or(base.workdir),
+            caches: self.caches.or(base.caches),
+            sudo: self.sudo.or(base.sudo),
             mounts: [base.mounts, self.mounts].concat(),
             toolchains: [base.toolchains, self.toolchains].concat(),
             image: self.image.or(base.image),
@@ -42,6 +45,7 @@ impl Config {
                 allow_write: [base.guard.allow_write, self.guard.allow_write].concat(),
                 deny_read: [base.guard.deny_read, self.guard.deny_read].concat(),
                 allow_read: [base.guard.allow_read, self.guard.allow_read].concat(),
+                mask: [base.guard.mask, self.guard.mask].concat(),
                 allow_git_config: [base.guard.allow_git_config, self.guard.allow_git_config].concat(),
             },
             policy: PolicyConfig {

@@ -97,6 +97,12 @@ pub struct Config {
     pub memory: Option<Size>,
     /// The size of the scratch disk.
     pub disk: Option<Size>,
+    /// The path of the workspace at which commands start.
+    pub workdir: Option<Workdir>,
+    /// Whether the guest sees the host's package caches.
+    pub caches: Option<bool>,
+    /// Whether the guest's user may become root with `sudo` and `su`.
+    pub sudo: Option<bool>,
     /// A command's time limit in seconds.
     pub timeout: Option<f64>,
     /// Whether commands run as the guest's root.
@@ -144,6 +150,18 @@ pub enum Backend {
     Kvm,
     /// Software emulation
     Qemu,
+}
+
+/// Which of the workspace's two paths in the guest commands start at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Workdir {
+    /// The host path if the project's tools store absolute paths, else /workspace
+    Auto,
+    /// /workspace
+    Workspace,
+    /// The same path as on the host
+    Host,
 }
 
 impl Config {

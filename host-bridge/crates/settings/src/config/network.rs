@@ -9,7 +9,7 @@ use vmtool_egress::rules::{HostPattern, Mapping, Pattern, Rule};
 
 use super::entry::{ParseError, TomlEntry};
 
-const NETWORK_KEYS: &str = "allow-hosts, map-hosts, publish";
+const NETWORK_KEYS: &str = "allow-hosts, map-hosts, publish, fake-ip";
 const SECRET_KEYS: &str = "hosts, file, command, headers";
 const BAD_SECRET_NAME: &str = "a secret's name must be the name of a variable: letters, digits and _";
 
@@ -19,6 +19,8 @@ pub struct NetworkConfig {
     pub allow_hosts: Vec<Rule>,
     pub map_hosts: Vec<Mapping>,
     pub publish: Vec<Publication>,
+    /// Whether names may resolve to 198.18.0.0/15, from which some proxies and VPNs answer every query.
+    pub fake_ip: Option<bool>,
     /// The secrets, by the name of the guest variable that holds each one's placeholder.
     pub secrets: BTreeMap<String, SecretConfig>,
 }
@@ -30,6 +32,7 @@ impl NetworkConfig {
             allow_hosts: [self.allow_hosts, overrides.allow_hosts].concat(),
             map_hosts: [self.map_hosts, overrides.map_hosts].concat(),
             publish: [self.publish, overrides.publish].concat(),
+            fake_ip: overrides.fake_ip.or(self.fake_ip),
             secrets: self.secrets.into_iter().chain(overrides.secrets).collect(),
         }
     }
@@ -131,6 +134,7 @@ pub(super) fn parse_network(table: &TomlEntry, network: &mut NetworkConfig) -> R
             "allow-hosts" => network.allow_hosts = entry.list(|item| item.parse_like_flag(str::parse))?,
             "map-hosts" => network.map_hosts = entry.list(|item| item.parse_like_flag(str::parse))?,
             "publish" => network.publish = entry.list(|item| item.parse_like_flag(str::parse))?,
+            "fake-ip" => network.fake_ip = Some(entry.boolean()?),
             _ => return Err(entry.unknown_key("[network]", NETWORK_KEYS)),
         }
     }

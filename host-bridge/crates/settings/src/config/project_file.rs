@@ -50,6 +50,8 @@ impl ProjectFile {
             ("root", full.root != tightening.root),
             ("read-only", full.read_only != tightening.read_only),
             ("strict-sync", full.strict_sync != tightening.strict_sync),
+            ("caches", full.caches != tightening.caches),
+            ("sudo", full.sudo != tightening.sudo),
             ("mounts", !full.mounts.is_empty()),
             ("toolchains", !full.toolchains.is_empty()),
             ("image", full.image.is_some()),
@@ -58,10 +60,12 @@ impl ProjectFile {
             ("env.set", !full.env.set.is_empty()),
             ("guard.allow-write", !full.guard.allow_write.is_empty()),
             ("guard.allow-read", !full.guard.allow_read.is_empty()),
+            ("guard.mask", !full.guard.mask.is_empty()),
             ("guard.allow-git-config", !full.guard.allow_git_config.is_empty()),
             ("network.allow-hosts", !full.network.allow_hosts.is_empty()),
             ("network.map-hosts", !full.network.map_hosts.is_empty()),
             ("network.publish", !full.network.publish.is_empty()),
+            ("network.fake-ip", full.network.fake_ip.is_some()),
             ("secrets", !full.network.secrets.is_empty()),
             ("undo", full.undo != tightening.undo),
         ];
@@ -72,12 +76,17 @@ impl ProjectFile {
     ///
     /// Each key that is kept is named here, so a new key needs approval by default.
     pub fn tightening_config(&self) -> Config {
-        let Config { backend, root, read_only, strict_sync, env, guard, policy, .. } = self.config.clone();
+        let Config { backend, root, read_only, strict_sync, workdir, caches, sudo, env, guard, policy, .. } =
+            self.config.clone();
         Config {
             backend: backend.filter(|backend| *backend == Backend::Kvm),
             root: root.filter(|is_root| !is_root),
             read_only: read_only.filter(|is_on| *is_on),
             strict_sync: strict_sync.filter(|is_on| *is_on),
+            // Both paths of the workspace are always there, so this key opens nothing.
+            workdir,
+            caches: caches.filter(|is_on| !is_on),
+            sudo: sudo.filter(|is_on| !is_on),
             env: EnvConfig { mode: env.mode, deny: env.deny, ..EnvConfig::default() },
             guard: GuardConfig { deny_write: guard.deny_write, deny_read: guard.deny_read, ..GuardConfig::default() },
             policy,
@@ -132,10 +141,10 @@ mod tests {
     fn loosening_file() -> ProjectFile {
         project(
             "backend = 'qemu'\ncpus = 64\nmemory = '99G'\ndisk = '999G'\ntimeout = 99\nroot = true\nread-only = false\n\
-             strict-sync = false\nmounts = ['~/.ssh']\ntoolchains = ['~/.aws']\nimage = 'a'\nguest-dirs = ['b']\n\
+             strict-sync = false\ncaches = true\nsudo = true\nmounts = ['~/.ssh']\ntoolchains = ['~/.aws']\nimage = 'a'\nguest-dirs = ['b']\n\
              [env]\nmode = 'denylist'\nallow = ['*']\nset = { A = 'b' }\n\
-             [guard]\nallow-write = ['*']\nallow-read = ['*']\nallow-git-config = ['core.*']\n\
-             [network]\nallow-hosts = ['GET *']\nmap-hosts = ['a.test:1=127.0.0.1:1']\npublish = [1]\n\
+             [guard]\nallow-write = ['*']\nallow-read = ['*']\nmask = ['*']\nallow-git-config = ['core.*']\n\
+             [network]\nallow-hosts = ['GET *']\nmap-hosts = ['a.test:1=127.0.0.1:1']\npublish = [1]\nfake-ip = true\n\
              [undo]\nenabled = false\n[secrets.A]\nhosts = ['a.test']\ncommand = ['id']\n\
              [policy]\nallow-tools = ['read', 'bash']",
         )
@@ -146,7 +155,7 @@ mod tests {
     fn no_key_loosens_until_the_file_is_approved() {
         let file = loosening_file();
         assert_eq!(file.tightening_config().laid_over(strict_user_config()), strict_user_config());
-        assert_eq!(file.loosening_keys().len(), 22);
+        assert_eq!(file.loosening_keys().len(), 26);
     }
 
     #[test]

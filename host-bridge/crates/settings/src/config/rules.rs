@@ -6,7 +6,7 @@ use vmtool_protocol::tool::ToolCall;
 
 use super::entry::{ParseError, TomlEntry};
 
-const GUARD_KEYS: &str = "deny-write, allow-write, deny-read, allow-read, allow-git-config";
+const GUARD_KEYS: &str = "deny-write, allow-write, deny-read, allow-read, mask, allow-git-config";
 const POLICY_KEYS: &str = "allow-tools, deny-commands, deny-paths";
 
 /// The user's changes to the guard's rules, which the file server enforces. Path patterns are written as in
@@ -18,6 +18,10 @@ pub struct GuardConfig {
     pub allow_write: Vec<String>,
     pub deny_read: Vec<String>,
     pub allow_read: Vec<String>,
+    /// Patterns of the dotenv files that the guest reads with their keys, but with harmless values.
+    // An older remote end refuses a field that it does not know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mask: Vec<String>,
     /// Patterns of the git config keys that the guest may set, although the guard would refuse them.
     pub allow_git_config: Vec<String>,
 }
@@ -45,6 +49,7 @@ pub(super) fn parse_guard(table: &TomlEntry) -> Result<GuardConfig, ParseError> 
             "allow-write" => guard.allow_write = patterns(&entry)?,
             "deny-read" => guard.deny_read = patterns(&entry)?,
             "allow-read" => guard.allow_read = patterns(&entry)?,
+            "mask" => guard.mask = patterns(&entry)?,
             "allow-git-config" => {
                 guard.allow_git_config = checked_strings(&entry, "a key such as filter.*.clean", check_git_key)?
             }

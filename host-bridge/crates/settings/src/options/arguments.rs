@@ -98,7 +98,7 @@ mod tests {
     use super::*;
 
     /// Every flag, spelled as earlier releases send and expect it.
-    const EVERY_FLAG: [&str; 26] = [
+    const EVERY_FLAG: [&str; 27] = [
         "--allow-host=GET a.test/v1/",
         "--allow-host=b.test:443",
         "--allow-tools=read,ls",
@@ -124,6 +124,7 @@ mod tests {
         "--secret=TOKEN=a.test",
         "--strict-sync",
         "--timeout=5",
+        "--workdir=host",
         "--workspace=/w",
     ];
 

@@ -10,6 +10,7 @@ use vmtool_egress::rules::{Mapping, Rule};
 
 use crate::config::{
     self, Backend, Config, DiskName, Mount, NetworkConfig, PolicyConfig, Publication, Size, Transport, UndoConfig,
+    Workdir,
 };
 use crate::image_name::ImageName;
 use arguments::{comma_separated, variables};
@@ -57,6 +58,9 @@ pub struct Options {
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = parse_variable, help_heading = COMMANDS)]
     #[serde(serialize_with = "variables")]
     env: Vec<(String, Option<String>)>,
+    /// The workspace's path at which commands start [default: auto for pi, mcp, run and shell, else workspace]
+    #[arg(long, help_heading = COMMANDS)]
+    workdir: Option<Workdir>,
     /// Run commands as root inside the VM
     #[arg(long, help_heading = COMMANDS)]
     root: bool,
@@ -184,6 +188,7 @@ impl Options {
             no_undo,
             timeout,
             env: _,
+            workdir,
             root,
             allow_tools,
             allow_hosts,
@@ -214,6 +219,7 @@ impl Options {
             memory: memory.or(file.memory),
             disk: disk.or(file.disk),
             timeout: timeout.or(file.timeout),
+            workdir: workdir.or(file.workdir),
             root: switch(root, file.root),
             read_only: switch(read_only, file.read_only),
             strict_sync: switch(strict_sync, file.strict_sync),
@@ -236,6 +242,7 @@ impl Options {
         Self {
             backend: self.backend.or(config.backend.filter(|backend| *backend == Backend::Kvm)),
             timeout: config.timeout,
+            workdir: config.workdir,
             root: config.root == Some(true),
             read_only: config.read_only == Some(true),
             strict_sync: config.strict_sync == Some(true),
