@@ -42,4 +42,5 @@ mod tools;
 mod trace;
 mod undo;
 mod unseen;
+mod user_settings;
 mod workspace;

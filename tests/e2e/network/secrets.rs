@@ -110,7 +110,7 @@ fn no_value_is_in_a_file_or_a_notice(project: &Project, session: &mut Session) {
 }
 
 #[test]
-fn a_secret_without_a_usable_value_stops_the_start() {
+fn a_secret_flag_without_a_usable_value_stops_the_start() {
     let mut project = Project::default();
     project.env.insert("SHORT".into(), "abc".into());
     project.exec(&["--secret", "UNSET=a.test"], "true").refused("that variable is not set");
@@ -133,7 +133,7 @@ fn a_secret_from_a_source_that_the_guest_controls_stops_the_start() {
         ("command = ['sh', '-c', 'planted']".to_owned(), "sh failed"),
     ] {
         project.configure(&format!("[secrets.A]\nhosts = ['a.test']\n{source}"));
-        project.exec(&[], "true").refused(cause);
+        project.exec(&["--secret", "A=a.test"], "true").refused(cause);
     }
     assert!(!project.outside("home/ran").exists());
 }

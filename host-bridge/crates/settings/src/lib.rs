@@ -18,6 +18,7 @@ pub mod pi_on_host;
 pub mod policy;
 mod remote;
 mod settings;
+pub mod tool_settings;
 mod workspace;
 
 pub use base::BaseSettings;

@@ -26,6 +26,8 @@ pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
     let mut status = describe(settings, settings.workspace(), plan.tools.clone(), plan.notices.clone())?;
     status.workspace = Some(settings.workspace().to_owned());
     status.shared = shared.collect();
+    status.settings_files = plan.user_settings(settings, &Default::default());
+    status.settings_files.retain(|file| file.host.exists());
     status.guarded.host_files = plan.guard_rules(settings).host_files;
     status.warnings = pi_on_host::warnings(settings.user(), Some(settings.workspace()));
     Ok(status)
@@ -74,6 +76,7 @@ fn describe(
         image: settings.image().map(ToString::to_string),
         system: tools.system,
         toolchains: tools.toolchains,
+        settings_files: Vec::new(),
         keep: settings.keep().map(ToString::to_string),
         guest_dirs: settings.guest_dirs().to_vec(),
         hidden: host_view::hidden_paths(settings),

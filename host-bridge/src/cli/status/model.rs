@@ -8,6 +8,7 @@ use vmtool_sandbox::probes::Finding;
 use vmtool_settings::env::DroppedVariable;
 use vmtool_settings::host_tools::Toolchain;
 use vmtool_settings::pi_on_host::Warning;
+use vmtool_settings::tool_settings::CarriedFile;
 
 use super::network::NetworkStatus;
 
@@ -32,6 +33,8 @@ pub struct Status {
     pub image: Option<String>,
     pub system: Vec<PathBuf>,
     pub toolchains: Vec<Toolchain>,
+    /// The settings files of which the guest gets filtered copies.
+    pub settings_files: Vec<CarriedFile>,
     /// The name of the kept disk.
     pub keep: Option<String>,
     pub guest_dirs: Vec<PathBuf>,

@@ -7,6 +7,7 @@ use vmtool_base::text;
 use vmtool_protocol::session::Info;
 use vmtool_sandbox::probes::Finding;
 use vmtool_settings::config::Size;
+use vmtool_settings::tool_settings::CarriedFile;
 
 use super::model::{Confinement, Guarded, Limits, Shared, Status, Undo};
 
@@ -32,6 +33,7 @@ pub(super) fn render(status: &Status) -> String {
         ("Kept", kept.collect()),
         ("Guest dirs", paths(&status.guest_dirs)),
         ("Toolchains", toolchains.collect()),
+        ("Settings", status.settings_files.iter().map(settings_row).collect()),
         ("Hidden", hidden),
         ("Guarded", guarded_rows(&status.guarded)),
         ("Policy", status.policy.clone()),
@@ -78,6 +80,12 @@ fn machine_rows(status: &Status) -> Vec<String> {
 
 fn shared_row(Shared { host, guest, writable }: &Shared) -> String {
     format!("{} at {guest} ({})", host.display(), if *writable { "read-write" } else { "read-only" })
+}
+
+fn settings_row(CarriedFile { host, guest, left_out, .. }: &CarriedFile) -> String {
+    let place = if host == guest { String::new() } else { format!(" at {}", guest.display()) };
+    let left_out = if left_out.is_empty() { String::new() } else { format!("; left out: {}", left_out.join(", ")) };
+    format!("{}{place} (a copy without credentials{left_out})", host.display())
 }
 
 fn system_row(status: &Status) -> String {

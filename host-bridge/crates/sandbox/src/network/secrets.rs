@@ -1,20 +1,27 @@
 //! The values of the session's secrets, read once, and the placeholders that the guest gets for them.
 
+use std::cell::LazyCell;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 use std::process::Stdio;
 
-use vmtool_base::user::expand_home;
+use vmtool_base::user::{canonical_so_far, expand_home};
 use vmtool_egress::control::Secret;
 use vmtool_protocol::guest::Environment;
 use vmtool_settings::Settings;
-use vmtool_settings::config::{SecretConfig, SecretSource};
+use vmtool_settings::config::{SecretConfig, SecretSource, check_secret_value};
 use vmtool_settings::host_tools;
+use vmtool_settings::tool_settings::{Placeholders, ToolSettings};
 
-/// The shortest value of a secret. A shorter one would turn up in replies by chance, and be replaced there.
-const MIN_LENGTH: usize = 8;
-const MAX_LENGTH: usize = 8 << 10;
+use crate::git_credential;
+use crate::plan::git_settings::GitSettings;
+use crate::plan::{GitLogin, GuestCredentials};
+
+/// How much of a secret's file is read. It is more than any usable value.
+const MAX_FILE_SIZE: u64 = 16 << 10;
+/// A shorter value of an unusable secret is not searched for in other variables, where it could occur by chance.
+const MIN_SEARCHED_LENGTH: usize = 6;
 
 /// A secret's value could not be read, or is not usable.
 #[derive(Debug, thiserror::Error)]
@@ -24,69 +31,146 @@ pub struct SecretError {
     problem: String,
 }
 
-/// The session's secrets, each with the name of its environment variable.
-pub struct Secrets(Vec<(String, Secret)>);
+/// The session's secrets.
+#[derive(Default)]
+pub struct Secrets {
+    /// The secrets that can be used, each with the name of its environment variable.
+    usable: Vec<(String, Secret)>,
+    /// The secrets of the config files that the session goes without.
+    missing: Vec<SecretError>,
+    /// What their variables and sources hold, which must not reach the guest either.
+    withheld: Vec<String>,
+    credentials: GuestCredentials,
+    registry_variables: Vec<RegistryVariable>,
+}
+
+/// A variable that holds the address of a registry with a secret in it.
+struct RegistryVariable {
+    name: String,
+    /// The value as the environment's filter leaves it.
+    stripped: String,
+    with_placeholders: String,
+}
 
 impl Secrets {
-    /// Reads each secret from its variable, file or command. It blocks.
+    /// Reads each secret from its source. It fails if a flag names one that cannot be used. It blocks.
     pub fn load(settings: &Settings) -> Result<Self, SecretError> {
-        let mut secrets = Vec::new();
+        let mut secrets = Self::default();
+        let git = LazyCell::new(|| GitSettings::read(settings));
         for (name, config) in &settings.network().secrets {
-            let secret =
-                load_one(name, config, settings).map_err(|problem| SecretError { name: name.clone(), problem })?;
-            secrets.push((name.clone(), secret));
+            let error = |problem| SecretError { name: name.clone(), problem };
+            if let SecretSource::File(file) = &config.source {
+                check_out_of_reach(file, settings).map_err(error)?;
+            }
+            match secrets.add(name, config, settings, &git) {
+                Ok(()) => {}
+                Err(problem) if config.is_required => return Err(error(problem)),
+                Err(problem) => {
+                    secrets.missing.push(error(problem));
+                    secrets.withheld.extend(settings.user().env.get(name).map(|value| value.trim().to_owned()));
+                }
+            }
         }
-        Ok(Self(secrets))
+        secrets.withheld.retain(|value| value.len() >= MIN_SEARCHED_LENGTH);
+        for (name, value) in &settings.user().env {
+            if let Some(stripped) = settings.env().stripped_registry(name, value)
+                && let Some(with_placeholders) = secrets.credentials.placeholders.in_urls(value)
+            {
+                secrets.registry_variables.push(RegistryVariable { name: name.clone(), stripped, with_placeholders });
+            }
+        }
+        Ok(secrets)
+    }
+
+    /// Reads one secret, and makes its placeholder.
+    fn add(
+        &mut self,
+        name: &str,
+        config: &SecretConfig,
+        settings: &Settings,
+        git: &LazyCell<GitSettings, impl FnOnce() -> GitSettings>,
+    ) -> Result<(), String> {
+        let mut from_helper = None;
+        let variable = settings.user().env.get(name).filter(|value| !value.is_empty());
+        let value = match (&config.source, variable, &config.git) {
+            (SecretSource::File(file), ..) => from_file(file)?,
+            (SecretSource::Command(words), ..) => from_command(words, settings)?,
+            (_, Some(value), _) => value.clone(),
+            (SecretSource::Registry(url), None, _) => {
+                let tools = ToolSettings::read(settings, &Placeholders::default());
+                let missing =
+                    || format!("your tools' settings hold no token for {url}; log in there, or export {name}");
+                tools.credential_for(url).ok_or_else(missing)?.login.secret().to_owned()
+            }
+            (SecretSource::Variable, None, Some(url)) => {
+                let missing =
+                    || format!("git's credential helper holds no login for {url}; store one, or export {name}");
+                from_helper.insert(git_credential::find(settings, git, url).ok_or_else(missing)?).secret().to_owned()
+            }
+            (SecretSource::Variable, None, None) => return Err("that variable is not set; export it first".to_owned()),
+        };
+        let value = value.trim_start_matches('\u{feff}').trim().to_owned();
+        check_secret_value(&value).inspect_err(|_| self.withheld.push(value.clone()))?;
+        // Two secrets with one value share a placeholder, because a settings file can hold only one for that value.
+        let placeholder = match self.iter().find(|other| other.value == value) {
+            Some(other) => other.placeholder.clone(),
+            None => vmtool_egress::placeholder_for(&value).map_err(|error| error.to_string())?,
+        };
+        if let Some(server) = config.git.clone() {
+            let login = from_helper.unwrap_or_else(|| git_credential::with_token(settings, git, &server, &value));
+            self.credentials.git_logins.push(GitLogin { server, login: login.with_placeholder(&placeholder) });
+        }
+        self.credentials.placeholders.0.push((value.clone(), placeholder.clone()));
+        let secret = Secret { value, placeholder, hosts: config.hosts.clone(), headers: config.headers.clone() };
+        self.usable.push((name.to_owned(), secret));
+        Ok(())
+    }
+
+    /// Returns a notice for each secret that the session goes without.
+    pub fn notices(&self) -> impl Iterator<Item = String> {
+        self.missing
+            .iter()
+            .map(|SecretError { name, problem }| format!("the VM does not get the secret {name}: {problem}"))
     }
 
     /// Sets each secret's variable to its placeholder. The value is also replaced wherever else it occurs, even in a
-    /// variable that the user has passed by name.
+    /// variable that the user has passed by name. A secret that has no placeholder is removed instead.
     pub fn insert_placeholders(&self, env: &mut Environment) {
-        for (name, Secret { value, placeholder, .. }) in &self.0 {
-            for text in env.values_mut() {
-                *text = text.replace(value, placeholder);
-            }
-            env.insert(name.clone(), placeholder.clone());
+        for text in env.values_mut() {
+            *text = self.credentials.placeholders.in_text(text);
         }
+        for RegistryVariable { name, stripped, with_placeholders } in &self.registry_variables {
+            if let Some(text) = env.get_mut(name).filter(|text| *text == stripped) {
+                text.clone_from(with_placeholders);
+            }
+        }
+        env.retain(|name, text| {
+            self.missing.iter().all(|secret| secret.name != *name)
+                && (name == "PATH" || !self.withheld.iter().any(|value| text.contains(value)))
+        });
+        for (name, secret) in &self.usable {
+            env.insert(name.clone(), secret.placeholder.clone());
+        }
+    }
+
+    /// What the guest's settings files get in the place of the secrets.
+    pub fn credentials(&self) -> &GuestCredentials {
+        &self.credentials
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Secret> {
-        self.0.iter().map(|(_, secret)| secret)
+        self.usable.iter().map(|(_, secret)| secret)
     }
 
+    /// Returns the values that no log may hold.
     pub fn values(&self) -> impl Iterator<Item = String> {
-        self.iter().map(|secret| secret.value.clone())
+        self.iter().map(|secret| &secret.value).chain(&self.withheld).cloned()
     }
 }
 
-fn load_one(name: &str, config: &SecretConfig, settings: &Settings) -> Result<Secret, String> {
-    let value = match &config.source {
-        SecretSource::Variable => {
-            settings.user().env.get(name).ok_or("that variable is not set; export it first")?.clone()
-        }
-        SecretSource::File(file) => from_file(file, settings)?,
-        SecretSource::Command(words) => from_command(words, settings)?,
-    };
-    let value = value.trim_start_matches('\u{feff}').trim();
-    if !(MIN_LENGTH..=MAX_LENGTH).contains(&value.len())
-        || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic())
-    {
-        return Err(format!(
-            "its value must be one line of {MIN_LENGTH} to {MAX_LENGTH} ASCII characters, to fit in an HTTP header"
-        ));
-    }
-    Ok(Secret {
-        value: value.to_owned(),
-        placeholder: vmtool_egress::placeholder_for(value).map_err(|error| error.to_string())?,
-        hosts: config.hosts.clone(),
-        headers: config.headers.clone(),
-    })
-}
-
-/// Reads a secret from a file, unless the guest could read that file or choose where its path leads.
-fn from_file(file: &Path, settings: &Settings) -> Result<String, String> {
-    let unreadable = |error| format!("cannot read {}: {error}; check `file` in the config", file.display());
-    let real = file.canonicalize().map_err(unreadable)?;
+/// Fails if a guest could read a secret's file, or choose where its path leads.
+fn check_out_of_reach(file: &Path, settings: &Settings) -> Result<(), String> {
+    let real = canonical_so_far(file);
     let is_private = settings.user().canonical_private_paths().iter().any(|folder| real.starts_with(folder));
     let is_shared = settings.shared_paths().any(|share| real.starts_with(share)) && !is_private;
     if is_shared || settings.leads_through_guest_link(file) {
@@ -95,7 +179,12 @@ fn from_file(file: &Path, settings: &Settings) -> Result<String, String> {
             file.display()
         ));
     }
-    File::open(real).and_then(|file| io::read_to_string(file.take(2 * MAX_LENGTH as u64))).map_err(unreadable)
+    Ok(())
+}
+
+fn from_file(file: &Path) -> Result<String, String> {
+    let text = File::open(file).and_then(|file| io::read_to_string(file.take(MAX_FILE_SIZE)));
+    text.map_err(|error| format!("cannot read {}: {error}; check `file` in the config", file.display()))
 }
 
 /// Reads a secret from a program's output. The program runs on the host, so it must not be one that the guest could

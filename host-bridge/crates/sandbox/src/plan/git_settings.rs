@@ -1,5 +1,5 @@
-//! Reads the user's and the system's git config. The guest can write the repository's own config, so that is never used
-//! here.
+//! Reads the user's and the system's git config. The guest can write the repository's own config, so only the addresses
+//! of its remotes are taken from that, and they are kept apart.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,10 +15,12 @@ const GIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The settings of git's system and global scopes.
 #[derive(Default)]
 pub struct GitSettings {
-    /// The keys and values in git's order, in which the last value of a key wins.
-    entries: Vec<(String, String)>,
+    /// The keys and values in git's order, in which the last value of a key wins. A boolean may have no value.
+    pub entries: Vec<(String, Option<String>)>,
     /// The config files that they come from.
     pub files: Vec<PathBuf>,
+    /// The addresses of the repository's remotes, which are not trusted.
+    pub remotes: Vec<String>,
 }
 
 impl GitSettings {
@@ -26,30 +28,47 @@ impl GitSettings {
     pub fn read(settings: &Settings) -> Self {
         let mut found = Self::default();
         let Some(git) = settings.find_program("git") else { return found };
-        let list = |scope| {
+        let list = |option| {
             let mut command = helper::command(&git);
-            // It runs in the workspace, so that `includeIf` picks the identity for this project.
-            command.current_dir(settings.workspace());
-            command.args(["config", scope, "--includes", "--show-origin", "--null", "--list"]);
-            helper::output_with_timeout(&mut command, GIT_TIMEOUT).ok_or_trace("read git's config").unwrap_or_default()
+            // It runs in the workspace, so that `includeIf` picks the settings for this project.
+            command.current_dir(settings.workspace()).env_remove("GIT_CONFIG");
+            // With this setting, the list of all scopes is empty only if git has failed.
+            command.args(["-c", "vmtool.listed", "config", option, "--includes", "--show-origin", "--null", "--list"]);
+            let output = helper::output_with_timeout(&mut command, GIT_TIMEOUT).ok_or_trace("read git's config");
+            output.map(|output| String::from_utf8_lossy(&output).into_owned())
         };
-        let listed = String::from_utf8_lossy(&[list("--system"), list("--global")].concat()).into_owned();
-        let mut fields = listed.split('\0');
-        while let Some((origin, entry)) = fields.next().zip(fields.next()) {
-            if let Some(file) = origin.strip_prefix("file:") {
-                found.files.push(settings.workspace().join(file));
-            }
-            if let Some((key, value)) = entry.split_once('\n') {
-                found.entries.push((key.to_owned(), value.to_owned()));
+        // `--global` would read only one of the user's two files.
+        let listed = list("--show-scope").unwrap_or_default();
+        for fields in listed.split('\0').collect::<Vec<_>>().chunks_exact(3) {
+            found.add(settings.workspace(), fields[0], fields[1], fields[2]);
+        }
+        // Git has had `--show-scope` since 2.26.
+        if listed.is_empty() {
+            let listed: String = ["--system", "--global"].into_iter().filter_map(list).collect();
+            for fields in listed.split('\0').collect::<Vec<_>>().chunks_exact(2) {
+                found.add(settings.workspace(), "global", fields[0], fields[1]);
             }
         }
         found.files.dedup();
         found
     }
 
+    /// Adds one entry of git's list.
+    fn add(&mut self, workspace: &Path, scope: &str, origin: &str, entry: &str) {
+        let (key, value) = entry.split_once('\n').map_or((entry, None), |(key, value)| (key, Some(value.to_owned())));
+        if ["system", "global"].contains(&scope) {
+            self.files.extend(origin.strip_prefix("file:").map(|file| workspace.join(file)));
+            self.entries.push((key.to_owned(), value));
+        } else if (key.starts_with("remote.") || key.starts_with("submodule."))
+            && (key.ends_with(".url") || key.ends_with(".pushurl"))
+        {
+            self.remotes.extend(value);
+        }
+    }
+
     /// Returns the value that is in force for a key. Git lists sections and names in lower case.
     pub fn get(&self, wanted: &str) -> Option<&str> {
-        self.entries.iter().rfind(|(key, _)| key == wanted).map(|(_, value)| value.as_str())
+        self.entries.iter().rfind(|(key, _)| key == wanted)?.1.as_deref()
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
@@ -58,7 +77,24 @@ impl GitSettings {
 
     /// Returns every value of a key that names a path, with `~` expanded.
     pub fn paths(&self, wanted: &str, home: &Path) -> impl Iterator<Item = PathBuf> {
-        let values = self.entries.iter().filter(move |(key, value)| key == wanted && !value.is_empty());
-        values.map(|(_, path)| expand_home(path, home))
+        let values = self.entries.iter().filter(move |(key, _)| key == wanted).filter_map(|(_, value)| value.as_ref());
+        values.filter(|value| !value.is_empty()).map(|path| expand_home(path, home))
+    }
+
+    /// Returns each `url.BASE.insteadOf` and `url.BASE.pushInsteadOf` as its base, its name, and the prefix that it replaces.
+    pub fn rewrites(&self) -> impl Iterator<Item = (&str, &str, &str)> {
+        self.entries.iter().filter_map(|(key, prefix)| {
+            let (base, name) = key.strip_prefix("url.")?.rsplit_once('.')?;
+            ["insteadof", "pushinsteadof"].contains(&name).then_some((base, name, prefix.as_deref()?))
+        })
+    }
+
+    /// Returns the address that git fetches from for a remote that is written as `address`.
+    pub fn rewritten(&self, address: &str) -> String {
+        let matching = self.rewrites().filter(|(_, name, prefix)| *name == "insteadof" && address.starts_with(prefix));
+        match matching.max_by_key(|(_, _, prefix)| prefix.len()) {
+            Some((base, _, prefix)) => address.replacen(prefix, base, 1),
+            None => address.to_owned(),
+        }
     }
 }

@@ -1,8 +1,10 @@
 //! Decides which parts of the host a guest sees, and at which paths.
 
 mod git_config;
+mod git_keys;
 mod git_layout;
-mod git_settings;
+pub mod git_remote;
+pub mod git_settings;
 mod guard_rules;
 pub mod guest_dirs;
 pub mod host_view;
@@ -21,7 +23,9 @@ use vmtool_share_fs::Rules;
 use vmtool_store::kernel::Kernel;
 use vmtool_vmm::control::ShareSpec;
 
+pub use git_config::GitLogin;
 pub use tracked::TrackedFiles;
+pub use user_files::GuestCredentials;
 
 use git_layout::GitLayout;
 use git_settings::GitSettings;

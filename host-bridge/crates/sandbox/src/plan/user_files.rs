@@ -1,29 +1,80 @@
-//! The few settings files that the guest gets copies of: the user's git config, git attributes and ignore rules.
+//! The settings files that the guest gets: exact copies of git's attributes and of ignore rules, and filtered copies of the
+//! settings of git, package managers and version managers.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use vmtool_protocol::bytes::Bytes;
+use vmtool_protocol::setup::{Setup, WORKSPACE};
 use vmtool_settings::Settings;
+use vmtool_settings::tool_settings::{CarriedFile, Placeholders, ToolSettings};
 use vmtool_trace::OrTrace;
 
-use super::git_config;
+use super::SharePlan;
+use super::git_config::{GitLogin, GuestConfig};
 use super::git_settings::GitSettings;
 
 const MAX_IGNORE_FILE: u64 = 1 << 20;
 /// The ignore files that ripgrep and fd read in each folder above the one that they search.
 pub const IGNORE_FILES: [&str; 5] = [".gitignore", ".ignore", ".rgignore", ".fdignore", ".git/info/exclude"];
 
-/// Returns the guest path and the content of each file.
+/// What the guest's settings files get in the place of the session's secrets.
+#[derive(Default)]
+pub struct GuestCredentials {
+    pub placeholders: Placeholders,
+    pub git_logins: Vec<GitLogin>,
+}
+
+impl SharePlan {
+    /// Returns the filtered copies of the user's settings. It blocks.
+    pub fn user_settings(&self, settings: &Settings, credentials: &GuestCredentials) -> Vec<CarriedFile> {
+        let visible = self.visible_in_place();
+        let is_visible = |path: &Path| visible.iter().any(|shown| path.starts_with(shown));
+        let GuestConfig { text, left_out } =
+            GuestConfig::new(settings, &self.git, &credentials.git_logins, &is_visible);
+        let content = credentials.placeholders.in_text(&text);
+        let gitconfig = settings.user().home.join(".gitconfig");
+        // If GIT_CONFIG_GLOBAL is set, git reads no other global config, so the guest's goes to that path too.
+        let named = settings.user().env.get("GIT_CONFIG_GLOBAL").map(PathBuf::from);
+        let named = named.filter(|path| path.is_absolute() && path.is_file() && *path != gitconfig);
+        let host =
+            named.as_ref().or(self.git.files.last().filter(|_| !gitconfig.exists())).unwrap_or(&gitconfig).clone();
+        let for_git = [gitconfig].into_iter().chain(named).map(|guest| CarriedFile {
+            host: host.clone(),
+            guest,
+            left_out: left_out.clone(),
+            content: content.clone(),
+        });
+        // A file that the user shares is the host's own, and is left alone.
+        let mounts = settings.mounts().iter().filter_map(|mount| mount.guest.as_ref());
+        let shared: Vec<_> = settings.guest_controlled().iter().chain(settings.toolchains()).chain(mounts).collect();
+        let files = for_git.chain(ToolSettings::read(settings, &credentials.placeholders).files);
+        let is_shared = |path: &Path| path.starts_with(WORKSPACE) || shared.iter().any(|share| path.starts_with(share));
+        files.filter(|file| !is_shared(&file.guest)).collect()
+    }
+
+    /// Adds the filtered copies of the user's settings to the agent's instructions. It blocks.
+    pub fn install_user_settings(&self, settings: &Settings, credentials: &GuestCredentials, setup: &mut Setup) {
+        let mut contents = BTreeMap::<_, String>::new();
+        for file in self.user_settings(settings, credentials).into_iter().filter(|file| !file.content.is_empty()) {
+            contents.entry(file.guest.to_string_lossy().into_owned()).or_default().push_str(&file.content);
+        }
+        setup.files.extend(contents.into_iter().map(|(path, content)| (path, Bytes(content.into_bytes()))));
+    }
+}
+
+/// Returns the guest path and the content of each file that is copied exactly.
 pub fn collect(settings: &Settings, git: &GitSettings) -> Vec<(PathBuf, Vec<u8>)> {
     let home = &settings.user().home;
     let config_home = settings.user().config_home();
-    let gitconfig = git_config::for_guest(git, settings.as_root()).into_bytes();
     let excludes = git.paths("core.excludesfile", home).last();
     let attributes = git.paths("core.attributesfile", home).last();
     // Pairs of a guest path and a host path.
     let global = [
         (home.join(".config/git/attributes"), attributes.unwrap_or_else(|| config_home.join("git/attributes"))),
         (home.join(".config/git/ignore"), excludes.unwrap_or_else(|| config_home.join("git/ignore"))),
+        ("/etc/gitattributes".into(), "/etc/gitattributes".into()),
         (home.join(".config/fd/ignore"), config_home.join("fd/ignore")),
     ];
     let above_workspace = settings
@@ -31,21 +82,8 @@ pub fn collect(settings: &Settings, git: &GitSettings) -> Vec<(PathBuf, Vec<u8>)
         .ancestors()
         .skip(1)
         .flat_map(|folder| IGNORE_FILES.map(|name| (folder.join(name), folder.join(name))));
-    let copies = global
-        .into_iter()
-        .chain(above_workspace)
-        .filter_map(|(guest, host)| Some((guest, read_ignore_file(settings, &host)?)));
-    // If GIT_CONFIG_GLOBAL is set, git reads no other global config, so the guest's goes to that path too. A file in a
-    // share is the host's own, and is left alone.
-    let is_unshared = |path: &PathBuf| {
-        let mounts = settings.mounts().iter().filter_map(|mount| mount.guest.as_ref());
-        path.is_file()
-            && path.is_absolute()
-            && !settings.guest_controlled().iter().chain(mounts).any(|share| path.starts_with(share))
-    };
-    let named = settings.user().env.get("GIT_CONFIG_GLOBAL").map(PathBuf::from).filter(is_unshared);
-    let gitconfigs = named.into_iter().chain([home.join(".gitconfig")]).map(|path| (path, gitconfig.clone()));
-    copies.chain(gitconfigs).collect()
+    let pairs = global.into_iter().chain(above_workspace);
+    pairs.filter_map(|(guest, host)| Some((guest, read_ignore_file(settings, &host)?))).collect()
 }
 
 /// Reads a small regular file that belongs to the user or to root, and that the guest cannot redirect.

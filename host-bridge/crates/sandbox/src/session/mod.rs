@@ -80,6 +80,7 @@ impl Session {
         let audit = Arc::new(AuditLog::new(settings.user(), &session_id, settings.workspace(), notify.clone()));
         let prompts = Arc::<Prompts>::default();
         let network = Arc::new(Network::new(settings.clone(), audit.clone(), prompts.clone(), notify.clone())?);
+        network.secrets.notices().for_each(|notice| notify(&notice));
         let store = JournalStore::of(settings.user(), settings.workspace());
         let worker = JournalWorker::start(store, settings.undo().limits(), prompts, notify.clone());
         let pending_notes = Arc::<Mutex<_>>::default();

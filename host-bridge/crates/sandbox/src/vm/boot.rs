@@ -72,10 +72,11 @@ impl Vm {
         let authority = egress.authority.clone();
         let disk_name = settings.keep().cloned();
         let prepared = blocking(move || {
-            let add_trust = |plan: &SharePlan, image: Option<&Image>, setup: &mut Setup| {
+            let add_network_files = |plan: &SharePlan, image: Option<&Image>, setup: &mut Setup| {
+                plan.install_user_settings(&settings, network.secrets.credentials(), setup);
                 network.trust.install(authority.as_ref(), &settings, plan, image, setup)
             };
-            prepare(&settings, [vmms_stream_offers, frames], add_trust, &*notify)
+            prepare(&settings, [vmms_stream_offers, frames], add_network_files, &*notify)
         });
         let Prepared { spec, files, plan, image_env, is_kept } = prepared.await?;
         stopwatch.lap("prepare the shares, disks and kernel");
@@ -137,11 +138,12 @@ struct Prepared {
     is_kept: bool,
 }
 
-/// Does the blocking part of a boot. `add_trust` adds the certificates to the agent's instructions.
+/// Does the blocking part of a boot. `add_network_files` adds the certificates, and the settings files that may hold
+/// placeholders, to the agent's instructions.
 fn prepare(
     settings: &Settings,
     [stream_offers, frames]: [OwnedFd; 2],
-    add_trust: impl FnOnce(&SharePlan, Option<&Image>, &mut Setup),
+    add_network_files: impl FnOnce(&SharePlan, Option<&Image>, &mut Setup),
     notify: &dyn Fn(&str),
 ) -> Result<Prepared, BootError> {
     let mut stopwatch = Stopwatch::start("prepare");
@@ -171,7 +173,7 @@ fn prepare(
         notify(notice);
     }
     let mut setup = plan.guest_setup(settings, &kernel, is_kept);
-    add_trust(&plan, image.as_ref(), &mut setup);
+    add_network_files(&plan, image.as_ref(), &mut setup);
     let (image_env, image_disk) = image.map(|image| (image.record.env, image.disk)).unzip();
     let disks = [
         (SCRATCH_DISK, DiskMode::Scratch, Some(scratch_disk?)),

@@ -12,6 +12,7 @@ mod guest_root;
 mod merge;
 mod mount;
 mod network;
+mod project_edit;
 mod project_file;
 mod projects;
 mod rules;
@@ -30,7 +31,10 @@ pub use disk_name::DiskName;
 pub use env::{EnvConfig, EnvMode};
 pub use guest_root::parse_guest_dir;
 pub use mount::Mount;
-pub use network::{NetworkConfig, Publication, SecretConfig, SecretSource, parse_secret_flag};
+pub use network::{
+    NetworkConfig, Publication, SecretConfig, SecretSource, check_secret_value, parse_secret_flag, target_of,
+};
+pub use project_edit::{Additions, NewSecret};
 pub use project_file::ProjectFile;
 pub use projects::ProjectOverrides;
 pub use rules::{GuardConfig, PolicyConfig, parse_tool};

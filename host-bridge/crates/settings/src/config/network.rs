@@ -5,12 +5,16 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use vmtool_egress::rules::{HostPattern, Mapping, Pattern, Rule};
+use url::Url;
+use vmtool_egress::rules::{HostPattern, Mapping, Pattern, Rule, Target};
 
 use super::entry::{ParseError, TomlEntry};
 
 const NETWORK_KEYS: &str = "allow-hosts, map-hosts, publish, fake-ip";
-const SECRET_KEYS: &str = "hosts, file, command, headers";
+const SECRET_KEYS: &str = "hosts, file, command, git, registry, headers";
+/// The shortest value of a secret. A shorter one would turn up in replies by chance, and be replaced there.
+const MIN_SECRET_LENGTH: usize = 8;
+const MAX_SECRET_LENGTH: usize = 8 << 10;
 const BAD_SECRET_NAME: &str = "a secret's name must be the name of a variable: letters, digits and _";
 
 /// Where the guest may connect, which of its ports are published, and which secrets it may use.
@@ -61,18 +65,25 @@ pub struct SecretConfig {
     pub source: SecretSource,
     /// More request headers in which the placeholder is replaced, in lower case.
     pub headers: Vec<String>,
+    /// The git server for which it is the password.
+    pub git: Option<Url>,
+    /// Whether a flag names it. A session then does not start without it.
+    pub is_required: bool,
 }
 
 /// Where a secret's value comes from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum SecretSource {
-    /// The host's environment variable of the same name.
+    /// The host's environment variable of the same name. If that is not set, a secret for a git server comes from the
+    /// user's credential helper.
     #[default]
     Variable,
     /// The content of a file.
     File(PathBuf),
     /// The output of a program, given with its arguments.
     Command(Vec<String>),
+    /// The variable if it is set, and otherwise the credential that the user's tool settings hold for this registry.
+    Registry(Url),
 }
 
 /// A guest port that is published on the host's loopback, written `[HOST_PORT:]GUEST_PORT`. A host port of 0 stands for
@@ -111,6 +122,17 @@ pub fn parse_secret_flag(text: &str) -> Result<(String, Vec<Pattern>), String> {
     }
     let hosts: Result<_, _> = hosts.split(',').map(parse_secret_host).collect();
     Ok((name.to_owned(), hosts.map_err(|problem| format!("{usage} ({problem})"))?))
+}
+
+/// Checks that `value` can be a secret's. The error does not quote it.
+pub fn check_secret_value(value: &str) -> Result<(), String> {
+    let is_one_line = value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic());
+    if is_one_line && (MIN_SECRET_LENGTH..=MAX_SECRET_LENGTH).contains(&value.len()) {
+        return Ok(());
+    }
+    Err(format!(
+        "its value must be one line of {MIN_SECRET_LENGTH} to {MAX_SECRET_LENGTH} ASCII characters, to fit in an HTTP header"
+    ))
 }
 
 fn parse_secret_host(text: &str) -> Result<Pattern, String> {
@@ -152,20 +174,45 @@ fn parse_secret(table: &TomlEntry, home: &Path) -> Result<SecretConfig, ParseErr
     let mut secret = SecretConfig::default();
     for entry in table.table(&format!("secrets.{}", table.key))? {
         match entry.key {
-            "file" | "command" if secret.source != SecretSource::Variable => {
-                return Err(entry.error("a secret can have only one source; remove `file` or `command`".to_owned()));
+            "file" | "command" | "registry" if secret.source != SecretSource::Variable => {
+                let problem = "a secret can have only one source; keep one of `file`, `command` and `registry`";
+                return Err(entry.error(problem.to_owned()));
             }
             "file" => secret.source = SecretSource::File(entry.path(home)?),
             "command" => secret.source = SecretSource::Command(entry.list(parse_argument)?),
+            "registry" => secret.source = SecretSource::Registry(parse_server(&entry)?),
+            "git" => secret.git = Some(parse_server(&entry)?),
             "hosts" => secret.hosts = entry.list(|item| item.parse_like_flag(parse_secret_host))?,
             "headers" => secret.headers = entry.list(parse_header_name)?,
             _ => return Err(entry.unknown_key("a secret", SECRET_KEYS)),
+        }
+    }
+    let registry = match &secret.source {
+        SecretSource::Registry(url) => Some(url),
+        _ => None,
+    };
+    for target in secret.git.iter().chain(registry).filter_map(target_of) {
+        if !secret.hosts.iter().any(|pattern| pattern.matches(&target)) {
+            secret.hosts.push(Rule::from(target).pattern);
         }
     }
     if secret.hosts.is_empty() {
         return Err(table.error(format!("the secret {} has no hosts; add hosts = [\"example.com\"]", table.key)));
     }
     Ok(secret)
+}
+
+/// Returns the host and the port that an HTTP or HTTPS URL leads to.
+pub fn target_of(url: &Url) -> Option<Target> {
+    let port = url.port_or_known_default().filter(|port| *port != 0 && ["http", "https"].contains(&url.scheme()))?;
+    Some(Target { host: url.host_str()?.parse().ok()?, port })
+}
+
+/// Parses the URL of a git server or a registry. The error does not quote it, because it may hold a password.
+fn parse_server(entry: &TomlEntry) -> Result<Url, ParseError> {
+    let url = entry.text().and_then(|text| Url::parse(text).ok());
+    let is_usable = |url: &Url| target_of(url).is_some() && url.username().is_empty() && url.password().is_none();
+    url.filter(is_usable).ok_or_else(|| entry.must_be("a URL without a login, such as \"https://example.com\""))
 }
 
 fn parse_argument(item: &TomlEntry) -> Result<String, ParseError> {

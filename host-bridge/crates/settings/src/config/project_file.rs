@@ -29,12 +29,18 @@ impl ProjectFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             other => other.map_err(|source| ConfigError::Unreadable { file: path.clone(), source })?,
         };
+        Self::parse(workspace, text, home).map(Some)
+    }
+
+    /// Parses `text` as the content of the file in `workspace`.
+    pub fn parse(workspace: &Path, text: String, home: &Path) -> Result<Self, ConfigError> {
+        let path = workspace.join(FILE_NAME);
         let config = Config::parse(&path, &text, home)?;
         let chooses_workspace = config.workspace.is_some() || config.force_workspace.is_some();
         if chooses_workspace || config.remote.is_some() || !config.projects.is_empty() {
             return Err(ConfigError::UserOnlyKey { file: path });
         }
-        Ok(Some(Self { path, text, config }))
+        Ok(Self { path, text, config })
     }
 
     /// Returns the keys in the file that take effect only once it is approved.
@@ -194,6 +200,9 @@ mod tests {
             ("[secrets.A]\nhosts = ['*']", "name its hosts"),
             ("[secrets.A]\nfile = '/a'", "has no hosts"),
             ("[secrets.A]\nfile = '/a'\ncommand = ['b']", "one source"),
+            ("[secrets.A]\nfile = '/a'\nregistry = 'https://a.test'", "one source"),
+            ("[secrets.A]\ngit = 'git@a.test:'", "`git` must be a URL without a login"),
+            ("[secrets.A]\nregistry = 'https://me:made-up@a.test'", "`registry` must be a URL without a login"),
             ("[undo]\nmax-age = 3", "such as \"14d\""),
             ("[secrets]\nA = 'made-up'", "write [secrets.A]"),
             ("[policy]\nallow-tools = ['cat']", "the tools are read, write"),

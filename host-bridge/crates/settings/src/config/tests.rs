@@ -25,6 +25,9 @@ fn every_key_is_read_despite_bom_and_crlf() {
         strict-sync = false
         mounts = ["~/data:/data:rw"]
         root = false
+        workdir = "host"
+        caches = false
+        sudo = false
         toolchains = ["/data/sdk", "~"]
         image = "~/image.tar"
         remote = "ssh 'a b'"
@@ -62,6 +65,9 @@ fn every_key_is_read_despite_bom_and_crlf() {
         disk: Some(Size::from_mib(1024)),
         timeout: Some(0.5),
         root: Some(false),
+        workdir: Some(Workdir::Host),
+        caches: Some(false),
+        sudo: Some(false),
         toolchains: vec!["/data/sdk".into(), "/home/ada".into()],
         guard: GuardConfig {
             deny_write: vec!["/deploy".into()],

@@ -95,10 +95,18 @@ fn is_base64(value: &str) -> bool {
         && count(u8::is_ascii_uppercase).min(count(u8::is_ascii_lowercase)) * 5 >= value.len()
 }
 
-fn looks_random(value: &str) -> bool {
-    let is_uuid = value.len() == 36 && value.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+pub(super) fn looks_random(value: &str) -> bool {
+    is_uuid(value) || is_base64(value) || has_random_run(value)
+}
+
+pub(super) fn is_uuid(value: &str) -> bool {
+    value.len() == 36 && value.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+}
+
+/// Whether `value` has a long run of letters and digits, as a generated token has.
+pub fn has_random_run(value: &str) -> bool {
     let is_random_run = |run: &str| run.len() >= MIN_RANDOM_RUN_LENGTH && run.bytes().any(|byte| byte.is_ascii_digit());
-    is_uuid || is_base64(value) || value.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random_run)
+    value.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random_run)
 }
 
 /// Whether `value` is a common word, a small number, a cloud region, or a URL without credentials or a query.

@@ -10,6 +10,7 @@ mod names;
 mod redaction;
 #[cfg(test)]
 mod tests;
+mod urls;
 mod values;
 
 use std::collections::BTreeMap;
@@ -19,8 +20,11 @@ use serde::Serialize;
 use vmtool_base::names::is_valid_variable_name;
 
 use known_secrets::KnownSecrets;
+pub use known_secrets::has_random_run;
 use names::Patterns;
+pub use names::is_registry_variable;
 pub use redaction::Redactor;
+pub use urls::{Login, rewrite_urls, without_credentials};
 pub use values::secret_in;
 
 use crate::config::{EnvConfig, EnvMode};
@@ -137,6 +141,8 @@ impl EnvPolicy {
         let inherited = env.iter().filter(|(name, _)| !self.explicit.contains_key(*name));
         let mut filtered = FilteredEnv::default();
         for (name, value) in inherited.chain(&self.explicit) {
+            let stripped = self.stripped_registry(name, value);
+            let value = stripped.as_ref().unwrap_or(value);
             match self.reason_to_drop(name, value, env, &secrets) {
                 Some(reason) => filtered.dropped.push(DroppedVariable { name: without_value(name), reason }),
                 None => {
@@ -151,6 +157,29 @@ impl EnvPolicy {
         filtered.dropped.sort_by(|left, right| left.name.cmp(&right.name));
         tracing::trace!(kept = filtered.kept.len(), dropped = filtered.dropped.len(), "filtered an environment");
         filtered
+    }
+
+    /// Returns the value without its credentials, if the variable holds the addresses of registries and the user does not
+    /// pass it as it is.
+    pub fn stripped_registry(&self, name: &str, value: &str) -> Option<String> {
+        let has_login = value.contains('@') && is_registry_variable(name) && !self.is_passed_by_user(name, value);
+        has_login.then(|| without_credentials(value))?
+    }
+
+    /// Whether the guest gets the variable `name` of `host`, which is vmtool's own environment, as it is.
+    pub fn passes(&self, name: &str, host: &BTreeMap<String, String>) -> bool {
+        host.get(name).is_some_and(|value| self.reason_to_drop(name, value, host, &self.host_secrets).is_none())
+    }
+
+    /// Returns the guest's value of a variable that names a path. An image inherits no such variable unless it is allowed.
+    pub fn path_for_guest(&self, name: &str, host: &BTreeMap<String, String>, has_image: bool) -> Option<String> {
+        let is_inherited = self.passes(name, host) && (!has_image || self.allow.matches(name));
+        self.explicit.get(name).or(host.get(name).filter(|_| is_inherited)).cloned()
+    }
+
+    /// Whether a setting's `text` holds a recognisable secret, a URL with a login, or a copy of a secret variable.
+    pub fn may_hold_secret(&self, text: &str) -> bool {
+        without_credentials(text).is_none_or(|stripped| stripped != text) || self.host_secrets.is_copied_in("", text)
     }
 
     /// Returns a redactor for the secrets in `env`, in `others` and on the host, including those that the user lets

@@ -31,6 +31,11 @@ const BASE: &str = "
     CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN NVM_DIR FNM_DIR VOLTA_HOME PNPM_HOME BUN_INSTALL DENO_INSTALL PYENV_ROOT
     VIRTUAL_ENV CONDA_PREFIX RBENV_ROOT ASDF_DIR ASDF_DATA_DIR MISE_DATA_DIR GOROOT GOPATH JAVA_HOME SDKMAN_DIR";
 
+/// Variables that hold the addresses of package registries. They pass without the credentials in those addresses.
+const REGISTRIES: &str = "
+    *NPM_CONFIG_*REGISTRY YARN_REGISTRY YARN_NPM_REGISTRY_SERVER BUN_CONFIG_REGISTRY COREPACK_NPM_REGISTRY
+    PIP_*INDEX_URL PIP_FIND_LINKS UV_*INDEX_URL UV_*INDEX UV_FIND_LINKS CARGO_REGISTRIES_*_INDEX GOPROXY";
+
 /// A name marks a secret if one of its words matches one of these patterns.
 const SECRET_WORDS: &str = "
     *KEY *KEYS *APIKEY* *ACCESSKEY* *PRIVATEKEY* *KEYFILE *TOKEN* *SECRET* *CREDENTIAL* *CREDS CRED
@@ -82,6 +87,7 @@ struct Tables {
     providers: Patterns,
     host_only: Patterns,
     base: Patterns,
+    registries: Patterns,
     secret_words: Patterns,
     ordinary_words: Patterns,
     secret_names: Patterns,
@@ -93,6 +99,7 @@ static TABLES: LazyLock<Tables> = LazyLock::new(|| {
         providers: patterns(PROVIDERS),
         host_only: patterns(HOST_ONLY),
         base: patterns(BASE),
+        registries: patterns(REGISTRIES),
         secret_words: patterns(SECRET_WORDS),
         ordinary_words: patterns(ORDINARY_WORDS),
         secret_names: patterns(SECRET_NAMES),
@@ -109,6 +116,11 @@ pub(super) fn is_host_only(name: &str) -> bool {
 
 pub(super) fn is_base(name: &str) -> bool {
     TABLES.base.matches(name)
+}
+
+/// Whether the variable `name` holds the addresses of package registries.
+pub fn is_registry_variable(name: &str) -> bool {
+    TABLES.registries.matches(name)
 }
 
 /// Whether `name` marks its variable as a secret.

@@ -37,6 +37,18 @@ fn assert_names(names: &str, expected: Option<DropReason>) {
 }
 
 #[test]
+fn a_registry_variable_passes_without_its_login() {
+    let url = "https://me:made-up-value@reg.test/a";
+    for name in
+        ["npm_config_registry", "PIP_EXTRA_INDEX_URL", "UV_DEFAULT_INDEX", "CARGO_REGISTRIES_A_INDEX", "GOPROXY"]
+    {
+        assert_eq!(filter(&[(name, url), ("COPY", "made-up-value")]).kept, env(&[(name, "https://reg.test/a")]));
+    }
+    assert_eq!(reason("DATABASE_URL", url), Some(DropReason::UrlPassword));
+    assert_eq!(reason("GOPROXY", "https://me:made/up@reg.test"), Some(DropReason::UrlPassword));
+}
+
+#[test]
 fn secret_names_are_dropped() {
     assert_names(
         "API_KEY api_kEy KEYS MYAPIKEY DEPLOYKEY2 PGPASSWORD MYSQL_PWD SSHPASS GH_TOKEN NPMTOKENS CLIENTSECRET

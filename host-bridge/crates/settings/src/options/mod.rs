@@ -208,7 +208,9 @@ impl Options {
             file.network.merged_with(NetworkConfig { allow_hosts, map_hosts, publish, ..NetworkConfig::default() });
         for flag in &secrets {
             let (name, hosts) = config::parse_secret_flag(flag)?;
-            network.secrets.entry(name).or_default().hosts.extend(hosts);
+            let secret = network.secrets.entry(name).or_default();
+            secret.hosts.extend(hosts);
+            secret.is_required = true;
         }
         let switch = |flag: bool, key: Option<bool>| if flag { Some(true) } else { key };
         Ok(Config {

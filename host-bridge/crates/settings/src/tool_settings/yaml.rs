@@ -1,0 +1,44 @@
+//! Reads a YAML document into the tree that TOML files are read into. Every scalar is a string, as it is for Yarn.
+
+use std::collections::BTreeMap;
+
+use saphyr_parser::{Event, Parser};
+use toml::{Table, Value};
+
+const MAX_DEPTH: usize = 32;
+
+/// Returns the top mapping of the first document, without its empty values, or `None` if `text` is no such document.
+pub(super) fn parse(text: &str) -> Option<Table> {
+    // The anchor and the items of each collection that is open. A mapping's items are its keys and values in turn.
+    let mut open: Vec<(usize, Vec<Value>)> = Vec::new();
+    let mut anchors = BTreeMap::new();
+    for event in Parser::new_from_str(text) {
+        let (anchor, value) = match event.ok()?.0 {
+            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+                open.push((anchor, Vec::new()));
+                if open.len() > MAX_DEPTH {
+                    return None;
+                }
+                continue;
+            }
+            Event::SequenceEnd => open.pop().map(|(anchor, items)| (anchor, Value::Array(items)))?,
+            Event::MappingEnd => open.pop().map(|(anchor, items)| (anchor, to_table(&items).into()))?,
+            Event::Scalar(text, _, anchor, _) => (anchor, Value::from(&*text)),
+            Event::Alias(anchor) => (0, anchors.get(&anchor).cloned()?),
+            _ => continue,
+        };
+        if anchor != 0 {
+            anchors.insert(anchor, value.clone());
+        }
+        match open.last_mut() {
+            Some((_, items)) => items.push(value),
+            None => return value.as_table().cloned(),
+        }
+    }
+    Some(Table::new())
+}
+
+fn to_table(items: &[Value]) -> Table {
+    let pairs = items.chunks_exact(2).filter(|pair| !matches!(pair[1].as_str(), Some("" | "~")));
+    pairs.filter_map(|pair| Some((pair[0].as_str()?.to_owned(), pair[1].clone()))).collect()
+}
