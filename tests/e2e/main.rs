@@ -30,6 +30,7 @@ mod mounts;
 mod network;
 mod policy;
 mod processes;
+mod publish;
 mod released;
 mod remote;
 mod report;

@@ -29,7 +29,7 @@ pub fn run(AllowArguments { host, session, always }: AllowArguments, user: User)
     let registry = Registry::open(&user)?;
     let id = match session {
         Some(id) => id,
-        None => session_here(&registry)?,
+        None => session_here(&registry, "--allow-host")?,
     };
     let scope = if always { DecisionScope::Project } else { DecisionScope::Session };
     let socket = registry.connect(&id)?;
@@ -44,8 +44,9 @@ pub fn run(AllowArguments { host, session, always }: AllowArguments, user: User)
     Ok(0)
 }
 
-/// Returns the id of the only live session whose workspace contains the current folder.
-fn session_here(registry: &Registry) -> Result<String, Box<dyn Error>> {
+/// Returns the id of the only live session whose workspace contains the current folder. `flag` is what a new session
+/// would take instead of the command.
+pub fn session_here(registry: &Registry, flag: &str) -> Result<String, Box<dyn Error>> {
     let here = std::env::current_dir()?;
     let sockets = registry.live_sessions();
     let mut sessions = block_on(async { Ok(control_client::describe_all(sockets).await) })?;
@@ -53,11 +54,10 @@ fn session_here(registry: &Registry) -> Result<String, Box<dyn Error>> {
     let ids: Vec<_> = sessions.into_iter().map(|info| info.id).collect();
     match &ids[..] {
         [only] => Ok(only.clone()),
-        [] => Err(format!(
-            "no session is live in {}; name one with --session, or start one with --allow-host",
-            here.display()
-        )
-        .into()),
+        [] => {
+            Err(format!("no session is live in {}; name one with --session, or start one with {flag}", here.display())
+                .into())
+        }
         _ => Err(format!("several sessions are live here ({}); name one with --session", ids.join(", ")).into()),
     }
 }

@@ -13,6 +13,7 @@ mod image;
 mod log;
 mod mcp;
 mod pi;
+mod publish;
 mod reference;
 mod remote_end;
 mod run;
@@ -101,6 +102,8 @@ enum CliCommand {
     Disk(disk::DiskCommand),
     /// Let the VM of a live session connect to a host
     Allow(allow::AllowArguments),
+    /// Make a server in the VM of a live session reachable on the host's loopback, or list those that are
+    Publish(publish::PublishArguments),
     /// Review and approve the settings in this project's .vmtool.toml that loosen the sandbox
     Approve(approve::ApproveArguments),
     /// Print the completion script for a shell
@@ -198,6 +201,7 @@ fn run(command: CliCommand, name: &str) -> Exit {
         CliCommand::Undo(arguments) => undo::run(arguments, user),
         CliCommand::Gc(arguments) => gc::run(arguments, user),
         CliCommand::Allow(arguments) => allow::run(arguments, user),
+        CliCommand::Publish(arguments) => publish::run(arguments, user),
         CliCommand::Completions { shell } => reference::completions(shell),
         CliCommand::Man { folder } => reference::man(&folder),
         CliCommand::Approve(arguments) => approve::run(arguments, user),

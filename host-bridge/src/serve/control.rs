@@ -23,6 +23,7 @@ use vmtool_confine::fd_passing;
 use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::TerminalEvent;
 use vmtool_protocol::server::{self, Outbox};
+use vmtool_protocol::session::{Publish, Published};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::ToolCall;
 use vmtool_sandbox::note::Note;
@@ -109,6 +110,11 @@ fn methods(
     })?;
     module.register_async_method("allowHost", |params, context, _| async move {
         context.allow_host(params.one()?).await
+    })?;
+    module.register_method("publish", |params, context, _| -> RpcResult<Published> {
+        let Publish { port } = params.one()?;
+        let wanted = port.parse().map_err(|why: String| failure(ErrorKind::InvalidRequest, why))?;
+        context.session.network().ports.publish(wanted).map_err(|error| failure(ErrorKind::Other, error.to_string()))
     })?;
     module.register_method("tellModel", |params, context, _| -> RpcResult<()> {
         let (workspace, note): (PathBuf, String) = params.one()?;

@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use vmtool_confine::fd_passing;
 use vmtool_protocol::client::{self, Client};
 use vmtool_protocol::guest::TerminalEvent;
-use vmtool_protocol::session::{AllowHost, Info};
+use vmtool_protocol::session::{AllowHost, Info, Publish, Published};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
 use vmtool_sandbox::session::{CommandOutcome, CommandRequest};
@@ -79,6 +79,10 @@ impl ControlClient {
 
     pub async fn allow_host(&self, decision: AllowHost) -> Result<(), ControlError> {
         self.request("allowHost", json!(decision)).await
+    }
+
+    pub async fn publish(&self, port: Publish) -> Result<Published, ControlError> {
+        self.request("publish", json!(port)).await
     }
 
     /// Adds a note to the session's next result, if the session works in `workspace` and answers in time.
