@@ -19,6 +19,7 @@ mod guard_secrets;
 mod host_faults;
 mod host_only;
 mod images;
+mod init;
 mod kept;
 mod library;
 mod lifecycle;

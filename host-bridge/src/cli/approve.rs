@@ -23,26 +23,35 @@ pub fn run(ApproveArguments { workspace, yes }: ApproveArguments, user: User) ->
     let workspace = workspace.find(&user)?;
     let missing = || format!("{} has no .vmtool.toml to approve", workspace.display());
     let file = ProjectFile::load(&workspace, &user.home)?.ok_or_else(missing)?;
-    let keys = file.loosening_keys();
-    if keys.is_empty() {
+    if file.loosening_keys().is_empty() {
         print(&format!("{} only tightens the rules, and needs no approval.", file.path.display()))?;
         return Ok(0);
     }
+    show(&file)?;
+    if !yes && !confirm("Approve it?", "read the file")? {
+        return Ok(1);
+    }
+    record(&file, &user)?;
+    print("Approved. It takes effect in the next session.")?;
+    Ok(0)
+}
+
+/// Prints the whole file, and names the keys in it that need approval.
+pub fn show(file: &ProjectFile) -> std::io::Result<()> {
     let shown: Vec<_> =
         file.text.lines().map(|line| format!("  | {}", text::one_line(&line.replace('\t', " ")))).collect();
     print(&format!(
         "{}:\n{}\nThese keys can loosen the sandbox: {}",
         file.path.display(),
         shown.join("\n"),
-        keys.join(", ")
-    ))?;
-    if !yes && !confirm("Approve it?", "read the file")? {
-        return Ok(1);
-    }
+        file.loosening_keys().join(", ")
+    ))
+}
+
+/// Records that the user approves the file.
+pub fn record(file: &ProjectFile, user: &User) -> Result<(), String> {
     let state = user.state();
     file.approve(&state).map_err(|error| {
         format!("cannot record the approval in {}: {error}; make that writable, or set XDG_STATE_HOME", state.display())
-    })?;
-    print("Approved. It takes effect in the next session.")?;
-    Ok(0)
+    })
 }

@@ -10,6 +10,7 @@ mod disk;
 mod exec;
 mod gc;
 mod image;
+mod init;
 mod log;
 mod mcp;
 mod pi;
@@ -64,6 +65,8 @@ struct Cli {
 enum CliCommand {
     /// Find or download the VM's kernel (other commands do this when they need it)
     Setup(setup::SetupArguments),
+    /// Propose the hosts and secrets that this project needs, and write them to its .vmtool.toml
+    Init(init::InitArguments),
     /// Show whether this host can run a VM, what the VM would see, and which sessions are live
     Status(status::StatusArguments),
     /// Run one command in a throw-away VM, or in the VM of a live session
@@ -180,6 +183,7 @@ fn run(command: CliCommand, name: &str) -> Exit {
     let user = User::current()?;
     match command {
         CliCommand::Setup(arguments) => setup::run(arguments, user),
+        CliCommand::Init(arguments) => init::run(arguments, user),
         CliCommand::Status(arguments) => status::run(arguments, user),
         CliCommand::Exec(arguments) => exec::run(arguments, user),
         CliCommand::Run(arguments) => run::program(arguments, user),
