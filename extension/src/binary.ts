@@ -19,8 +19,12 @@ export function serveCommand(workspace: string): ServeCommand {
   if (!isExecutableFile(program)) {
     throw new Error(`VMTOOL_BIN is ${program}, which is not an executable file. Set it to vmtool's path.`);
   }
-  // `VMTOOL_EXTENSION` lets vmtool guard this copy of the extension, in case it is inside a share.
-  const env = { ...withoutPreload(process.env), VMTOOL_EXTENSION: fileURLToPath(new URL("..", import.meta.url)) };
+  const env = {
+    ...withoutPreload(process.env),
+    // This lets vmtool guard this copy of the extension, in case it is inside a share.
+    VMTOOL_EXTENSION: fileURLToPath(new URL("..", import.meta.url)),
+    VMTOOL_DEFAULT_WORKDIR: "auto",
+  };
   let options = vmOptions();
   // A child Pi cannot publish the same host ports as its parent.
   if (isChildPi()) options = options.filter((option) => !option.startsWith("--publish="));

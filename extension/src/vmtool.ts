@@ -68,12 +68,12 @@ function register(pi: ExtensionAPI, session: Session): void {
   registerShell(pi, session);
   registerCommand(pi, session);
   registerUndoOffers(pi, session);
-  pi.on("before_agent_start", (event, ctx) => {
-    describeSandbox(event.systemPromptOptions);
+  pi.on("before_agent_start", async (event, ctx) => {
     const prompt = event.messageType === "user" ? event.prompt : "";
     session.sandbox(ctx).expose(skillAndDocPaths(event.systemPromptOptions.skills, prompt));
     // This is checked again because other extensions can register tools at any time.
     session.sandbox(ctx).warnOnce(hostWarnings(pi));
+    await describeSandbox(session.sandbox(ctx), event.systemPromptOptions);
   });
   pi.on("session_shutdown", ({ reason }) => session.end(reason));
 }

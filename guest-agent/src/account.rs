@@ -12,6 +12,8 @@ pub struct Account {
     pub uid: Uid,
     pub gid: Gid,
     supplementary_groups: Vec<Gid>,
+    /// Whether setuid programs, such as `sudo` and `su`, work.
+    may_gain_privileges: bool,
 }
 
 impl Account {
@@ -19,13 +21,21 @@ impl Account {
     pub fn from_setup(setup: &Setup) -> Self {
         let (uid, gid) = if setup.as_root { (0, 0) } else { (setup.user.uid, setup.user.gid) };
         let supplementary_groups = setup.user.groups.iter().copied().map(Gid::from_raw).collect();
-        Self { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), supplementary_groups }
+        Self {
+            uid: Uid::from_raw(uid),
+            gid: Gid::from_raw(gid),
+            supplementary_groups,
+            may_gain_privileges: setup.allows_sudo,
+        }
     }
 
     /// Permanently switches the calling thread, and no other, to this account.
     ///
     /// This does not allocate, so it may be called between fork and exec.
     pub fn switch_current_thread(&self) -> io::Result<()> {
+        if !self.may_gain_privileges {
+            thread::set_no_new_privs(true)?;
+        }
         thread::set_thread_groups(&self.supplementary_groups)?;
         thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
         Ok(thread::set_thread_res_uid(self.uid, self.uid, self.uid)?)

@@ -16,8 +16,10 @@ mod probe;
 mod process;
 mod refresh;
 mod service;
+pub mod sudo;
 mod sys;
 pub mod tools;
+mod worktrees;
 
 use std::error::Error;
 use std::time::Duration;
@@ -37,9 +39,9 @@ pub fn run() -> ! {
 }
 
 fn boot_and_serve() -> Result<(), Box<dyn Error>> {
-    let (setup, disks) = boot::boot()?;
-    let account = Account::from_setup(&setup);
-    sys::set_home(&setup.user.home);
+    let booted = boot::boot()?;
+    let account = Account::from_setup(&booted.setup);
+    sys::set_home(&booted.setup.user.home);
     // The runtime's main thread stays root. Its blocking threads run the file tools, so they switch to the user.
     let tool_account = account.clone();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -49,7 +51,7 @@ fn boot_and_serve() -> Result<(), Box<dyn Error>> {
         .thread_keep_alive(Duration::MAX)
         .build()?;
     let served = runtime.block_on(async {
-        let service = service::Service::new(setup, disks, account)?;
+        let service = service::Service::new(booted, account)?;
         let (reader, writer) = sys::connect_to_host(CONTROL_PORT)?.into_split();
         server::serve(service.into_rpc(), reader, Outbox::start(writer).0).await;
         Ok(())

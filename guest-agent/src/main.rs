@@ -1,4 +1,4 @@
-//! The guest's `/init` program.
+//! The guest's `/init` program, which is also its built-in `sudo`.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -6,6 +6,9 @@ use std::process::ExitCode;
 use vmtool_protocol::setup::SETUP_FILE;
 
 fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("sudo")) {
+        return vmtool_guest_agent::sudo::main();
+    }
     // Outside the guest, the agent would mount over the folders of a real system and then power it off.
     if std::process::id() != 1 || !Path::new(SETUP_FILE).exists() {
         eprintln!("this program is PID 1 of vmtool's guest, and runs nowhere else");

@@ -14,22 +14,22 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::{
-    AgentServer, Call, CopiedFile, Environment, ExitReason, Finished, Heartbeat, Probe, Program, Refresh, Streams,
+    AgentServer, Call, CopiedFile, ExitReason, Finished, Heartbeat, Probe, ProcessContext, Program, Refresh, Streams,
     TerminalEvent,
 };
-use vmtool_protocol::setup::{SHARES, Setup, WORKSPACE};
+use vmtool_protocol::setup::{SHARES, Setup};
 use vmtool_protocol::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
 use vmtool_trace::OrTrace;
 
 use crate::account::Account;
-use crate::boot::Disks;
+use crate::boot::{Booted, Disks};
 use crate::guest_folders::GuestFolders;
 use crate::memory::IdleTimer;
 use crate::mutex::lock;
 use crate::process::{self, ChildStdio, CommandRunner, OutputReader, Terminal};
-use crate::refresh::Refresher;
+use crate::refresh::{Refresher, RootRefresher};
 use crate::tools::{self, BashOutcome, BashOutput, ToolContext};
-use crate::{clock, copy_in, list_ahead, ports, probe};
+use crate::{clock, copy_in, list_ahead, ports, probe, worktrees};
 
 /// How long a shutdown waits for processes and calls to end. One that is stuck in the kernel must not keep the kept
 /// disk from being flushed.
@@ -42,6 +42,7 @@ pub struct Service {
     setup: Setup,
     runner: CommandRunner,
     refresher: Refresher,
+    root_refresher: RootRefresher,
     /// The token that cancels each running call, by the call's id.
     running_calls: Mutex<HashMap<u64, CancellationToken>>,
     /// The terminal of each running `exec` call that has one, by the call's id.
@@ -53,11 +54,12 @@ pub struct Service {
 
 impl Service {
     /// Mounts the guest's own folders and prepares to run commands. It must be called inside the runtime.
-    pub fn new(setup: Setup, disks: Disks, account: Account) -> io::Result<Self> {
+    pub fn new(Booted { setup, disks, root_refresher }: Booted, account: Account) -> io::Result<Self> {
         Ok(Self {
             guest_folders: GuestFolders::mount(&setup, disks.writable_root())?,
             runner: CommandRunner::new(account)?,
-            refresher: Refresher::open()?,
+            refresher: Refresher::open(SHARES)?,
+            root_refresher,
             running_calls: Mutex::default(),
             terminals: Mutex::default(),
             idle_timer: Mutex::default(),
@@ -76,6 +78,7 @@ impl Service {
         let start = Instant::now();
         clock::sync(call.now);
         tracing::debug!(id = call.id, %method, "call arrived");
+        self.root_refresher.catch_up(|| self.runner.is_idle()).ok_or_trace("finish refreshing the root");
         let cancel = CancellationToken::new();
         lock(&self.running_calls).insert(call.id, cancel.clone());
 
@@ -103,11 +106,11 @@ impl Service {
         args: Args,
         tool: fn(&ToolContext, &Args) -> ToolResult,
     ) -> RpcResult<ToolResult> {
+        let workspace = self.setup.workdir.clone().into();
         let workspace_alias = self.setup.host_workspace.clone().into();
         let home = self.setup.user.home.clone().into();
         self.run_call(method, call, async move |cancel| {
-            let context =
-                ToolContext { target: target.into(), workspace: WORKSPACE.into(), workspace_alias, home, cancel };
+            let context = ToolContext { target: target.into(), workspace, workspace_alias, home, cancel };
             Ok(tokio::task::spawn_blocking(move || tool(&context, &args)).await?)
         })
         .await
@@ -116,7 +119,7 @@ impl Service {
     /// Runs the `bash` tool, which collects the command's merged output in the guest.
     async fn run_bash(
         &self,
-        env: Environment,
+        context: ProcessContext,
         args: BashArgs,
         cancel: CancellationToken,
     ) -> io::Result<Finished<ToolResult>> {
@@ -127,7 +130,7 @@ impl Service {
         let run = async {
             let _signal_end_on_drop = command_ended.drop_guard();
             let stdio = ChildStdio { stdin: None, stdout, stderr: None, terminal: None };
-            self.runner.run(Program::Shell(args.command), env, stdio, args.timeout, &cancel).await
+            self.runner.run(Program::Shell(args.command), context, stdio, args.timeout, &cancel).await
         };
         let collect = async {
             while let Some(chunk) = reader.next().await {
@@ -241,15 +244,15 @@ impl AgentServer for Service {
         self.run_file_tool("ls", call, target, args, tools::ls).await
     }
 
-    async fn bash(&self, call: Call, env: Environment, args: BashArgs) -> RpcResult<Finished<ToolResult>> {
-        self.run_call("bash", call, async move |cancel| self.run_bash(env, args, cancel).await).await
+    async fn bash(&self, call: Call, context: ProcessContext, args: BashArgs) -> RpcResult<Finished<ToolResult>> {
+        self.run_call("bash", call, async move |cancel| self.run_bash(context, args, cancel).await).await
     }
 
     async fn exec(
         &self,
         call: Call,
         program: Program,
-        env: Environment,
+        context: ProcessContext,
         timeout: Option<f64>,
         streams: Streams,
     ) -> RpcResult<Finished<ExitReason>> {
@@ -260,7 +263,7 @@ impl AgentServer for Service {
             if let Some(terminal) = &stdio.terminal {
                 lock(&self.terminals).insert(call.id, terminal.clone());
             }
-            let finished = self.runner.run(program, env, stdio, timeout, &cancel).await;
+            let finished = self.runner.run(program, context, stdio, timeout, &cancel).await;
             lock(&self.terminals).remove(&call.id);
             finished
         })
@@ -290,6 +293,15 @@ impl AgentServer for Service {
         self.refresher.refresh(&changes);
         // A missing mount must be reported, or commands would write the guest's own files into the host's folder.
         self.guest_folders.ensure_mounted().map_err(rpc_error)
+    }
+
+    async fn refresh_root(&self, changes: Vec<Refresh>) -> RpcResult<()> {
+        self.root_refresher.refresh(&changes, self.runner.is_idle()).map_err(|errno| rpc_error(errno.into()))
+    }
+
+    async fn repoint_worktrees(&self, folders: Vec<String>, from: String, to: String) -> RpcResult<()> {
+        let repoint = move || folders.iter().try_for_each(|folder| worktrees::repoint(folder.as_ref(), &from, &to));
+        tokio::task::spawn_blocking(repoint).await.map_err(io::Error::other).flatten().map_err(rpc_error)
     }
 
     async fn list_ahead(&self, folder: Bytes, entries: usize) -> RpcResult<()> {

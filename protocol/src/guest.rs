@@ -18,6 +18,15 @@ use crate::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, Tool
 /// A command's whole environment.
 pub type Environment = BTreeMap<String, String>;
 
+/// What a command starts with.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ProcessContext {
+    /// Its current folder.
+    pub workdir: String,
+    /// Its environment.
+    pub env: Environment,
+}
+
 /// The data that is sent with every call.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Call {
@@ -220,7 +229,7 @@ pub trait Agent {
 
     /// The bash tool.
     #[method(name = "bash")]
-    async fn bash(&self, call: Call, env: Environment, args: BashArgs) -> RpcResult<Finished<ToolResult>>;
+    async fn bash(&self, call: Call, process: ProcessContext, args: BashArgs) -> RpcResult<Finished<ToolResult>>;
 
     /// Runs a command with its bytes on streams of their own. It is answered when the command ends, which can be
     /// before its streams do.
@@ -229,7 +238,7 @@ pub trait Agent {
         &self,
         call: Call,
         program: Program,
-        env: Environment,
+        process: ProcessContext,
         timeout: Option<f64>,
         streams: Streams,
     ) -> RpcResult<Finished<ExitReason>>;
@@ -249,6 +258,15 @@ pub trait Agent {
     /// Brings the guest's caches and watchers up to date.
     #[method(name = "refresh")]
     async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()>;
+
+    /// Brings the guest's caches of its root up to date. This raises no events.
+    #[method(name = "refreshRoot")]
+    async fn refresh_root(&self, changes: Vec<Refresh>) -> RpcResult<()>;
+
+    /// Rewrites the paths in the records of git worktrees and in those worktrees' `.git` files, so that they start with
+    /// `to` instead of `from`. `folders` are the `worktrees` folders that hold the records.
+    #[method(name = "repointWorktrees")]
+    async fn repoint_worktrees(&self, folders: Vec<String>, from: String, to: String) -> RpcResult<()>;
 
     /// Starts to list up to `entries` names below `folder` in the background, to fill the guest's cache. The folder is
     /// written as in [`Refresh::path`].

@@ -42,7 +42,7 @@ pub struct Info {
     pub machine: String,
     /// The workspace on the host.
     pub host_workspace: String,
-    /// The workspace in the guest.
+    /// The guest path of the workspace at which commands start.
     pub guest_workspace: String,
     /// The guest's shell; null in `status` while no VM is up.
     pub shell: Option<String>,
@@ -60,6 +60,19 @@ pub struct Info {
     /// The published ports.
     #[serde(default)]
     pub published: Vec<Published>,
+}
+
+/// The method that says what a model should be told about the guest. Unlike `info`, it does not wait for the VM.
+pub const DESCRIBE_GUEST: &str = "unstable/describeGuest";
+
+/// Result of [`DESCRIBE_GUEST`].
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GuestDescription {
+    /// The guest path of the workspace at which commands start.
+    pub workdir: String,
+    /// Whether commands can act as root, with `sudo` or because they run as root.
+    pub can_be_root: bool,
 }
 
 /// Parameters of `exec`.

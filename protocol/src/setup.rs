@@ -20,8 +20,10 @@ pub const SCRATCH_DISK: &str = "scratch";
 pub const KEPT_DISK: &str = "kept";
 /// The serial number of the disk that holds an image.
 pub const IMAGE_DISK: &str = "image";
-/// Where the guest has the workspace, and where commands start.
+/// Where the guest has the workspace, besides its host path.
 pub const WORKSPACE: &str = "/workspace";
+/// Patterns of the variables that the guest's sudo passes on besides its usual ones. They name the trusted certificates.
+pub const SUDO_KEPT_VARIABLES: &str = "*_CA_* *CERT* *CAINFO *_ROOTS_FILE_PATH";
 /// The guest's process limit is its memory divided by this. It is twice what a small process takes, so that a fork bomb
 /// runs out of processes before it runs out of memory.
 pub const MEMORY_PER_PROCESS: u64 = 512 << 10;
@@ -52,8 +54,16 @@ pub struct Setup {
     pub user: User,
     /// Whether commands run as the guest's root instead.
     pub as_root: bool,
+    /// Whether commands may become root.
+    pub allows_sudo: bool,
+    /// The host's accounts for its services.
+    pub system_accounts: SystemAccounts,
+    /// Small files to make for root.
+    pub system_files: Vec<SystemFile>,
     /// The workspace's path on the host, at which it is mounted too.
     pub host_workspace: String,
+    /// The path of the workspace that the file tools use in their results.
+    pub workdir: String,
     /// Where the shares go, parents first.
     pub mounts: Vec<Mount>,
     /// Symlinks to make: the link, then its target.
@@ -70,6 +80,26 @@ pub struct Setup {
     pub guest_folders: Vec<GuestFolder>,
     /// The level at which the agent traces to the console, if tracing is on.
     pub trace_level: Option<String>,
+}
+
+/// Accounts that packages have made for their services, without any password.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct SystemAccounts {
+    /// Their lines for `/etc/passwd`.
+    pub passwd: String,
+    /// Their lines for `/etc/group`.
+    pub group: String,
+}
+
+/// A text file that belongs to root.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SystemFile {
+    /// Its guest path.
+    pub path: String,
+    /// Its content.
+    pub content: String,
+    /// Its permissions.
+    pub mode: u32,
 }
 
 /// A folder on one of the guest's disks that is mounted over a subfolder of the workspace.

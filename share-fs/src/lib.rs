@@ -24,7 +24,7 @@ mod tree;
 pub mod wire;
 
 pub use guard::{AGENT_FILES, Denial, Rule, Rules, check_pattern};
-pub use layer::{Layer, Operation, ReadOnly, View};
+pub use layer::{ContentFilter, ContentRules, FolderRule, Layer, Operation, Original, ReadOnly, View};
 pub use local_share::LocalShare;
 pub use options::{Options, ReplayGroups};
 pub use server::Server;

@@ -6,6 +6,7 @@
 
 mod audit;
 mod boundary;
+mod caches;
 mod conformance;
 mod cost;
 mod environment;
@@ -38,6 +39,7 @@ mod report;
 mod serve;
 mod slow;
 mod stops;
+mod system;
 mod terminal;
 mod toolchains;
 mod tools;
@@ -45,4 +47,5 @@ mod trace;
 mod undo;
 mod unseen;
 mod user_settings;
+mod workdir;
 mod workspace;

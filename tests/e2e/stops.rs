@@ -65,7 +65,7 @@ fn a_replaced_vm_flushes_its_disk_and_a_killed_one_is_not_called_intact() {
 fn a_vm_that_is_replaced_for_a_toolchain_loses_no_write(project: &Project, session: &mut Session) {
     let tool = format!("sh {}", project.outside("tools/tool").display());
     session.sh(&format!("{tool}; {}", write_script("note", 10)));
-    project.host("echo 'echo two' > ../tools/tool");
+    project.host("mv ../tools ../old; mkdir ../tools; echo 'echo two' > ../tools/tool");
     assert_eq!(session.sh(&format!("{}; {tool}", check_script("note", 10))), "two\n");
     assert_no_warning(session);
 }

@@ -94,6 +94,12 @@ impl Project {
         self.write(self.outside("home/.config/vmtool/config.toml"), config);
     }
 
+    /// Makes `~/.cache` the cache folder, as it is for most users, and gives it a copy of the guest's kernel.
+    pub fn use_own_cache_folder(&mut self) {
+        self.host("mkdir -p ~/.cache/vmtool; cp -r \"$XDG_CACHE_HOME/vmtool/kernel\" ~/.cache/vmtool");
+        self.env.remove("XDG_CACHE_HOME");
+    }
+
     /// Gives git a user name and an e-mail address. A VM copies them when it boots.
     pub fn set_git_user(&self) {
         self.host("git config --global user.name A; git config --global user.email a@example.test");

@@ -10,6 +10,7 @@ mod pinned_folder;
 pub mod process;
 mod supervisor;
 mod virtio;
+mod written_files;
 
 pub use arch::{QEMU_PACKAGE, QEMU_PROGRAM};
 pub use machine::kvm::{KvmUnavailable, check_kvm};

@@ -16,7 +16,7 @@ use crate::sys;
 
 pub const SCRATCH_MOUNT: &str = "/scratch";
 pub const KEPT_MOUNT: &str = "/kept";
-const TOOLS_MOUNT: &str = "/tools";
+pub const TOOLS_MOUNT: &str = "/tools";
 /// The lowest layer of the root, which is either the image or the share of the host's tools.
 pub const BASE_LAYER: &str = "/tools/0";
 /// How long a shutdown may spend on giving free space back to the host.

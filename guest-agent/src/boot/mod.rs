@@ -1,5 +1,6 @@
 //! Takes the guest from its initial RAM disk to a system that can run commands, and powers it off at the end.
 
+mod accounts;
 mod disks;
 mod error;
 mod mounts;
@@ -19,12 +20,20 @@ pub use disks::Disks;
 use error::{BootContext, BootError};
 use user_files::HOST_NAME;
 
-use crate::{kernel_modules, memory};
+use crate::refresh::{Refresher, RootRefresher};
+use crate::{kernel_modules, memory, sudo};
 
 const MAX_OPEN_FILES: u64 = 65_536;
 
+/// What the agent keeps of the boot.
+pub struct Booted {
+    pub setup: Setup,
+    pub disks: Disks,
+    pub root_refresher: RootRefresher,
+}
+
 /// Builds the guest that the RAM disk's [`SETUP_FILE`] describes, and moves the agent into its root.
-pub fn boot() -> Result<(Setup, Disks), BootError> {
+pub fn boot() -> Result<Booted, BootError> {
     let mut stopwatch = Stopwatch::start("boot");
     let setup_json = fs::read(SETUP_FILE).context("read the set-up")?;
     let setup: Setup = serde_json::from_slice(&setup_json).context("parse the set-up")?;
@@ -42,11 +51,16 @@ pub fn boot() -> Result<(Setup, Disks), BootError> {
     stopwatch.lap("load the kernel modules");
 
     let disks = Disks::mount(&setup)?;
+    let lower_layer = Refresher::open(disks::TOOLS_MOUNT).context("open the root's lower layer")?;
     stopwatch.lap("mount the disks");
 
     root::build_and_enter(&setup, || {
         stopwatch.lap("mount the overlay");
         user_files::create(&setup)?;
+        accounts::create(&setup)?;
+        if setup.allows_sudo {
+            sudo::link_if_missing().context("provide sudo")?;
+        }
         stopwatch.lap("write the user's files");
         network::configure(&setup)?;
         stopwatch.lap("configure the network");
@@ -61,9 +75,12 @@ pub fn boot() -> Result<(Setup, Disks), BootError> {
 
     disks.shorten_writeback_delay()?;
     configure_system(&setup)?;
+    if setup.allows_sudo {
+        sudo::mount_program().context("provide sudo")?;
+    }
     memory::load_balloon_later(balloon_modules);
     stopwatch.lap("configure the system");
-    Ok((setup, disks))
+    Ok(Booted { setup, disks, root_refresher: RootRefresher::new(lower_layer) })
 }
 
 /// Sets the host name, the kernel's tunables, and the limit and umask that commands inherit.

@@ -1,10 +1,11 @@
-//! Writes the guest's accounts, its basic files in `/etc`, the home folder, and the files that the set-up supplies.
+//! Writes the guest's basic files in `/etc`, the home folder, and the files that the set-up supplies.
 
-use std::os::unix::fs::{DirBuilderExt, chown, symlink};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, chown, symlink};
 use std::path::Path;
 use std::{fs, io};
 
-use vmtool_protocol::setup::{Setup, User};
+use vmtool_protocol::setup::{Setup, SystemFile, User};
 
 use super::error::{BootContext, BootError};
 
@@ -15,13 +16,14 @@ pub fn create(setup: &Setup) -> Result<(), BootError> {
     let user = &setup.user;
     fs::create_dir_all("/etc").context("make /etc")?;
     for (path, content) in [
-        ("/etc/passwd", merge_with_existing("/etc/passwd", &passwd_entries(user))),
-        ("/etc/group", merge_with_existing("/etc/group", &group_entries(user))),
         ("/etc/hostname", format!("{HOST_NAME}\n")),
         ("/etc/hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
         ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
     ] {
         replace_file(path, content)?;
+    }
+    for SystemFile { path, content, mode } in &setup.system_files {
+        replace_file_with_mode(path, content, *mode)?;
     }
     // The file may be absent. After any other error, creating the link fails.
     fs::remove_file("/etc/mtab").ok();
@@ -41,40 +43,6 @@ pub fn create(setup: &Setup) -> Result<(), BootError> {
     Ok(())
 }
 
-/// Returns the lines of `/etc/passwd` for root, the user and nobody.
-fn passwd_entries(User { name, uid, gid, home, .. }: &User) -> String {
-    let shell = crate::process::find_shell();
-    let root_home = if *uid == 0 { home } else { "/root" };
-    let mut entries = format!("root:x:0:0:root:{root_home}:{shell}\n");
-    if *uid != 0 {
-        entries += &format!("{name}:x:{uid}:{gid}::{home}:{shell}\n");
-    }
-    entries + "nobody:x:65534:65534::/nonexistent:/bin/false\n"
-}
-
-/// Returns the lines of `/etc/group` for root, each of the user's groups and nogroup.
-fn group_entries(User { name, gid, groups, .. }: &User) -> String {
-    let mut entries = "root:x:0:\n".to_owned();
-    if *gid != 0 {
-        entries += &format!("{name}:x:{gid}:\n");
-    }
-    for other_gid in groups {
-        if *other_gid != 0 && other_gid != gid {
-            entries += &format!("group{other_gid}:x:{other_gid}:{name}\n");
-        }
-    }
-    entries + "nogroup:x:65534:\n"
-}
-
-/// Returns `new_entries`, followed by the entries that an image has in the file at `path` under other names.
-///
-/// The new entries come first, so an id that appears in both resolves to the new name.
-fn merge_with_existing(path: &str, new_entries: &str) -> String {
-    let existing = fs::read_to_string(path).unwrap_or_default();
-    let has_unused_name = |line: &&str| new_entries.lines().all(|new| new.split(':').next() != line.split(':').next());
-    new_entries.lines().chain(existing.lines().filter(has_unused_name)).flat_map(|line| [line, "\n"]).collect()
-}
-
 /// Writes a new file at `path`, after removing the old one.
 ///
 /// An image may have a symlink there, to a file that only its own init system would create.
@@ -82,6 +50,17 @@ pub fn replace_file(path: &str, content: impl AsRef<[u8]>) -> Result<(), BootErr
     // The file may be absent.
     fs::remove_file(path).ok();
     fs::write(path, content).context(format_args!("write {path}"))
+}
+
+/// Like [`replace_file`], for a file with the permissions `mode`. Its folder is created if that is missing.
+pub fn replace_file_with_mode(path: &str, content: &str, mode: u32) -> Result<(), BootError> {
+    let write = || {
+        fs::create_dir_all(Path::new(path).parent().unwrap_or(Path::new("/")))?;
+        // The file may be absent.
+        fs::remove_file(path).ok();
+        fs::File::options().write(true).create_new(true).mode(mode).open(path)?.write_all(content.as_bytes())
+    };
+    write().context(format_args!("write {path}"))
 }
 
 /// Creates a folder and its missing parents, and gives those that it created to the user.

@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{Environment, ExitReason, Finished, Program, ResourceReport};
-use vmtool_protocol::setup::WORKSPACE;
+use vmtool_protocol::guest::{ExitReason, Finished, ProcessContext, Program, ResourceReport};
 
 use super::cgroup::{Cgroup, CgroupPool};
 use super::reaper::Reaper;
@@ -60,14 +59,14 @@ impl CommandRunner {
     pub async fn run(
         &self,
         program: Program,
-        env: Environment,
+        context: ProcessContext,
         stdio: ChildStdio,
         timeout_seconds: Option<f64>,
         cancel: &CancellationToken,
     ) -> io::Result<Finished<ExitReason>> {
         lock(&self.cgroups).enforce_process_limit();
         let mut cgroup = lock(&self.cgroups).acquire()?;
-        let mut exit = self.spawn(program, env, stdio, &cgroup)?;
+        let mut exit = self.spawn(program, context, stdio, &cgroup)?;
         let timeout =
             timeout_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
         let watch_process_count = async {
@@ -106,7 +105,7 @@ impl CommandRunner {
     fn spawn(
         &self,
         program: Program,
-        mut env: Environment,
+        ProcessContext { workdir, mut env }: ProcessContext,
         stdio: ChildStdio,
         cgroup: &Cgroup,
     ) -> io::Result<oneshot::Receiver<u8>> {
@@ -125,7 +124,7 @@ impl CommandRunner {
             None => stdio.stdout.try_clone()?,
         });
         let mut command = Command::new(name);
-        command.args(arguments).env_clear().env("SHELL", self.shell).envs(env).current_dir(WORKSPACE);
+        command.args(arguments).env_clear().env("SHELL", self.shell).envs(env).current_dir(workdir);
         command
             .stdin(stdio.stdin.map_or_else(Stdio::null, Stdio::from))
             .stdout(stdio.stdout)

@@ -11,6 +11,7 @@ use vmtool_base::output::{self, Stream};
 use vmtool_base::user::User;
 use vmtool_protocol::guest::{ExitReason, Program};
 use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, Session};
+use vmtool_settings::workdir::Caller;
 use vmtool_settings::{Options, Placement, Purpose, Settings, env};
 
 use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print_notice};
@@ -62,7 +63,7 @@ pub fn in_new_vm(argv: Vec<OsString>, settings: Settings) -> Exit {
     block_on(async {
         let session = Session::new(settings, Arc::new(print_notice)).await?;
         let never_cancelled = CancellationToken::new();
-        let outcome = session.end_after(session.run(command, own_stdio(), &never_cancelled)).await?;
+        let outcome = session.end_after(session.run(Caller::Session, command, own_stdio(), &never_cancelled)).await?;
         Ok(report_outcome(outcome))
     })
 }

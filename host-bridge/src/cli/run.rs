@@ -16,6 +16,7 @@ use vmtool_base::terminal::{self, RawMode};
 use vmtool_base::user::User;
 use vmtool_protocol::guest::{ExitReason, Program, TerminalEvent};
 use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, Session, TerminalChannel};
+use vmtool_settings::workdir::Caller;
 use vmtool_settings::{Options, Placement, Purpose, Settings};
 use vmtool_trace::OrTrace;
 
@@ -79,8 +80,12 @@ async fn in_new_vm(settings: Settings, command: CommandRequest) -> Result<Comman
         session.ready().await?;
         let channel = terminal::size().map(|size| Arc::new(TerminalChannel::new(size)));
         let never_cancelled = CancellationToken::new();
-        let run =
-            session.run(command, CommandStdio { terminal: channel.clone(), ..exec::own_stdio() }, &never_cancelled);
+        let run = session.run(
+            Caller::Session,
+            command,
+            CommandStdio { terminal: channel.clone(), ..exec::own_stdio() },
+            &never_cancelled,
+        );
         match &channel {
             Some(channel) => {
                 in_terminal(run, async |event| channel.send(event), async || channel.next_stop().await).await

@@ -11,6 +11,7 @@ use vmtool_base::user::User;
 use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
 use vmtool_protocol::{frame, shape};
 use vmtool_sandbox::session::Session;
+use vmtool_settings::workdir::Caller;
 use vmtool_settings::{Options, Placement, Purpose, RemoteSettings, Settings};
 
 use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print, print_notice};
@@ -78,7 +79,7 @@ pub fn run(ToolArguments { name, arguments, json, session, options }: ToolArgume
 pub fn in_new_vm(tool: ToolCall, settings: Settings) -> Result<ToolResult, Box<dyn Error>> {
     block_on(async {
         let session = Session::new(settings, Arc::new(print_notice)).await?;
-        session.end_after(session.call_tool(tool, &CancellationToken::new())).await
+        session.end_after(session.call_tool(Caller::Session, tool, &CancellationToken::new())).await
     })
 }
 

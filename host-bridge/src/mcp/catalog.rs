@@ -2,12 +2,18 @@
 
 use rmcp::model::Tool;
 use serde_json::{Value, json};
+use vmtool_protocol::session::GuestDescription;
 
-/// The server's instructions for the model.
-pub const INSTRUCTIONS: &str = "These tools run in a Linux VM, not on the user's machine. The project is at /workspace, \
-    where relative paths start, and changes there reach the user's files. The VM has none of the user's other files or \
-    credentials, and reaches only the hosts that they allow. A [vmtool ...] note says when a call meets a rule, which \
-    only the user can lift.";
+/// Returns the server's instructions for the model.
+pub fn instructions(GuestDescription { workdir, can_be_root }: &GuestDescription) -> String {
+    let how = if *can_be_root { "with sudo if it needs root" } else { "but without root" };
+    format!(
+        "These tools run in a Linux VM, not on the user's machine. The project is at {workdir}, where relative paths \
+        start, and changes there reach the user's files. The VM has none of the user's other files or credentials, and \
+        reaches only the hosts that they allow. You may install what you need, {how}; that changes only the VM. A \
+        [vmtool ...] note says when a call meets a rule, which only the user can lift."
+    )
+}
 
 /// What a tool can do, from which MCP's annotations are derived.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,9 +56,9 @@ fn tool(name: &str, title: &str, effect: Effect, description: &str, schema: Valu
 }
 
 /// Returns the seven tools, with the JSON Schema of each one's arguments.
-pub fn tools() -> serde_json::Result<Vec<Tool>> {
-    let file = string("The file, absolute or from /workspace");
-    let folder = string("Where to look; /workspace by default");
+pub fn tools(workdir: &str) -> serde_json::Result<Vec<Tool>> {
+    let file = string(&format!("The file, absolute or from {workdir}"));
+    let folder = string(&format!("Where to look; {workdir} by default"));
     let read = json!({"path": file, "offset": integer(1, "The first line, counted from 1"), "limit": integer(1, "The most lines")});
     let write = json!({"path": file, "content": string("All that it is to hold")});
     let replacement =
@@ -98,8 +104,8 @@ pub fn tools() -> serde_json::Result<Vec<Tool>> {
             "bash",
             "Run a command",
             Effect::Anything,
-            "Runs a script in a new shell in /workspace, with no input. Gives the last 2000 lines or 50 KB of its output and \
-             errors. Background jobs go on afterwards.",
+            &format!("Runs a script in a new shell in {workdir}, with no input. Gives the last 2000 lines or 50 KB of its output and \
+             errors. Background jobs go on afterwards."),
             object(bash, &["command"]),
         ),
         tool(

@@ -15,14 +15,17 @@ use rmcp::model::{
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::{Mutex, oneshot};
 use vmtool_base::prompts::Notify;
 use vmtool_base::task::blocking;
 use vmtool_base::{output, shutdown};
+use vmtool_protocol::session::{DESCRIBE_GUEST, GuestDescription};
+use vmtool_protocol::setup::WORKSPACE;
 use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
 use vmtool_sandbox::note::Note;
 use vmtool_settings::policy::Policy;
+use vmtool_settings::workdir;
 use vmtool_trace::OrTrace;
 
 use crate::client::Connection;
@@ -32,6 +35,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// The MCP server, which passes each call on to its `vmtool serve` process.
 struct Server {
     serve_options: Vec<String>,
+    instructions: String,
     tools: Vec<Tool>,
     /// Locked while a dead process is replaced. The lock is fair, so calls keep their order.
     connection: Mutex<Arc<Connection>>,
@@ -40,10 +44,15 @@ struct Server {
 
 /// Serves on standard input and output, for as long as that input is open.
 pub async fn serve(serve_options: Vec<String>, policy: &Policy, notify: Notify) -> Result<(), Box<dyn Error>> {
-    let tools = catalog::tools()?.into_iter().filter(|tool| policy.check_tool(&tool.name).is_ok()).collect();
     let _deferral = shutdown::defer_signals()?;
-    let connection = Mutex::new(connect(serve_options.clone(), notify.clone()).await?);
-    let server = Arc::new(Server { serve_options, tools, connection, notify });
+    let connection = connect(serve_options.clone(), notify.clone()).await?;
+    let described = shutdown::unless_requested(describe_guest(&connection)).await.ok().flatten();
+    // An older remote end has no such method. If the process has failed, the first call reports why.
+    let guest = described.unwrap_or_else(|| GuestDescription { workdir: WORKSPACE.to_owned(), can_be_root: false });
+    let tools =
+        catalog::tools(&guest.workdir)?.into_iter().filter(|tool| policy.check_tool(&tool.name).is_ok()).collect();
+    let instructions = catalog::instructions(&guest);
+    let server = Arc::new(Server { serve_options, instructions, tools, connection: connection.into(), notify });
     let serving = async {
         match server.clone().serve((tokio::io::stdin(), output::stdout())).await {
             // The client has gone without initialising, which is no failure.
@@ -69,11 +78,20 @@ pub async fn serve(serve_options: Vec<String>, policy: &Policy, notify: Notify) 
 async fn connect(options: Vec<String>, notify: Notify) -> Result<Arc<Connection>, String> {
     blocking(move || {
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("vmtool").arg("serve").args(options);
+        command.arg0("vmtool").arg("serve").args(options).env(workdir::DEFAULT_VARIABLE, "auto");
         vmtool_trace::request_relay(&mut command);
         Connection::start(command, notify).map(Arc::new).map_err(|error| error.to_string())
     })
     .await
+}
+
+async fn describe_guest(connection: &Connection) -> Option<GuestDescription> {
+    let (sender, answer) = oneshot::channel();
+    connection.begin(DESCRIBE_GUEST, json!({}), move |result| {
+        // The receiver has gone if a shutdown was requested.
+        sender.send(result).ok();
+    });
+    serde_json::from_value(answer.await.ok()?.ok_or_trace("ask for the guest's description")?).ok()
 }
 
 impl Server {
@@ -136,7 +154,7 @@ impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("vmtool", env!("CARGO_PKG_VERSION")))
-            .with_instructions(catalog::INSTRUCTIONS)
+            .with_instructions(&self.instructions)
     }
 
     async fn list_tools(

@@ -28,6 +28,7 @@ use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::ToolCall;
 use vmtool_sandbox::note::Note;
 use vmtool_sandbox::session::{CommandRequest, CommandStdio, Session, TerminalChannel};
+use vmtool_settings::workdir::Caller;
 use vmtool_trace::OrTrace;
 
 use super::context::RpcContext;
@@ -96,9 +97,11 @@ fn methods(
         let stdio = lock(&stdio).take().map(|stdio| CommandStdio { terminal: terminal.get().cloned(), ..stdio });
         async move {
             let command: CommandRequest = params.one()?;
+            let caller = if command.is_open_ended { Caller::Session } else { Caller::JoinedProgram };
             let stdio = stdio.ok_or_else(|| failure(ErrorKind::InvalidRequest, "a connection runs one command"))?;
             let session = &context.session;
-            let outcome = context.serve(|cancel| async move { session.run(command, stdio, &cancel).await }).await?;
+            let outcome =
+                context.serve(|cancel| async move { session.run(caller, command, stdio, &cancel).await }).await?;
             RpcResult::Ok(json!(outcome))
         }
     })?;
@@ -106,7 +109,7 @@ fn methods(
     module.register_async_method("tool", |params, context, _| async move {
         let tool: ToolCall = params.one()?;
         let session = &context.session;
-        context.serve(|cancel| async move { session.call_tool(tool, &cancel).await }).await
+        context.serve(|cancel| async move { session.call_tool(Caller::JoinedProgram, tool, &cancel).await }).await
     })?;
     module.register_async_method("allowHost", |params, context, _| async move {
         context.allow_host(params.one()?).await

@@ -12,11 +12,12 @@ use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::{ExitReason, Program};
 use vmtool_protocol::server::{Outbox, request_id};
 use vmtool_protocol::session::{
-    Approve, Cancel, Exec, Executed, Expose, Initialize, Initialized, Output, PROVIDE, Prompt, Publish, Published,
-    VERSION,
+    Approve, Cancel, DESCRIBE_GUEST, Exec, Executed, Expose, GuestDescription, Initialize, Initialized, Output,
+    PROVIDE, Prompt, Publish, Published, VERSION,
 };
 use vmtool_protocol::tool::ToolCall;
 use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, OutputSink};
+use vmtool_settings::workdir::Caller;
 use vmtool_trace::OrTrace;
 
 use super::context::RpcContext;
@@ -63,6 +64,11 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
             })
             .await
     })?;
+    module.register_method(DESCRIBE_GUEST, |_, context, _| {
+        let settings = context.session.settings();
+        let workdir = settings.workdir(Caller::Session).to_owned();
+        json!(GuestDescription { workdir, can_be_root: settings.as_root() || settings.allows_sudo() })
+    })?;
     for name in ToolCall::NAMES {
         module.register_async_method(name, move |params, context, _| async move {
             let invalid = |error: serde_json::Error| {
@@ -71,7 +77,7 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
             let arguments = params.parse::<Option<Value>>()?.unwrap_or_else(|| json!({}));
             let tool = ToolCall::parse(name, arguments).map_err(invalid)?;
             let session = &context.session;
-            context.serve(|cancel| async move { session.call_tool(tool, &cancel).await }).await
+            context.serve(|cancel| async move { session.call_tool(Caller::Session, tool, &cancel).await }).await
         })?;
     }
     module.register_async_method("exec", move |params, context, _| {
@@ -130,8 +136,9 @@ async fn exec(context: &RpcContext, Exec { command, timeout, env }: Exec, outbox
     };
     let stdio =
         CommandStdio { stdin: None, stdout: OutputNotifier { outbox, id: request_id() }, stderr: None, terminal: None };
-    let CommandOutcome { exit_reason, notes } =
-        context.serve(|cancel| async move { context.session.run(command, stdio, &cancel).await }).await?;
+    let CommandOutcome { exit_reason, notes } = context
+        .serve(|cancel| async move { context.session.run(Caller::Session, command, stdio, &cancel).await })
+        .await?;
     Ok(json!(Executed {
         exit_code: exit_reason.exit_code(),
         timed_out: exit_reason == ExitReason::TimedOut,

@@ -2,6 +2,7 @@
 //!
 //! They see paths that are relative to the share and contain no symlinks.
 
+mod content;
 mod view;
 
 use std::ffi::OsString;
@@ -9,6 +10,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
+pub use content::{ContentFilter, ContentRules, FolderRule, Original};
 pub use view::View;
 
 /// A change that the guest asks for.
@@ -30,6 +32,12 @@ pub enum Operation<'a> {
 pub trait Layer: Send {
     /// Returns whether the file at `path`, whose type and permissions are `mode`, exists for the guest.
     fn shows(&self, _path: &Path, _mode: u32) -> bool {
+        true
+    }
+
+    /// Returns false if nothing at `path` would be shown, whatever it is. The host is then not asked about it, which it
+    /// might refuse.
+    fn may_show(&self, _path: &Path) -> bool {
         true
     }
 

@@ -110,6 +110,10 @@ impl Layer for View {
         }
     }
 
+    fn may_show(&self, path: &Path) -> bool {
+        !matches!(self.find(path), (None, None))
+    }
+
     fn fixed_listing(&self, folder: &Path) -> Option<Vec<OsString>> {
         match self.find(folder) {
             (None, Some(node)) => Some(node.children.keys().cloned().collect()),

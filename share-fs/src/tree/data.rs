@@ -152,6 +152,7 @@ impl Tree {
     /// Returns a descriptor for reading the node's file, if the guard permits it.
     fn reader(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
         let pin = self.pinned(id)?;
+        self.check_still_shown(id, &pin.file)?;
         self.check_read(id)?;
         if pin.readable {
             return Ok(pin.file);
@@ -159,6 +160,20 @@ impl Tree {
         let file = self.open_regular(id, &pin.file, OFlags::RDONLY, libc::S_IRUSR)?;
         self.descriptors.pin(id, PinnedFd { file: file.clone(), readable: true });
         Ok(file)
+    }
+
+    /// Checks that the layers still show a file whose content has changed. The host may have made it private first.
+    fn check_still_shown(&mut self, id: NodeId, file: &OwnedFd) -> Result<()> {
+        let node = self.nodes.get(id)?;
+        let share = &self.shares[node.share];
+        if !share.share.layers.iter().any(|layer| layer.hides_files()) {
+            return Ok(());
+        }
+        let now = share.stat(file)?;
+        if node.stamp.content_differs(&now.stamp) && now.links > 0 && !node.unlinked_by_guest {
+            self.locate(id)?;
+        }
+        Ok(())
     }
 
     /// Returns a descriptor for writing to the node's file, if the layers and the guard permit the change `how`.

@@ -50,10 +50,14 @@ impl Tree {
 
     /// Like [`Self::lookup`], for a folder that has been located already.
     pub(super) fn lookup_in(&mut self, folder: &LocatedNode, name: &Name) -> Result<NodeEntry> {
-        let file = host::open_beneath(folder.file.as_fd(), Path::new(name.as_os_str()))?;
         let share = &self.shares[folder.share];
+        let path = folder.path.join(name.as_os_str());
+        if !share.share.layers.iter().all(|layer| layer.may_show(&path)) {
+            return Err(Errno::NOENT);
+        }
+        let file = host::open_beneath(folder.file.as_fd(), Path::new(name.as_os_str()))?;
         let mut stat = share.stat(&file)?;
-        if !share.shows(&folder.path.join(name.as_os_str()), &stat) {
+        if !share.shows(&path, &stat) {
             return Err(Errno::NOENT);
         }
         let id = self.nodes.acquire(folder.share, stat.identity, stat.stamp)?;

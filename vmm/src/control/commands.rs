@@ -37,6 +37,11 @@ pub struct ExpectChanges(pub Owner);
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Approve(pub PathBuf);
 
+/// Asks for the host paths of the files that the guest has written since the last time, and whose names show that they
+/// may hold the project's absolute path.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TakeWrittenFiles;
+
 /// Asks how many FUSE requests of each kind `mounts` has served.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CountRequests;
@@ -72,6 +77,7 @@ commands! {
     SetJournalOwner => JournalReport,
     ExpectChanges => (),
     Approve => (),
+    TakeWrittenFiles => Vec<PathBuf>,
     CountRequests => BTreeMap<String, u64>,
 }
 
@@ -80,12 +86,16 @@ commands! {
 pub struct HostChanges {
     /// The changes in `mounts`, for which the guest's caches must be refreshed.
     pub changes: Vec<HostChange>,
+    /// The changes in `root`. It is empty unless one of them contradicts what the guest has cached.
+    pub root_changes: Vec<HostChange>,
     /// Whether more lines of this reply follow, because the changes did not fit in one.
     pub is_partial: bool,
     /// The folders in `mounts` that the guest should list ahead of time, to fill its caches.
     pub list_ahead: Option<ListAhead>,
-    /// Set if `root` differs from what the guest has cached of it.
-    pub outdated_root: Option<OutdatedRoot>,
+    /// A shown path of `root` that the host has replaced as a whole, and that this VM therefore cannot show.
+    pub replaced_root_part: Option<String>,
+    /// A folder in `root` that the guest has seen, and that the host has since made private.
+    pub private_folder: Option<String>,
     /// A share in `mounts` whose folder the host has moved, deleted or replaced. The guest cannot change such a share.
     pub replaced_share: Option<String>,
     /// The reasons, if any, why changes have to be found by comparing files.
@@ -93,32 +103,34 @@ pub struct HostChanges {
 }
 
 impl HostChanges {
-    /// Splits the reply into parts that each fit in a line. Every field other than `changes` goes in the last part.
+    /// Splits the reply into parts that each fit in a line. Every field other than the lists of changes goes in the last.
     pub(crate) fn into_parts(mut self) -> Vec<Self> {
-        /// A part can be four times this large as JSON, which is still far below the limit of 64 MiB for a line.
-        const BYTES_PER_PART: usize = 1 << 20;
-        let mut parts = Vec::new();
-        let mut bytes = 0;
-        for change in std::mem::take(&mut self.changes) {
-            if bytes >= BYTES_PER_PART {
-                parts.push(Self { changes: std::mem::take(&mut self.changes), is_partial: true, ..Self::default() });
-                bytes = 0;
-            }
-            bytes += size_of::<HostChange>() + change.path.len();
-            self.changes.push(change);
-        }
+        let partial = || Self { is_partial: true, ..Self::default() };
+        let mut parts: Vec<_> =
+            split_off_full_lines(&mut self.changes).map(|changes| Self { changes, ..partial() }).collect();
+        parts.extend(
+            split_off_full_lines(&mut self.root_changes).map(|root_changes| Self { root_changes, ..partial() }),
+        );
         parts.push(self);
         parts
     }
 }
 
-/// Describes a change that the host has made under the guest's root.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct OutdatedRoot {
-    /// One of the paths that changed.
-    pub path: String,
-    /// Whether names were only added, so that everything the guest has read is still valid.
-    pub is_addition: bool,
+/// Takes as many changes from the start of `changes` as fill whole lines, and returns those of each line.
+fn split_off_full_lines(changes: &mut Vec<HostChange>) -> impl Iterator<Item = Vec<HostChange>> + use<> {
+    /// A line can be four times this large as JSON, which is still far below the limit of 64 MiB.
+    const BYTES_PER_LINE: usize = 1 << 20;
+    let mut lines = Vec::new();
+    let mut bytes = 0;
+    for change in std::mem::take(changes) {
+        if bytes >= BYTES_PER_LINE {
+            lines.push(std::mem::take(changes));
+            bytes = 0;
+        }
+        bytes += size_of::<HostChange>() + change.path.len();
+        changes.push(change);
+    }
+    lines.into_iter()
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vmtool_confine::fd_passing;
-use vmtool_share_fs::{Layer, ReadOnly, ReplayGroups, Rules, Share, View};
+use vmtool_share_fs::{ContentFilter, ContentRules, Layer, ReadOnly, ReplayGroups, Rules, Share, View};
 
 /// The open files and sockets that a VM is built from. They are passed as descriptors, so none needs a name on disk.
 pub struct VmFiles {
@@ -145,6 +145,8 @@ pub struct ShareSpec {
     pub bare_folders: Vec<PathBuf>,
     /// Paths never to show.
     pub hidden: Vec<PathBuf>,
+    /// For a share of `/`, the further conditions on what is shown.
+    pub content_rules: Option<ContentRules>,
 }
 
 impl ShareSpec {
@@ -156,6 +158,9 @@ impl ShareSpec {
         }
         if let Some(view) = self.view() {
             layers.push(Box::new(view));
+        }
+        if let Some(rules) = &self.content_rules {
+            layers.push(Box::new(ContentFilter::new(rules.clone())));
         }
         // A user who shares a single file wants that file, even if the guard would hide it as a secret.
         Share { path: self.path.clone(), layers, is_guarded: self.single_file().is_none() }

@@ -1,15 +1,21 @@
 //! Carries out the bridge's commands on the file servers.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::Metadata;
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::MutexGuard;
 
-use vmtool_share_fs::{HostChange, HostChangeKind, Server};
+use vmtool_share_fs::{FileKind, HostChange, HostChangeKind, Server};
 
 use super::file_servers::FileServers;
 use crate::control::{
-    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, OutdatedRoot, SetJournalOwner, VmmCommand, VmmRequest,
+    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, SetJournalOwner, TakeWrittenFiles, VmmCommand,
+    VmmRequest,
 };
 
 /// Carries out the command on each of `lines` and writes its reply to `socket`, until the bridge closes the socket.
@@ -45,6 +51,9 @@ fn execute(servers: &FileServers, command: VmmCommand) -> serde_json::Result<Vec
             lock_mounts(servers).approve(&path);
             encode_reply::<Approve>(())
         }
+        VmmCommand::TakeWrittenFiles(TakeWrittenFiles) => {
+            encode_reply::<TakeWrittenFiles>(servers.written_files.take())
+        }
         VmmCommand::CountRequests(CountRequests) => {
             let mounts = lock_mounts(servers);
             let counts = mounts.request_counts().iter().map(|(kind, count)| ((*kind).to_owned(), *count)).collect();
@@ -68,30 +77,47 @@ fn lock_mounts(servers: &FileServers) -> MutexGuard<'_, Server> {
 
 fn take_changes(servers: &FileServers, poll: bool) -> HostChanges {
     let mut root = servers.root.server();
-    let outdated_root = summarise_root_changes(root.take_changes(poll));
+    let mut root_changes = root.take_changes(poll);
     let mut degraded: BTreeSet<_> = root.degraded().collect();
     drop(root);
+    let replaced_parts = servers.root_parts.replaced(poll);
+    // The guest is better off with what it has cached of a replaced part than with nothing.
+    root_changes.retain(|change| !replaced_parts.iter().any(|part| root_path(change).starts_with(part)));
+    if !root_changes.iter().any(|change| change.contradicts) {
+        root_changes.clear();
+    }
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let private_folder = find_private_folder(&root_changes).as_deref().map(text);
+    let replaced_root_part = replaced_parts.first().map(|part| text(part));
 
-    let replaced_share = servers.mounts.replaced_folder().map(|path| path.to_string_lossy().into_owned());
+    let replaced_share = servers.mounts.replaced_folder().map(text);
     let mut mounts = lock_mounts(servers);
     degraded.extend(mounts.degraded());
-    let changes = mounts.take_changes(poll);
-    let list_ahead = mounts.suggest_listing();
-    HostChanges { changes, is_partial: false, list_ahead, outdated_root, replaced_share, degraded }
+    HostChanges {
+        changes: mounts.take_changes(poll),
+        root_changes,
+        is_partial: false,
+        list_ahead: mounts.suggest_listing(),
+        replaced_root_part,
+        private_folder,
+        replaced_share,
+        degraded,
+    }
 }
 
-/// Picks one change that makes the guest's root outdated, preferring one that is not just an addition.
-fn summarise_root_changes(changes: Vec<HostChange>) -> Option<OutdatedRoot> {
-    let relevant = changes.into_iter().filter(|change| change.contradicts && !is_in_python_cache(change));
-    let outdated = relevant.map(|change| OutdatedRoot {
-        is_addition: matches!(change.kind, HostChangeKind::Created(_)),
-        path: format!("/{}", String::from_utf8_lossy(&change.path)),
-    });
-    outdated.min_by_key(|outdated| outdated.is_addition)
+/// Returns the host path that a change of the root share is about.
+fn root_path(change: &HostChange) -> PathBuf {
+    Path::new("/").join(OsStr::from_bytes(&change.path))
 }
 
-/// Whether the change is in a `__pycache__` folder. Python writes those whenever it runs on the host, and a stale one
-/// is harmless because Python checks it against the sources.
-fn is_in_python_cache(change: &HostChange) -> bool {
-    change.path.split(|byte| *byte == b'/').any(|name| name == b"__pycache__")
+/// Finds a folder that is no longer shown because others may no longer read it. The guest could still reach its
+/// subfolders through the nodes that it holds.
+fn find_private_folder(changes: &[HostChange]) -> Option<PathBuf> {
+    let is_private = |stat: Metadata| stat.is_dir() && stat.mode() & 0o005 != 0o005;
+    let is_gone = |same_path: &&[HostChange]| {
+        same_path[0].kind == HostChangeKind::Removed(FileKind::Folder)
+            && !same_path.iter().any(|change| matches!(change.kind, HostChangeKind::Created(_)))
+    };
+    let gone = changes.chunk_by(|a, b| a.path == b.path).filter(is_gone);
+    gone.map(|same_path| root_path(&same_path[0])).find(|path| path.symlink_metadata().is_ok_and(is_private))
 }

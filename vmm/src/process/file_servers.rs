@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit};
 use vmtool_share_fs::journal::Owner;
-use vmtool_share_fs::{Options, Server};
+use vmtool_share_fs::{Layer, Options, Server};
 use vmtool_trace::OrTrace;
 
-use crate::control::{FileSystemSpec, JournalSpec, MachineKind, VmSpec};
+use super::root_parts::RootParts;
+use crate::control::{FileSystemSpec, JournalSpec, MachineKind, ShareSpec, VmSpec};
 use crate::pinned_folder::PinnedFolder;
 use crate::virtio::fs::Fs;
+use crate::written_files::WrittenFiles;
 
 /// The most descriptors that this process opens. More would only pin more of the host's kernel memory.
 const MAX_DESCRIPTORS: u64 = 32_768;
@@ -24,8 +26,10 @@ const QEMU_BUSY_POLL: Duration = Duration::from_micros(300);
 pub struct FileServers {
     /// Serves the guest's root.
     pub root: Fs,
+    pub root_parts: RootParts,
     /// Serves the workspace and the other mounts.
     pub mounts: Fs,
+    pub written_files: WrittenFiles,
 }
 
 impl FileServers {
@@ -46,7 +50,9 @@ impl FileServers {
             replay_groups: spec.replay_groups,
             guard: Some(spec.guard_rules.clone()),
         };
-        let mounts = create_device(&spec.mounts, mounts_options, busy_poll)?;
+        let written_files = WrittenFiles::default();
+        let record_writes = |share: &ShareSpec| written_files.layer_for(&share.path);
+        let mounts = create_device(&spec.mounts, record_writes, mounts_options, busy_poll)?;
         if let Some(JournalSpec { folder, budget }) = &spec.journal {
             // This owner gets the changes that come before the first call.
             let boot = Owner { call: format!("boot:{}", std::process::id()), label: "boot".to_owned() };
@@ -61,8 +67,9 @@ impl FileServers {
             replay_groups: spec.replay_groups,
             guard: None,
         };
-        let root = create_device(&spec.root, root_options, busy_poll)?;
-        Ok(Self { root, mounts })
+        let root_parts = RootParts::new(&spec.root.shares);
+        let root = create_device(&spec.root, |_| Box::new(root_parts.clone()), root_options, busy_poll)?;
+        Ok(Self { root, root_parts, mounts, written_files })
     }
 }
 
@@ -93,7 +100,13 @@ fn busy_poll_duration(spec: &VmSpec) -> Duration {
     if has_spare_core && matches!(spec.machine, MachineKind::Qemu(_)) { QEMU_BUSY_POLL } else { Duration::ZERO }
 }
 
-fn create_device(file_system: &FileSystemSpec, options: Options, busy_poll: Duration) -> io::Result<Fs> {
+/// `last_layer` makes one more layer for each share.
+fn create_device(
+    file_system: &FileSystemSpec,
+    last_layer: impl Fn(&ShareSpec) -> Box<dyn Layer>,
+    options: Options,
+    busy_poll: Duration,
+) -> io::Result<Fs> {
     // The folders are pinned before the server opens them, so one that is swapped in between counts as replaced.
     let mut folders = Vec::new();
     let mut shares = Vec::new();
@@ -101,6 +114,7 @@ fn create_device(file_system: &FileSystemSpec, options: Options, busy_poll: Dura
         let folder = PinnedFolder::open(&share_spec.path)?;
         let mut share = share_spec.to_share();
         share.layers.push(Box::new(folder.clone()));
+        share.layers.push(last_layer(share_spec));
         folders.push(folder);
         shares.push(share);
     }

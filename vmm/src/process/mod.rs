@@ -3,6 +3,7 @@
 
 mod commands;
 mod file_servers;
+mod root_parts;
 
 use std::error::Error;
 use std::io::{self, BufRead, BufReader, Write};
@@ -19,6 +20,7 @@ use crate::machine::{self, MachineParts};
 use crate::supervisor::Supervisor;
 use crate::virtio::vsock::Vsock;
 use file_servers::FileServers;
+use root_parts::RootParts;
 
 /// Runs a VM until the guest powers off or the bridge goes away.
 pub fn main() -> ExitCode {
@@ -66,7 +68,7 @@ fn run() -> io::Result<()> {
     let mut machine = machine::create(&spec, parts, &supervisor)?;
     stopwatch.lap("create the machine");
 
-    vmtool_confine::confine_vmm(&allowed_paths(&spec), machine.qemu_pid())?;
+    vmtool_confine::confine_vmm(&allowed_paths(&spec, &servers.root_parts), machine.qemu_pid())?;
     stopwatch.lap("confine the process");
 
     machine.start(&supervisor)?;
@@ -96,21 +98,10 @@ fn leave_signals_to_bridge() -> io::Result<()> {
 }
 
 /// Lists the host paths that this process may open: its shares, and the folder that holds the journal's steps.
-fn allowed_paths(spec: &VmSpec) -> Vec<AllowedFile<&Path>> {
-    let mut allowed = Vec::new();
-    for share in spec.root.shares.iter().chain(&spec.mounts.shares) {
-        // A Landlock rule is tied to an inode, so a rule for a part of a share would be lost if the host replaced
-        // that part. Only a share of `/` is narrowed to the parts that it shows, as such a change there restarts
-        // the VM anyway.
-        if share.path.parent().is_some() {
-            allowed.push(AllowedFile { target: share.path.as_path(), is_writable: share.writable });
-            continue;
-        }
-        for part in share.shown.iter().chain(&share.shown_if_world_readable) {
-            if !part.is_symlink() {
-                allowed.push(AllowedFile { target: part.as_path(), is_writable: share.writable });
-            }
-        }
+fn allowed_paths<'a>(spec: &'a VmSpec, root_parts: &'a RootParts) -> Vec<AllowedFile<&'a Path>> {
+    let mut allowed: Vec<_> = root_parts.paths().map(|target| AllowedFile { target, is_writable: false }).collect();
+    for share in &spec.mounts.shares {
+        allowed.push(AllowedFile { target: share.path.as_path(), is_writable: share.writable });
     }
     if let Some(journal) = &spec.journal {
         allowed.push(AllowedFile { target: journal.folder.as_path(), is_writable: true });

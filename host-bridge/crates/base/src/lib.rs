@@ -13,4 +13,5 @@ pub mod sync;
 pub mod task;
 pub mod terminal;
 pub mod text;
+pub mod untrusted;
 pub mod user;

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use percent_encoding::percent_decode_str;
 use vmtool_protocol::setup::WORKSPACE;
 
+use crate::workdir::keeps_workspace_path;
+
 /// Why a `file://` URL is not a valid path. Each message starts with Node's wording, which is what Pi's own tools
 /// report.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,16 +31,20 @@ pub struct PathMap {
     /// The components of each path that stands for the workspace, with Unicode spaces replaced by ASCII ones.
     spellings: Vec<Vec<String>>,
     guest_home: String,
+    /// The guest path of the workspace to which paths are translated.
+    workdir: String,
 }
 
 impl PathMap {
     /// `host_workspace` holds every absolute path that leads to the workspace on the host: the canonical one first, and
     /// then any that go through a symlink.
-    pub fn new(host_workspace: Vec<PathBuf>, guest_home: PathBuf) -> Self {
+    pub fn new(host_workspace: Vec<PathBuf>, guest_home: PathBuf, workdir: &str) -> Self {
         // `/workspace` is a spelling too. Otherwise, if the host workspace were `/`, it would become
         // `/workspace/workspace`.
-        let spellings = host_workspace.iter().map(PathBuf::as_path).chain([Path::new(WORKSPACE)]);
-        let mut map = Self { spellings: Vec::new(), guest_home: guest_home.to_string_lossy().into_owned() };
+        let guest_spelling = keeps_workspace_path(workdir).then_some(Path::new(WORKSPACE));
+        let spellings = host_workspace.iter().map(PathBuf::as_path).chain(guest_spelling);
+        let guest_home = guest_home.to_string_lossy().into_owned();
+        let mut map = Self { spellings: Vec::new(), guest_home, workdir: workdir.to_owned() };
         for spelling in spellings.filter(|spelling| spelling.is_absolute()) {
             map.add_spelling(spelling);
         }
@@ -64,18 +70,30 @@ impl PathMap {
         } else if let Some(rest) = path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
             format!("{}{rest}", self.guest_home)
         } else {
-            format!("{WORKSPACE}/{path}")
+            format!("{}/{path}", self.workdir)
         };
         Ok(format!("/{}", normalize(&guest_path).join("/")))
     }
 
-    /// Replaces the longest spelling of the workspace that is a prefix of `absolute` with `/workspace`.
+    /// Returns the forms in which the policy matches a result of [`Self::to_guest`]. For a path in the workspace, they
+    /// include the relative one, and the one below `/workspace` whatever the workdir is.
+    pub fn forms_of(&self, guest_path: &str) -> Vec<String> {
+        let mut forms = vec![guest_path.to_owned()];
+        if let Ok(relative) = Path::new(guest_path).strip_prefix(&self.workdir) {
+            let relative = relative.to_string_lossy();
+            forms.push(format!("{WORKSPACE}/{relative}").trim_end_matches('/').to_owned());
+            forms.extend((!relative.is_empty()).then(|| relative.into_owned()));
+        }
+        forms
+    }
+
+    /// Replaces the longest spelling of the workspace that is a prefix of `absolute` with the workdir.
     fn translate(&self, absolute: &str) -> String {
         let components = normalize(absolute);
         let comparable: Vec<String> = components.iter().copied().map(with_plain_spaces).collect();
         let longest = self.spellings.iter().filter(|spelling| comparable.starts_with(spelling)).map(Vec::len).max();
         match longest.and_then(|length| components.get(length..)) {
-            Some(rest) => format!("{WORKSPACE}/{}", rest.join("/")),
+            Some(rest) => format!("{}/{}", self.workdir, rest.join("/")),
             None => absolute.to_owned(),
         }
     }
@@ -129,7 +147,7 @@ mod tests {
     const NAME: &str = "[a-z][a-z0-9._-]{0,6}";
 
     fn map(spellings: &[&str]) -> PathMap {
-        PathMap::new(spellings.iter().map(PathBuf::from).collect(), "/home/guest".into())
+        PathMap::new(spellings.iter().map(PathBuf::from).collect(), "/home/guest".into(), WORKSPACE)
     }
 
     #[track_caller]
@@ -162,6 +180,23 @@ mod tests {
             ("file://", "/"),
         ];
         assert_maps(&["/srv/app"], &cases);
+    }
+
+    #[test]
+    fn paths_lead_to_the_workdir() {
+        let map = PathMap::new(vec!["/srv/app".into()], "/home/guest".into(), "/srv/app");
+        for (given, expected) in [("a", "/srv/app/a"), ("/workspace/a", "/srv/app/a"), ("../b", "/srv/b")] {
+            assert_eq!(map.to_guest(given).as_deref(), Ok(expected));
+        }
+        assert_eq!(map.forms_of("/srv/app/a"), ["/srv/app/a", "/workspace/a", "a"]);
+    }
+
+    #[test]
+    fn a_workdir_below_workspace_is_not_translated_again() {
+        let map = PathMap::new(vec!["/workspace/app".into()], "/home/guest".into(), "/workspace/app");
+        for path in ["/workspace/app/a", "/workspace/other"] {
+            assert_eq!(map.to_guest(path).as_deref(), Ok(path));
+        }
     }
 
     #[test]

@@ -4,7 +4,6 @@
 //! the guard are what confine it.
 
 use regex::Regex;
-use vmtool_protocol::setup::WORKSPACE;
 
 use crate::config::PolicyConfig;
 
@@ -42,12 +41,10 @@ impl Policy {
         check_deny_list("deny-commands", &self.deny_commands, &[command])
     }
 
-    /// Checks a file tool's call on a guest path. A path in the workspace is matched in both its absolute and its
-    /// relative form.
-    pub fn check_path(&self, tool: &str, path: &str) -> Result<(), Blocked> {
+    /// Checks a file tool's call, given every form in which its path can be written.
+    pub fn check_path(&self, tool: &str, forms: &[String]) -> Result<(), Blocked> {
         self.check_tool(tool)?;
-        let relative = path.strip_prefix(WORKSPACE).and_then(|rest| rest.strip_prefix('/'));
-        check_deny_list("deny-paths", &self.deny_paths, &[path, relative.unwrap_or(path)])
+        check_deny_list("deny-paths", &self.deny_paths, forms)
     }
 
     /// Checks that `allow-tools` permits `tool`.
@@ -66,8 +63,8 @@ impl Policy {
 }
 
 /// Fails with the first of `regexes` that matches any of `texts`.
-fn check_deny_list(rule: &'static str, regexes: &[Regex], texts: &[&str]) -> Result<(), Blocked> {
-    match regexes.iter().find(|regex| texts.iter().any(|text| regex.is_match(text))) {
+fn check_deny_list(rule: &'static str, regexes: &[Regex], texts: &[impl AsRef<str>]) -> Result<(), Blocked> {
+    match regexes.iter().find(|regex| texts.iter().any(|text| regex.is_match(text.as_ref()))) {
         Some(regex) => Err(Blocked { rule, detail: regex.to_string() }),
         None => Ok(()),
     }

@@ -12,8 +12,8 @@ use crate::error::SettingsError;
 use crate::forwarded::ForwardedSettings;
 use crate::layers::{ConfigFiles, Layered};
 use crate::options::Options;
-use crate::pi_on_host;
 use crate::settings::{Purpose, Settings};
+use crate::{pi_on_host, workdir};
 
 /// Where a command's VM runs, with the settings for that.
 pub enum Placement {
@@ -89,7 +89,10 @@ impl RemoteSettings {
             (None, None) => config.workspace.clone().unwrap_or_default(),
         };
         let flags = options.for_remote_machine(&config).to_arguments()?;
-        let env = local.env().for_remote(&local.user().env);
+        let mut env = local.env().for_remote(&local.user().env);
+        if let Some(default) = local.user().env.get(workdir::DEFAULT_VARIABLE) {
+            env.inherited.insert(workdir::DEFAULT_VARIABLE.to_owned(), default.clone());
+        }
         let forwarded = ForwardedSettings {
             guard: config.guard,
             policy: config.policy,

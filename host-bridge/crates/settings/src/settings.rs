@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use vmtool_base::user::{User, canonical_so_far};
 
 use crate::base::BaseSettings;
-use crate::config::{self, Mount};
+use crate::config::{self, Mount, Workdir};
 use crate::error::SettingsError;
 use crate::forwarded::ForwardedSettings;
 use crate::layers::{ConfigFiles, Layered};
 use crate::options::Options;
 use crate::paths::PathMap;
+use crate::workdir::{self, Caller, Workdirs};
 use crate::{mounts, workspace};
 
 /// What settings are resolved for. A few commands treat some settings differently.
@@ -32,6 +33,7 @@ pub enum Purpose {
 pub struct Settings {
     base: BaseSettings,
     workspace: PathBuf,
+    workdirs: Workdirs,
     paths: PathMap,
     mounts: Vec<Mount>,
     forwarded: Option<ForwardedSettings>,
@@ -95,7 +97,12 @@ impl Settings {
         }
 
         let spellings = workspace::spellings(&workspace, config.workspace.as_deref(), &user);
-        let mut paths = PathMap::new(spellings, user.home.clone());
+        let client_env = forwarded.as_ref().map_or(&user.env, |forwarded| &forwarded.inherited_env);
+        let is_auto_requested = client_env.get(workdir::DEFAULT_VARIABLE).is_some_and(|value| value == "auto");
+        let default =
+            if is_auto_requested || purpose == Purpose::Terminal { Workdir::Auto } else { Workdir::Workspace };
+        let workdirs = Workdirs::choose(config, default, &workspace, &user);
+        let mut paths = PathMap::new(spellings, user.home.clone(), workdirs.of(Caller::Session));
         if let Some(forwarded) = &forwarded {
             paths.add_spelling(&forwarded.workspace);
         }
@@ -109,7 +116,7 @@ impl Settings {
         mounts::check_all(&given_mounts, &mounts, &workspace, &base)?;
         mounts.sort_by(|a, b| a.guest.cmp(&b.guest));
 
-        let settings = Self { base, workspace, paths, mounts, forwarded };
+        let settings = Self { base, workspace, workdirs, paths, mounts, forwarded };
         settings.check_nothing_private_is_shared()?;
         Ok(settings)
     }
@@ -128,6 +135,16 @@ impl Settings {
     /// The canonical path of the workspace.
     pub fn workspace(&self) -> &Path {
         &self.workspace
+    }
+
+    /// The guest path of the workspace at which `caller`'s commands start.
+    pub fn workdir(&self, caller: Caller) -> &str {
+        self.workdirs.of(caller)
+    }
+
+    /// Whether the guest has the workspace at `/workspace`. If not, `/workspace` is a parent of its host path.
+    pub fn has_workspace_path(&self) -> bool {
+        workdir::keeps_workspace_path(self.workdir(Caller::Session))
     }
 
     /// The translation from the paths that the model writes to guest paths.

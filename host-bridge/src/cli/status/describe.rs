@@ -6,13 +6,13 @@ use vmtool_protocol::setup::MEMORY_PER_PROCESS;
 use vmtool_sandbox::network::NetworkError;
 use vmtool_sandbox::plan::{SharePlan, host_view};
 use vmtool_sandbox::vm::machine;
-use vmtool_settings::host_tools::HostTools;
+use vmtool_settings::host_tools::{self, HostTools};
 use vmtool_settings::{BaseSettings, Settings, pi_on_host};
 use vmtool_store::disk;
 use vmtool_store::journal::JournalStore;
 use vmtool_vmm::control::MachineKind;
 
-use super::model::{Confinement, Guarded, Limits, Shared, Status, Undo};
+use super::model::{Confinement, Guarded, Limits, Packages, Shared, Status, Undo};
 use super::network::NetworkStatus;
 
 /// Describes what a VM in the settings' workspace would get.
@@ -28,6 +28,14 @@ pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
     status.shared = shared.collect();
     status.settings_files = plan.user_settings(settings, &Default::default());
     status.settings_files.retain(|file| file.host.exists());
+    status.caches = plan.caches.clone();
+    status.packages = (!plan.system.databases.is_empty()).then(|| Packages {
+        files: plan.system.originals.keys().cloned().collect(),
+        databases: plan.system.databases.iter().map(|rule| rule.folder.clone()).collect(),
+    });
+    if settings.image().is_none() {
+        status.notices.extend(host_tools::unseen_on_path(settings.user(), &plan.visible_in_place()));
+    }
     status.guarded.host_files = plan.guard_rules(settings).host_files;
     status.warnings = pi_on_host::warnings(settings.user(), Some(settings.workspace()));
     Ok(status)
@@ -77,6 +85,10 @@ fn describe(
         system: tools.system,
         toolchains: tools.toolchains,
         settings_files: Vec::new(),
+        caches: Vec::new(),
+        packages: None,
+        workdir: None,
+        sudo: settings.allows_sudo(),
         keep: settings.keep().map(ToString::to_string),
         guest_dirs: settings.guest_dirs().to_vec(),
         hidden: host_view::hidden_paths(settings),

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_sandbox::session::Session;
+use vmtool_settings::workdir::Caller;
 use vmtool_settings::{BaseSettings, Options, Placement, Purpose, Settings, SettingsError};
 use vmtool_store::kernel::{CacheMiss, Kernel};
 
@@ -52,6 +53,8 @@ fn gather(options: &Options, user: &User, check: bool) -> Result<Status, Box<dyn
     let mut status = match Settings::resolve(options, user.clone(), Purpose::Session) {
         Ok(settings) => {
             let mut status = describe::with_workspace(&settings)?;
+            let in_terminal = Settings::resolve(options, user.clone(), Purpose::Terminal)?;
+            status.workdir = Some(in_terminal.workdir(Caller::Session).to_owned());
             if check && status.can_run {
                 probe(Settings::resolve(options, user.clone(), Purpose::Probe)?, &mut status)?;
             }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use vmtool_protocol::session::Info;
 use vmtool_sandbox::probes::Finding;
 use vmtool_settings::env::DroppedVariable;
-use vmtool_settings::host_tools::Toolchain;
+use vmtool_settings::host_tools::{Cache, Toolchain};
 use vmtool_settings::pi_on_host::Warning;
 use vmtool_settings::tool_settings::CarriedFile;
 
@@ -35,6 +35,13 @@ pub struct Status {
     pub toolchains: Vec<Toolchain>,
     /// The settings files of which the guest gets filtered copies.
     pub settings_files: Vec<CarriedFile>,
+    pub caches: Vec<Cache>,
+    /// What the guest gets of the host's system packages. It is null if the host has no database that vmtool reads.
+    pub packages: Option<Packages>,
+    /// The guest path at which `pi`, `mcp`, `run` and `shell` start commands. It is null if `workspace` is.
+    pub workdir: Option<String>,
+    /// Whether commands may become root.
+    pub sudo: bool,
     /// The name of the kept disk.
     pub keep: Option<String>,
     pub guest_dirs: Vec<PathBuf>,
@@ -61,6 +68,15 @@ pub struct Shared {
     pub host: PathBuf,
     pub guest: String,
     pub writable: bool,
+}
+
+/// What the guest gets of the host's system packages.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Packages {
+    /// The files that are shared as long as they are world-readable, and as their package installed them.
+    pub files: Vec<PathBuf>,
+    pub databases: Vec<PathBuf>,
 }
 
 /// What the guard protects, besides its built-in rules for git and for secrets.

@@ -7,9 +7,10 @@ use vmtool_base::text;
 use vmtool_protocol::session::Info;
 use vmtool_sandbox::probes::Finding;
 use vmtool_settings::config::Size;
+use vmtool_settings::host_tools::Cache;
 use vmtool_settings::tool_settings::CarriedFile;
 
-use super::model::{Confinement, Guarded, Limits, Shared, Status, Undo};
+use super::model::{Confinement, Guarded, Limits, Packages, Shared, Status, Undo};
 
 /// The width of the column of section titles.
 const TITLE_WIDTH: usize = 12;
@@ -29,11 +30,13 @@ pub(super) fn render(status: &Status) -> String {
         ("Kernel", vec![kernel.to_owned()]),
         ("Config", vec![status.config_file.display().to_string()]),
         ("Shared", status.shared.iter().map(shared_row).collect()),
-        ("System", vec![system_row(status)]),
+        ("Workdir", status.workdir.iter().map(|path| format!("{path}, for pi, mcp, run and shell")).collect()),
+        ("System", system_rows(status)),
         ("Kept", kept.collect()),
         ("Guest dirs", paths(&status.guest_dirs)),
         ("Toolchains", toolchains.collect()),
         ("Settings", status.settings_files.iter().map(settings_row).collect()),
+        ("Caches", status.caches.iter().map(cache_row).collect()),
         ("Hidden", hidden),
         ("Guarded", guarded_rows(&status.guarded)),
         ("Policy", status.policy.clone()),
@@ -86,6 +89,18 @@ fn settings_row(CarriedFile { host, guest, left_out, .. }: &CarriedFile) -> Stri
     let place = if host == guest { String::new() } else { format!(" at {}", guest.display()) };
     let left_out = if left_out.is_empty() { String::new() } else { format!("; left out: {}", left_out.join(", ")) };
     format!("{}{place} (a copy without credentials{left_out})", host.display())
+}
+
+fn cache_row(Cache { name, folder, parts, .. }: &Cache) -> String {
+    format!("{name}: {} ({})", folder.display(), parts.join(" "))
+}
+
+fn system_rows(status: &Status) -> Vec<String> {
+    let packages = status.packages.iter().map(|Packages { files, databases }| {
+        format!("up to {} files that packages installed, if unchanged, and {}", files.len(), paths(databases).join(" "))
+    });
+    let sudo = if status.sudo { "sudo needs no password" } else { "sudo is turned off" };
+    [system_row(status)].into_iter().chain(packages).chain([sudo.to_owned()]).collect()
 }
 
 fn system_row(status: &Status) -> String {

@@ -117,6 +117,7 @@ fn status_rows(status: &Status) -> Vec<(&'static str, String)> {
         ),
         ("workspace", if status.workspace.is_some() { "usable" } else { "refused" }.to_owned()),
         ("mount points", format!("{}, of which {writable} writable", status.shared.len())),
+        ("caches", list(status.caches.iter().map(|cache| cache.name).collect())),
         ("toolchains", list(status.toolchains.iter().map(|toolchain| toolchain.name.as_str()).collect())),
         ("in use", list(features.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| *name).collect())),
         ("network", status.network.counts()),

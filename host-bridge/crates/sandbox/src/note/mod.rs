@@ -4,6 +4,7 @@ mod guard;
 mod network;
 
 use std::fmt;
+use std::path::PathBuf;
 
 use vmtool_base::text;
 use vmtool_settings::config::Size;
@@ -31,6 +32,8 @@ pub enum Note {
     OutOfMemory(Size),
     OutOfProcesses,
     VmReplaced(Replacement),
+    /// This part of the guest's root has been replaced on the host, but running commands hold up the new VM.
+    ToolchainWaits(String),
     /// The session's whole process was replaced, and the VM with it.
     SessionRestarted,
     /// A host file that the call mentions could not be copied into the guest.
@@ -50,6 +53,13 @@ pub enum Note {
     Undone {
         summary: String,
     },
+    /// These files, relative to the workspace, now hold `/workspace`. The workspace is at `host_path` on the host.
+    StoredGuestPath {
+        files: Vec<PathBuf>,
+        host_path: PathBuf,
+    },
+    /// A git worktree was made at this guest path, which is in no share.
+    WorktreeOnlyInGuest(PathBuf),
     /// `read` found a BMP image. A model provider that is sent one refuses the whole conversation.
     UnsupportedBitmap,
     /// vmtool could not run the call.
@@ -76,6 +86,7 @@ impl fmt::Display for Note {
             Self::OutOfMemory(memory) => format!("out of memory: a process of this command was killed, as the VM has only {memory}. The user can raise that with --memory, or `memory` in vmtool's config."),
             Self::OutOfProcesses => "out of processes: the command with the most processes was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.".to_owned(),
             Self::VmReplaced(replacement) => replacement.to_string(),
+            Self::ToolchainWaits(path) => format!("{path} was replaced on the host, and this VM cannot see the new one. A new VM will be started once no command or background job is running."),
             Self::SessionRestarted => "A new VM was started. Background jobs and files outside the workspace are gone, unless on a kept disk, which may lack the last writes.".to_owned(),
             Self::CopyFailed { name, cause } => format!("{name} could not be copied into the VM: {cause}"),
             Self::NotUndoable { other_call } => {
@@ -87,6 +98,16 @@ impl fmt::Display for Note {
             }
             Self::JournalFailed { cause } => format!("a change was refused, as the undo journal could not save what it replaces: {}. The user can make room with `vmtool gc --all`, or start a new session, if need be with --no-undo.", text::excerpt(cause)),
             Self::Undone { summary } => format!("The user put the files back to an earlier state. This is undone: {summary}. Read a file again before you rely on it."),
+            Self::StoredGuestPath { files, host_path } => {
+                let first = files.first().map(|file| text::excerpt(&file.to_string_lossy())).unwrap_or_default();
+                let others = match files.len() {
+                    0 | 1 => String::new(),
+                    count => format!(" and {}", text::count(count - 1, "other file")),
+                };
+                let host_path = text::one_line(&host_path.to_string_lossy());
+                format!("this call stored the path /workspace in {first}{others}, which will not work on the host, where the project is at {host_path}. The VM has that path too, so make them again from there. The user can start every command there with --workdir host.")
+            }
+            Self::WorktreeOnlyInGuest(path) => format!("the worktree {} is outside the workspace, so its files exist only in the VM, and uncommitted changes there are lost with it. Its commits do reach the user's repository. A worktree inside the workspace works on the host too.", text::excerpt(&path.to_string_lossy())),
             Self::UnsupportedBitmap => "Models do not take BMP images; convert it to PNG.".to_owned(),
             Self::CallFailed { cause } => cause.clone(),
         };
@@ -107,8 +128,10 @@ pub enum ReplaceReason {
     Stopped,
     /// This shared folder has been moved, deleted or replaced on the host.
     ShareReplaced(String),
-    /// This file of the guest's root has changed on the host.
-    ToolchainChanged(String),
+    /// This part of the guest's root has been replaced as a whole on the host.
+    ToolchainReplaced(String),
+    /// The host has made this folder of the guest's root private.
+    FolderMadePrivate(String),
     /// The workspace is a subfolder of a repository, which now tracks files that the guest cannot see.
     NewTrackedFiles,
 }
@@ -126,7 +149,8 @@ impl fmt::Display for Replacement {
         let reason = match &self.reason {
             ReplaceReason::Stopped => "The VM had stopped".to_owned(),
             ReplaceReason::ShareReplaced(path) => format!("The folder {path} was moved or replaced on the host"),
-            ReplaceReason::ToolchainChanged(path) => format!("A toolchain changed on the host ({path})"),
+            ReplaceReason::ToolchainReplaced(path) => format!("A toolchain was replaced on the host ({path})"),
+            ReplaceReason::FolderMadePrivate(path) => format!("The folder {path} was made private on the host"),
             ReplaceReason::NewTrackedFiles => "The repository that contains the workspace has new files".to_owned(),
         };
         let loss = match self.loss {

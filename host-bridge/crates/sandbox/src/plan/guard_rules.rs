@@ -62,6 +62,6 @@ pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rul
         host_files,
         hooks_paths,
         home: user.home.clone(),
-        guest_workspace: Some(WORKSPACE.into()),
+        guest_workspace: settings.has_workspace_path().then(|| WORKSPACE.into()),
     }
 }

@@ -2,12 +2,14 @@
 
 mod git_config;
 mod git_keys;
-mod git_layout;
 pub mod git_remote;
 pub mod git_settings;
 mod guard_rules;
 pub mod guest_dirs;
 pub mod host_view;
+mod installs;
+mod root;
+mod system;
 mod tracked;
 mod user_files;
 
@@ -18,7 +20,10 @@ use vmtool_egress::control::{GATEWAY_ADDRESS, GUEST_ADDRESS};
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::setup::{self, Setup, WORKSPACE};
 use vmtool_settings::Settings;
-use vmtool_settings::host_tools::HostTools;
+use vmtool_settings::git_layout::{self, GitLayout};
+use vmtool_settings::host_tools::{Cache, CacheFinder, HostTools};
+use vmtool_settings::project_tools::ProjectTools;
+use vmtool_settings::workdir::Caller;
 use vmtool_share_fs::Rules;
 use vmtool_store::kernel::Kernel;
 use vmtool_vmm::control::ShareSpec;
@@ -27,8 +32,9 @@ pub use git_config::GitLogin;
 pub use tracked::TrackedFiles;
 pub use user_files::GuestCredentials;
 
-use git_layout::GitLayout;
 use git_settings::GitSettings;
+use installs::InstallSettings;
+use system::SystemPlan;
 
 /// The number of the workspace's share.
 const WORKSPACE_SHARE: usize = 0;
@@ -37,6 +43,10 @@ const WORKSPACE_SHARE: usize = 0;
 pub struct SharePlan {
     /// The system folders and toolchains that make up the guest's root.
     pub tools: HostTools,
+    pub system: SystemPlan,
+    /// The package caches in the guest's root.
+    pub caches: Vec<Cache>,
+    pub installs: InstallSettings,
     /// The shares, by number. The workspace comes first.
     pub shares: Vec<ShareSpec>,
     /// Where the guest mounts them, parents first.
@@ -75,8 +85,13 @@ impl SharePlan {
     /// Makes the plan from the settings and the host's current state. It blocks, and may run git.
     pub fn new(settings: &Settings) -> Self {
         let workspace = settings.workspace();
+        let tools = host_view::tools(settings);
+        let layout = git_layout::detect(workspace, &canonical_so_far(&settings.user().home));
         let mut plan = Self {
-            tools: host_view::tools(settings),
+            system: SystemPlan::new(settings, &tools.system),
+            tools,
+            caches: Vec::new(),
+            installs: InstallSettings::default(),
             shares: Vec::new(),
             mounts: Vec::new(),
             links: Vec::new(),
@@ -88,7 +103,9 @@ impl SharePlan {
         // The workspace is also mounted at its host path, unless that is `/`, where it would cover the guest's root.
         let at_host_path = workspace.parent().is_some().then_some(workspace);
         plan.add_share(whole_folder(workspace, !settings.read_only()), at_host_path);
-        match plan.share_repository(settings) {
+        plan.add_caches(settings, &layout);
+        match plan.share_repository(settings, layout) {
+            _ if !settings.has_workspace_path() => {}
             WorkspaceAccess::Symlink => plan.links.push((WORKSPACE.to_owned(), path_text(workspace))),
             WorkspaceAccess::Mount if workspace == Path::new(WORKSPACE) => {}
             WorkspaceAccess::Mount => plan.mount_workspace(settings),
@@ -108,6 +125,25 @@ impl SharePlan {
         plan.mounts.sort_by(|a, b| Path::new(&a.at).cmp(Path::new(&b.at)));
         plan.notices.extend(host_view::toolchain_notices(settings, &plan.tools));
         plan
+    }
+
+    /// Adds the package caches of the tools that the project uses, and the settings with which the guest installs.
+    fn add_caches(&mut self, settings: &Settings, layout: &GitLayout) {
+        let top = if let GitLayout::Subfolder { top, .. } = layout { Some(&**top) } else { None };
+        let project = ProjectTools::detect(settings.workspace(), top);
+        let user = settings.user();
+        let finder =
+            CacheFinder::new(&user.env, &user.home, settings.guest_controlled(), settings.workspace(), &project);
+        self.installs = InstallSettings::new(settings, finder.pnpm_store().as_deref());
+        if settings.shares_caches() && settings.image().is_none() {
+            self.caches = finder.caches();
+        }
+        // A folder that the user has named is shared whole.
+        let named: Vec<_> = settings.toolchains().iter().map(|folder| canonical_so_far(folder)).collect();
+        self.caches.retain(|cache| !named.iter().any(|folder| cache.folder.starts_with(folder)));
+        for cache in &self.caches {
+            self.links.extend(cache.default_folder.iter().map(|link| (path_text(link), path_text(&cache.folder))));
+        }
     }
 
     /// Mounts the workspace at `/workspace`.
@@ -145,7 +181,7 @@ impl SharePlan {
     }
 
     /// Shares what git needs from outside the workspace, or adds a notice if git cannot work.
-    fn share_repository(&mut self, settings: &Settings) -> WorkspaceAccess {
+    fn share_repository(&mut self, settings: &Settings, layout: GitLayout) -> WorkspaceAccess {
         let workspace = settings.workspace();
         let is_mounted = |folder: &Path| {
             settings
@@ -153,9 +189,8 @@ impl SharePlan {
                 .iter()
                 .any(|mount| folder.starts_with(&mount.host) && mount.guest.as_ref() == Some(&mount.host))
         };
-        let layout = git_layout::detect(workspace, &canonical_so_far(&settings.user().home));
-        if layout != GitLayout::SelfContained && workspace.starts_with(WORKSPACE) {
-            self.notices.push(format!("git will not work in the VM: the repository is outside {}, but under /workspace, which the VM uses for the workspace itself; start in the repository's top folder", workspace.display()));
+        if layout != GitLayout::SelfContained && workspace.starts_with(WORKSPACE) && settings.has_workspace_path() {
+            self.notices.push(format!("git will not work in the VM: the repository is outside {}, but under /workspace, which the VM uses for the workspace itself; use --workdir host, or start in the repository's top folder", workspace.display()));
             return WorkspaceAccess::Mount;
         }
         match layout {
@@ -216,13 +251,7 @@ impl SharePlan {
             .enumerate()
             .filter(|(number, share)| (*number == WORKSPACE_SHARE || share.writable) && share.path.parent().is_some())
             .flat_map(|(_, share)| share.shown.clone());
-        ShareSpec {
-            path: "/".into(),
-            shown: self.tools.toolchains.iter().flat_map(|toolchain| toolchain.paths.clone()).collect(),
-            shown_if_world_readable: self.tools.system.clone(),
-            hidden: self.hidden.iter().cloned().chain(shared).collect(),
-            ..ShareSpec::default()
-        }
+        root::share(&self.tools, &self.system, &self.caches, self.hidden.iter().cloned().chain(shared).collect())
     }
 
     /// Returns the guard's rules for these shares. It blocks.
@@ -242,14 +271,19 @@ impl SharePlan {
         [("/".into(), "/".into())].into_iter().chain(by_number).chain(mounted).collect()
     }
 
+    /// Whether the guest's `/workspace` is a symlink to the workspace's host path.
+    pub fn is_workspace_a_symlink(&self) -> bool {
+        self.links.iter().any(|(link, _)| link == WORKSPACE)
+    }
+
     /// Returns the host paths that the guest sees in full, and at the same path.
     pub fn visible_in_place(&self) -> Vec<PathBuf> {
-        let root = self.root();
+        let toolchains = self.tools.toolchains.iter().flat_map(|toolchain| &toolchain.paths);
         let in_place = self
             .mounts
             .iter()
             .filter_map(|mount| self.shares[mount.share].shown.iter().find(|shown| **shown == Path::new(&mount.at)));
-        root.shown.into_iter().chain(root.shown_if_world_readable).chain(in_place.cloned()).collect()
+        toolchains.chain(&self.tools.system).chain(in_place).cloned().collect()
     }
 
     /// Returns the agent's instructions. `is_kept` says whether the VM has a kept disk. It blocks.
@@ -258,14 +292,20 @@ impl SharePlan {
             .mounts
             .iter()
             .any(|mount| mount.share == WORKSPACE_SHARE && Path::new(&mount.at) == settings.workspace());
-        let files =
-            user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(WORKSPACE));
+        let files = user_files::collect(settings, &self.git)
+            .into_iter()
+            .chain(self.installs.files.clone())
+            .filter(|(path, _)| !path.starts_with(WORKSPACE));
         Setup {
             modules: kernel.modules(settings).unwrap_or_default(),
             balloon_modules: kernel.balloon_modules.clone(),
             user: settings.user().for_guest(),
             as_root: settings.as_root(),
+            allows_sudo: settings.allows_sudo(),
+            system_accounts: self.system.accounts.clone(),
+            system_files: self.system.files.clone(),
             host_workspace: if is_at_host_path { path_text(settings.workspace()) } else { WORKSPACE.to_owned() },
+            workdir: settings.workdir(Caller::Session).to_owned(),
             mounts: self.mounts.clone(),
             links: self.links.clone(),
             files: files.map(|(path, content)| (path_text(&path), Bytes(content))).collect(),

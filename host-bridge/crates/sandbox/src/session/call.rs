@@ -6,9 +6,10 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use vmtool_base::sync::lock;
 use vmtool_base::text;
-use vmtool_protocol::guest::{Environment, ResourceReport};
+use vmtool_protocol::guest::{Environment, ProcessContext, ResourceReport};
 use vmtool_settings::Settings;
 use vmtool_settings::policy::Blocked;
+use vmtool_settings::workdir::Caller;
 use vmtool_share_fs::journal::Owner;
 use vmtool_store::audit::{AuditLog, CallOutcome, CallRecord};
 use vmtool_trace::OrTrace;
@@ -20,6 +21,7 @@ use super::error::SessionError;
 use super::exposed::ExposedPaths;
 use super::journal_tracker::{JournalTracker, JournalledCall};
 use super::launcher::Launcher;
+use super::stored_paths::StoredPaths;
 use crate::lifecycle::{Lease, Lifecycle};
 use crate::network::{CommandScope, Network};
 use crate::note::{self, Note};
@@ -48,6 +50,7 @@ pub struct CallContext {
     pub audit: Arc<AuditLog>,
     pub journal: JournalTracker,
     pub exposed: ExposedPaths,
+    pub stored_paths: StoredPaths,
     pub denials: Mutex<DenialLog>,
     /// The notes that go with the next call's result.
     pub pending_notes: Arc<Mutex<Vec<Note>>>,
@@ -57,6 +60,7 @@ pub struct CallContext {
 pub struct ActiveCall<'c> {
     context: &'c CallContext,
     pub vm: Lease<Vm>,
+    workdir: &'c str,
     notes: Vec<Note>,
     first_denial: u64,
     /// Set if the call can use the network.
@@ -94,6 +98,7 @@ impl CallContext {
     pub async fn begin(
         &self,
         record: &CallRecord<'_>,
+        caller: Caller,
         access: Access,
         text: &str,
         cancel: &CancellationToken,
@@ -113,8 +118,12 @@ impl CallContext {
             let owner = Owner { call: format!("{}:{}", self.session_id, record.number), label: record.label.clone() };
             journalled = Some(self.journal.begin(&vm, owner, is_command).await?);
         }
+        let workdir = self.settings.workdir(caller);
+        if is_command {
+            self.stored_paths.before_command(&vm, workdir, text).await;
+        }
         let network = if is_command { Some(self.network.begin_command()) } else { None };
-        Ok(Some(ActiveCall { context: self, vm, notes, first_denial, network, journalled }))
+        Ok(Some(ActiveCall { context: self, vm, workdir, notes, first_denial, network, journalled }))
     }
 }
 
@@ -126,19 +135,24 @@ pub fn record_blocked(blocked: Blocked, record: &mut CallRecord<'_>) -> String {
 }
 
 impl ActiveCall<'_> {
-    /// Returns the environment for the call's command. See [`environment::for_command`].
-    pub fn environment(&self, given: Option<&Environment>, explicit: Environment) -> Environment {
-        environment::for_command(&self.context.settings, &self.context.network, &self.vm, given, explicit)
+    /// Returns the folder and the environment for the call's command. See [`environment::for_command`].
+    pub fn process_context(&self, given: Option<&Environment>, explicit: Environment) -> ProcessContext {
+        let CallContext { settings, network, .. } = self.context;
+        let env = environment::for_command(settings, network, &self.vm, self.workdir, given, explicit);
+        ProcessContext { workdir: self.workdir.to_owned(), env }
     }
 
     /// Ends the call, adds its denials to `record`, and returns its notes.
     pub async fn end(self, resources: ResourceReport, scope: DenialScope, record: &mut CallRecord<'_>) -> Vec<String> {
-        let Self { context, vm, mut notes, first_denial, network, journalled } = self;
+        let Self { context, vm, mut notes, first_denial, network, journalled, .. } = self;
         if resources.out_of_processes {
             notes.push(Note::OutOfProcesses);
         }
         if resources.out_of_memory {
             notes.push(Note::OutOfMemory(context.settings.memory()));
+        }
+        if scope == DenialScope::Command {
+            notes.extend(context.stored_paths.after_command(&vm).await);
         }
         // A read that succeeded needs no round trip to the VMM.
         if journalled.is_some() || scope != DenialScope::None {

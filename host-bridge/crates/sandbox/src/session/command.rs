@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{AgentClient, Environment, ExitReason, Finished, Program, Streams};
+use vmtool_protocol::guest::{AgentClient, Environment, ExitReason, Finished, ProcessContext, Program, Streams};
+use vmtool_settings::workdir::Caller;
 use vmtool_store::audit::CallOutcome;
 use vmtool_trace::OrTrace;
 
@@ -74,6 +75,7 @@ pub struct CommandStdio<S> {
 /// Runs a command as one call: it is logged, checked against the policy and journalled.
 pub async fn run(
     context: &CallContext,
+    caller: Caller,
     command: CommandRequest,
     mut stdio: CommandStdio<impl OutputSink>,
     cancel: &CancellationToken,
@@ -94,12 +96,12 @@ pub async fn run(
         let notes = vec![call::record_blocked(blocked, &mut record)];
         return Ok(CommandOutcome { exit_reason: ExitReason::Exited(BLOCKED_EXIT_CODE), notes });
     }
-    let Some(active) = context.begin(&record, Access::Execute, &text, cancel).await? else {
+    let Some(active) = context.begin(&record, caller, Access::Execute, &text, cancel).await? else {
         record.outcome = CallOutcome::Aborted;
         return Ok(CommandOutcome { exit_reason: ExitReason::Aborted, notes: Vec::new() });
     };
-    let env = active.environment(command.env.as_ref(), command.explicit_env);
-    let (finished, output_bytes) = run_in_guest(&active.vm, command.program, env, timeout, stdio, cancel).await?;
+    let process = active.process_context(command.env.as_ref(), command.explicit_env);
+    let (finished, output_bytes) = run_in_guest(&active.vm, command.program, process, timeout, stdio, cancel).await?;
     record.exit_code = finished.result.exit_code();
     record.result_bytes = output_bytes;
     record.outcome = match finished.result {
@@ -116,7 +118,7 @@ pub async fn run(
 async fn run_in_guest(
     vm: &Vm,
     program: Program,
-    env: Environment,
+    process: ProcessContext,
     timeout: Option<f64>,
     stdio: CommandStdio<impl OutputSink>,
     cancel: &CancellationToken,
@@ -132,7 +134,7 @@ async fn run_in_guest(
     let ended = CancellationToken::new();
     let run = async {
         let _ended = ended.clone().drop_guard();
-        vm.supervise(call, timeout, cancel, vm.agent.exec(call, program, env, timeout, streams)).await
+        vm.supervise(call, timeout, cancel, vm.agent.exec(call, program, process, timeout, streams)).await
     };
     let copy_input = async {
         if let Some((mut source, mut guest)) = stdio.stdin.zip(stdin) {

@@ -7,6 +7,7 @@ use vmtool_base::sync::lock;
 use vmtool_base::task::blocking;
 use vmtool_protocol::guest::Environment;
 use vmtool_settings::Settings;
+use vmtool_settings::workdir::Caller;
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
 use vmtool_trace::{OrTrace, Stopwatch};
@@ -29,6 +30,8 @@ pub struct Launcher {
     pub pending_notes: Arc<Mutex<Vec<Note>>>,
     /// What the probes found in the latest VM.
     pub findings: Mutex<Vec<Finding>>,
+    /// The replaced toolchain that the model has been told about.
+    pub awaited_toolchain: Mutex<Option<String>>,
 }
 
 impl Launcher {
@@ -39,6 +42,20 @@ impl Launcher {
             blocking(move || guest_dirs::make_mount_points(&settings)).await?;
         }
         Ok(())
+    }
+
+    /// Returns a toolchain for which the VM should be replaced now. While commands are running that has to wait, and the
+    /// model is told so once.
+    async fn replaced_toolchain(&self, vm: &Vm) -> Option<String> {
+        let path = vm.replaced_toolchain()?;
+        if !vm.has_running_commands().await {
+            *lock(&self.awaited_toolchain) = None;
+            return Some(path);
+        }
+        if lock(&self.awaited_toolchain).replace(path.clone()).is_none() {
+            lock(&self.pending_notes).push(Note::ToolchainWaits(path));
+        }
+        None
     }
 
     async fn has_new_tracked_files(&self, vm: &Vm) -> bool {
@@ -60,8 +77,10 @@ impl VmDriver for Launcher {
     async fn verify(&self, vm: &Vm) -> Result<Boundary, SessionError> {
         let mut stopwatch = Stopwatch::start("verify");
         vm.mark_kept_disk_dirty(self.settings.user()).await?;
-        let filter =
-            |env: &_| environment::for_command(&self.settings, &self.network, vm, Some(env), Environment::new());
+        let workdir = self.settings.workdir(Caller::Session);
+        let filter = |env: &_| {
+            environment::for_command(&self.settings, &self.network, vm, workdir, Some(env), Environment::new())
+        };
         let findings = probes::run(&self.settings, vm, filter).await?;
         stopwatch.lap("probe the boundary");
         let leaks: Vec<_> = findings.iter().filter(|one| one.leaked).map(|one| one.attempt.to_owned()).collect();
@@ -90,11 +109,12 @@ impl VmDriver for Launcher {
         self.make_mount_points().await?;
         // If this fails, the VM has stopped, and its stop cause says why.
         vm.refresh().await.ok_or_trace("bring the VM up to date");
-        Ok(match (vm.stop_cause(), vm.changed_toolchain_file()) {
-            (Some(StopCause::ShareReplaced(path)), _) => Some(ReplaceReason::ShareReplaced(path)),
-            (_, Some(path)) => Some(ReplaceReason::ToolchainChanged(path)),
-            (Some(_), None) => Some(ReplaceReason::Stopped),
-            (None, None) => self.has_new_tracked_files(vm).await.then_some(ReplaceReason::NewTrackedFiles),
+        Ok(match vm.stop_cause() {
+            Some(StopCause::ShareReplaced(path)) => Some(ReplaceReason::ShareReplaced(path)),
+            Some(StopCause::FolderMadePrivate(path)) => Some(ReplaceReason::FolderMadePrivate(path)),
+            Some(_) => Some(ReplaceReason::Stopped),
+            None if self.has_new_tracked_files(vm).await => Some(ReplaceReason::NewTrackedFiles),
+            None => self.replaced_toolchain(vm).await.map(ReplaceReason::ToolchainReplaced),
         })
     }
 }

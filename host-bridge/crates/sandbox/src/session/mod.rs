@@ -12,6 +12,7 @@ mod heartbeat;
 mod journal_tracker;
 mod journal_worker;
 mod launcher;
+mod stored_paths;
 mod terminal;
 mod tools;
 
@@ -29,6 +30,7 @@ use vmtool_base::{shutdown, text};
 use vmtool_protocol::session::Info;
 use vmtool_protocol::setup::WORKSPACE;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
+use vmtool_settings::workdir::Caller;
 use vmtool_settings::{Settings, pi_on_host};
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
@@ -49,6 +51,7 @@ use exposed::ExposedPaths;
 use journal_tracker::JournalTracker;
 use journal_worker::JournalWorker;
 use launcher::Launcher;
+use stored_paths::StoredPaths;
 use tools::ToolRunner;
 
 /// What the front ends use. It only puts the parts together, and passes each request on to one of them.
@@ -91,9 +94,11 @@ impl Session {
             notify: notify.clone(),
             pending_notes: pending_notes.clone(),
             findings: Mutex::default(),
+            awaited_toolchain: Mutex::default(),
         };
         let context = CallContext {
             session_id,
+            stored_paths: StoredPaths::new(settings.clone()),
             settings,
             lifecycle: Lifecycle::new(launcher),
             network,
@@ -139,18 +144,24 @@ impl Session {
     }
 
     /// Calls one of the seven tools. A tool that runs and fails is a result, not an error.
-    pub async fn call_tool(&self, tool: ToolCall, cancel: &CancellationToken) -> Result<ToolResult, SessionError> {
-        self.logged(tool.name(), self.tools.call(&self.context, tool, cancel)).await
+    pub async fn call_tool(
+        &self,
+        caller: Caller,
+        tool: ToolCall,
+        cancel: &CancellationToken,
+    ) -> Result<ToolResult, SessionError> {
+        self.logged(tool.name(), self.tools.call(&self.context, caller, tool, cancel)).await
     }
 
     /// Runs a command with its input and output on streams.
     pub async fn run(
         &self,
+        caller: Caller,
         command: CommandRequest,
         stdio: CommandStdio<impl OutputSink>,
         cancel: &CancellationToken,
     ) -> Result<CommandOutcome, SessionError> {
-        self.logged("exec", command::run(&self.context, command, stdio, cancel)).await
+        self.logged("exec", command::run(&self.context, caller, command, stdio, cancel)).await
     }
 
     /// Runs a call in a trace span of its own, and returns when its result is in the audit log.
@@ -212,7 +223,7 @@ impl Session {
             pid: std::process::id(),
             machine: machine.to_owned(),
             host_workspace: self.settings().workspace().to_string_lossy().into_owned(),
-            guest_workspace: WORKSPACE.to_owned(),
+            guest_workspace: self.settings().workdir(Caller::Session).to_owned(),
             shell: vm.map(|vm| vm.shell.clone()),
             degraded,
             allowed_hosts: self.network().allowed_hosts(),

@@ -5,6 +5,7 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, Environment, Finished};
 use vmtool_protocol::tool::{BashArgs, ToolCall, ToolResult};
+use vmtool_settings::workdir::Caller;
 use vmtool_store::audit::{CallOutcome, CallRecord};
 
 use super::call::{self, Access, BLOCKED_EXIT_CODE, CallContext};
@@ -24,11 +25,12 @@ impl ToolRunner {
     pub async fn call(
         &self,
         context: &CallContext,
+        caller: Caller,
         tool: ToolCall,
         cancel: &CancellationToken,
     ) -> Result<ToolResult, SessionError> {
         let mut record = context.log_call(tool.name(), serde_json::json!(tool)["args"].take(), &[]);
-        let result = self.run(context, tool, cancel, &mut record).await?;
+        let result = self.run(context, caller, tool, cancel, &mut record).await?;
         record.exit_code = result.exit_code;
         record.result_bytes = result.size() as u64;
         if record.outcome != CallOutcome::Blocked {
@@ -45,6 +47,7 @@ impl ToolRunner {
     async fn run(
         &self,
         context: &CallContext,
+        caller: Caller,
         mut tool: ToolCall,
         cancel: &CancellationToken,
         record: &mut CallRecord<'_>,
@@ -60,7 +63,7 @@ impl ToolRunner {
         };
         let verdict = match &tool {
             ToolCall::Bash(args) => context.settings.policy().check_command(&args.command),
-            _ => context.settings.policy().check_path(tool.name(), &target),
+            _ => context.settings.policy().check_path(tool.name(), &context.settings.paths().forms_of(&target)),
         };
         if let Err(blocked) = verdict {
             let exit_code = (access == Access::Execute).then_some(BLOCKED_EXIT_CODE);
@@ -78,7 +81,7 @@ impl ToolRunner {
         };
         let _in_order =
             if access == Access::Write { cancel.run_until_cancelled(self.write_order.lock()).await } else { None };
-        let Some(active) = context.begin(record, access, text, cancel).await? else {
+        let Some(active) = context.begin(record, caller, access, text, cancel).await? else {
             return Ok(ToolResult::error("Operation aborted"));
         };
 
@@ -88,7 +91,7 @@ impl ToolRunner {
         let request = async {
             let result = match tool {
                 ToolCall::Bash(args) => {
-                    return agent.bash(call, active.environment(None, Environment::new()), args).await;
+                    return agent.bash(call, active.process_context(None, Environment::new()), args).await;
                 }
                 ToolCall::Read(args) => agent.read(call, target, args).await,
                 ToolCall::Write(args) => agent.write(call, target, args).await,

@@ -115,6 +115,8 @@ impl Vm {
             control: VmmControl::start(control, agent.clone(), is_busy.subscribe(), stop_handle.clone()),
             is_busy,
             visible_in_place: plan.visible_in_place(),
+            default_env: plan.installs.env.clone(),
+            is_workspace_a_symlink: plan.is_workspace_a_symlink(),
             path_mappings: plan.path_mappings(),
             tracked: plan.tracked.map(|tracked| Arc::new(tracked.into())),
             copied: Default::default(),

@@ -53,9 +53,9 @@ pub enum VmError {
     #[error("the VM stopped during this call {0}\nThe next call starts a new VM.")]
     Stopped(String),
     #[error(
-        "a toolchain changed on the host ({0}), so the VM was stopped during this call. Repeat it: the next call starts a new VM."
+        "the folder {0} was made private on the host, so the VM was stopped during this call. Repeat it: the next call starts a new VM."
     )]
-    ToolchainChanged(String),
+    FolderMadePrivate(String),
     #[error(
         "the folder {0} was moved or replaced on the host, so the VM was stopped during this call. The next call starts a new VM on the folder that is there now."
     )]
@@ -74,7 +74,7 @@ impl VmError {
     /// Returns the kind that clients get with the JSON-RPC error.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Stopped(_) | Self::ToolchainChanged(_) | Self::ShareReplaced(_) | Self::Unresponsive => {
+            Self::Stopped(_) | Self::FolderMadePrivate(_) | Self::ShareReplaced(_) | Self::Unresponsive => {
                 ErrorKind::VmStopped
             }
             Self::SessionEnded => ErrorKind::SessionEnded,
@@ -104,6 +104,10 @@ pub struct Vm {
     pub kept_disk: Option<DiskName>,
     /// The host paths that the guest sees in full, and at the same path.
     pub visible_in_place: Vec<PathBuf>,
+    /// The variables that its commands get unless they are set already.
+    pub default_env: Environment,
+    /// Whether `/workspace` is a symlink to the workspace's host path.
+    pub is_workspace_a_symlink: bool,
     /// If the workspace is a subfolder of a checkout, the files of that checkout that this VM can see.
     pub tracked: Option<Arc<std::sync::Mutex<TrackedFiles>>>,
     /// The exposed files of which the guest has a copy, each with its stamp at the time.
@@ -272,9 +276,15 @@ impl Vm {
         }
     }
 
-    /// Returns a path under the guest's root that has changed on the host, if any has.
-    pub fn changed_toolchain_file(&self) -> Option<String> {
-        self.control.changed_toolchain_file()
+    /// Returns a toolchain's folder or file that the host has replaced as a whole, which only a new VM can show.
+    pub fn replaced_toolchain(&self) -> Option<String> {
+        self.control.replaced_root_part()
+    }
+
+    /// Whether the guest says that a call or a background job is running.
+    pub async fn has_running_commands(&self) -> bool {
+        let answer = tokio::time::timeout(GRACE_PERIOD, self.agent.heartbeat(SystemTime::now(), false)).await;
+        matches!(answer, Ok(Ok(heartbeat)) if !heartbeat.is_idle)
     }
 
     /// Stops the VM if it is not stopping already, and returns the error for a call that this has interrupted.
@@ -282,7 +292,7 @@ impl Vm {
         let StopReport { exit_report, .. } = self.stop(StopCause::Failed).await;
         match self.stop_handle.cause() {
             Some(StopCause::Released) => VmError::SessionEnded,
-            Some(StopCause::ToolchainChanged(path)) => VmError::ToolchainChanged(path),
+            Some(StopCause::FolderMadePrivate(path)) => VmError::FolderMadePrivate(path),
             Some(StopCause::ShareReplaced(path)) => VmError::ShareReplaced(path),
             Some(StopCause::Failed) | None => VmError::Stopped(exit_report),
         }

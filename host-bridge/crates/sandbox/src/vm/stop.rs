@@ -29,8 +29,8 @@ pub enum StopCause {
     Released,
     /// The VM has crashed, or no longer answers as it should.
     Failed,
-    /// This file of the guest's root has changed on the host.
-    ToolchainChanged(String),
+    /// The host has made this folder of the guest's root private.
+    FolderMadePrivate(String),
     /// This shared folder has been moved, deleted or replaced on the host.
     ShareReplaced(String),
 }

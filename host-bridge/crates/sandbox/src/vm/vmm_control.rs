@@ -51,19 +51,19 @@ enum ControlJob {
 /// The handle of the task that owns the control socket.
 pub struct VmmControl {
     requests: mpsc::UnboundedSender<ControlJob>,
-    changed_toolchain_file: Arc<Mutex<Option<String>>>,
+    replaced_root_part: Arc<Mutex<Option<String>>>,
 }
 
 impl VmmControl {
     /// Starts the task. If it fails, it stops the VM.
     pub fn start(control: UnixStream, agent: Arc<Client>, is_busy: watch::Receiver<bool>, stop: StopHandle) -> Self {
         let (requests, waiting) = mpsc::unbounded_channel();
-        let changed_toolchain_file = Arc::<Mutex<_>>::default();
+        let replaced_root_part = Arc::<Mutex<_>>::default();
         let mut task = ControlTask {
             control: BufReader::new(control),
             agent,
             is_busy,
-            changed_toolchain_file: changed_toolchain_file.clone(),
+            replaced_root_part: replaced_root_part.clone(),
             stop: stop.clone(),
         };
         tokio::spawn(async move {
@@ -74,12 +74,12 @@ impl VmmControl {
             // A guest that can no longer be kept up to date must not go on.
             stop.request(StopCause::Failed);
         });
-        Self { requests, changed_toolchain_file }
+        Self { requests, replaced_root_part }
     }
 
-    /// Returns a path under the guest's root that has changed on the host, if any has.
-    pub fn changed_toolchain_file(&self) -> Option<String> {
-        self.changed_toolchain_file.lock().ok()?.clone()
+    /// Returns a part of the guest's root that the host has replaced as a whole.
+    pub fn replaced_root_part(&self) -> Option<String> {
+        lock(&self.replaced_root_part).clone()
     }
 
     /// Brings the guest up to date, and returns why changes are found by polling, if they are. Returns `None` if the VM
@@ -103,7 +103,7 @@ struct ControlTask {
     control: BufReader<UnixStream>,
     is_busy: watch::Receiver<bool>,
     agent: Arc<Client>,
-    changed_toolchain_file: Arc<Mutex<Option<String>>>,
+    replaced_root_part: Arc<Mutex<Option<String>>>,
     stop: StopHandle,
 }
 
@@ -159,27 +159,30 @@ impl ControlTask {
     async fn take_changes(&mut self, poll: bool) -> io::Result<HostChanges> {
         self.send(&VmmCommand::TakeChanges { poll }).await?;
         let mut changes = Vec::new();
+        let mut root_changes = Vec::new();
         loop {
             let mut part: HostChanges = serde_json::from_slice(&self.receive().await?)?;
             changes.append(&mut part.changes);
+            root_changes.append(&mut part.root_changes);
             if !part.is_partial {
-                return Ok(HostChanges { changes, ..part });
+                return Ok(HostChanges { changes, root_changes, ..part });
             }
         }
     }
 
-    /// Has the agent replay the changes in `report`, and returns the rest of it. It stops the VM instead if a share or
-    /// a file of the guest's root has been replaced.
+    /// Has the agent replay the changes in `report`, and returns the rest of it. It stops the VM instead if a share has
+    /// been replaced, or a folder of the guest's root has been made private.
     async fn deliver(&mut self, mut report: HostChanges) -> io::Result<HostChanges> {
         if let Some(folder) = &report.replaced_share {
             return Err(self.stop_vm(StopCause::ShareReplaced(text::one_line(folder))));
         }
-        if let Some(outdated) = &report.outdated_root {
-            *lock(&self.changed_toolchain_file) = Some(text::one_line(&outdated.path));
-            // A running command would go on with some old files and some new. A mere addition can wait for the next call.
-            if !outdated.is_addition {
-                return Err(self.stop_vm(StopCause::ToolchainChanged(text::one_line(&outdated.path))));
-            }
+        if let Some(folder) = &report.private_folder {
+            return Err(self.stop_vm(StopCause::FolderMadePrivate(text::one_line(folder))));
+        }
+        *lock(&self.replaced_root_part) = report.replaced_root_part.as_deref().map(text::one_line);
+        for batch in std::mem::take(&mut report.root_changes).chunks(BATCH_SIZE) {
+            let refreshed = self.agent.refresh_root(batch.iter().map(refresh_for).collect());
+            tokio::time::timeout(REFRESH_TIMEOUT, refreshed).await?.map_err(io::Error::other)?;
         }
         if !report.changes.is_empty() {
             tracing::trace!(count = report.changes.len(), "delivering the host's changes");

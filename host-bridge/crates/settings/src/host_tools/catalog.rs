@@ -4,15 +4,23 @@
 /// The system's trees, below `/`.
 pub(super) const SYSTEM_TREES: &str = "usr opt bin sbin lib lib32 lib64 libx32 libexec nix/store gnu/store";
 
-/// The parts of `/etc` that compilers and runtimes need.
+/// The parts of `/etc` that compilers and runtimes need. They are shared even if no package database vouches for them,
+/// which it cannot for a generated file.
 pub(super) const ETC: &str = "
     alternatives ld.so.cache ld.so.conf ld.so.conf.d ld-musl-*.path
     ssl/certs ssl/cert.pem ssl/ca-bundle.pem ssl/openssl.cnf ca-certificates/extracted crypto-policies
     pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf pki/ca-trust/extracted pki/java
     os-release lsb-release debian_version alpine-release redhat-release
     localtime timezone locale.alias terminfo fonts magic mime.types protocols services rpc
-    java java-* maven/m2.conf maven/logging python3* perl php php.d
-    R/Renviron R/ldpaths R/Makeconf clang ImageMagick-*";
+    java* .java maven/m2.conf maven/logging python3* perl php php.d
+    R/Renviron R/ldpaths R/Makeconf clang ImageMagick-*
+    shells inputrc papersize texmf xml sgml login.defs
+    apt/trusted.gpg apt/trusted.gpg.d/*.gpg apt/trusted.gpg.d/*.asc apt/keyrings/*.gpg apt/keyrings/*.asc apt/preferences.d";
+
+/// The parts of `/var` in which packages keep what they generate from their own files.
+pub(super) const VAR: &str = "
+    cache/fontconfig lib/ca-certificates lib/texmf lib/gems lib/ghc lib/aspell lib/ispell lib/dictionaries-common
+    lib/xml-core lib/sgml-base lib/mecab";
 
 /// Folders that hold far more than tools. They are never shared whole, and never treated as an install prefix.
 pub(super) const BROAD_FOLDERS: &str = "
@@ -47,12 +55,10 @@ pub(super) struct KnownToolchain {
     /// The paths of its installed versions within the root. The [`PrefixLayout`] of each decides which parts are
     /// shared.
     pub installs: &'static str,
-    /// Small files that record the URLs of registries. If one holds a credential, nothing in this root is shared.
-    pub url_files: &'static str,
 }
 
 const fn known(name: &'static str, roots: &'static str, parts: &'static str) -> KnownToolchain {
-    KnownToolchain { name, roots, indicators: "", parts, installs: "", url_files: "" }
+    KnownToolchain { name, roots, indicators: "", parts, installs: "" }
 }
 
 impl KnownToolchain {
@@ -63,17 +69,10 @@ impl KnownToolchain {
     const fn installs(self, installs: &'static str) -> Self {
         Self { installs, ..self }
     }
-
-    const fn url_files(self, url_files: &'static str) -> Self {
-        Self { url_files, ..self }
-    }
 }
 
 pub(super) const KNOWN_TOOLCHAINS: &[KnownToolchain] = &[
     known("cargo", "$CARGO_HOME ~/.cargo", "bin env").indicators("cargo"),
-    known("cargo", "$CARGO_HOME/registry ~/.cargo/registry", "index cache src")
-        .indicators("cargo")
-        .url_files("index/*/config.json index/*/.git/config index/*/.git/FETCH_HEAD"),
     known("rustup", "$RUSTUP_HOME ~/.rustup", "toolchains settings.toml").indicators("rustup"),
     known("nvm", "$NVM_DIR ~/.nvm ~/.config/nvm", "nvm.sh nvm-exec alias").installs("versions/node/*"),
     known("fnm", "$FNM_DIR $XDG_DATA_HOME/fnm ~/.local/share/fnm ~/.fnm", "fnm aliases")
@@ -103,7 +102,7 @@ pub(super) const KNOWN_TOOLCHAINS: &[KnownToolchain] = &[
     )
     .installs("installs/*/*"),
     known("mise", "$MISE_DATA_DIR $XDG_DATA_HOME/mise ~/.local/share/mise", "bin shims").installs("installs/*/*"),
-    known("go", "$GOPATH ~/go", "bin pkg/mod/cache/download").indicators("go"),
+    known("go", "$GOPATH ~/go", "bin").indicators("go"),
     known("sdkman", "$SDKMAN_DIR ~/.sdkman", "bin src").installs("candidates/*/*"),
     known("ghcup", "$GHCUP_INSTALL_BASE_PREFIX/.ghcup ~/.ghcup", "bin ghc hls"),
     known("cabal", "$CABAL_DIR ~/.cabal", "bin store"),

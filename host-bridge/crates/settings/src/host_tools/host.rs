@@ -3,9 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use vmtool_base::untrusted;
+
 use super::catalog::{BROAD_FOLDERS, PRIVATE_TREES};
 use super::resolver::{ResolvedPath, Resolver};
 use super::wsl;
+
+const MAX_SETTINGS_BYTES: u64 = 256 << 10;
 
 /// What discovery knows about the host.
 pub(super) struct HostFacts<'a> {
@@ -49,7 +53,22 @@ impl<'a> HostFacts<'a> {
 
     /// Resolves a location from the catalog, such as `~/.cargo` or `$CARGO_HOME/registry`.
     pub fn locate(&self, location: &str) -> Option<ResolvedPath> {
-        self.resolver.resolve(&expand_location(location, self.env, self.home)?)
+        self.resolver.resolve(&self.expand(location)?)
+    }
+
+    /// Returns the absolute path that a location from a catalog stands for, whether or not it exists.
+    pub fn expand(&self, location: &str) -> Option<PathBuf> {
+        let path = match location.split_once('#') {
+            Some((file, key_and_rest)) => {
+                let (key, rest) = key_and_rest.split_once('/').unwrap_or((key_and_rest, ""));
+                let settings = untrusted::read_start(&self.locate(file)?.real, MAX_SETTINGS_BYTES)?;
+                let value = setting_in(&String::from_utf8_lossy(&settings), key)?;
+                let value = value.replace("${HOME}", "~").replace("${user.home}", "~");
+                expand_location(&value, self.env, self.home)?.join(rest)
+            }
+            None => expand_location(location, self.env, self.home)?,
+        };
+        path.is_absolute().then(|| path.components().collect())
     }
 
     /// Resolves the first file called `name` on `PATH`.
@@ -78,6 +97,20 @@ impl<'a> HostFacts<'a> {
 /// Returns the entries of `env`'s `PATH`.
 pub(super) fn path_entries(env: &BTreeMap<String, String>) -> impl Iterator<Item = &Path> {
     env.get("PATH").into_iter().flat_map(|path| path.split(':')).map(Path::new)
+}
+
+/// Finds the last value of `key` in an INI, TOML, YAML or XML file that has the setting on a line of its own.
+fn setting_in(text: &str, key: &str) -> Option<String> {
+    let value_in = |line: &str| {
+        let line = line.trim_start_matches(['\u{feff}', ' ', '\t', '<']);
+        let value = line.strip_prefix(key)?.trim_start().strip_prefix(['=', ':', '>'])?.trim();
+        let value = match value.strip_prefix(['"', '\'']) {
+            Some(quoted) => quoted.split(['"', '\'']).next()?,
+            None => value.split(['<', '#', ';']).next()?.trim_end(),
+        };
+        Some(value.to_owned())
+    };
+    text.lines().rev().find_map(value_in)
 }
 
 /// Expands a leading `~` or `$VARIABLE`. Returns `None` if the variable is not set.

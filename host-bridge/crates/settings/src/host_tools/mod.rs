@@ -5,17 +5,23 @@
 //! the guest can write is trusted, so a path that passes through such a folder is ignored. Discovery runs at every
 //! start, so it walks no tree and starts no process.
 
+mod cache_catalog;
+mod caches;
 mod catalog;
 mod host;
 mod resolver;
 #[cfg(test)]
 mod tests;
 mod toolchains;
+mod unseen;
 mod wsl;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+pub use caches::{Cache, CacheFinder};
+pub use unseen::unseen_on_path;
 
 use host::{HostFacts, path_entries};
 use resolver::{ResolvedPath, Resolver};
@@ -102,12 +108,17 @@ pub fn is_outside_guest_control(path: &Path, writable: &[PathBuf]) -> bool {
     Resolver { writable }.resolve(path).is_some()
 }
 
-/// Returns the system's trees and the listed parts of `etc`, without the home folder. `root` is `/` except in tests.
+/// Returns the system's trees and the listed parts of `etc` and `var`, without the home folder. `root` is `/` except in tests.
 fn system_paths(host: &HostFacts, root: &Path) -> BTreeSet<PathBuf> {
     let expand = |folder: &Path, patterns| {
         host.resolver.resolve(folder).map(|start| host.resolver.expand(&start, patterns)).unwrap_or_default()
     };
-    let mut pending = [expand(root, catalog::SYSTEM_TREES), expand(&root.join("etc"), catalog::ETC)].concat();
+    let mut pending = [
+        expand(root, catalog::SYSTEM_TREES),
+        expand(&root.join("etc"), catalog::ETC),
+        expand(&root.join("var"), catalog::VAR),
+    ]
+    .concat();
     let mut paths = BTreeSet::new();
     while let Some(tree) = pending.pop() {
         if !host.holds_home(&tree.real) {

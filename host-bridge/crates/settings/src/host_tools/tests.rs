@@ -83,16 +83,47 @@ const RUST_TOOLS: &str = "~/.cargo/bin ~/.rustup/toolchains ~/.rustup/settings.t
 
 #[test]
 fn rust_is_shared_without_its_credentials() {
-    let expected = format!("{RUST_TOOLS} ~/.cargo/registry/index ~/.cargo/registry/cache");
-    host_with_rust().assert_shares("PATH=~/.cargo/bin", &expected, "");
+    host_with_rust().assert_shares("PATH=~/.cargo/bin", RUST_TOOLS, "");
+}
+
+/// Returns the folder of each cache for the project in `~/app`, and the default folder that is linked to it.
+fn caches(host: &Fixture, variables: &str) -> Vec<(PathBuf, Option<PathBuf>)> {
+    let (env, home, writable) = (host.env(variables), host.at("~"), [host.at("~/app")]);
+    let tools = crate::project_tools::ProjectTools::detect(&writable[0], None);
+    let caches = CacheFinder::new(&env, &home, &writable, &writable[0], &tools).caches();
+    caches.into_iter().map(|cache| (cache.folder, cache.default_folder)).collect()
 }
 
 #[test]
-fn a_cargo_registry_whose_url_has_a_password_is_not_shared() {
+fn only_the_caches_of_the_projects_tools_are_shared() {
+    let host = Fixture::new("~/app/package.json ~/.npm/_cacache/a ~/.cache/pip/http/a ~/.m2/repository/a");
+    assert_eq!(caches(&host, ""), [(host.at("~/.npm"), None)]);
+}
+
+#[test]
+fn cargos_registry_is_shared_whenever_cargo_is() {
     let host = host_with_rust();
-    let config = ["{\"dl\":\"https://ada:", "pw", "@example.com\"}"].concat();
-    fs::write(host.at("~/.cargo/registry/index/main/config.json"), config).unwrap();
-    host.assert_shares("PATH=~/.cargo/bin", RUST_TOOLS, "");
+    assert_eq!(caches(&host, "PATH=~/.cargo/bin"), [(host.at("~/.cargo/registry"), None)]);
+}
+
+#[test]
+fn a_cache_that_was_moved_is_linked_to_its_default_place() {
+    let host = Fixture::new("~/app/pom.xml ~/app/uv.lock ~/.m2/settings.xml ~/jars/a /fast/uv/a ~/.cache/uv/a");
+    let settings = "\u{feff}<settings>\r\n  <localRepository>${user.home}/jars</localRepository>\r\n</settings>";
+    fs::write(host.at("~/.m2/settings.xml"), settings).unwrap();
+    let expected = [("/fast/uv", "~/.cache/uv"), ("~/jars", "~/.m2/repository")];
+    assert_eq!(
+        caches(&host, "XDG_CACHE_HOME=/fast"),
+        expected.map(|(real, link)| (host.at(real), Some(host.at(link))))
+    );
+}
+
+#[test]
+fn a_cache_is_never_a_broad_folder_or_one_that_the_guest_controls() {
+    let host = Fixture::new("~/app/uv.lock ~/app/cache/a ~/.cache/pip>~/app/cache ~/.ssh/a");
+    for variables in ["UV_CACHE_DIR=~", "UV_CACHE_DIR=~/.cache", "UV_CACHE_DIR=~/.ssh", "UV_CACHE_DIR=~/app/cache"] {
+        assert_eq!(caches(&host, variables), [], "{variables}");
+    }
 }
 
 #[test]

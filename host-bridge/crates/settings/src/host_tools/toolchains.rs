@@ -1,8 +1,6 @@
 //! Finds the user's toolchains, by matching the catalog against the host.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use vmtool_base::names::wildcard_matches;
@@ -13,10 +11,6 @@ use super::catalog::{
 use super::host::HostFacts;
 use super::resolver::ResolvedPath;
 use super::{Toolchain, outermost};
-use crate::env::secret_in;
-
-/// How much of a URL file is searched for credentials. The URL is near its start.
-const URL_FILE_BYTES: u64 = 16 << 10;
 
 /// The toolchains found so far.
 pub(super) struct ToolchainFinder<'a> {
@@ -87,10 +81,6 @@ impl<'a> ToolchainFinder<'a> {
             let is_on_path = host.path.iter().any(|folder| is_in_toolchain(&folder.real));
             let is_indicated = || rank == 0 && known.indicators.split_whitespace().any(|name| self.has_indicator(name));
             if !is_on_path && !is_indicated() {
-                continue;
-            }
-            if host.resolver.expand(&root, known.url_files).iter().any(holds_credential) {
-                tracing::debug!(root = ?root.real, "a toolchain is not shared, because it may hold a credential");
                 continue;
             }
             self.add(known.name, parts.into_iter().flat_map(ResolvedPath::into_paths));
@@ -172,14 +162,4 @@ impl<'a> ToolchainFinder<'a> {
         parts.retain(|part| part.is_inside(prefix) && self.host.may_share(&part.real));
         self.add(name, parts.into_iter().flat_map(ResolvedPath::into_paths));
     }
-}
-
-/// Whether the start of `file` holds a recognisable secret. A file that cannot be read is assumed to.
-fn holds_credential(file: &ResolvedPath) -> bool {
-    if !file.real.is_file() {
-        return true;
-    }
-    let mut start = Vec::new();
-    let read = File::open(&file.real).and_then(|file| file.take(URL_FILE_BYTES).read_to_end(&mut start));
-    read.is_err() || secret_in(&String::from_utf8_lossy(&start)).is_some()
 }

@@ -27,7 +27,7 @@ const REMOTE: &str = "Remote options";
 #[derive(Debug, Clone, Default, PartialEq, Args, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Options {
-    /// The project's folder, which the VM sees at /workspace [default: the current folder]
+    /// The project's folder, which the VM sees at /workspace and at its own path [default: the current folder]
     #[arg(long, value_name = "DIR", help_heading = FILES)]
     workspace: Option<PathBuf>,
     /// Allow / or your home folder to be the workspace

@@ -13,7 +13,7 @@ use rustix::fs::{self, Advice, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlag
 use rustix::io::Result;
 use rustix::process::setpriority_process;
 use vmtool_protocol::guest::{Refresh, RefreshAction};
-use vmtool_protocol::setup::{SHARES, replay_group};
+use vmtool_protocol::setup::replay_group;
 use vmtool_trace::OrTrace;
 
 use crate::sys::with_fsgid;
@@ -30,8 +30,9 @@ pub struct Refresher {
 }
 
 impl Refresher {
-    pub fn open() -> Result<Self> {
-        Ok(Self { shares: fs::open(SHARES, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())? })
+    /// `folder` is the mount point of a virtio-fs device.
+    pub fn open(folder: &str) -> Result<Self> {
+        Ok(Self { shares: fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())? })
     }
 
     /// Applies `changes` in order. A large batch only invalidates the caches, as long as no process watches for events.
@@ -55,7 +56,7 @@ impl Refresher {
     }
 
     /// Updates the caches without raising events. A replaced file takes one FUSE request this way, and ten to replay.
-    fn invalidate(&self, changes: &[Refresh]) {
+    pub(super) fn invalidate(&self, changes: &[Refresh]) {
         for same_path in changes.chunk_by(|a, b| a.path.0 == b.path.0) {
             let path = path_of(&same_path[0]);
             if same_path.iter().any(|change| creates_or_removes(change.action))

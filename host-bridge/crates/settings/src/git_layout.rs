@@ -5,10 +5,11 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use vmtool_base::untrusted;
 
 /// How the workspace relates to a repository.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,6 +23,17 @@ pub enum GitLayout {
     Unconfirmed { target: PathBuf, is_relative: bool },
     /// It is a folder within the checkout at `top`.
     Subfolder { top: PathBuf, git_folder: PathBuf, index: PathBuf },
+}
+
+impl GitLayout {
+    /// Whether git finds the repository only from the workspace's host path, because the way there is relative.
+    pub fn needs_host_path(&self) -> bool {
+        match self {
+            Self::SelfContained => false,
+            Self::Linked { is_relative, .. } | Self::Unconfirmed { is_relative, .. } => *is_relative,
+            Self::Subfolder { .. } => true,
+        }
+    }
 }
 
 /// Works out the layout of `workspace`. Both paths must be canonical.
@@ -96,13 +108,6 @@ fn path_in(line: &[u8]) -> PathBuf {
     OsStr::from_bytes(line.trim_ascii()).into()
 }
 
-/// Reads the first MiB of a regular file. It does not follow a symlink at `path`, and never blocks on a FIFO.
 fn read_small(path: &Path) -> Option<Vec<u8>> {
-    let file = fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok()?;
-    let mut content = Vec::new();
-    if !file.metadata().ok()?.is_file() {
-        return None;
-    }
-    file.take(1 << 20).read_to_end(&mut content).ok()?;
-    Some(content)
+    untrusted::read_start(path, 1 << 20)
 }

@@ -1,0 +1,56 @@
+//! What makes the host's tools a whole system in the guest: the packages' own files in `/etc`, their folders under `/var`
+//! and `/run`, the package database, and the accounts and rules that `sudo` and `su` need.
+
+mod accounts;
+mod apt;
+mod dpkg;
+mod tmpfiles;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use vmtool_protocol::setup::{SystemAccounts, SystemFile};
+use vmtool_settings::BaseSettings;
+use vmtool_share_fs::{FolderRule, Original};
+
+/// The folders and symlinks that every system has, if the host has them.
+const STANDARD_FOLDERS: [&str; 8] =
+    ["/run/lock", "/var/cache", "/var/empty", "/var/lib", "/var/local", "/var/log", "/var/opt", "/var/spool"];
+const STANDARD_SYMLINKS: [&str; 2] = ["/var/lock", "/var/run"];
+
+/// The part of a plan that concerns the operating system.
+#[derive(Default)]
+pub struct SystemPlan {
+    /// The files that are shown while they are as their package installed them.
+    pub originals: BTreeMap<PathBuf, Original>,
+    /// The folders that are shown without their content.
+    pub folders: BTreeSet<PathBuf>,
+    /// The package manager's databases.
+    pub databases: Vec<FolderRule>,
+    pub accounts: SystemAccounts,
+    /// The files that the guest gets in place of the host's.
+    pub files: Vec<SystemFile>,
+}
+
+impl SystemPlan {
+    /// Makes the plan. `listed` holds the system paths that are shared whatever their content. It blocks.
+    pub fn new(settings: &BaseSettings, listed: &[PathBuf]) -> Self {
+        let mut plan = Self { files: accounts::rules(settings), ..Self::default() };
+        if settings.image().is_some() {
+            return plan;
+        }
+        plan.accounts = accounts::of_host();
+        if let Some(installed) = dpkg::Installed::of_host(settings.user()) {
+            plan.originals = installed.originals;
+            plan.folders = installed.folders;
+            let sources = apt::Sources::read(Path::new("/etc/apt"));
+            plan.databases = dpkg::databases(sources.list_globs());
+            plan.files.extend(sources.files);
+        }
+        plan.folders.extend(STANDARD_FOLDERS.map(PathBuf::from).into_iter().chain(tmpfiles::folders()));
+        plan.originals.extend(STANDARD_SYMLINKS.map(|link| (link.into(), Original::Symlink)));
+        let listed: BTreeSet<_> = listed.iter().map(PathBuf::as_path).collect();
+        plan.originals.retain(|path, _| !path.ancestors().any(|ancestor| listed.contains(ancestor)));
+        plan
+    }
+}
