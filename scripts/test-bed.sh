@@ -61,6 +61,23 @@ get_pi() {
   fi
 }
 
+get_uv() {
+  [[ -x $tools/bin/uv ]] && return
+  install_packages python3-pip
+  python3 -m pip install --quiet --upgrade --target "$tools/uv" uv
+  install -D -t "$tools/bin" "$tools/uv/bin/uv"
+}
+
+get_recipe_tools() {
+  install_packages sudo zip dpkg-dev python3-pip python3-venv pipx golang-go maven libmaven-compiler-plugin-java \
+    default-jdk-headless cmake pre-commit postgresql chromium fontconfig
+  get_uv
+  local manager
+  for manager in pnpm@10 yarn@1 bun@1; do
+    [[ -x $tools/node/bin/${manager%@*} ]] || npm install --silent --global --prefix "$tools/node" "$manager"
+  done
+}
+
 # Takes one program out of a package, which if installed would start a service.
 get_server() {
   command -v "${2##*/}" >/dev/null && return

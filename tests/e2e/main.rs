@@ -33,6 +33,7 @@ mod network;
 mod policy;
 mod processes;
 mod publish;
+mod recipes;
 mod released;
 mod remote;
 mod report;

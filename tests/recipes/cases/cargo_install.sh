@@ -1,0 +1,11 @@
+# shellcheck shell=bash
+# A program that cargo installs is on PATH.
+
+work() {
+  quietly cargo install --debug one
+  one
+}
+
+expected() {
+  echo one
+}

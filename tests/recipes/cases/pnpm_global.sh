@@ -1,0 +1,11 @@
+# shellcheck shell=bash
+# A global install needs no `pnpm setup`.
+
+work() {
+  quietly pnpm add --global one
+  one
+}
+
+expected() {
+  echo one
+}
