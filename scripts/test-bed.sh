@@ -147,7 +147,8 @@ as_user() {
     rust=("RUSTUP_HOME=$tools/rustup" "CARGO_HOME=$tools/cargo")
     cargo=$tools/cargo/bin/cargo
   fi
-  (cd "$stage" && "${switch[@]}" env -i "${rust[@]}" HOME="$bed/home" LANG=C.UTF-8 XDG_CACHE_HOME="$bed/cache" \
+  # A background job ignores SIGINT, and so would the programs that the tests send it to.
+  (cd "$stage" && "${switch[@]}" env --default-signal -i "${rust[@]}" HOME="$bed/home" LANG=C.UTF-8 XDG_CACHE_HOME="$bed/cache" \
     PATH="$tools/node/bin:$tools/bin:$tools/pi/node_modules/.bin:${cargo%/*}:/usr/local/bin:/usr/bin:/bin" \
     VMTOOL_BIN="$stage/bin/vmtool" VMTOOL_TEST_SOURCE="$stage" VMTOOL_TEST_CACHE="$bed/cache" \
     VMTOOL_TEST_BACKEND=qemu VMTOOL_TEST_IMAGES="$tools/images" PI_BIN="$tools/pi/node_modules/.bin/pi" "$@")
