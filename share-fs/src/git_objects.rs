@@ -12,6 +12,48 @@ use crate::git_refs::is_object_id;
 /// The extensions of the files that make up a pack. A `.keep` file is a setting, and is not part of the pack.
 const PACK_EXTENSIONS: [&str; 6] = ["pack", "idx", "rev", "bitmap", "mtimes", "promisor"];
 
+/// The hash that names an object.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ObjectId {
+    Sha1([u8; 20]),
+    Sha256([u8; 32]),
+}
+
+impl ObjectId {
+    pub const SHA1_SIZE: usize = 20;
+    /// The sizes that an id can have, in bytes.
+    pub const SIZES: [usize; 2] = [Self::SHA1_SIZE, 32];
+
+    pub fn new(bytes: &[u8]) -> Option<Self> {
+        bytes.try_into().map(Self::Sha1).or_else(|_| bytes.try_into().map(Self::Sha256)).ok()
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Sha1(bytes) => bytes,
+            Self::Sha256(bytes) => bytes,
+        }
+    }
+}
+
+/// Returns `bytes` as lower-case hexadecimal digits.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Removes a number in git's variable-length "offset" encoding from the start of `bytes`.
+pub fn read_offset(bytes: &mut &[u8]) -> Option<usize> {
+    let mut number = 0_usize;
+    loop {
+        let byte = *bytes.split_off_first()?;
+        number = number.checked_add((byte & 0x7f).into())?;
+        if byte & 0x80 == 0 {
+            return Some(number);
+        }
+        number = number.checked_add(1)?.checked_mul(128)?;
+    }
+}
+
 /// A file that stores objects.
 #[derive(Debug, PartialEq, Eq)]
 pub enum ObjectFile {
@@ -57,7 +99,7 @@ fn hashes_to<H: Digest>(mut content: impl Read, id: &str) -> bool {
     let mut chunk = [0; 32 << 10];
     loop {
         match content.read(&mut chunk) {
-            Ok(0) => return hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>() == id,
+            Ok(0) => return hex(&hasher.finalize()) == id,
             Ok(count) => hasher.update(&chunk[..count]),
             Err(_) => return false,
         }

@@ -14,6 +14,7 @@ mod error_kinds;
 mod exec;
 mod freshness;
 mod git;
+mod git_indexes;
 mod guard_files;
 mod guard_git;
 mod guard_secrets;

@@ -19,7 +19,7 @@ use vmtool_store::journal::{JournalStore, summary};
 use vmtool_trace::OrTrace;
 
 use super::ignored::{IgnoreRules, PARTIAL_FILE};
-use super::listing::{self, FileState, Listing, RelativePath};
+use super::listing::{self, ContentId, FileState, Listing, RelativePath};
 
 /// Whether the guard's rules apply to an endpoint, as they do to a VM.
 #[derive(Clone, Copy)]
@@ -54,9 +54,10 @@ impl<'s> Endpoint<'s> {
             Guard::Off => None,
         };
         let mut folder = LocalShare::open(plan.shares[0].to_share(), rules).map_err(io::Error::other)?;
-        let index = folder.open_file(".git/index".as_ref()).and_then(|file| Index::read(&file));
-        let tracked =
-            index.ok().flatten().unwrap_or_default().paths.into_iter().filter_map(RelativePath::new).collect();
+        let path = Path::new(".git/index");
+        let index = folder.open_file(path).and_then(|file| read_index(&mut folder, &file, path));
+        let index = index.ok().flatten().unwrap_or_default();
+        let tracked = index.paths().filter_map(|path| RelativePath::new(path.to_owned())).collect();
         Ok(Self { settings, folder, ignore_rules: IgnoreRules::new(settings.workspace(), tracked)?, receiving: None })
     }
 
@@ -168,10 +169,10 @@ impl<'s> Endpoint<'s> {
         Ok(Some(match FileType::from_raw_mode(mode) {
             FileType::Directory => FileState::Folder,
             FileType::Symlink => FileState::Link(listing::encode(&self.folder.read_link(path)?)),
-            FileType::RegularFile => FileState::File {
-                digest: digest(self.folder.open_file(path)?, final_path)?,
-                executable: mode & 0o100 != 0,
-            },
+            FileType::RegularFile => {
+                let file = self.folder.open_file(path)?;
+                FileState::File { content: content_id(&mut self.folder, file, final_path)?, executable: mode & 0o100 != 0 }
+            }
             _ => FileState::Ignored,
         }))
     }
@@ -184,13 +185,22 @@ impl<'s> Endpoint<'s> {
     }
 }
 
-/// Returns the SHA-256 of a file. Git's index is digested by what it stages, because every `git status` changes its bytes.
-fn digest(mut file: File, path: &RelativePath) -> io::Result<String> {
-    if git_index::is_at(path)
-        && let Some(index) = Index::read(&file)?
-    {
-        return Ok(index.digest());
-    }
+/// Parses `file` as the git index that belongs at `path`. Returns `None` if it is not one.
+fn read_index(folder: &mut LocalShare, file: &File, path: &Path) -> io::Result<Option<Index>> {
+    let read_shared = |name: &str| git_index::read_bytes(&folder.open_file(&path.with_file_name(name)).ok()?).ok();
+    Ok(Index::parse(&git_index::read_bytes(file)?, read_shared))
+}
+
+/// Identifies a file's content. Git's index counts by what it stages, because every `git status` changes its bytes.
+fn content_id(folder: &mut LocalShare, file: File, path: &RelativePath) -> io::Result<ContentId> {
+    let index = if git_index::is_at(path) { read_index(folder, &file, path)? } else { None };
+    Ok(match index {
+        Some(index) if !index.is_unusual() => ContentId { digest: index.digest(), staged: None },
+        _ => ContentId { digest: sha256(file)?, staged: index.map(|index| index.digest()) },
+    })
+}
+
+fn sha256(mut file: File) -> io::Result<String> {
     let mut context = Context::new(&SHA256);
     let mut chunk = [0; 32 << 10];
     file.rewind()?;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
+use vmtool_share_fs::git_index;
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 const MAX_PATH: usize = 4095;
@@ -32,8 +33,9 @@ impl RelativePath {
         self.ancestors().skip(1).filter(|folder| folder.ends_with(".git")).last().map(|folder| Self(folder.to_owned()))
     }
 
+    /// Returns whether other files of git refer to this one by its hash, so that it has to arrive before them.
     pub fn is_git_object(&self) -> bool {
-        self.git_folder().is_some() && self.iter().any(|part| part == "objects")
+        self.git_folder().is_some() && (self.iter().any(|part| part == "objects") || git_index::is_shared(self))
     }
 }
 
@@ -69,15 +71,33 @@ pub fn decode(text: &str) -> PathBuf {
     OsString::from_vec(percent_decode_str(text).collect()).into()
 }
 
+/// Tells whether two files have the same content.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ContentId {
+    /// The SHA-256 of the file or, for an ordinary git index, of what it stages.
+    pub digest: String,
+    /// The digest of what a split or SHA-256 index stages. It is a field of its own, since an older remote end and the
+    /// stored records know such an index only by its bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staged: Option<String>,
+}
+
+impl PartialEq for ContentId {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest || (self.staged.is_some() && self.staged == other.staged)
+    }
+}
+
 /// What is at a path.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum FileState {
     Folder,
     /// A symlink, with its encoded target.
     Link(String),
     File {
-        digest: String,
+        #[serde(flatten)]
+        content: ContentId,
         executable: bool,
     },
     /// Something is there, but is left out of the transfer. It is neither replaced nor taken for deleted.

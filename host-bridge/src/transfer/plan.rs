@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use vmtool_share_fs::git_index;
 
 use super::listing::{FileState, Listing, RelativePath};
 
@@ -48,11 +49,16 @@ pub fn plan(
         let wanted = sender.get(&path);
         let present = receiver.get(&path);
         let before = base.get(&path);
+        // Two split indexes that stage the same can need different shared indexes. So each end gets all of the other's,
+        // and only its own git expires them.
+        let is_shared_index = git_index::is_shared(&path)
+            && RelativePath::new(path.with_file_name("index")).is_some_and(|index| sender.contains_key(&index));
         match present {
             _ if wanted.is_some_and(|state| !state.is_transferable()) => {}
             _ if wanted == present => set_state(base, &path, wanted),
+            _ if is_shared_index && wanted.is_none() => {}
             // Only the receiver has changed it.
-            _ if wanted == before && !is_forced => {}
+            _ if wanted == before && !is_forced && !is_shared_index => {}
             Some(FileState::Ignored) if matches!(wanted, None | Some(FileState::Folder)) => {}
             Some(FileState::Ignored) => skipped
                 .push((path, ChangeOutcome::Refused("the ignore files at the destination exclude it".to_owned()))),

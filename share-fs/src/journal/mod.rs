@@ -213,6 +213,8 @@ impl Journal {
 
     /// Returns whether `changes`, which `steps` made, only rewrote git indexes without changing what they stage.
     fn only_refresh_indexes(&self, changes: &[FileChange], steps: &[&Step]) -> Result<bool, JournalError> {
+        // Git touches, adds and expires shared indexes as it reads and writes a split index.
+        let changes: Vec<_> = changes.iter().filter(|change| !git_index::is_shared(&change.path)).collect();
         if !changes.iter().all(|change| change.kind == FileChangeKind::Changed && git_index::is_at(&change.path)) {
             return Ok(false);
         }

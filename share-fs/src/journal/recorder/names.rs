@@ -166,7 +166,8 @@ impl Recorder {
             return None;
         }
         let file = self.proc_fds.reopen(index.file, OFlags::RDONLY).ok()?;
-        Some(Index::read(&file.into()).ok()??.digest())
+        let bytes = git_index::read_bytes(&file.into()).ok()?;
+        Some(Index::parse(&bytes, |name| git_index::read_beside(index.path, name, &self.proc_fds))?.digest())
     }
 
     /// Saves a file that is about to lose a name.

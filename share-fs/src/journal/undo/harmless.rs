@@ -9,6 +9,7 @@ use super::Conflict;
 use super::disk::UndoDisk;
 use super::shadow_tree::{FileVersion, ShadowTree, When};
 use crate::git_index::{self, Index};
+use crate::host::ProcFds;
 use crate::journal::{Journal, JournalError};
 
 /// A larger file is not read to see whether a conflict is harmless.
@@ -41,7 +42,7 @@ impl Journal {
             if matches!(conflict, Conflict::NotKept | Conflict::Busy) || one.state.mode != other.state.mode {
                 return true;
             }
-            !read(one).zip(read(other)).is_some_and(|(one, other)| is_equivalent(path, &one, &other))
+            !read(one).zip(read(other)).is_some_and(|(one, other)| is_equivalent(path, &one, &other, &self.proc_fds))
         });
         Ok(())
     }
@@ -49,7 +50,7 @@ impl Journal {
 
 /// Compares two contents of the file at `path`.
 /// For git's index only what is staged counts, since `git status` rewrites it.
-fn is_equivalent(path: &Path, one: &[u8], other: &[u8]) -> bool {
-    let staged = |bytes| Index::parse(bytes).map(|index| index.digest());
+fn is_equivalent(path: &Path, one: &[u8], other: &[u8], proc_fds: &ProcFds) -> bool {
+    let staged = |bytes| Index::parse(bytes, |name| git_index::read_beside(path, name, proc_fds)).map(|index| index.digest());
     one == other || (git_index::is_at(path) && staged(one).is_some_and(|digest| Some(digest) == staged(other)))
 }

@@ -5,14 +5,11 @@ use std::path::Path;
 
 use super::probe::GitProbe;
 use super::repository::Repository;
-use crate::git_index::Index;
+use crate::git_index::{self, Index};
 use crate::journal::record::GitUpdate;
 use crate::journal::undo::Conflict;
 use crate::journal::undo::git_history::INDEX;
 use crate::journal::undo::shadow_tree::When;
-
-/// The prefix of the name of a file that holds most entries of a split index.
-const SHARED: &str = "sharedindex.";
 
 impl Repository<'_, '_> {
     /// Returns the digest of what is staged.
@@ -21,7 +18,9 @@ impl Repository<'_, '_> {
         if self.get(when, index)?.is_none() {
             return Ok(Some(None));
         }
-        Ok(self.read(when, index)?.and_then(|bytes| Index::parse(&bytes)).map(|index| Some(index.digest())))
+        let Some(bytes) = self.read(when, index)? else { return Ok(None) };
+        let read_shared = |name: &str| self.read(when, index.with_file_name(name)).ok().flatten();
+        Ok(Index::parse(&bytes, read_shared).map(|index| Some(index.digest())))
     }
 
     /// Returns how the undo changes the index in `folder`.
@@ -61,7 +60,7 @@ impl Repository<'_, '_> {
             self.add_to_probe(probe, INDEX.as_ref(), wanted)?;
             self.tree.load_entries(id)?;
             for (name, slot) in self.tree.files[id].entries.clone() {
-                if let Some(shared) = slot.wanted.filter(|_| name.to_string_lossy().starts_with(SHARED)) {
+                if let Some(shared) = slot.wanted.filter(|_| git_index::is_shared(name.as_ref())) {
                     self.add_to_probe(probe, name.as_ref(), shared)?;
                 }
             }
@@ -73,7 +72,7 @@ impl Repository<'_, '_> {
         // Shared indexes are kept like objects.
         // They are named after their content, and someone else's index may need them.
         for (name, slot) in self.tree.files[id].entries.clone() {
-            if name.to_string_lossy().starts_with(SHARED) {
+            if git_index::is_shared(name.as_ref()) {
                 self.conflicts.remove(&folder.join(&name));
                 if slot.wanted.is_none() {
                     self.keep_present(&folder.join(name))?;
