@@ -21,6 +21,8 @@ pub(crate) const MAX_SIZE: usize = 64 << 20;
 const SHARED_PREFIX: &str = "sharedindex.";
 /// Marks an entry that has two more bytes of flags.
 const FLAG_EXTENDED: u16 = 0x4000;
+/// The bit of the extended flags that `git add -N` sets.
+const FLAG_INTENT_TO_ADD: u16 = 0x2000;
 /// The bits of the flags that tell the sides of a merge conflict apart.
 const STAGE_MASK: u16 = 0x3000;
 const NAME_LENGTH_MASK: u16 = 0xfff;
@@ -95,6 +97,13 @@ impl Index {
     /// Returns the tracked files.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.entries.iter().map(|entry| Path::new(OsStr::from_bytes(&entry.name)))
+    }
+
+    /// Returns the entry of the file `name`, unless that has a merge conflict or is only intended to be added.
+    pub(crate) fn staged(&self, name: &Path) -> Option<&IndexEntry> {
+        let key = (name.as_os_str().as_bytes(), 0);
+        let entry = &self.entries[self.entries.binary_search_by(|entry| entry.sort_key().cmp(&key)).ok()?];
+        entry.extended_flags.is_none_or(|flags| flags & FLAG_INTENT_TO_ADD == 0).then_some(entry)
     }
 
     /// Returns whether the index is split or uses SHA-256. Earlier releases could not read such an index.
@@ -335,7 +344,8 @@ mod tests {
     fn a_split_index_stages_the_same_as_a_whole_one() {
         for (format, version) in [("sha1", 3), ("sha1", 4), ("sha256", 3)] {
             let (folder, _) = repository(format);
-            let bytes = bytes_after(&folder, &format!("git update-index --index-version {version}; {SPLIT_AND_CHANGE}"));
+            let bytes =
+                bytes_after(&folder, &format!("git update-index --index-version {version}; {SPLIT_AND_CHANGE}"));
             assert!(Index::parse(&bytes, |_| None).is_none(), "it must need its shared index");
             let split = parse_in(&folder, &bytes).unwrap();
             assert_eq!(split.digest(), index_after(&folder, "git update-index --no-split-index").digest());

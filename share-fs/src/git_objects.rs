@@ -34,6 +34,12 @@ impl ObjectId {
             Self::Sha256(bytes) => bytes,
         }
     }
+
+    /// Returns whether this is the id of the blob with `content`.
+    pub fn names_blob(&self, content: &[u8]) -> bool {
+        let header = format!("blob {}\0", content.len());
+        hashes_to_id(header.as_bytes().chain(content), &hex(self.as_bytes()))
+    }
 }
 
 /// Returns `bytes` as lower-case hexadecimal digits.
@@ -86,12 +92,16 @@ impl ObjectFile {
     /// Returns whether `content` hashes to the file's name. A pack always passes, since only git can verify it.
     pub fn matches(&self, content: impl Read) -> bool {
         match self {
-            Self::Loose(id) if id.len() == 40 => hashes_to::<Sha1>(ZlibDecoder::new(content), id),
-            Self::Loose(id) => hashes_to::<Sha256>(ZlibDecoder::new(content), id),
+            Self::Loose(id) => hashes_to_id(ZlibDecoder::new(content), id),
             Self::Lfs(id) => hashes_to::<Sha256>(content, id),
             Self::Pack => true,
         }
     }
+}
+
+/// Returns whether `object` has the id `id`, whose length tells the hash function.
+fn hashes_to_id(object: impl Read, id: &str) -> bool {
+    if id.len() == 2 * ObjectId::SHA1_SIZE { hashes_to::<Sha1>(object, id) } else { hashes_to::<Sha256>(object, id) }
 }
 
 fn hashes_to<H: Digest>(mut content: impl Read, id: &str) -> bool {

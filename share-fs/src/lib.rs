@@ -23,7 +23,7 @@ mod transport;
 mod tree;
 pub mod wire;
 
-pub use guard::{AGENT_FILES, Denial, Rule, Rules, check_pattern};
+pub use guard::{AGENT_FILES, Denial, Rule, Rules, SecretAccess, SecretState, SecretStatus, check_pattern};
 pub use layer::{ContentFilter, ContentRules, FolderRule, Layer, Operation, Original, ReadOnly, View};
 pub use local_share::LocalShare;
 pub use options::{Options, ReplayGroups};

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use crate::guard::Guard;
 use crate::journal::{JournalReport, Owner, Recorder};
 use crate::name::Name;
-use crate::tree::{NewFile, NodeEntry, NodeId, Tree};
+use crate::tree::{Content, NewFile, NodeEntry, NodeId, Tree};
 use crate::{Denial, Options, ReplayGroups, Result, Rules, Share, ShareError, wire};
 
 /// How many bytes of a new file are written at a time.
@@ -36,7 +36,9 @@ impl LocalShare {
             replay_groups,
             guard,
         };
-        Tree::new(vec![share], &options).map(Self)
+        let mut tree = Tree::new(vec![share], &options)?;
+        tree.refuse_stand_ins();
+        Ok(Self(tree))
     }
 
     /// Starts to journal changes, like [`crate::Server::start_journal`].
@@ -83,12 +85,8 @@ impl LocalShare {
     /// Opens a regular file for reading.
     pub fn open_file(&mut self, path: &Path) -> io::Result<File> {
         let id = self.find(path)?.id;
-        let mut duplicate = None;
-        self.0.read(id, |file| {
-            duplicate = Some(file.try_clone_to_owned()?);
-            Ok(0)
-        })?;
-        let mut file = File::from(duplicate.ok_or(Errno::BADF)?);
+        let Content::File(file) = self.0.read(id)? else { return Err(Errno::ACCESS.into()) };
+        let mut file = File::from(file.try_clone()?);
         file.rewind()?;
         Ok(file)
     }

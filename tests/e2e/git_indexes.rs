@@ -34,11 +34,12 @@ fn a_transfer_knows_the_tracked_files_and_sees_no_conflict_in_a_refresh() {
         assert_eq!(remote.project.host("ls"), "f\nkept.log\n", "{init}");
 
         project.host(REFRESH);
-        remote.project.host("git config splitIndex.sharedIndexExpire now; echo 2 > f; git add f");
+        remote.project.host("echo 2 > f; git add f");
         project.run_vmtool("download").ok();
         assert_eq!(project.host("git show :f"), "2\n", "{init}");
 
-        remote.project.host(REFRESH);
+        // This expires the shared index that the local index needs.
+        remote.project.host("find .git -name 'sharedindex.*' | xargs -r touch -d @1; touch -d @1 f; git status");
         project.run_vmtool("download").ok();
         assert_eq!(project.host("git show :f"), "2\n", "{init}");
     }

@@ -18,7 +18,7 @@ fn a_secret_cannot_be_read_changed_moved_or_deleted() {
         "mkdir -p app store .venv/.env node_modules/pkg ../other; touch spare
          echo made-up-secret | tee .env prod.env app/.env.local store/values ../other/.env > /dev/null; ln .env twin; ln -s ../store/values app/.env
          echo example | tee .env.example example.env keys/id_ed25519.pub node_modules/pkg/.env .venv/.env/file > /dev/null
-         find . -type f | xargs touch -d yesterday; git init -q; git add .; git -c user.name=A -c user.email=a@example.test commit -qm all",
+         find . -type f | xargs touch -d yesterday; git init -q; git add app/.env",
     );
     let mut session = project.serve(&["--root", "--mount", "../other:/other", "--mount", "../other/.env:/named"]);
     no_command_gets_at_a_secret(&project, &mut session);
@@ -49,6 +49,7 @@ fn no_command_gets_at_a_secret(project: &Project, session: &mut Session) {
             "dd if=.env iflag=direct",
             "python3 -ISc 'import mmap; print(mmap.mmap(0, 0, prot=mmap.PROT_READ)[:])' < .env",
             "rm -f .env",
+            "rm -f app/.env",
             "mv keys elsewhere",
             "mv store elsewhere",
             "mv app node_modules",
@@ -58,7 +59,10 @@ fn no_command_gets_at_a_secret(project: &Project, session: &mut Session) {
 }
 
 fn secrets_are_listed_and_similar_files_are_usable(session: &mut Session) {
-    assert_eq!(session.allowed("git status --porcelain; ls -A app"), ".env\n.env.local\n");
+    assert_eq!(
+        session.allowed("git status --porcelain app; ls -A app"),
+        "A  app/.env\n?? app/.env.local\n.env\n.env.local\n"
+    );
     session.allowed("cat .env.example keys/id_ed25519.pub tls/ca.pem .venv/.env/file /named; echo renewed > tls/ca.pem; rm -r node_modules");
 }
 

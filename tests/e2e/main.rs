@@ -7,6 +7,7 @@
 mod audit;
 mod boundary;
 mod caches;
+mod committed_secrets;
 mod conformance;
 mod cost;
 mod environment;
@@ -26,6 +27,7 @@ mod kept;
 mod library;
 mod lifecycle;
 mod machine;
+mod masked_secrets;
 mod mcp;
 mod memory;
 mod model;

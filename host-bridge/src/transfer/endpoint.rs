@@ -171,7 +171,10 @@ impl<'s> Endpoint<'s> {
             FileType::Symlink => FileState::Link(listing::encode(&self.folder.read_link(path)?)),
             FileType::RegularFile => {
                 let file = self.folder.open_file(path)?;
-                FileState::File { content: content_id(&mut self.folder, file, final_path)?, executable: mode & 0o100 != 0 }
+                FileState::File {
+                    content: content_id(&mut self.folder, file, final_path)?,
+                    executable: mode & 0o100 != 0,
+                }
             }
             _ => FileState::Ignored,
         }))

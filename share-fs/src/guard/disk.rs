@@ -82,16 +82,33 @@ impl GuardDisk {
         Ok(OsString::from_vec(target.into_bytes()).into())
     }
 
-    /// Reads all of a regular file. Fails if it is larger than [`MAX_FILE_SIZE`].
-    pub fn read(&self, path: &Path) -> Result<Vec<u8>> {
+    /// Opens a regular file for reading.
+    pub fn open_file(&self, path: &Path) -> Result<File> {
         let named = self.open(path)?;
         if host::stat(&named)?.identity.kind() != FileType::RegularFile {
             return Err(Errno::INVAL);
         }
-        let mut content = Vec::new();
-        let file = File::from(self.proc_fds.reopen(named, OFlags::RDONLY)?);
-        file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut content).map_err(|_| Errno::IO)?;
-        if content.len() > MAX_FILE_SIZE { Err(Errno::FBIG) } else { Ok(content) }
+        self.proc_fds.reopen(named, OFlags::RDONLY).map(File::from)
+    }
+
+    /// Reads all of a regular file. Fails if it is larger than [`MAX_FILE_SIZE`].
+    pub fn read(&self, path: &Path) -> Result<Vec<u8>> {
+        read_all(&self.open_file(path)?, MAX_FILE_SIZE)
+    }
+
+    /// Reads all of a regular file of at most `limit` bytes. Fails unless it still has the attributes `stat` afterwards.
+    pub fn read_version(&self, path: &Path, stat: &Stat, limit: usize) -> Result<Vec<u8>> {
+        if stat.stamp.size > limit as u64 {
+            return Err(Errno::FBIG);
+        }
+        let file = self.open_file(path)?;
+        let content = read_all(&file, limit)?;
+        let now = host::stat(&file)?;
+        if (now.identity.inode, now.stamp) == (stat.identity.inode, stat.stamp) {
+            Ok(content)
+        } else {
+            Err(Errno::STALE)
+        }
     }
 
     /// Lists a folder. Fails if it has more than `limit` entries.
@@ -137,4 +154,10 @@ impl GuardDisk {
             }
         }
     }
+}
+
+fn read_all(file: &File, limit: usize) -> Result<Vec<u8>> {
+    let mut content = Vec::new();
+    file.take(limit as u64 + 1).read_to_end(&mut content).map_err(|_| Errno::IO)?;
+    if content.len() > limit { Err(Errno::FBIG) } else { Ok(content) }
 }

@@ -3,15 +3,23 @@
 //! One guard spans all shares of a server, since a repository in one can name hooks in another. It trusts the host's
 //! files as it finds them, and nothing that the guest says.
 
+mod committed;
 mod disk;
 mod edit;
+#[cfg(test)]
+mod fixture;
 mod folded_path;
 mod git;
+mod masked;
 mod preview;
 mod protected;
 mod rules;
+mod secret_patterns;
 mod secrets;
+mod stand_in;
+mod status;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -21,7 +29,10 @@ use rustix::io::Errno;
 pub(crate) use disk::ShareRoot;
 pub(crate) use edit::{Edit, Modification};
 pub use protected::AGENT_FILES;
-pub use rules::{Denial, Rule, Rules, check_pattern};
+pub use rules::{Denial, Rule, Rules, SecretAccess, check_pattern};
+pub(crate) use secrets::Exposure;
+pub(crate) use stand_in::{StandIn, StandInKind};
+pub use status::{SecretState, SecretStatus};
 
 use crate::Result;
 use crate::host::{Identity, ProcFds, Stat};
@@ -40,6 +51,8 @@ const INITIAL_SCAN_LIMIT: usize = 200_000;
 /// The most denials that are kept for one call, and the most bytes in each of their texts.
 const MAX_DENIALS: usize = 64;
 const MAX_DENIAL_TEXT: usize = 1024;
+/// The most stand-ins that are reported.
+const MAX_REPORTED_STAND_INS: usize = 1024;
 /// A full rescan of the repositories that takes less than this is always affordable.
 const CHEAP_RESCAN: Duration = Duration::from_millis(20);
 /// A slower one is repeated only after this many times its duration, so that hundreds of submodules do
@@ -93,6 +106,8 @@ pub(crate) struct Guard {
     repositories: Repositories,
     approvals: Vec<Approval>,
     denials: Vec<Denial>,
+    /// The stand-ins that have been reported among the denials, since their files were last open to the guest.
+    reported_stand_ins: HashMap<PathBuf, StandInKind>,
     has_scanned: bool,
     /// When all repositories were last invalidated.
     last_rescan: Instant,
@@ -112,6 +127,7 @@ impl Guard {
             repositories: Repositories::default(),
             approvals: Vec::new(),
             denials: Vec::new(),
+            reported_stand_ins: HashMap::new(),
             has_scanned: false,
             last_rescan: Instant::now(),
             rescan_cost: Duration::ZERO,
@@ -182,7 +198,7 @@ impl Guard {
 
     /// Notes that the guest has created this file, which is therefore no secret from it.
     pub fn note_created(&mut self, path: &Path, stat: &Stat) {
-        self.secrets.note_created(path, stat);
+        self.secrets.note_created(&self.disk, path, stat);
     }
 
     /// Notes a file's attributes after the guest has changed it.
@@ -195,18 +211,53 @@ impl Guard {
         self.scan_shares();
         if self.repositories.needs_content_check(&self.disk, &self.rules, path, file) {
             WriteCheck::Content
-        } else if self.secrets.was_made_by_guest(file) {
+        } else if self.secrets.is_open_until_host_writes(file) {
             WriteCheck::EachWrite
         } else {
             WriteCheck::Once
         }
     }
 
-    /// Fails with `EACCES` if the file is a secret.
-    pub fn check_read(&mut self, path: &Path, stat: &Stat) -> Result<()> {
+    /// Returns what the guest gets of a file. It records no denial.
+    pub fn exposure(&mut self, path: &Path, stat: &Stat) -> Exposure {
         self.scan_shares();
-        let violation = self.secrets.violation(&self.disk, path, stat);
-        self.refuse_any(violation, Exceptions::Ignored)
+        let exposure = self.secrets.exposure(&self.disk, path, stat);
+        if matches!(exposure, Exposure::Open) {
+            self.reported_stand_ins.remove(path);
+        }
+        exposure
+    }
+
+    /// Records that `rule` has kept the guest from reading `path`, and returns the error for it.
+    pub fn refuse_read(&mut self, rule: Rule, path: &Path) -> Errno {
+        self.record_denial(rule.at(path));
+        Errno::ACCESS
+    }
+
+    /// Reports among the denials that the guest has got a stand-in for `path`, unless that has been reported before.
+    pub fn report_stand_in(&mut self, path: &Path, kind: StandInKind) {
+        let has_room = self.reported_stand_ins.len() < MAX_REPORTED_STAND_INS && self.denials.len() < MAX_DENIALS / 2;
+        if has_room && self.reported_stand_ins.insert(path.to_owned(), kind) != Some(kind) {
+            let rule = if kind == StandInKind::Masked { Rule::Masked } else { Rule::Uncommitted };
+            self.record_denial(rule.at(path));
+        }
+    }
+
+    /// Returns whether a git index on which some secret's exposure depends has changed since the last time.
+    pub fn has_index_changed(&mut self) -> bool {
+        self.secrets.committed.has_index_changed(&self.disk)
+    }
+
+    /// Returns what the guest gets of the file that `path` leads to. `is_shown` tells whether some share shows a path.
+    pub fn inspect(&mut self, path: &Path, is_shown: impl Fn(&Path) -> bool) -> SecretStatus {
+        self.scan_shares();
+        status::inspect(&mut self.secrets, &self.disk, path, is_shown)
+    }
+
+    /// Opens the secret that has exactly this path, and returns the file that is there now.
+    pub fn open_secret(&mut self, path: &Path, access: SecretAccess) -> Option<Identity> {
+        self.secrets.opened.insert(path.to_owned(), access);
+        Some(self.disk.stat(path).ok()??.identity)
     }
 
     /// Fails with `EACCES` if `edit` breaks a rule that the user has not lifted.
@@ -236,7 +287,7 @@ impl Guard {
         if let Edit::Modify { path, stat, .. } = edit {
             // The file counts as the guest's own from here on.
             // Otherwise a half-written certificate would look like a key.
-            self.secrets.note_created(path, stat);
+            self.secrets.note_created(&self.disk, path, stat);
         }
         let changes_names = matches!(edit, Edit::Rename { .. } | Edit::Link { .. });
         Ok(if changes_names || self.repositories.has_pending_scans() {

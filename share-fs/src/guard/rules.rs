@@ -1,5 +1,6 @@
 //! The user's settings for the guard, and the guard's refusals.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -20,6 +21,10 @@ pub struct Rules {
     pub deny_read: Vec<String>,
     /// Patterns of files that the built-in rules do not count as secrets.
     pub allow_read: Vec<String>,
+    /// Patterns of dotenv files that the guest reads with harmless values.
+    pub mask: Vec<String>,
+    /// The values that masked files give to these keys, which are network secrets.
+    pub placeholders: BTreeMap<String, String>,
     /// Further keys that a git config may have. `*` stands for any subsection or any name.
     pub allow_git_config: Vec<String>,
     /// The absolute paths of files that the host runs or obeys on the sandbox's behalf.
@@ -30,6 +35,16 @@ pub struct Rules {
     pub home: PathBuf,
     /// The workspace's path in the guest, which the guest's git writes into pointer files.
     pub guest_workspace: Option<PathBuf>,
+}
+
+/// How the user has opened a secret to the guest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SecretAccess {
+    /// As if [`Rules::mask`] matched it.
+    Masked,
+    /// As if [`Rules::allow_read`] matched it.
+    Real,
 }
 
 /// The rule by which the guard refused something. The serialised names appear in JSON output and audit logs.
@@ -56,6 +71,10 @@ pub enum Rule {
     Secret,
     /// [`Rules::deny_read`] matches.
     DenyRead,
+    /// The guest was shown a secret's committed version instead of the file. No request has failed.
+    Uncommitted,
+    /// The guest was shown a secret's masked copy instead of the file. No request has failed.
+    Masked,
     /// A path that is hidden from the guest would be made or uncovered.
     Private,
     /// The guard could not inspect something that it has to check.
@@ -65,7 +84,7 @@ pub enum Rule {
 impl Rule {
     /// Returns whether the user's approval can lift this rule.
     pub fn can_be_approved(self) -> bool {
-        !self.is_about_secrets() && self != Self::Private
+        !self.is_about_secrets() && !matches!(self, Self::Private | Self::Uncommitted | Self::Masked)
     }
 
     /// Returns whether this rule refuses reading as well as writing.

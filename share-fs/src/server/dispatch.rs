@@ -189,10 +189,9 @@ impl Server {
             return Err(Errno::INVAL);
         }
         match header.opcode {
-            opcode::READ => self
-                .tree
-                .read(header.nodeid, |file| reply.read_from_file(BODY_OFFSET, file, io.offset, size))
-                .map(ReplyBody::InPlace),
+            opcode::READ => {
+                self.tree.read(header.nodeid)?.read_into(reply, BODY_OFFSET, io.offset, size).map(ReplyBody::InPlace)
+            }
             opcode::WRITE => {
                 // An append ignores the guest's offset, since the host may have made the file longer.
                 let appends = io.flags & libc::O_APPEND.cast_unsigned() != 0 && io.rw_flags & wire::WRITE_CACHE == 0;

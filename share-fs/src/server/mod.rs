@@ -12,7 +12,7 @@ use std::path::Path;
 use crate::guard::Guard;
 use crate::journal::{JournalReport, Owner, Recorder, StepOutcome};
 use crate::tree::Tree;
-use crate::{Degraded, Denial, HostChange, ListAhead, Options, Result, Share, ShareError};
+use crate::{Degraded, Denial, HostChange, ListAhead, Options, Result, SecretAccess, SecretStatus, Share, ShareError};
 
 /// Serves shares as the folders `0`, `1`, ... of one file system.
 pub struct Server {
@@ -54,8 +54,21 @@ impl Server {
         }
     }
 
+    /// Returns what the guest gets of the file that the host path `path` leads to.
+    pub fn inspect_secret(&mut self, path: &Path) -> SecretStatus {
+        self.tree.inspect_secret(path)
+    }
+
+    /// Opens the secret at the host path `path` to the guest. The next [`Self::take_changes`] refreshes its caches.
+    ///
+    /// No symlink is followed, since the guest could have pointed one at another secret.
+    pub fn open_secret(&mut self, path: &Path, access: SecretAccess) {
+        self.tree.open_secret(path, access);
+    }
+
     /// Marks the end of a call, and returns what the guard has refused since the last one.
     pub fn end_call(&mut self) -> Vec<Denial> {
+        self.tree.report_uncommitted();
         self.tree.guard().map(Guard::end_call).unwrap_or_default()
     }
 

@@ -53,6 +53,7 @@ impl Tree {
 
     pub fn getattr(&mut self, id: NodeId) -> Result<wire::Attr> {
         let stat = self.stat(id)?;
+        let stat = self.shown_stat(id, stat);
         Ok(self.attr(&stat))
     }
 

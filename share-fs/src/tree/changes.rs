@@ -87,6 +87,7 @@ impl Tree {
         } else if poll {
             self.poll_unwatched();
         }
+        self.review_secrets();
 
         let mut pending: Vec<_> = self.watcher.pending.drain().collect();
         pending.sort_by(|a, b| a.0.cmp(&b.0));

@@ -12,8 +12,8 @@ use rustix::io::Errno;
 use super::descriptors::PinnedFd;
 use super::watcher::OwnChange;
 use super::{NodeId, Tree};
-use crate::guard::{Modification, WriteCheck};
-use crate::{Request, Result, journal};
+use crate::guard::{Modification, StandIn, WriteCheck};
+use crate::{Reply, Request, Result, journal};
 
 /// What a sync must write to the disk.
 #[derive(Clone, Copy)]
@@ -24,11 +24,34 @@ pub(crate) enum SyncScope {
     All,
 }
 
+/// What the guest reads from a node.
+pub(crate) enum Content {
+    /// A readable descriptor of its file.
+    File(Arc<OwnedFd>),
+    StandIn(Arc<StandIn>),
+}
+
+impl Content {
+    /// Copies up to `size` bytes, starting at `offset`, to position `at` of `reply`. Returns how many there were.
+    pub fn read_into(&self, reply: &mut impl Reply, at: usize, offset: u64, size: usize) -> Result<usize> {
+        match self {
+            Self::File(file) => reply.read_from_file(at, file.as_fd(), offset, size),
+            Self::StandIn(stand_in) => {
+                let rest =
+                    usize::try_from(offset).ok().and_then(|offset| stand_in.content.get(offset..)).unwrap_or_default();
+                let part = &rest[..size.min(rest.len())];
+                reply.write_at(at, part).map(|()| part.len())
+            }
+        }
+        .map_err(errno_of)
+    }
+}
+
 impl Tree {
-    /// Calls `read` with a readable descriptor of the node's file, if the guard permits it.
-    pub fn read(&mut self, id: NodeId, read: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>) -> Result<usize> {
+    /// Returns the node's content for a READ, if the guard permits it.
+    pub fn read(&mut self, id: NodeId) -> Result<Content> {
         self.stat_walk.note_read();
-        read(self.reader(id)?.as_fd()).map_err(errno_of)
+        self.content(id)
     }
 
     /// Writes the next `size` bytes of `request` at `offset`. Without an offset, it appends them.
@@ -90,14 +113,23 @@ impl Tree {
 
     /// Handles COPY_FILE_RANGE. `from` and `to` are each a node and an offset.
     pub fn copy(&mut self, mut from: (NodeId, u64), mut to: (NodeId, u64), length: usize) -> Result<usize> {
-        let source = self.reader(from.0)?;
+        // This error makes the guest's kernel fall back to reading and writing.
+        let Content::File(source) = self.content(from.0)? else { return Err(Errno::OPNOTSUPP) };
         self.change_without_data(to.0, to.1, |target| {
             Ok(fs::copy_file_range(source, Some(&mut from.1), target, Some(&mut to.1), length)?)
         })
     }
 
     pub fn seek(&mut self, id: NodeId, position: SeekFrom) -> Result<u64> {
-        fs::seek(self.reader(id)?, position)
+        match (self.content(id)?, position) {
+            (Content::File(file), _) => fs::seek(file, position),
+            // A stand-in has no holes.
+            (Content::StandIn(stand_in), SeekFrom::Data(at)) if at < stand_in.content.len() as u64 => Ok(at),
+            (Content::StandIn(stand_in), SeekFrom::Hole(at)) if at < stand_in.content.len() as u64 => {
+                Ok(stand_in.content.len() as u64)
+            }
+            (Content::StandIn(_), _) => Err(Errno::NXIO),
+        }
     }
 
     pub fn sync(&mut self, id: NodeId, scope: SyncScope) -> Result<()> {
@@ -107,7 +139,8 @@ impl Tree {
         } else if let Some(writer) = self.descriptors.writer(id) {
             writer
         } else {
-            self.reader(id)?
+            let Content::File(file) = self.content(id)? else { return Ok(()) };
+            file
         };
         match scope {
             SyncScope::Data => fs::fdatasync(file),
@@ -149,17 +182,19 @@ impl Tree {
         }
     }
 
-    /// Returns a descriptor for reading the node's file, if the guard permits it.
-    fn reader(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
+    /// Returns what the guest reads from the node, if the guard permits it.
+    fn content(&mut self, id: NodeId) -> Result<Content> {
         let pin = self.pinned(id)?;
         self.check_still_shown(id, &pin.file)?;
-        self.check_read(id)?;
+        if let Some(stand_in) = self.check_read(id)? {
+            return Ok(Content::StandIn(stand_in));
+        }
         if pin.readable {
-            return Ok(pin.file);
+            return Ok(Content::File(pin.file));
         }
         let file = self.open_regular(id, &pin.file, OFlags::RDONLY, libc::S_IRUSR)?;
         self.descriptors.pin(id, PinnedFd { file: file.clone(), readable: true });
-        Ok(file)
+        Ok(Content::File(file))
     }
 
     /// Checks that the layers still show a file whose content has changed. The host may have made it private first.

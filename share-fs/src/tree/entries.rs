@@ -12,7 +12,7 @@ use super::descriptors::PinnedFd;
 use super::watcher::OwnChange;
 use super::{LocatedNode, NodeId, Tree};
 use crate::guard::{Edit, WriteCheck};
-use crate::host::ProcFds;
+use crate::host::{ProcFds, Stat};
 use crate::journal::{FileRef, FoundFile, NameChange};
 use crate::name::Name;
 use crate::{Operation, Result, host, wire};
@@ -50,6 +50,13 @@ impl Tree {
 
     /// Like [`Self::lookup`], for a folder that has been located already.
     pub(super) fn lookup_in(&mut self, folder: &LocatedNode, name: &Name) -> Result<NodeEntry> {
+        let (id, stat) = self.acquire_in(folder, name)?;
+        let stat = self.shown_stat(id, stat);
+        Ok(NodeEntry { id, attr: self.attr(&stat) })
+    }
+
+    /// Counts one more reference by the guest to the node of `name` in `folder`. Returns it and its file's attributes.
+    fn acquire_in(&mut self, folder: &LocatedNode, name: &Name) -> Result<(NodeId, Stat)> {
         let share = &self.shares[folder.share];
         let path = folder.path.join(name.as_os_str());
         if !share.share.layers.iter().all(|layer| layer.may_show(&path)) {
@@ -79,7 +86,7 @@ impl Tree {
         if self.descriptors.pinned(id).is_none() {
             self.descriptors.pin(id, PinnedFd { file: Arc::new(file), readable: false });
         }
-        Ok(NodeEntry { id, attr: self.attr(&stat) })
+        Ok((id, stat))
     }
 
     /// Keeps the descriptor of the node that `name` had, unless that is `now`.
@@ -109,7 +116,9 @@ impl Tree {
             tree.with_journal(&[&folder], name_change, |_| make(&folder, name.as_os_str(), &new))
         });
         let writer = made.map_err(eexist_to_estale)?;
-        let entry = self.lookup_in(&folder, name)?;
+        // The guard is not asked for a stand-in, since it has yet to learn that the file is the guest's own.
+        let (id, stat) = self.acquire_in(&folder, name)?;
+        let entry = NodeEntry { id, attr: self.attr(&stat) };
         self.note_created(entry.id, writer.as_ref())?;
         self.nodes.get_mut(entry.id)?.mode_set_by_guest = true;
         // The descriptor is preferred to the name, since the host could have replaced the new file already.

@@ -82,7 +82,7 @@ impl Tree {
     }
 
     /// Returns a node's share, host path and attributes, or `None` if no guard applies to it.
-    fn guarded_file(&mut self, id: NodeId) -> Result<Option<(usize, PathBuf, Stat)>> {
+    pub(super) fn guarded_file(&mut self, id: NodeId) -> Result<Option<(usize, PathBuf, Stat)>> {
         let share = self.nodes.get(id)?.share;
         if self.guard_of(share).is_none() {
             return Ok(None);
@@ -106,13 +106,5 @@ impl Tree {
     pub(super) fn check_modification(&mut self, id: NodeId, how: Modification<'_>) -> Result<()> {
         let Some((share, path, stat)) = self.guarded_file(id)? else { return Ok(()) };
         self.check_guard(share, Edit::Modify { path: &path, stat: &stat, how })
-    }
-
-    /// Checks that the node's file is not a secret.
-    pub(super) fn check_read(&mut self, id: NodeId) -> Result<()> {
-        match (self.guarded_file(id)?, &mut self.guard) {
-            (Some((_, path, stat)), Some(guard)) => guard.check_read(&path, &stat),
-            _ => Ok(()),
-        }
     }
 }

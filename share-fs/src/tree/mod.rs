@@ -15,6 +15,7 @@ mod journalling;
 mod listing;
 mod nodes;
 mod polling;
+mod stand_ins;
 mod stat_walk;
 mod watcher;
 
@@ -27,7 +28,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 pub use changes::{FileKind, HostChange, HostChangeKind};
-pub(crate) use data::SyncScope;
+pub(crate) use data::{Content, SyncScope};
 pub(crate) use entries::{NewFile, NodeEntry};
 pub(crate) use listing::ListingEntry;
 pub(crate) use nodes::NodeId;
@@ -40,6 +41,7 @@ use crate::journal::Recorder;
 use crate::{Layer, Operation, Options, Result, Rules};
 use descriptors::{DescriptorCache, PinnedFd};
 use nodes::NodeTable;
+use stand_ins::SecretNodes;
 use stat_walk::StatWalk;
 use watcher::Watcher;
 
@@ -107,6 +109,7 @@ pub(crate) struct Tree {
     descriptors: DescriptorCache,
     watcher: Watcher,
     guard: Option<Guard>,
+    secret_nodes: SecretNodes,
     journal: Option<Recorder>,
     hard_link_index: Option<copy_up::HardLinkIndex>,
     stat_walk: StatWalk,
@@ -124,6 +127,7 @@ impl Tree {
             descriptors: DescriptorCache::new(options.descriptor_budget),
             watcher: Watcher::new(options.watch_budget, options.strict),
             guard: None,
+            secret_nodes: SecretNodes::default(),
             journal: None,
             hard_link_index: None,
             stat_walk: StatWalk::default(),
@@ -191,6 +195,7 @@ impl Tree {
             if let (Some(journal), Ok(identity)) = (&mut self.journal, identity) {
                 journal.forget(identity);
             }
+            self.secret_nodes.forget(id);
             self.descriptors.unpin(id);
             self.watcher.unwatch(id);
         }

@@ -58,7 +58,7 @@ impl Tree {
         }
     }
 
-    fn add_event(&mut self, id: NodeId, name: Option<Name>, flags: ReadFlags) {
+    pub(super) fn add_event(&mut self, id: NodeId, name: Option<Name>, flags: ReadFlags) {
         self.watcher.pending.entry((id, name)).or_insert(PendingEvents { first: flags, all: flags }).all |= flags;
     }
 

@@ -100,6 +100,7 @@ fn describe(
             allow_write: guard.allow_write,
             deny_read: guard.deny_read,
             allow_read: guard.allow_read,
+            mask: guard.mask,
             allow_git_config: guard.allow_git_config,
         },
         policy: settings.policy().describe(),

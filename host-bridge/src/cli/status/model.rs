@@ -89,6 +89,7 @@ pub struct Guarded {
     pub allow_write: Vec<String>,
     pub deny_read: Vec<String>,
     pub allow_read: Vec<String>,
+    pub mask: Vec<String>,
     pub allow_git_config: Vec<String>,
 }
 

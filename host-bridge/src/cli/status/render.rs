@@ -152,6 +152,7 @@ fn guarded_rows(guarded: &Guarded) -> Vec<String> {
         ("allow-write", &guarded.allow_write),
         ("deny-read", &guarded.deny_read),
         ("allow-read", &guarded.allow_read),
+        ("mask", &guarded.mask),
         ("allow-git-config", &guarded.allow_git_config),
     ];
     let built_in = [

@@ -88,8 +88,14 @@ fn status_rows(status: &Status) -> Vec<(&'static str, String)> {
     let list = |items: Vec<&str>| if items.is_empty() { "none".to_owned() } else { items.join(", ") };
     let limits = &status.limits;
     let guard = &status.guarded;
-    let guard_rules =
-        [&guard.deny_write, &guard.allow_write, &guard.deny_read, &guard.allow_read, &guard.allow_git_config];
+    let guard_rules = [
+        &guard.deny_write,
+        &guard.allow_write,
+        &guard.deny_read,
+        &guard.allow_read,
+        &guard.mask,
+        &guard.allow_git_config,
+    ];
     let features = [
         ("image", status.image.is_some()),
         ("kept disk", status.keep.is_some()),

@@ -51,6 +51,7 @@ impl Journal {
 /// Compares two contents of the file at `path`.
 /// For git's index only what is staged counts, since `git status` rewrites it.
 fn is_equivalent(path: &Path, one: &[u8], other: &[u8], proc_fds: &ProcFds) -> bool {
-    let staged = |bytes| Index::parse(bytes, |name| git_index::read_beside(path, name, proc_fds)).map(|index| index.digest());
+    let staged =
+        |bytes| Index::parse(bytes, |name| git_index::read_beside(path, name, proc_fds)).map(|index| index.digest());
     one == other || (git_index::is_at(path) && staged(one).is_some_and(|digest| Some(digest) == staged(other)))
 }

@@ -25,12 +25,18 @@ pub fn describe(rule: Rule, paths: &[String]) -> String {
     let listed = paths[..paths.len().min(MAX_PATHS_IN_NOTE)].join(", ");
     let more = if paths.len() > MAX_PATHS_IN_NOTE { ", and more" } else { "" };
     let (why, config_change) = explain(rule);
-    let once = if rule.can_be_approved() { "approve it once with `/vmtool allow` in Pi, or " } else { "" };
+    let is_stand_in = matches!(rule, Rule::Uncommitted | Rule::Masked);
+    let in_pi = match rule {
+        _ if rule.can_be_approved() => "approve it once with `/vmtool allow` in Pi, or ",
+        _ if is_stand_in || rule == Rule::Secret => "open it with `/vmtool allow PATH` in Pi, or ",
+        _ => "",
+    };
     let cure = match config_change {
-        Some(change) => format!("The user can {once}{change} under [guard] in vmtool's config"),
+        Some(change) => format!("The user can {in_pi}{change} under [guard] in vmtool's config"),
         None => "Only the user can do that, on the host".to_owned(),
     };
-    format!("rule {} refused {listed}{more}: {why}. {cure}.", text::variant_name(rule))
+    let verb = if is_stand_in { "applies to" } else { "refused" };
+    format!("rule {} {verb} {listed}{more}: {why}. {cure}.", text::variant_name(rule))
 }
 
 /// Returns why a rule exists, and the change to the config that lifts it, if there is one.
@@ -57,9 +63,18 @@ fn explain(rule: Rule) -> (&'static str, Option<&'static str>) {
             "it belongs to a worktree that still exists on the host, outside the VM, and changing it would break that worktree",
             allow_write,
         ),
-        Rule::Secret => {
-            ("it may hold secrets, so it cannot be read, changed, moved or deleted", Some("add it to `allow-read`"))
-        }
+        Rule::Secret => (
+            "it may hold secrets, so it cannot be read, changed, moved or deleted",
+            Some("add it to `mask` or `allow-read`"),
+        ),
+        Rule::Uncommitted => (
+            "it may hold secrets and has changes that git does not have, so the VM sees git's version, read-only, and no commit made here includes those changes",
+            Some("add it to `allow-read`"),
+        ),
+        Rule::Masked => (
+            "the VM sees a read-only copy with the real keys but made-up values",
+            Some("move it from `mask` to `allow-read`"),
+        ),
         Rule::DenyRead => ("the user or the project has marked it as secret", Some("remove it from `deny-read`")),
         Rule::Private => ("that would create or move vmtool's or Pi's own files, which no VM may have", None),
         Rule::Uninspectable => {

@@ -58,6 +58,9 @@ pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rul
         allow_write: guard.allow_write.clone(),
         deny_read: guard.deny_read.clone(),
         allow_read: guard.allow_read.clone(),
+        mask: guard.mask.clone(),
+        // The boot adds these, since they belong to the session's network.
+        placeholders: Default::default(),
         allow_git_config: guard.allow_git_config.clone(),
         host_files,
         hooks_paths,

@@ -71,6 +71,8 @@ impl Vm {
         stopwatch.lap("start the egress process");
         let authority = egress.authority.clone();
         let disk_name = settings.keep().cloned();
+        let mut placeholders = Environment::new();
+        network.secrets.insert_placeholders(&mut placeholders);
         let prepared = blocking(move || {
             let add_network_files = |plan: &SharePlan, image: Option<&Image>, setup: &mut Setup| {
                 plan.install_user_settings(&settings, network.secrets.credentials(), setup);
@@ -78,7 +80,8 @@ impl Vm {
             };
             prepare(&settings, [vmms_stream_offers, frames], add_network_files, &*notify)
         });
-        let Prepared { spec, files, plan, image_env, is_kept } = prepared.await?;
+        let Prepared { mut spec, files, plan, image_env, is_kept } = prepared.await?;
+        spec.guard_rules.placeholders = placeholders;
         stopwatch.lap("prepare the shares, disks and kernel");
         let kept_disk = disk_name.filter(|_| is_kept);
         let reset_hint = kept_disk
