@@ -57,7 +57,7 @@ async function showStatus(pi: ExtensionAPI, sandbox: Sandbox, { ui }: ExtensionC
     `Host folder: ${info.hostWorkspace}`,
     `Guest folder: ${info.guestWorkspace}`,
     `Shell: ${info.shell}`,
-    `Allowed hosts: ${info.allowedHosts.join(", ") || "none"}`,
+    `Allowed hosts: ${[...info.allowedHosts, ...info.mappedHosts].join(", ") || "none"}`,
     ...info.published.map(describePublishedPort),
     ...[...hostWarnings(pi), ...info.warnings].map((warning) => `Warning: ${warning}`),
   ];

@@ -31,6 +31,8 @@ export interface SessionInfo {
   refused: string[];
   warnings: string[];
   allowedHosts: string[];
+  /** The hosts that are mapped to another address, which the VM can reach too. */
+  mappedHosts: string[];
   published: PublishedPort[];
 }
 
@@ -38,6 +40,18 @@ export interface SessionInfo {
 export interface PublishedPort {
   hostPort: number;
   guestPort: number;
+}
+
+const SECRET_STATES = ["open", "folder", "hidden", "masked", "committed", "denied", "unshared"] as const;
+
+/** The reply to `unstable/inspectSecret` and `unstable/openSecret`. */
+export interface SecretStatus {
+  /** Where the path leads on the host. The guest may have chosen it, and it is not safe to print. */
+  path: string;
+  /** What the guest gets of it. */
+  state: (typeof SECRET_STATES)[number];
+  /** Whether it is hidden, and could be masked instead. */
+  canMask: boolean;
 }
 
 /** The reply to `unstable/undo`, both for a preview and for an undo that was carried out. */
@@ -129,7 +143,7 @@ const DETAILS_FIELDS: FieldValidators = {
 
 export function parseInfo(reply: unknown): SessionInfo {
   const { id, machine, hostWorkspace, guestWorkspace, shell, refused = [], warnings = [] } = asRecord(reply);
-  const { allowedHosts = [], published = [] } = asRecord(reply);
+  const { allowedHosts = [], mappedHosts = [], published = [] } = asRecord(reply);
   return {
     id: asDisplayText(id),
     machine: asOneOf<Machine>(machine, ["kvm", "qemu"]),
@@ -139,6 +153,7 @@ export function parseInfo(reply: unknown): SessionInfo {
     refused: asArray(refused).map(asString),
     warnings: asArray(warnings).map(asDisplayText),
     allowedHosts: asArray(allowedHosts).map(asDisplayText),
+    mappedHosts: asArray(mappedHosts).map(asDisplayText),
     published: asArray(published).map(parsePublishedPort),
   };
 }
@@ -146,6 +161,11 @@ export function parseInfo(reply: unknown): SessionInfo {
 export function parsePublishedPort(reply: unknown): PublishedPort {
   const { hostPort, guestPort } = asRecord(reply);
   return { hostPort: asNumber(hostPort), guestPort: asNumber(guestPort) };
+}
+
+export function parseSecretStatus(reply: unknown): SecretStatus {
+  const { path, state, canMask } = asRecord(reply);
+  return { path: asString(path), state: asOneOf(state, [...SECRET_STATES]), canMask: asBoolean(canMask) };
 }
 
 export function parseUndoReply(reply: unknown): UndoReply {

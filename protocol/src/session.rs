@@ -57,6 +57,9 @@ pub struct Info {
     /// The network's current rules.
     #[serde(default)]
     pub allowed_hosts: Vec<String>,
+    /// The hosts that are mapped to another address, as `--map-host` takes them.
+    #[serde(default)]
+    pub mapped_hosts: Vec<String>,
     /// The published ports.
     #[serde(default)]
     pub published: Vec<Published>,

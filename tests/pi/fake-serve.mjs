@@ -1,6 +1,7 @@
 #!/usr/bin/env node
 // Stands in for a `vmtool serve` that passes on whatever a hostile guest says: a call's path is the JSON of its result,
 // or one of the words below. The paths that it was asked to expose come back as the listing of "exposed".
+// Like an older release, it cannot open secrets.
 
 import readline from "node:readline";
 
@@ -15,6 +16,8 @@ for await (const line of readline.createInterface({ input: process.stdin })) {
 
   if (method === "info") {
     answer({ id: "\u001b]0;title\u0007", machine: "qemu", hostWorkspace: "/", guestWorkspace: "/", shell: "sh" });
+  } else if (method === "unstable/inspectSecret") {
+    write(`${JSON.stringify({ jsonrpc: "2.0", id, error: { code: -32601, message: "Method not found" } })}\n`);
   } else if (params.path === "exposed") answer(text(exposed.join("\n")));
   else if (params.path === "long") answer(text("x".repeat(10_000_000)));
   else if (params.path === "endless") write("x".repeat(65 * 1024 * 1024));

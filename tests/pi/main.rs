@@ -13,6 +13,7 @@ mod packages;
 mod parity;
 mod remote;
 mod resume;
+mod secrets;
 mod sessions;
 mod slow;
 mod terminal;

@@ -5,6 +5,7 @@ use std::io;
 use jsonrpsee::RpcModule;
 use jsonrpsee::core::{RegisterMethodError, RpcResult};
 use jsonrpsee::types::{ErrorCode, ErrorObjectOwned};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use vmtool_protocol::bytes::Bytes;
@@ -18,9 +19,23 @@ use vmtool_protocol::session::{
 use vmtool_protocol::tool::ToolCall;
 use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, OutputSink};
 use vmtool_settings::workdir::Caller;
+use vmtool_share_fs::SecretAccess;
 use vmtool_trace::OrTrace;
 
 use super::context::RpcContext;
+
+/// Parameters of `unstable/inspectSecret`.
+#[derive(Deserialize)]
+struct InspectSecret {
+    path: String,
+}
+
+/// Parameters of `unstable/openSecret`.
+#[derive(Deserialize)]
+struct OpenSecret {
+    path: String,
+    access: SecretAccess,
+}
 
 /// Sends a command's output to the client as `output` notifications.
 struct OutputNotifier {
@@ -101,6 +116,14 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
     module.register_async_method("approve", |params, context, _| async move {
         let Approve { paths } = params.parse()?;
         context.serve(|_| context.session.approve(paths)).await
+    })?;
+    module.register_async_method("unstable/inspectSecret", |params, context, _| async move {
+        let InspectSecret { path } = params.parse()?;
+        context.serve(|_| context.session.inspect_secret(path)).await
+    })?;
+    module.register_async_method("unstable/openSecret", |params, context, _| async move {
+        let OpenSecret { path, access } = params.parse()?;
+        context.serve(|_| context.session.open_secret(path, access)).await
     })?;
     module.register_async_method("allowHost", |params, context, _| async move {
         context.allow_host(params.parse()?).await

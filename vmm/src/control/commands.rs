@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use vmtool_share_fs::journal::{JournalReport, Owner};
-use vmtool_share_fs::{Degraded, Denial, HostChange, ListAhead};
+use vmtool_share_fs::{Degraded, Denial, HostChange, ListAhead, SecretAccess, SecretStatus};
 
 /// A command that gets exactly one reply, of a known type.
 pub trait VmmRequest: Into<VmmCommand> {
@@ -41,6 +41,14 @@ pub struct Approve(pub PathBuf);
 /// may hold the project's absolute path.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TakeWrittenFiles;
+
+/// Asks what the guest gets of the file that this host path leads to.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct InspectSecret(pub PathBuf);
+
+/// Opens the secret that has exactly this host path to the guest, for as long as the VM runs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OpenSecret(pub PathBuf, pub SecretAccess);
 
 /// Asks how many FUSE requests of each kind `mounts` has served.
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,6 +86,8 @@ commands! {
     ExpectChanges => (),
     Approve => (),
     TakeWrittenFiles => Vec<PathBuf>,
+    InspectSecret => SecretStatus,
+    OpenSecret => (),
     CountRequests => BTreeMap<String, u64>,
 }
 

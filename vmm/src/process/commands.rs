@@ -14,8 +14,8 @@ use vmtool_share_fs::{FileKind, HostChange, HostChangeKind, Server};
 
 use super::file_servers::FileServers;
 use crate::control::{
-    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, SetJournalOwner, TakeWrittenFiles, VmmCommand,
-    VmmRequest,
+    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, InspectSecret, OpenSecret, SetJournalOwner,
+    TakeWrittenFiles, VmmCommand, VmmRequest,
 };
 
 /// Carries out the command on each of `lines` and writes its reply to `socket`, until the bridge closes the socket.
@@ -53,6 +53,13 @@ fn execute(servers: &FileServers, command: VmmCommand) -> serde_json::Result<Vec
         }
         VmmCommand::TakeWrittenFiles(TakeWrittenFiles) => {
             encode_reply::<TakeWrittenFiles>(servers.written_files.take())
+        }
+        VmmCommand::InspectSecret(InspectSecret(path)) => {
+            encode_reply::<InspectSecret>(lock_mounts(servers).inspect_secret(&path))
+        }
+        VmmCommand::OpenSecret(OpenSecret(path, access)) => {
+            lock_mounts(servers).open_secret(&path, access);
+            encode_reply::<OpenSecret>(())
         }
         VmmCommand::CountRequests(CountRequests) => {
             let mounts = lock_mounts(servers);

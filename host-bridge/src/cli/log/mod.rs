@@ -147,6 +147,7 @@ impl Timeline {
                 what
             }
             Event::Approval { path } => format!("the user approved a change of {path}"),
+            Event::SecretOpened { path, access } => format!("the user opened the secret {path} ({access})"),
             Event::NetworkRefusal { rule, detail } => format!("denied by {rule}: {detail}"),
             Event::HostDecision { host, scope } => describe_decision(&host, &scope),
             Event::Leak { probes } => format!("the VM was destroyed, as it could {}", probes.join(", ")),

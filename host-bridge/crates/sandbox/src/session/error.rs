@@ -27,6 +27,8 @@ pub enum SessionError {
     Leak(String),
     #[error("cannot approve {0:?}; name a file or folder in the workspace or a mount, without `..`")]
     BadApproval(String),
+    #[error("cannot open {0:?} in that way, since the file has changed; ask again to see what is possible now")]
+    CannotOpenSecret(String),
     #[error("{0}")]
     BadTimeout(&'static str),
 }
@@ -40,6 +42,7 @@ impl SessionError {
             Self::Leak(_) => ErrorKind::SandboxLeak,
             Self::Network(NetworkError::Malformed(..) | NetworkError::NeedsTlsInspection(_))
             | Self::BadApproval(_)
+            | Self::CannotOpenSecret(_)
             | Self::BadTimeout(_) => ErrorKind::InvalidRequest,
             Self::Network(_) => ErrorKind::Other,
         }

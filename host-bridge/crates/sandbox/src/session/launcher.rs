@@ -11,6 +11,7 @@ use vmtool_settings::workdir::Caller;
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
 use vmtool_trace::{OrTrace, Stopwatch};
+use vmtool_vmm::control::OpenSecret;
 
 use super::error::SessionError;
 use super::{environment, heartbeat};
@@ -28,6 +29,8 @@ pub struct Launcher {
     pub notify: Notify,
     /// The notes that go with the next call's result.
     pub pending_notes: Arc<Mutex<Vec<Note>>>,
+    /// The secrets that the user has opened, in order. Each new VM gets them too.
+    pub opened_secrets: Mutex<Vec<OpenSecret>>,
     /// What the probes found in the latest VM.
     pub findings: Mutex<Vec<Finding>>,
     /// The replaced toolchain that the model has been told about.
@@ -89,6 +92,10 @@ impl VmDriver for Launcher {
             let attempts = leaks.join(", and ");
             self.audit.write(Event::Leak { probes: leaks });
             return Ok(Boundary::Leaks(attempts));
+        }
+        let opened_secrets = lock(&self.opened_secrets).clone();
+        for secret in opened_secrets {
+            vm.ask_vmm(secret).await?;
         }
         // The guest has cached parts of the shares while it booted.
         vm.refresh().await?;

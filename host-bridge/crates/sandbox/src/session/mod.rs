@@ -32,6 +32,7 @@ use vmtool_protocol::setup::WORKSPACE;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
 use vmtool_settings::workdir::Caller;
 use vmtool_settings::{Settings, pi_on_host};
+use vmtool_share_fs::{SecretAccess, SecretState, SecretStatus};
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
 use vmtool_store::journal::JournalStore;
@@ -93,6 +94,7 @@ impl Session {
             audit: audit.clone(),
             notify: notify.clone(),
             pending_notes: pending_notes.clone(),
+            opened_secrets: Mutex::default(),
             findings: Mutex::default(),
             awaited_toolchain: Mutex::default(),
         };
@@ -185,6 +187,38 @@ impl Session {
         Ok(())
     }
 
+    /// Returns what the guest gets of the file that `path` leads to.
+    pub async fn inspect_secret(&self, path: String) -> Result<SecretStatus, SessionError> {
+        let path = to_host_path(path, self.settings().workspace())?;
+        Ok(self.context.lifecycle.acquire().await?.ask_vmm(control::InspectSecret(path)).await?)
+    }
+
+    /// Opens a secret to the guest for the rest of the session, and returns what the guest then gets of it.
+    ///
+    /// `path` must be as [`Self::inspect_secret`] has returned it, so that no symlink leads to a file that the user did
+    /// not mean.
+    pub async fn open_secret(&self, path: String, access: SecretAccess) -> Result<SecretStatus, SessionError> {
+        let vm = self.context.lifecycle.acquire().await?;
+        let inspect = || vm.ask_vmm(control::InspectSecret(path.clone().into()));
+        let before = inspect().await?;
+        let can_open = match access {
+            SecretAccess::Masked => before.can_mask || before.state == SecretState::Masked,
+            SecretAccess::Real => {
+                matches!(before.state, SecretState::Hidden | SecretState::Masked | SecretState::Committed)
+            }
+        };
+        if !can_open || before.path != path {
+            return Err(SessionError::CannotOpenSecret(path));
+        }
+        let secret = control::OpenSecret(path.clone().into(), access);
+        vm.ask_vmm(secret.clone()).await?;
+        lock(&self.context.lifecycle.driver().opened_secrets).push(secret);
+        self.context.audit.write(Event::SecretOpened { path: path.clone(), access: text::variant_name(access) });
+        self.flush_audit_log().await;
+        vm.refresh().await?;
+        Ok(inspect().await?)
+    }
+
     /// Starts a VM if there is none, and returns what the probes found in it, including any leak.
     pub async fn findings(&self) -> Result<Vec<Finding>, SessionError> {
         match self.context.lifecycle.acquire().await {
@@ -227,6 +261,7 @@ impl Session {
             shell: vm.map(|vm| vm.shell.clone()),
             degraded,
             allowed_hosts: self.network().allowed_hosts(),
+            mapped_hosts: self.settings().network().map_hosts.iter().map(ToString::to_string).collect(),
             published: self.network().ports.published(),
             refused: lock(&self.context.denials).approvable(),
             warnings,

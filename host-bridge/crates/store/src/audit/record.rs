@@ -44,6 +44,8 @@ pub enum Event {
     },
     /// The user has lifted the guard from a path for one call.
     Approval { path: String },
+    /// The user has opened a secret for the rest of the session. `access` is `masked` or `real`.
+    SecretOpened { path: String, access: String },
     /// The network has refused something, during a call or for a background job.
     NetworkRefusal { rule: String, detail: String },
     /// The user has answered whether to allow a host.
