@@ -9,8 +9,11 @@ fn connect(project: &Project, options: &[&str], mode: Value) -> Session {
     let mut client = Session::start(project.command("node").args([script, setting("PI_BIN")]));
     let arguments = [&["mcp"], options].concat();
     let connected = client.call("connect", json!({"command": setting("VMTOOL_BIN"), "args": arguments, "mode": mode}));
+    let instructions = connected["instructions"].as_str().unwrap();
+    let is_python = project.workspace.join("pyproject.toml").exists();
+    let workdir = if is_python { project.workspace.to_str().unwrap() } else { "/workspace" };
     assert!(
-        connected["server"]["name"] == "vmtool" && connected["instructions"].to_string().contains("/workspace"),
+        connected["server"]["name"] == "vmtool" && instructions.contains(&format!("is at {workdir},")),
         "{connected}"
     );
     client
@@ -24,6 +27,14 @@ fn call(client: &mut Session, name: &str, arguments: Value) -> Value {
 #[track_caller]
 fn assert_fails(result: &Value, cause: &str) {
     assert!(result["isError"] == true && result["content"][0]["text"].as_str().unwrap().contains(cause), "{result}");
+}
+
+#[test]
+fn a_python_project_is_described_at_its_host_path() {
+    let project = Project::default();
+    project.write("pyproject.toml", "");
+    let result = call(&mut connect(&project, &[], json!("legacy")), "bash", json!({"command": "pwd"}));
+    assert_eq!(result["content"][0]["text"], format!("{}\n", project.workspace.display()));
 }
 
 #[test]

@@ -93,5 +93,7 @@ fn a_stored_guest_path_gets_a_note(project: &Project, session: &mut Session) {
     let text = session.text("bash", json!({"command": "python3 -m venv --without-pip .venv"}));
     assert!(text.contains("stored the path /workspace in .venv/") && text.contains(&host_path(project)), "{text}");
     session.allowed(&format!("rm -r .venv; cd {}; python3 -m venv --without-pip .venv", host_path(project)));
+    let text = session.text("bash", json!({"command": "ln -s $PWD/pyproject.toml link; ln -s /usr/bin/env other"}));
+    assert!(text.contains("stored the path /workspace in link, which"), "{text}");
     session.allowed("mkdir bin; echo 'cd /workspace' > bin/in-container");
 }

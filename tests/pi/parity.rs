@@ -38,6 +38,7 @@ fn apply_deliberate_difference(id: &str, native: &mut Value) {
                 The project is at /workspace, and changes there are written through to the user's files. \
                 The VM has the user's compilers and runtimes, or an image of their choosing, but not their other files \
                 or credentials. \
+                You may install what you need, with sudo if it needs root; that changes only the VM. \
                 Anything you write outside /workspace is lost when the VM ends, unless the user keeps its disk. \
                 The VM reaches only the hosts that the user allows, and tokens in its environment may be placeholders \
                 that work in request headers. \

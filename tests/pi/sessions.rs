@@ -45,6 +45,21 @@ fn the_model_gets_the_usual_tools_and_the_guests_path(project: &Project, pi: &mu
 }
 
 #[test]
+fn in_a_python_project_the_model_works_at_the_host_path() {
+    let project = project();
+    project.write("pyproject.toml", "");
+    let path = project.workspace.display().to_string();
+    let mut pi = Pi::sandboxed(&project, &[]);
+    pi.prompt("hello");
+    let prompt = pi.seen()["model"]["systemPrompt"].as_str().unwrap().to_owned();
+    assert!(prompt.contains(&format!("<cwd>\n{path}\n</cwd>")) && !prompt.contains(" /workspace"), "{prompt}");
+    assert_eq!(ok(pi.bash("python3 -m venv --without-pip .venv; pwd -P")), format!("{path}\n"));
+    assert_eq!(ok(pi.bang("pwd -P")), format!("{path}\n"));
+    pi.quit();
+    assert_eq!(project.host(". .venv/bin/activate; command -v python"), format!("{path}/.venv/bin/python\n"));
+}
+
+#[test]
 fn a_switch_keeps_the_vm_unless_it_is_a_reload_or_leaves_the_workspace() {
     let (project, elsewhere) = (project(), project());
     elsewhere.write("marker", "elsewhere\n");

@@ -23,8 +23,8 @@ const NAMES: [&str; 10] = [
 ];
 /// The endings of the files with which Python finds a package that was installed as editable.
 const SUFFIXES: [&str; 3] = [".pth", ".egg-link", "_finder.py"];
-/// The most scripts that are remembered. There can be thousands, which must not displace the other files.
-const MAX_SCRIPTS: usize = 64;
+/// The most scripts and symlinks that are remembered. There can be thousands, which must not displace the other files.
+const MAX_SCRIPTS_AND_LINKS: usize = 64;
 const MAX_FILES: usize = 256;
 
 /// The host paths of the files that were written since they were last taken.
@@ -47,26 +47,36 @@ struct Recorder {
     files: WrittenFiles,
 }
 
+impl Recorder {
+    /// Remembers `path`, unless `limit` files are remembered already.
+    fn record(&self, path: &Path, limit: usize) {
+        let mut files = self.files.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if files.len() < limit && path.to_str().is_some() {
+            files.insert(self.folder.join(path));
+        }
+    }
+}
+
 impl Layer for Recorder {
     fn hides_files(&self) -> bool {
         false
     }
 
+    fn note_symlink(&self, path: &Path, target: &Path) {
+        if target.is_absolute() {
+            self.record(path, MAX_SCRIPTS_AND_LINKS);
+        }
+    }
+
     fn permits(&self, operation: Operation<'_>) -> Result<(), Errno> {
-        let (Operation::Create(path) | Operation::Modify(path) | Operation::Rename(_, path)) = operation else {
-            return Ok(());
-        };
-        let Some(name) = path.file_name().and_then(|name| name.to_str()) else { return Ok(()) };
-        let limit = if NAMES.contains(&name) || SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) {
-            MAX_FILES
-        } else if path.parent().is_some_and(|folder| folder.ends_with("bin")) {
-            MAX_SCRIPTS
-        } else {
-            return Ok(());
-        };
-        let mut files = self.files.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if files.len() < limit && path.to_str().is_some() {
-            files.insert(self.folder.join(path));
+        if let Operation::Create(path) | Operation::Modify(path) | Operation::Rename(_, path) = operation
+            && let Some(name) = path.file_name().and_then(|name| name.to_str())
+        {
+            if NAMES.contains(&name) || SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) {
+                self.record(path, MAX_FILES);
+            } else if path.parent().is_some_and(|folder| folder.ends_with("bin")) {
+                self.record(path, MAX_SCRIPTS_AND_LINKS);
+            }
         }
         Ok(())
     }

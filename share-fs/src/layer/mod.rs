@@ -55,6 +55,9 @@ pub trait Layer: Send {
         false
     }
 
+    /// Tells the layer that the guest is making a symlink at `path`.
+    fn note_symlink(&self, _path: &Path, _target: &Path) {}
+
     /// Checks `operation` before it is carried out. An error refuses it.
     fn permits(&self, operation: Operation<'_>) -> Result<(), Errno>;
 }

@@ -108,6 +108,11 @@ impl Tree {
             NewFile::Symlink(target) => (FileType::Symlink, target),
         };
         self.check_guard(folder.share, Edit::Create { path: &path, kind, target })?;
+        if kind == FileType::Symlink {
+            for layer in &self.shares[folder.share].share.layers {
+                layer.note_symlink(&folder.path.join(name.as_os_str()), target.as_ref());
+            }
+        }
         self.make_room_for_writer();
         let own = OwnChange { entries: &[(parent, name)], ..OwnChange::default() };
         let name_change =

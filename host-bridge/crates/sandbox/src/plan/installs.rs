@@ -12,8 +12,8 @@ use vmtool_settings::Settings;
 pub struct InstallSettings {
     /// The variables that commands get unless they are set already.
     pub env: Environment,
-    /// The guest path and the content of each settings file.
-    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// The guest path of each settings file, and the lines that are added to it.
+    pub files: Vec<(PathBuf, String)>,
 }
 
 impl InstallSettings {
@@ -57,7 +57,7 @@ fn npm_prefix(settings: &Settings) -> Option<PathBuf> {
 ///
 /// pnpm refuses a `node_modules` that was made from a store at another path. Left to itself, it would choose a new store
 /// in the project, because it cannot make hard links from the usual one.
-fn pnpm_files(settings: &Settings, store: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+fn pnpm_files(settings: &Settings, store: &Path) -> Vec<(PathBuf, String)> {
     let user = settings.user();
     let quoted = |path: &Path| serde_json::Value::from(path.to_string_lossy()).to_string();
     let mut rc = format!("store-dir={}\nupdate-notifier=false\n", quoted(store));
@@ -68,5 +68,5 @@ fn pnpm_files(settings: &Settings, store: &Path) -> Vec<(PathBuf, Vec<u8>)> {
         yaml += &format!("globalBinDir: {programs}\n");
     }
     let folder = user.home.join(".config/pnpm");
-    vec![(folder.join("rc"), rc.into_bytes()), (folder.join("config.yaml"), yaml.into_bytes())]
+    vec![(folder.join("rc"), rc), (folder.join("config.yaml"), yaml)]
 }

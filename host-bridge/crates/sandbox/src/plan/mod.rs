@@ -292,10 +292,8 @@ impl SharePlan {
             .mounts
             .iter()
             .any(|mount| mount.share == WORKSPACE_SHARE && Path::new(&mount.at) == settings.workspace());
-        let files = user_files::collect(settings, &self.git)
-            .into_iter()
-            .chain(self.installs.files.clone())
-            .filter(|(path, _)| !path.starts_with(WORKSPACE));
+        let files =
+            user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(WORKSPACE));
         Setup {
             modules: kernel.modules(settings).unwrap_or_default(),
             balloon_modules: kernel.balloon_modules.clone(),

@@ -54,11 +54,14 @@ impl SharePlan {
         files.filter(|file| !is_shared(&file.guest)).collect()
     }
 
-    /// Adds the filtered copies of the user's settings to the agent's instructions. It blocks.
+    /// Adds the filtered copies of the user's settings, and vmtool's additions to them, to the agent's instructions. It blocks.
     pub fn install_user_settings(&self, settings: &Settings, credentials: &GuestCredentials, setup: &mut Setup) {
         let mut contents = BTreeMap::<_, String>::new();
         for file in self.user_settings(settings, credentials).into_iter().filter(|file| !file.content.is_empty()) {
             contents.entry(file.guest.to_string_lossy().into_owned()).or_default().push_str(&file.content);
+        }
+        for (path, lines) in &self.installs.files {
+            contents.entry(path.to_string_lossy().into_owned()).or_default().push_str(lines);
         }
         setup.files.extend(contents.into_iter().map(|(path, content)| (path, Bytes(content.into_bytes()))));
     }

@@ -115,6 +115,10 @@ async fn repoint(vm: &Vm, folders: &BTreeSet<PathBuf>, from: &str, to: &str) {
 fn inspect(written: Vec<PathBuf>) -> Findings {
     let mut findings = Findings::default();
     for file in written {
+        if file.read_link().is_ok_and(|target| target.starts_with(WORKSPACE)) {
+            findings.files.push(file);
+            continue;
+        }
         let (Some(content), Some(folder)) = (untrusted::read_start(&file, MAX_SEARCHED_BYTES), file.parent()) else {
             continue;
         };

@@ -37,7 +37,9 @@ pub(super) fn read(reader: &mut Reader) {
     for file in global.into_iter().chain([host]) {
         reader.carry(&file, &guest, filter);
     }
-    reader.carry(&reader.config_home("pnpm/auth.ini"), &reader.home(".config/pnpm/auth.ini"), filter);
+    for file in ["pnpm/rc", "pnpm/auth.ini"] {
+        reader.carry(&reader.config_home(file), &reader.home(&format!(".config/{file}")), filter);
+    }
 }
 
 fn filter(reader: &mut Reader, text: &str) -> Option<String> {

@@ -17,7 +17,8 @@ fn folder_in(rule: &str) -> Option<PathBuf> {
     let (kind, path) = (words.next()?, words.next()?);
     let path = path.strip_prefix("/var").filter(|rest| rest.starts_with("/run/")).unwrap_or(path);
     let is_wanted = ["/run/", "/var/"].iter().any(|top| path.starts_with(top)) && !path.contains(['%', '*']);
-    (kind.starts_with(['d', 'D', 'q', 'Q', 'v']) && is_wanted).then(|| path.into())
+    // Programs take systemd's folders as a sign that it is running.
+    (kind.starts_with(['d', 'D', 'q', 'Q', 'v']) && is_wanted && !path.starts_with("/run/systemd")).then(|| path.into())
 }
 
 #[cfg(test)]
@@ -26,7 +27,7 @@ mod tests {
 
     #[test]
     fn only_plain_folders_under_run_and_var_count() {
-        let rules = "d /run/a 2775 a a -\nD! /var/run/b\nq /var/c\n# d /run/d\nf /run/e\nd /tmp/f\nd /var/log/%m\n";
+        let rules = "d /run/a 2775 a a -\nD! /var/run/b\nq /var/c\n# d /run/d\nf /run/e\nd /run/systemd/seats\nd /tmp/f\nd /var/log/%m\n";
         let found: Vec<_> = rules.lines().filter_map(folder_in).collect();
         assert_eq!(found, ["/run/a", "/run/b", "/var/c"].map(PathBuf::from));
     }
