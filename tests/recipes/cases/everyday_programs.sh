@@ -3,7 +3,7 @@
 
 work() {
   bash --login -c 'node --print 1'
-  ssh -G example.test | grep '^sendenv'
+  ssh -G -T example.test | grep '^user '
   getent services ssh
   date --date @0 +%z
   fc-match --format '%{family}\n' sans

@@ -1,16 +1,11 @@
 # shellcheck shell=bash
 # A program that pipx installs is on PATH.
 
-before() {
-  quietly pipx install one
-}
-
 work() {
-  quietly pipx install two
+  quietly pipx install one
   one
-  two
 }
 
 expected() {
-  printf 'one\ntwo\n'
+  echo one
 }

@@ -50,7 +50,11 @@ impl SystemPlan {
         plan.folders.extend(STANDARD_FOLDERS.map(PathBuf::from).into_iter().chain(tmpfiles::folders()));
         plan.originals.extend(STANDARD_SYMLINKS.map(|link| (link.into(), Original::Symlink)));
         let listed: BTreeSet<_> = listed.iter().map(PathBuf::as_path).collect();
-        plan.originals.retain(|path, _| !path.ancestors().any(|ancestor| listed.contains(ancestor)));
+        let is_listed = |path: &Path| path.ancestors().any(|ancestor| listed.contains(ancestor));
+        plan.originals.retain(|path, _| !is_listed(path));
+        // Inside a shared tree, a private folder must stay hidden, or the world-readable files in it would show.
+        let databases = &plan.databases;
+        plan.folders.retain(|path| !is_listed(path) && !databases.iter().any(|rule| path.starts_with(&rule.folder)));
         plan
     }
 }
