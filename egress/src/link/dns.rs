@@ -4,7 +4,7 @@
 //! it is for.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use hickory_proto::op::{Message, MessageType, Metadata, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{RData, Record, RecordType};
@@ -69,6 +69,8 @@ pub enum DnsAnswer {
     NoData,
     /// The name exists, and has this address and no other record.
     Address(Ipv4Addr),
+    /// The name stands for the guest itself, in IPv4 and IPv6.
+    Loopback,
 }
 
 /// How a query gets its answer.
@@ -90,8 +92,10 @@ impl DnsQuery {
     }
 
     pub fn resolution(&self) -> Resolution {
-        match (self.question.query_type, self.question.name.to_ascii().parse()) {
-            // The guest has no IPv6, but asks for A and AAAA records together. It still reaches an IPv6-only server
+        match (self.question.query_type, self.question.name.to_ascii().parse::<Host>()) {
+            // RFC 6761 reserves every name under `localhost` for the machine that asks. Such a name cannot be mapped.
+            (_, Ok(name @ Host::Name(_))) if name.is_loopback() => Resolution::Immediate(DnsAnswer::Loopback),
+            // The guest has no IPv6 route, but asks for A and AAAA records together. It still reaches an IPv6-only server
             // through the synthetic address, because the bridge makes the real connection.
             (RecordType::AAAA, _) => Resolution::Immediate(DnsAnswer::NoData),
             (RecordType::PTR, _) => Resolution::Immediate(DnsAnswer::NxDomain),
@@ -105,13 +109,17 @@ impl DnsQuery {
         let mut response = Message::response(self.header.id, OpCode::Query);
         response.metadata = Metadata::response_from_request(&self.header);
         response.metadata.recursion_available = true;
-        match answer {
-            DnsAnswer::NxDomain => response.metadata.response_code = ResponseCode::NXDomain,
-            DnsAnswer::Address(address) if self.question.query_type == RecordType::A => {
-                let data = RData::A((*address).into());
-                response.add_answer(Record::from_rdata(self.question.name.clone(), TTL_SECONDS, data));
-            }
-            DnsAnswer::Address(_) | DnsAnswer::NoData => {}
+        if matches!(answer, DnsAnswer::NxDomain) {
+            response.metadata.response_code = ResponseCode::NXDomain;
+        }
+        let data = match (answer, self.question.query_type) {
+            (DnsAnswer::Address(address), RecordType::A) => Some(RData::A((*address).into())),
+            (DnsAnswer::Loopback, RecordType::A) => Some(RData::A(Ipv4Addr::LOCALHOST.into())),
+            (DnsAnswer::Loopback, RecordType::AAAA) => Some(RData::AAAA(Ipv6Addr::LOCALHOST.into())),
+            _ => None,
+        };
+        if let Some(data) = data {
+            response.add_answer(Record::from_rdata(self.question.name.clone(), TTL_SECONDS, data));
         }
         response.add_query(self.question);
         response.to_vec().ok()

@@ -1,5 +1,6 @@
 //! The guest's network, against servers on loopback. Rules about addresses are tested where they are decided.
 
+mod localhost;
 mod ports;
 mod rules;
 mod secrets;
