@@ -32,6 +32,12 @@ pub fn is_public(address: IpAddr) -> bool {
     }
 }
 
+/// Whether `address` is in 198.18.0.0/15. Some proxies and VPNs answer every DNS query with a "fake IP" address from
+/// that range, and look up the real one when a connection to it arrives.
+pub fn is_fake_ip(address: IpAddr) -> bool {
+    matches!(address.to_canonical(), IpAddr::V4(address) if matches!(address.octets(), [198, 18 | 19, ..]))
+}
+
 fn is_public_v4(address: Ipv4Addr) -> bool {
     let is_in_range = |(start, prefix_length): &([u8; 4], u32)| {
         let differing_bits = address.to_bits() ^ u32::from_be_bytes(*start);

@@ -34,7 +34,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-pub use address::is_public;
+pub use address::{is_fake_ip, is_public};
 pub use host::{Host, HostPattern, Pattern, Target};
 pub use request_filter::RequestFilter;
 
@@ -135,6 +135,8 @@ pub struct Policy {
     pub rules: Vec<Rule>,
     /// The mappings. If two are for the same name and port, the later one applies.
     pub mappings: Vec<Mapping>,
+    /// Whether a name may resolve to a fake IP address, as if that were public. See [`is_fake_ip`].
+    pub allows_fake_ip: bool,
 }
 
 /// The permission to connect to one target, with its conditions.
@@ -176,13 +178,16 @@ impl Policy {
         self.mappings.iter().any(|mapping| mapping.from.host == *host)
     }
 
-    /// Whether the bridge may connect to `address`, which an allowed host has resolved to.
+    /// Whether the bridge may connect to `address`, which the allowed `host` has resolved to.
     ///
-    /// It may if a rule names that address, or if the address is public and `is_own` says that it is
+    /// It may if a rule names that address, or if the address leads to the internet and `is_own` says that it is
     /// not this machine's.
-    pub fn allows_address(&self, address: SocketAddr, is_own: impl Fn(IpAddr) -> bool) -> bool {
+    pub fn allows_address(&self, host: &Host, address: SocketAddr, is_own: impl Fn(IpAddr) -> bool) -> bool {
         let target = Target { host: Host::Address(address.ip().to_canonical()), port: address.port() };
         let names_address = |rule: &Rule| rule.pattern.hosts != HostPattern::Any && rule.pattern.matches(&target);
-        self.rules.iter().any(names_address) || (is_public(address.ip()) && !is_own(address.ip()))
+        // A fake address that the guest has chosen could stand for any name that the host has looked up.
+        let stands_for_name = self.allows_fake_ip && matches!(host, Host::Name(_)) && is_fake_ip(address.ip());
+        let leads_to_internet = is_public(address.ip()) || stands_for_name;
+        self.rules.iter().any(names_address) || (leads_to_internet && !is_own(address.ip()))
     }
 }

@@ -6,7 +6,12 @@ fn policy(rules: &[&str], mappings: &[&str]) -> Policy {
     Policy {
         rules: rules.iter().map(|rule| rule.parse().unwrap()).collect(),
         mappings: mappings.iter().map(|mapping| mapping.parse().unwrap()).collect(),
+        allows_fake_ip: false,
     }
+}
+
+fn name() -> Host {
+    Host::Name("inner.test".to_owned())
 }
 
 /// Addresses that are not public, including IPv4 ones that are embedded in IPv6.
@@ -26,7 +31,7 @@ fn allows(policy: &Policy, target: &str, method: &str, path: &str) -> bool {
 }
 
 fn allows_address(rules: &[&str], address: &str, port: u16) -> bool {
-    policy(rules, &[]).allows_address(SocketAddr::new(address.parse().unwrap(), port), |_| false)
+    policy(rules, &[]).allows_address(&name(), SocketAddr::new(address.parse().unwrap(), port), |_| false)
 }
 
 #[test]
@@ -79,7 +84,24 @@ fn a_rule_for_an_address_allows_only_its_port() {
 
 #[test]
 fn a_wildcard_does_not_allow_this_machines_own_public_address() {
-    assert!(!policy(&["*"], &[]).allows_address("1.1.1.1:80".parse().unwrap(), |_| true));
+    assert!(!policy(&["*"], &[]).allows_address(&name(), "1.1.1.1:80".parse().unwrap(), |_| true));
+}
+
+#[test]
+fn fake_ip_opens_its_range_and_no_other_to_names() {
+    let policy = Policy { allows_fake_ip: true, ..policy(&["*"], &[]) };
+    let allows =
+        |address: &str| policy.allows_address(&name(), SocketAddr::new(address.parse().unwrap(), 443), |_| false);
+    assert!(["198.18.0.7", "198.19.255.254", "::ffff:198.18.3.4"].into_iter().all(allows));
+    assert_eq!(NOT_PUBLIC.split(' ').filter(|address| allows(address)).collect::<Vec<_>>(), ["198.18.0.1"]);
+}
+
+#[test]
+fn fake_ip_allows_neither_a_literal_address_nor_this_machines_own() {
+    let policy = Policy { allows_fake_ip: true, ..policy(&["*"], &[]) };
+    let address: SocketAddr = "198.18.0.7:443".parse().unwrap();
+    assert!(!policy.allows_address(&Host::Address(address.ip()), address, |_| false));
+    assert!(!policy.allows_address(&name(), address, |_| true));
 }
 
 #[test]

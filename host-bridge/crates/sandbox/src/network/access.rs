@@ -1,9 +1,10 @@
 //! Decides which hosts the guest may connect to right now, from the rules and the user's answers. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
 
 use tokio_util::sync::CancellationToken;
-use vmtool_egress::rules::{Grant, Host, Policy, Rule, Target, is_public};
+use vmtool_egress::rules::{Grant, Host, Policy, Rule, Target, is_fake_ip, is_public};
 use vmtool_protocol::session::DecisionScope;
 
 use super::refusal::RefusalCause;
@@ -84,6 +85,24 @@ impl HostAccess {
         Verdict::Wait { answered: self.questions.entry(target.clone()).or_default().clone(), is_new }
     }
 
+    /// Keeps those of an allowed `host`'s addresses that the rules permit, and fails if that removes them all. `is_own`
+    /// tells whether an address is this machine's.
+    pub fn permitted_addresses(
+        &self,
+        host: &Host,
+        addresses: Vec<SocketAddr>,
+        is_own: impl Fn(IpAddr) -> bool,
+    ) -> Result<Vec<SocketAddr>, RefusalCause> {
+        let (permitted, refused): (Vec<_>, Vec<_>) =
+            addresses.into_iter().partition(|address| self.policy.allows_address(host, *address, &is_own));
+        let Some(first) = refused.first().filter(|_| permitted.is_empty()) else { return Ok(permitted) };
+        let setting_would_help = !self.policy.allows_fake_ip && matches!(host, Host::Name(_));
+        match refused.iter().find(|address| setting_would_help && is_fake_ip(address.ip())) {
+            Some(fake) => Err(RefusalCause::FakeIp(fake.ip())),
+            None => Err(RefusalCause::NotPublic(first.ip())),
+        }
+    }
+
     pub fn open_questions(&self) -> impl Iterator<Item = &Target> {
         self.questions.keys()
     }
@@ -152,6 +171,18 @@ mod tests {
     fn the_user_is_not_asked_about_a_private_address() {
         let mut access = HostAccess::new(Policy::default());
         assert_eq!(verdict(&mut access, "169.254.169.254:80"), "NotPublic(169.254.169.254)");
+    }
+
+    #[test]
+    fn a_name_with_a_fake_address_is_refused_as_such_until_the_user_allows_those() {
+        let [fake_v6, fake] = ["[fc00::7]:443", "198.18.0.7:443"].map(|address| address.parse().unwrap());
+        let check = |allows_fake_ip, host: &str| {
+            let access = HostAccess::new(Policy { allows_fake_ip, ..Policy::default() });
+            access.permitted_addresses(&host.parse().unwrap(), vec![fake_v6, fake], |_| false)
+        };
+        assert_eq!(check(false, "a.test"), Err(RefusalCause::FakeIp(fake.ip())));
+        assert_eq!(check(true, "a.test"), Ok(vec![fake]));
+        assert!(matches!(check(false, "198.18.0.7"), Err(RefusalCause::NotPublic(_))));
     }
 
     #[test]

@@ -113,7 +113,7 @@ impl Network {
         let proxy = match self.proxies.route(target) {
             Route::Direct => {
                 // It connects to the very addresses that were checked, which defeats DNS rebinding.
-                let addresses = self.permitted_addresses(self.resolver.addresses(target).await?)?;
+                let addresses = self.permitted_addresses(&target.host, self.resolver.addresses(target).await?)?;
                 return Ok(dial::connect(addresses).await?);
             }
             Route::UnusableProxy => return Err(proxy_failure("only an http:// proxy can be used")),
@@ -123,7 +123,7 @@ impl Network {
         if let Ok(Ok(addresses)) = lookup {
             // The proxy may choose any of them, so each one must be permitted.
             for address in addresses {
-                self.permitted_addresses(vec![address])?;
+                self.permitted_addresses(&target.host, vec![address])?;
             }
         } else if target.host.is_loopback() {
             return Err(ConnectFailure::Unreachable(io::ErrorKind::HostUnreachable.into()));
@@ -137,12 +137,9 @@ impl Network {
         tunnel.await.map_err(proxy_failure)
     }
 
-    /// Keeps the addresses that are public or that a rule names, and fails if there is none.
-    fn permitted_addresses(&self, mut addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>, ConnectFailure> {
-        let first = addresses.first().ok_or(io::Error::from(io::ErrorKind::AddrNotAvailable))?.ip();
-        let access = lock(&self.access);
-        addresses.retain(|address| access.policy.allows_address(*address, dial::is_own));
-        if addresses.is_empty() { Err(ConnectFailure::Refused(RefusalCause::NotPublic(first))) } else { Ok(addresses) }
+    /// Keeps those of `host`'s addresses that the rules permit, and fails if there is none.
+    fn permitted_addresses(&self, host: &Host, addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>, ConnectFailure> {
+        lock(&self.access).permitted_addresses(host, addresses, dial::is_own).map_err(ConnectFailure::Refused)
     }
 }
 

@@ -111,8 +111,9 @@ impl Network {
                 ));
             }
         }
+        let policy = Policy { rules, mappings: config.map_hosts.clone(), allows_fake_ip: config.fake_ip == Some(true) };
         Ok(Self {
-            access: HostAccess::new(Policy { rules, mappings: config.map_hosts.clone() }).into(),
+            access: HostAccess::new(policy).into(),
             secrets: Secrets::load(&settings)?,
             trust: TrustStore::load(&settings, terminates_tls),
             proxies: UpstreamProxies::new(&settings.user().env),

@@ -25,6 +25,8 @@ pub enum RefusalCause {
     Unanswered,
     /// The host is at this address, which is private or the host's own, and which no rule names.
     NotPublic(IpAddr),
+    /// The name resolves to this address in 198.18.0.0/15, and `network.fake-ip` is off.
+    FakeIp(IpAddr),
     /// The host's proxy could not be used, for this reason.
     Proxy(String),
     /// The egress process refused the traffic for what it holds.
@@ -42,7 +44,7 @@ impl Refusal {
     pub fn rule(&self) -> &'static str {
         match &self.cause {
             RefusalCause::NotAllowed | RefusalCause::Declined | RefusalCause::Unanswered => "network-host",
-            RefusalCause::NotPublic(_) => "network-address",
+            RefusalCause::NotPublic(_) | RefusalCause::FakeIp(_) => "network-address",
             RefusalCause::Proxy(_) | RefusalCause::Egress(RefusalReason::UpstreamTlsFailed(_)) => "network-upstream",
             RefusalCause::Egress(RefusalReason::ServerNameMismatch(_) | RefusalReason::HttpHostMismatch(_)) => {
                 "network-name"
@@ -61,7 +63,9 @@ impl Refusal {
         let subject = &self.subject;
         let shown = |host: &Option<Host>| host.as_ref().map_or("none".to_owned(), ToString::to_string);
         match &self.cause {
-            RefusalCause::NotPublic(address) if !subject.contains(&address.to_string()) => {
+            RefusalCause::NotPublic(address) | RefusalCause::FakeIp(address)
+                if !subject.contains(&address.to_string()) =>
+            {
                 format!("{subject} (at {address})")
             }
             RefusalCause::Proxy(why) | RefusalCause::Egress(RefusalReason::UpstreamTlsFailed(why)) => {

@@ -42,6 +42,10 @@ fn explain(refusal: &Refusal) -> String {
             "that address is not public. The user can allow it with {}, or use --map-host",
             how_to_allow(&address.to_string())
         ),
+        RefusalCause::FakeIp(_) => {
+            "that address is in 198.18.0.0/15, from which some proxies and VPNs answer every name. If the host uses one, the user can set `fake-ip = true` under [network] in vmtool's config (network.fake-ip), and start a new session"
+                .to_owned()
+        }
         RefusalCause::Proxy(_) => {
             "the connection through the host's proxy failed. The user can check https_proxy, http_proxy and no_proxy"
                 .to_owned()
@@ -81,4 +85,22 @@ fn explain_egress_refusal(reason: &RefusalReason) -> String {
 
 fn how_to_allow(rule: &str) -> String {
     format!("`vmtool allow {rule}` in a live session, or --allow-host {rule}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_with_fake_addresses_share_one_note_that_names_the_setting() {
+        let refusal = |(subject, address): (&str, &str)| Refusal {
+            subject: subject.to_owned(),
+            cause: RefusalCause::FakeIp(address.parse().unwrap()),
+        };
+        let notes = for_refusals([("a.test:443", "198.18.0.7"), ("b.test:443", "198.18.0.8")].map(refusal).into());
+        let [note] = &notes[..] else { panic!("{notes:?}") };
+        let note = note.to_string();
+        assert!(note.contains("network-address refused a.test:443 (at 198.18.0.7), b.test:443"), "{note}");
+        assert!(note.contains("`fake-ip = true` under [network]"), "{note}");
+    }
 }

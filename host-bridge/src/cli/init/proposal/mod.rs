@@ -114,7 +114,7 @@ impl Planner<'_> {
     /// Returns the rules with the additions so far.
     fn policy(&self) -> Policy {
         let rules = [&self.existing.allow_hosts[..], &self.proposal.additions.allow_hosts].concat();
-        Policy { rules, mappings: self.existing.map_hosts.clone() }
+        Policy { rules, mappings: self.existing.map_hosts.clone(), ..Policy::default() }
     }
 
     fn advise(&mut self, advice: String) {
