@@ -88,13 +88,19 @@ pub struct ConnectionTerms {
     pub request_filters: Vec<RequestFilter>,
     /// Whether a mapping has led the connection to the host's loopback. If so, secrets may be sent without TLS.
     pub is_mapped_to_loopback: bool,
+    /// Whether TLS that is not inspected may lack a server name.
+    pub allows_missing_server_name: bool,
 }
 
 /// Why the egress process has refused something. It can quote a request, so it must not be traced.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RefusalReason {
-    /// The TLS server name is not the host that the guest connected to. This holds the name, if there was one.
-    ServerNameMismatch(Option<Host>),
+    /// The TLS server name is not the host that the guest connected to. This holds the name.
+    ServerNameMismatch(Host),
+    /// The TLS handshake has no server name, and the rules do not allow that.
+    ServerNameMissing,
+    /// The TLS handshake has no server name, and the connection must be inspected.
+    ServerNameNeededForInspection,
     /// An HTTP request names another host than the one that the guest connected to. This holds that host, if
     /// it is valid.
     HttpHostMismatch(Option<Host>),

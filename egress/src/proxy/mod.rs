@@ -58,8 +58,8 @@ enum Handling {
     InspectHttp(HttpVersion),
     /// Terminate TLS, and inspect each HTTP request inside it.
     TerminateTls(ClientHello),
-    /// Refuse it, because the TLS server name is this and not the target's.
-    RefuseServerName(Option<Host>),
+    /// Refuse it, because the TLS server name is wrong or missing.
+    RefuseServerName(RefusalReason),
     /// Refuse it, because it must be inspected and cannot be.
     RefuseUninspectable,
     /// Close it without a report, because the guest closed its end before it sent anything to refuse.
@@ -94,7 +94,7 @@ impl Proxy {
             request_filters: terms.request_filters,
             target,
         };
-        match Handling::choose(protocol, has_relayed, &policy) {
+        match Handling::choose(protocol, has_relayed, &policy, terms.allows_missing_server_name) {
             Handling::Relay => {
                 trace_verdict(&policy.target, "relayed");
                 if relay(&mut guest, upstream, |_| None).await.is_err() {
@@ -106,9 +106,9 @@ impl Proxy {
                 http::serve(self, guest, upstream, version, policy).await;
             }
             Handling::TerminateTls(hello) => self.terminate_tls(guest, upstream, hello, policy).await,
-            Handling::RefuseServerName(name) => {
+            Handling::RefuseServerName(reason) => {
                 trace_verdict(&policy.target, "refused: the TLS server name does not match");
-                self.refuse_tls(&mut guest, &policy.target, RefusalReason::ServerNameMismatch(name)).await;
+                self.refuse_tls(&mut guest, &policy.target, reason).await;
             }
             Handling::RefuseUninspectable => {
                 trace_verdict(&policy.target, "refused: it cannot be inspected");
@@ -166,33 +166,51 @@ impl Proxy {
 
 impl Handling {
     /// Decides how to handle a connection. `protocol` and `has_relayed` are those of its [`Opening`].
-    fn choose(protocol: DetectedProtocol, has_relayed: bool, policy: &RequestPolicy) -> Self {
+    fn choose(
+        protocol: DetectedProtocol,
+        has_relayed: bool,
+        policy: &RequestPolicy,
+        allows_missing_server_name: bool,
+    ) -> Self {
         let is_narrow = !policy.request_filters.is_empty();
         let wants_inspection = is_narrow || !policy.secrets.is_empty();
         match protocol {
-            DetectedProtocol::Tls(hello) if !server_name_matches(&hello, &policy.target.host) => {
-                Self::RefuseServerName(hello.server_name)
-            }
-            DetectedProtocol::Tls(hello) if !has_relayed && wants_inspection && may_carry_http(&hello) => {
-                Self::TerminateTls(hello)
+            DetectedProtocol::Tls(hello) => {
+                let terminates = !has_relayed && wants_inspection && may_carry_http(&hello);
+                let if_missing = if terminates || is_narrow {
+                    Err(RefusalReason::ServerNameNeededForInspection)
+                } else if allows_missing_server_name {
+                    Ok(())
+                } else {
+                    Err(RefusalReason::ServerNameMissing)
+                };
+                match check_server_name(&hello, &policy.target.host, if_missing) {
+                    Err(reason) => Self::RefuseServerName(reason),
+                    Ok(()) if terminates => Self::TerminateTls(hello),
+                    Ok(()) if is_narrow => Self::RefuseUninspectable,
+                    Ok(()) => Self::Relay,
+                }
             }
             DetectedProtocol::Http1 if !has_relayed => Self::InspectHttp(HttpVersion::Http1),
             DetectedProtocol::Http2 if !has_relayed => Self::InspectHttp(HttpVersion::Http2),
-            DetectedProtocol::Tls(_) | DetectedProtocol::Other | DetectedProtocol::Undecided if !is_narrow => {
-                Self::Relay
-            }
+            DetectedProtocol::Other | DetectedProtocol::Undecided if !is_narrow => Self::Relay,
             DetectedProtocol::Undecided | DetectedProtocol::PartialTls => Self::Close,
             _ => Self::RefuseUninspectable,
         }
     }
 }
 
-/// Whether the ClientHello is for `host`.
-fn server_name_matches(hello: &ClientHello, host: &Host) -> bool {
-    match &hello.server_name {
-        Some(name) => name == host,
+/// Checks that the ClientHello is for `host`. `if_missing` is the result if it should name a server and does not.
+fn check_server_name(
+    hello: &ClientHello,
+    host: &Host,
+    if_missing: Result<(), RefusalReason>,
+) -> Result<(), RefusalReason> {
+    match (&hello.server_name, host) {
+        (Some(name), _) if name != host => Err(RefusalReason::ServerNameMismatch(name.clone())),
+        (None, Host::Name(_)) => if_missing,
         // A client sends no server name when it connects to an address.
-        None => matches!(host, Host::Address(_)),
+        (Some(_), _) | (None, Host::Address(_)) => Ok(()),
     }
 }
 

@@ -146,6 +146,11 @@ pub struct Grant {
     pub mapped_to: Option<Target>,
     /// If there are any filters, the connection may carry only HTTP requests that match one.
     pub request_filters: Vec<RequestFilter>,
+    /// Whether TLS that is not inspected may lack a server name.
+    ///
+    /// An address may serve many sites, and without a name its server cannot hold the guest to the allowed one. So this
+    /// needs a mapping or a rule with a port, which single out one service, or `*`, which allows the address anyway.
+    pub allows_missing_server_name: bool,
 }
 
 impl Policy {
@@ -163,9 +168,13 @@ impl Policy {
         if highest.is_none() && mapped_to.is_none() {
             return None;
         }
+        let names_service_or_any_host =
+            |rule: &Rule| rule.pattern.port.is_some() || rule.pattern.hosts == HostPattern::Any;
+        let allows_missing_server_name = mapped_to.is_some()
+            || matching.clone().filter(|rule| rule.request_filter.is_none()).any(names_service_or_any_host);
         let most_specific = matching.filter(|rule| Some(rule.pattern.specificity()) == highest);
         let request_filters = most_specific.filter_map(|rule| rule.request_filter.clone()).collect();
-        Some(Grant { mapped_to, request_filters })
+        Some(Grant { mapped_to, request_filters, allows_missing_server_name })
     }
 
     /// Whether a rule matches `host` on some port. Only then may the bridge look its name up.

@@ -124,6 +124,20 @@ fn the_most_specific_rules_decide_and_narrow_ones_take_precedence() {
 }
 
 #[test]
+fn tls_without_a_server_name_needs_a_port_a_mapping_or_the_rule_for_any_host() {
+    let allows = |rules: &[&str], mappings: &[&str]| {
+        policy(rules, mappings).grant_for(&"db.a.test:6380".parse().unwrap()).unwrap().allows_missing_server_name
+    };
+    for rule in ["db.a.test:6380", "*.a.test:6380", "*"] {
+        assert!(allows(&["db.a.test", rule], &[]), "{rule}");
+    }
+    assert!(allows(&[], &["db.a.test:6380=127.0.0.1:1"]));
+    for rule in ["*.a.test", "db.a.test:443", "other.test:6380", "GET *"] {
+        assert!(!allows(&["db.a.test", rule], &[]), "{rule}");
+    }
+}
+
+#[test]
 fn no_encoding_of_a_path_escapes_from_a_prefix() {
     let policy = policy(&["a.test/v1/"], &[]);
     for path in "/v1/../x /v1/.. /v1/%2e%2E/x /v1/.%2e%2fx /v1/..%5cx /v1/..;/x /v1/%252e%252e/x /v1/..%00/x /v2 //v1/"

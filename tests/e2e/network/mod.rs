@@ -4,4 +4,5 @@ mod localhost;
 mod ports;
 mod rules;
 mod secrets;
+mod server_name;
 mod slow;

@@ -83,7 +83,7 @@ fn a_connection_cannot_be_used_for_another_port_or_name(session: &mut Session) {
         "network-name",
         &[
             "curl -sS --connect-to denied.test:443:api.test:443 https://denied.test/",
-            "openssl s_client -noservername -connect api.test:443 </dev/null",
+            "openssl s_client -noservername -connect reg.test:443 </dev/null",
             "curl -fsS http://api.test/ --next -fsS -H 'Host: denied.test' http://api.test/",
             "curl -fsS -H 'Host: denied.test' https://reg.test/bytes/1",
         ],

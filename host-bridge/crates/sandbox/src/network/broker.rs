@@ -77,7 +77,8 @@ impl Network {
     }
 
     async fn connect(&self, target: &Target) -> Result<(TcpStream, ConnectionTerms), ConnectFailure> {
-        let Grant { mapped_to, request_filters } = self.authorise(target).await.map_err(ConnectFailure::Refused)?;
+        let Grant { mapped_to, request_filters, allows_missing_server_name } =
+            self.authorise(target).await.map_err(ConnectFailure::Refused)?;
         let connect = async {
             match &mapped_to {
                 Some(service) => Ok(dial::connect(self.resolver.addresses(service).await?).await?),
@@ -86,7 +87,7 @@ impl Network {
         };
         let stream = tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(io::Error::from)??;
         let is_mapped_to_loopback = mapped_to.is_some() && stream.peer_addr()?.ip().is_loopback();
-        Ok((stream, ConnectionTerms { request_filters, is_mapped_to_loopback }))
+        Ok((stream, ConnectionTerms { request_filters, is_mapped_to_loopback, allows_missing_server_name }))
     }
 
     /// Applies the rules to `target`, and waits for the user's decision if none covers it.

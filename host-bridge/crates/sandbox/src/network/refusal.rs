@@ -46,9 +46,12 @@ impl Refusal {
             RefusalCause::NotAllowed | RefusalCause::Declined | RefusalCause::Unanswered => "network-host",
             RefusalCause::NotPublic(_) | RefusalCause::FakeIp(_) => "network-address",
             RefusalCause::Proxy(_) | RefusalCause::Egress(RefusalReason::UpstreamTlsFailed(_)) => "network-upstream",
-            RefusalCause::Egress(RefusalReason::ServerNameMismatch(_) | RefusalReason::HttpHostMismatch(_)) => {
-                "network-name"
-            }
+            RefusalCause::Egress(
+                RefusalReason::ServerNameMismatch(_)
+                | RefusalReason::ServerNameMissing
+                | RefusalReason::ServerNameNeededForInspection
+                | RefusalReason::HttpHostMismatch(_),
+            ) => "network-name",
             RefusalCause::Egress(RefusalReason::RequestNotAllowed(..)) => "network-request",
             RefusalCause::Egress(RefusalReason::Uninspectable | RefusalReason::NotTcp) => "network-protocol",
             RefusalCause::Egress(RefusalReason::SecretWithoutTls | RefusalReason::CompressedResponse) => {
@@ -72,7 +75,10 @@ impl Refusal {
                 format!("{subject} ({})", excerpt(why))
             }
             RefusalCause::Egress(RefusalReason::ServerNameMismatch(name)) => {
-                format!("{subject} (TLS server name: {})", shown(name))
+                format!("{subject} (TLS server name: {name})")
+            }
+            RefusalCause::Egress(RefusalReason::ServerNameMissing | RefusalReason::ServerNameNeededForInspection) => {
+                format!("{subject} (TLS server name: none)")
             }
             RefusalCause::Egress(RefusalReason::HttpHostMismatch(name)) => {
                 format!("{subject} (HTTP host: {})", shown(name))

@@ -8,6 +8,7 @@ use super::Note;
 use crate::network::refusal::{Refusal, RefusalCause};
 
 const MAX_SUBJECTS_IN_NOTE: usize = 4;
+const SEND_SERVER_NAME: &str = "Make it send the host's name (SNI), as with `servername` in Node's tls.connect";
 
 /// Returns one note for each group of refusals that share an explanation.
 pub fn for_refusals(refusals: Vec<Refusal>) -> Vec<Note> {
@@ -50,14 +51,21 @@ fn explain(refusal: &Refusal) -> String {
             "the connection through the host's proxy failed. The user can check https_proxy, http_proxy and no_proxy"
                 .to_owned()
         }
-        RefusalCause::Egress(reason) => explain_egress_refusal(reason),
+        RefusalCause::Egress(reason) => explain_egress_refusal(reason, &refusal.subject),
     }
 }
 
-fn explain_egress_refusal(reason: &RefusalReason) -> String {
+fn explain_egress_refusal(reason: &RefusalReason, subject: &str) -> String {
     match reason {
         RefusalReason::ServerNameMismatch(_) | RefusalReason::HttpHostMismatch(_) => {
             "it names a different host from the one that it is connected to. Connect to that host by its own name".to_owned()
+        }
+        RefusalReason::ServerNameMissing => format!(
+            "the client sent no server name. {SEND_SERVER_NAME}. Or the user can allow that by naming the port, with {}",
+            how_to_allow(subject)
+        ),
+        RefusalReason::ServerNameNeededForInspection => {
+            format!("the client sent no server name, which a host with a secret or a narrow rule needs. {SEND_SERVER_NAME}")
         }
         RefusalReason::RequestNotAllowed(..) => format!(
             "only some methods and paths are allowed there, and never CONNECT. The user can add one with {}",
