@@ -112,10 +112,25 @@ pub enum RefusalReason {
     UpstreamTlsFailed(String),
     /// A placeholder was sent unchanged, because the connection does not use TLS.
     SecretWithoutTls,
+    /// A request needed the secret that has this placeholder, and was sent without it.
+    SecretNotInserted(String, SecretUse),
     /// The response to a request that held a secret is compressed, so it cannot be searched for that secret.
     CompressedResponse,
     /// The packet is not TCP, which is the only protocol that is forwarded.
     NotTcp,
     /// The guest has [`MAX_CONNECTIONS`] already.
     TooManyConnections,
+}
+
+/// A way of using a secret in which its placeholder is not replaced.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SecretUse {
+    /// The placeholder is in the request's path or query.
+    Url,
+    /// The placeholder is in the header of this name, which is not one for credentials.
+    Header(String),
+    /// The placeholder is in the request's body.
+    Body,
+    /// The request is signed, presumably with the placeholder as the key.
+    Signature,
 }

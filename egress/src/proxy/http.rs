@@ -24,10 +24,13 @@ use vmtool_trace::OrTrace;
 use super::Proxy;
 use super::body::{ScrubbedBody, scrub_headers};
 use super::relay::relay;
+use super::request_body::RequestBody;
 use super::request_policy::RequestPolicy;
 use super::websocket::WebSocketScrubber;
 use crate::control::RefusalReason;
+use crate::lock;
 use crate::secrets::scrubber::Scrubber;
+use crate::secrets::unused::UnusedSecrets;
 use crate::secrets::{self, Substitution};
 
 // Together with the limit on connections, these bound the process's memory.
@@ -65,8 +68,8 @@ impl HttpVersion {
 /// Sends requests on the upstream connection.
 enum UpstreamSender {
     /// HTTP/1 takes one request at a time, hence the lock.
-    Http1(Mutex<client::http1::SendRequest<Incoming>>),
-    Http2(client::http2::SendRequest<Incoming>),
+    Http1(Mutex<client::http1::SendRequest<RequestBody>>),
+    Http2(client::http2::SendRequest<RequestBody>),
 }
 
 /// Forwards the requests of one connection.
@@ -194,7 +197,10 @@ impl Forwarder {
         }
         // The substitution works on a copy, because the result is discarded if secrets may not be sent.
         let mut headers = head.headers.clone();
-        let Substitution { has_secret, scrubber } = secrets::substitute_secrets(&mut headers, &self.policy.secrets);
+        let Substitution { inserted, has_secret, scrubber } =
+            secrets::substitute_secrets(&mut headers, &self.policy.secrets);
+        let unused = self.policy.secrets.iter().zip(inserted).filter(|(_, is_inserted)| !is_inserted);
+        let unused_secrets = Arc::new(UnusedSecrets::new(&head, unused.map(|(secret, _)| secret)).into());
         if self.policy.may_send_secrets {
             head.headers = headers;
         } else if has_secret {
@@ -203,8 +209,13 @@ impl Forwarder {
         let guest_upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| head.headers.contains_key(UPGRADE));
         self.is_upgrading.store(guest_upgrade.is_some(), Ordering::Relaxed);
 
+        let body = RequestBody { body, unused_secrets: Arc::clone(&unused_secrets) };
         let response = self.send(Request::from_parts(head, body)).await?;
         let (mut head, body) = response.into_parts();
+        let reports = lock(&unused_secrets).reports(head.status.is_client_error());
+        for reason in reports {
+            self.proxy.bridge.report(&self.policy.target, reason).await;
+        }
         if has_secret && self.policy.may_send_secrets && is_compressed(&head.headers) {
             return Ok(self.refuse(StatusCode::BAD_GATEWAY, RefusalReason::CompressedResponse).await);
         }
@@ -228,7 +239,7 @@ impl Forwarder {
         Ok(Response::from_parts(head, Either::Left(ScrubbedBody::new(body, scrubber))))
     }
 
-    async fn send(&self, request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
+    async fn send(&self, request: Request<RequestBody>) -> hyper::Result<Response<Incoming>> {
         match &self.sender {
             UpstreamSender::Http1(sender) => {
                 let mut sender = sender.lock().await;

@@ -9,6 +9,7 @@ mod http;
 mod opening;
 mod prefixed_stream;
 mod relay;
+mod request_body;
 pub mod request_policy;
 mod tls;
 pub mod websocket;

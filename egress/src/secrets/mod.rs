@@ -3,6 +3,7 @@
 
 mod placeholder;
 pub mod scrubber;
+pub mod unused;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -23,6 +24,8 @@ const BASIC_SCHEME: &[u8] = b"basic ";
 
 /// The result of [`substitute_secrets`].
 pub struct Substitution {
+    /// For each of the secrets, in their order, whether it was inserted.
+    pub inserted: Vec<bool>,
     /// Whether the headers hold a secret after the substitution.
     pub has_secret: bool,
     /// The scrubber for the response. It covers every secret, since a response may repeat what an earlier request sent.
@@ -34,6 +37,7 @@ pub struct Substitution {
 pub fn substitute_secrets(headers: &mut HeaderMap, secrets: &[Secret]) -> Substitution {
     let mut replacements: Vec<_> = secrets.iter().flat_map(replacements_for).collect();
     let mut has_secret = false;
+    let mut inserted = vec![false; secrets.len()];
     for (name, value) in headers.iter_mut() {
         let mut new_value = value.as_bytes().to_vec();
         if name == AUTHORIZATION
@@ -42,13 +46,13 @@ pub fn substitute_secrets(headers: &mut HeaderMap, secrets: &[Secret]) -> Substi
             && let Ok(mut credentials) = STANDARD.decode(encoded.trim_ascii())
         {
             let placeholder = STANDARD.encode(&credentials).into_bytes();
-            if replace_placeholders(&mut credentials, name, secrets) > 0 {
+            if replace_placeholders(&mut credentials, name, secrets, &mut inserted) > 0 {
                 let secret = STANDARD.encode(&credentials).into_bytes();
                 new_value = [scheme, &secret].concat();
                 replacements.push(Replacement { secret, placeholder });
             }
         }
-        replace_placeholders(&mut new_value, name, secrets);
+        replace_placeholders(&mut new_value, name, secrets, &mut inserted);
         if new_value != value.as_bytes()
             && let Ok(new_value) = HeaderValue::from_bytes(&new_value)
         {
@@ -58,16 +62,19 @@ pub fn substitute_secrets(headers: &mut HeaderMap, secrets: &[Secret]) -> Substi
             has_secret = true;
         }
     }
-    Substitution { has_secret, scrubber: Scrubber::new(replacements) }
+    Substitution { inserted, has_secret, scrubber: Scrubber::new(replacements) }
 }
 
 /// Replaces the placeholder of each secret that may be sent in `header`, and returns how many replacements it made.
-fn replace_placeholders(bytes: &mut [u8], header: &HeaderName, secrets: &[Secret]) -> usize {
+/// It sets the flag in `inserted` of each secret that it inserts.
+fn replace_placeholders(bytes: &mut [u8], header: &HeaderName, secrets: &[Secret], inserted: &mut [bool]) -> usize {
     let is_credential_header = CREDENTIAL_HEADERS.split(' ').any(|name| header == name);
     let mut count = 0;
-    for secret in secrets {
+    for (secret, is_inserted) in secrets.iter().zip(inserted) {
         if is_credential_header || secret.headers.iter().any(|name| header == name.as_str()) {
-            count += replace_all(bytes, secret.placeholder.as_bytes(), secret.value.as_bytes());
+            let replaced = replace_all(bytes, secret.placeholder.as_bytes(), secret.value.as_bytes());
+            *is_inserted |= replaced > 0;
+            count += replaced;
         }
     }
     count

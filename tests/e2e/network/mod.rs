@@ -6,3 +6,4 @@ mod rules;
 mod secrets;
 mod server_name;
 mod slow;
+mod unused_secrets;

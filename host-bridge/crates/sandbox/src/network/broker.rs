@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use vmtool_base::sync::lock;
-use vmtool_egress::control::{Answer, ConnectionTerms, Question};
+use vmtool_egress::control::{Answer, ConnectionTerms, Question, RefusalReason};
 use vmtool_egress::rules::{Grant, Host, Target};
 use vmtool_protocol::session::{DecisionScope, Prompt};
 
 use super::access::Verdict;
 use super::refusal::{Refusal, RefusalCause};
+use super::secret_names::secret_name;
 use super::upstream_proxy::{self, Route};
 use super::{Network, dial};
 
@@ -52,6 +53,11 @@ impl Network {
                 Err(ConnectFailure::Refused(cause)) => self.record(Refusal::of(&target, cause)),
                 Err(ConnectFailure::Unreachable(error)) => tracing::debug!(%target, "cannot connect: {error}"),
             },
+            Question::Report(target, RefusalReason::SecretNotInserted(placeholder, how)) => {
+                if let Some(name) = secret_name(&self.secrets, &placeholder) {
+                    self.record(Refusal::of(&target, RefusalCause::SecretNotInserted(name, how)));
+                }
+            }
             Question::Report(target, reason) => self.record(Refusal::of(&target, RefusalCause::Egress(reason))),
         }
         (Answer::No, None)

@@ -7,6 +7,7 @@ pub mod ports;
 mod process;
 pub mod refusal;
 pub mod remembered;
+mod secret_names;
 mod secrets;
 mod trust;
 mod upstream_proxy;
@@ -60,6 +61,8 @@ pub struct Network {
     notify: Notify,
     access: Mutex<HostAccess>,
     pub secrets: Secrets,
+    /// The names of the secrets that are JSON Web Tokens, until a note has mentioned them.
+    unmentioned_tokens: Mutex<Vec<String>>,
     pub trust: TrustStore,
     pub ports: PublishedPorts,
     /// Whether the egress process decrypts TLS, to insert secrets or to check methods and paths. It is fixed at the
@@ -112,9 +115,11 @@ impl Network {
             }
         }
         let policy = Policy { rules, mappings: config.map_hosts.clone(), allows_fake_ip: config.fake_ip == Some(true) };
+        let secrets = Secrets::load(&settings)?;
         Ok(Self {
             access: HostAccess::new(policy).into(),
-            secrets: Secrets::load(&settings)?,
+            unmentioned_tokens: secret_names::json_web_tokens(&secrets).into(),
+            secrets,
             trust: TrustStore::load(&settings, terminates_tls),
             proxies: UpstreamProxies::new(&settings.user().env),
             resolver: Default::default(),
@@ -132,6 +137,11 @@ impl Network {
     pub fn prepare_environment(&self, env: &mut Environment) {
         self.trust.set_variables(env, &self.settings.user().env);
         self.secrets.insert_placeholders(env);
+    }
+
+    /// Returns the names of the secrets that are JSON Web Tokens, on the first call only.
+    pub fn take_unmentioned_tokens(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.unmentioned_tokens))
     }
 
     /// Returns the rules that are in force, as `--allow-host` takes them.

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use vmtool_base::text::excerpt;
-use vmtool_egress::control::RefusalReason;
+use vmtool_egress::control::{RefusalReason, SecretUse};
 use vmtool_egress::rules::{Host, Target};
 
 /// A lookup, a connection or a request of the guest's that was refused.
@@ -29,6 +29,8 @@ pub enum RefusalCause {
     FakeIp(IpAddr),
     /// The host's proxy could not be used, for this reason.
     Proxy(String),
+    /// A request was sent without the secret of this name, which it used in this way.
+    SecretNotInserted(String, SecretUse),
     /// The egress process refused the traffic for what it holds.
     Egress(RefusalReason),
 }
@@ -54,9 +56,12 @@ impl Refusal {
             ) => "network-name",
             RefusalCause::Egress(RefusalReason::RequestNotAllowed(..)) => "network-request",
             RefusalCause::Egress(RefusalReason::Uninspectable | RefusalReason::NotTcp) => "network-protocol",
-            RefusalCause::Egress(RefusalReason::SecretWithoutTls | RefusalReason::CompressedResponse) => {
-                "network-secret"
-            }
+            RefusalCause::SecretNotInserted(..)
+            | RefusalCause::Egress(
+                RefusalReason::SecretNotInserted(..)
+                | RefusalReason::SecretWithoutTls
+                | RefusalReason::CompressedResponse,
+            ) => "network-secret",
             RefusalCause::Egress(RefusalReason::TooManyConnections) => "network-limit",
         }
     }
@@ -86,6 +91,7 @@ impl Refusal {
             RefusalCause::Egress(RefusalReason::RequestNotAllowed(method, path)) => {
                 format!("{} {subject}{}", excerpt(method), excerpt(path))
             }
+            RefusalCause::SecretNotInserted(name, _) => format!("{subject} (secret: {name})"),
             _ => subject.clone(),
         }
     }

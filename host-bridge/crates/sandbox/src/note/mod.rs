@@ -28,6 +28,8 @@ pub enum Note {
     },
     /// The network refused these connections or requests, all for one reason.
     NetworkRefused(Vec<Refusal>),
+    /// A command failed, and the secret of this name is a JSON Web Token, whose placeholder cannot be decoded.
+    UndecodableToken(String),
     /// The guest's kernel killed a process, in a VM with this much memory.
     OutOfMemory(Size),
     OutOfProcesses,
@@ -83,6 +85,7 @@ impl fmt::Display for Note {
             }
             Self::GuardDenied { rule, paths } => guard::describe(*rule, paths),
             Self::NetworkRefused(group) => network::describe(group),
+            Self::UndecodableToken(name) => network::describe_undecodable_token(name),
             Self::OutOfMemory(memory) => format!("out of memory: a process of this command was killed, as the VM has only {memory}. The user can raise that with --memory, or `memory` in vmtool's config."),
             Self::OutOfProcesses => "out of processes: the command with the most processes was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.".to_owned(),
             Self::VmReplaced(replacement) => replacement.to_string(),

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use vmtool_egress::control::{MAX_CONNECTIONS, RefusalReason};
+use vmtool_base::text::excerpt;
+use vmtool_egress::control::{MAX_CONNECTIONS, RefusalReason, SecretUse};
 
 use super::Note;
 use crate::network::refusal::{Refusal, RefusalCause};
@@ -17,6 +18,8 @@ pub fn for_refusals(refusals: Vec<Refusal>) -> Vec<Note> {
         let key = match &refusal.cause {
             // These explanations differ only in their example.
             RefusalCause::NotAllowed | RefusalCause::NotPublic(_) => refusal.rule().to_owned(),
+            // The guest could send a placeholder in any number of headers.
+            RefusalCause::SecretNotInserted(name, SecretUse::Header(_)) => format!("header {name}"),
             _ => explain(&refusal),
         };
         groups.entry(key).or_default().push(refusal);
@@ -26,8 +29,10 @@ pub fn for_refusals(refusals: Vec<Refusal>) -> Vec<Note> {
 
 /// `group` must not be empty.
 pub fn describe(group: &[Refusal]) -> String {
-    let details: Vec<_> = group.iter().take(MAX_SUBJECTS_IN_NOTE).map(Refusal::detail).collect();
-    let more = if group.len() > details.len() { ", and more" } else { "" };
+    let mut details: Vec<_> = group.iter().map(Refusal::detail).collect();
+    details.dedup();
+    let more = if details.len() > MAX_SUBJECTS_IN_NOTE { ", and more" } else { "" };
+    details.truncate(MAX_SUBJECTS_IN_NOTE);
     format!("rule {} refused {}{more}: {}.", group[0].rule(), details.join(", "), explain(&group[0]))
 }
 
@@ -51,6 +56,7 @@ fn explain(refusal: &Refusal) -> String {
             "the connection through the host's proxy failed. The user can check https_proxy, http_proxy and no_proxy"
                 .to_owned()
         }
+        RefusalCause::SecretNotInserted(name, how) => explain_secret_use(name, how),
         RefusalCause::Egress(reason) => explain_egress_refusal(reason, &refusal.subject),
     }
 }
@@ -82,6 +88,7 @@ fn explain_egress_refusal(reason: &RefusalReason, subject: &str) -> String {
         RefusalReason::SecretWithoutTls => {
             "a secret goes only over TLS, so its placeholder was sent unchanged. Use https".to_owned()
         }
+        RefusalReason::SecretNotInserted(_, how) => explain_secret_use("NAME", how),
         RefusalReason::CompressedResponse => {
             "the reply is compressed, so vmtool cannot check that it does not reveal the secret. Send the request without the secret"
                 .to_owned()
@@ -89,6 +96,42 @@ fn explain_egress_refusal(reason: &RefusalReason, subject: &str) -> String {
         RefusalReason::NotTcp => "only TCP leaves the VM, so ping, UDP and QUIC do not work. Use TCP".to_owned(),
         RefusalReason::TooManyConnections => format!("the VM has {MAX_CONNECTIONS} connections open. Close some"),
     }
+}
+
+/// Explains why the secret `name` is not inserted when it is used as `how` says.
+fn explain_secret_use(name: &str, how: &SecretUse) -> String {
+    let outside_headers = |place| {
+        format!(
+            "its placeholder is in the {place}, and was sent unchanged, as a secret is inserted only in credential headers. Send it in a header such as Authorization. If the host takes it nowhere else, {}",
+            how_to_pass_value(name)
+        )
+    };
+    match how {
+        SecretUse::Url => outside_headers("URL"),
+        SecretUse::Body => outside_headers("request's body"),
+        SecretUse::Header(header) => format!(
+            "its placeholder is in the header {0}, and was sent unchanged. If the host expects it there, the user can add `headers = [\"{0}\"]` under [secrets.{name}] in vmtool's config, and start a new session",
+            excerpt(header)
+        ),
+        SecretUse::Signature => format!(
+            "the request is signed, as AWS clients do, and a signature that is made with a placeholder is wrong. Use a bearer token if the host takes one. Otherwise {}",
+            how_to_pass_value(name)
+        ),
+    }
+}
+
+/// Words the hint that a command may have failed because it decoded the placeholder of the secret `name`.
+pub fn describe_undecodable_token(name: &str) -> String {
+    format!(
+        "{name} is a JSON Web Token (JWT), and the VM has only a random placeholder for it, which works in a request's header but cannot be decoded. If that is why this command failed, send it without decoding it. If the client must decode it, {}.",
+        how_to_pass_value(name)
+    )
+}
+
+fn how_to_pass_value(name: &str) -> String {
+    format!(
+        "the user can stop declaring it as a secret and pass a short-lived value with --env {name}, which the VM can then read"
+    )
 }
 
 fn how_to_allow(rule: &str) -> String {

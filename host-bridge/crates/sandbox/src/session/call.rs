@@ -174,6 +174,10 @@ impl ActiveCall<'_> {
         }
         if let Some(network) = network {
             notes.extend(note::for_refusals(network.end()));
+            // A client that decodes a placeholder fails before it sends anything, so its failure is the only sign.
+            if record.outcome == CallOutcome::Error {
+                notes.extend(context.network.take_unmentioned_tokens().into_iter().map(Note::UndecodableToken));
+            }
         }
         notes.iter().map(Note::to_string).collect()
     }

@@ -109,6 +109,9 @@ impl ToolRunner {
             _ if is_search => DenialScope::Search,
             _ => DenialScope::None,
         };
+        if result.is_error {
+            record.outcome = CallOutcome::Error;
+        }
         for note in active.end(resources, scope, record).await {
             result.append_paragraph(&note);
         }
