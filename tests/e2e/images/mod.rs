@@ -4,6 +4,7 @@ mod files;
 mod guest;
 mod registry;
 mod slow;
+mod trust;
 
 use serde_json::Value;
 use vmtool_tests::{Outcome, Project, run, setting};

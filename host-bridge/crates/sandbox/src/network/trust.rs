@@ -19,13 +19,34 @@ const JAVA_STORE: &str = "/run/vmtool/trust/cacerts";
 /// The variables, separated by spaces, that name a bundle to programs which would otherwise use their own.
 const VARIABLES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE GIT_SSL_CAINFO REQUESTS_CA_BUNDLE PIP_CERT NODE_EXTRA_CA_CERTS \
     CARGO_HTTP_CAINFO AWS_CA_BUNDLE NIX_SSL_CERT_FILE DENO_CERT HTTPLIB2_CA_CERTS GRPC_DEFAULT_SSL_ROOTS_FILE_PATH";
-const SYSTEM_BUNDLES: [&str; 4] = [
+/// The distributions' bundles. Both the usual names and the files that those are symlinks to are listed, because some
+/// programs are built to open the latter, and some releases have nothing else.
+const SYSTEM_BUNDLES: [&str; 11] = [
+    // Debian, Ubuntu, Alpine and Gentoo.
     "/etc/ssl/certs/ca-certificates.crt",
+    // Fedora, RHEL and Amazon Linux.
     "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/pki/ca-trust/extracted/openssl/ca-bundle.trust.crt",
+    "/etc/pki/tls/cert.pem",
+    // openSUSE.
     "/etc/ssl/ca-bundle.pem",
+    "/var/lib/ca-certificates/ca-bundle.pem",
+    // Arch.
+    "/etc/ca-certificates/extracted/tls-ca-bundle.pem",
+    "/etc/ca-certificates/extracted/ca-bundle.trust.crt",
+    // NixOS, and images that are built with Nix.
+    "/etc/ssl/certs/ca-bundle.crt",
+    // LibreSSL, and OpenSSL on Alpine and Arch.
     "/etc/ssl/cert.pem",
 ];
-const SYSTEM_JAVA_STORES: [&str; 2] = ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts"];
+const SYSTEM_JAVA_STORES: [&str; 5] = [
+    "/etc/ssl/certs/java/cacerts",
+    "/etc/pki/java/cacerts",
+    "/etc/pki/ca-trust/extracted/java/cacerts",
+    "/etc/ca-certificates/extracted/java-cacerts.jks",
+    "/var/lib/ca-certificates/java-cacerts",
+];
 const STORES_IN_JDK: [&str; 2] = ["lib/security/cacerts", "jre/lib/security/cacerts"];
 
 /// The host's root certificates, as the egress process and the guest need them.
