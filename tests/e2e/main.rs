@@ -18,6 +18,7 @@ mod git;
 mod git_indexes;
 mod guard_files;
 mod guard_git;
+mod guard_git_tools;
 mod guard_secrets;
 mod host_faults;
 mod host_only;

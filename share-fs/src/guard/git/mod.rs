@@ -19,7 +19,7 @@ use super::folded_path::FoldedPath;
 use super::preview::Preview;
 use super::rules::{Rule, Rules, Violation};
 use crate::host::Identity;
-use scan::{FileRole, RepositoryScan, is_sample, scan};
+use scan::{FileRole, RepositoryScan, is_never_run, scan};
 
 /// The names, in lower case, that can make their folder a checkout or a git folder.
 const MARKERS: [&str; 5] = [".git", "head", "objects", "refs", "commondir"];
@@ -106,7 +106,7 @@ impl Repositories {
     fn is_hook(&self, path: &Path) -> bool {
         let folded = FoldedPath::new(path);
         let is_in = |folder: &FoldedPath| {
-            folder.strip_from(&folded).is_some_and(|name| !name.as_os_str().is_empty() && !is_sample(name))
+            folder.strip_from(&folded).is_some_and(|name| !name.as_os_str().is_empty() && !is_never_run(name))
         };
         self.known.values().any(|scan| {
             scan.hook_folders.iter().any(is_in) || scan.hook_targets.iter().any(|target| target.contains(&folded))

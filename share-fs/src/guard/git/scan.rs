@@ -291,7 +291,7 @@ impl Scanner<'_> {
         }
     }
 
-    /// Records each file in a folder of hooks as a hazard, except for samples.
+    /// Records each file in a folder of hooks as a hazard, except for those that git never runs.
     fn scan_hooks(&mut self, base: &Path, path: &Path) {
         let resolution = self.resolve(base, path);
         if !self.preview.disk.is_shared(&resolution.end) {
@@ -316,7 +316,7 @@ impl Scanner<'_> {
         };
         for entry in entries {
             let (Ok(name), Some(parent)) = (entry.path.strip_prefix(folder), entry.path.parent()) else { continue };
-            if is_sample(name) {
+            if is_never_run(name) {
                 continue;
             }
             let hook = self.resolve(parent, entry.path.file_name().unwrap_or_default().as_ref());
@@ -332,7 +332,9 @@ impl Scanner<'_> {
     }
 }
 
-/// Returns whether `name`, which is relative to a folder of hooks, is a sample that git never runs.
-pub(super) fn is_sample(name: &Path) -> bool {
-    name.iter().count() == 1 && name.extension().is_some_and(|extension| extension == "sample")
+/// Returns whether `name`, which is relative to a folder of hooks, is a file that new repositories have there and git
+/// never runs: a sample, or gitoxide's link to the manual.
+pub(super) fn is_never_run(name: &Path) -> bool {
+    let is_sample = name.iter().count() == 1 && name.extension().is_some_and(|extension| extension == "sample");
+    is_sample || name == Path::new("docs.url")
 }
