@@ -1,6 +1,7 @@
 //! Real Pi with the extension, driven by a scripted model.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod commands;
 mod differences;
 mod driver;
 mod exposed;

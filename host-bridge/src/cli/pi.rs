@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use vmtool_base::stored;
@@ -16,6 +16,8 @@ use super::{Exit, print_notice};
 
 /// The extension's files, by their paths within it.
 const EXTENSION: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/extension.rs"));
+/// Pi's commands that manage Pi itself and start no session. Pi recognises one only as its first argument.
+const PI_COMMANDS: [&str; 8] = ["install", "remove", "uninstall", "update", "list", "config", "auth", "mcp"];
 
 #[derive(clap::Args)]
 #[command(
@@ -30,7 +32,15 @@ pub struct PiArguments {
 }
 
 /// Replaces this process with Pi, which loads the extension and gets our options through the environment.
+///
+/// One of [`PI_COMMANDS`] is passed on as it is, since it needs no VM.
 pub fn start(PiArguments { for_pi, mut options }: PiArguments, user: User) -> Exit {
+    if let Some(command) = management_command(&for_pi) {
+        let settings = Settings::resolve_base(&options, user.clone())?;
+        if has_command(&settings, command)? {
+            return Err(format!("cannot start Pi: {}", pi_command(&settings)?.args(for_pi).exec()).into());
+        }
+    }
     let placement = Placement::resolve(&options, user, Purpose::Session)?;
     if let Placement::Remote(remote) = &placement {
         // The extension passes the local folder as the workspace, so the remote one has to be named.
@@ -56,6 +66,23 @@ pub fn start(PiArguments { for_pi, mut options }: PiArguments, user: User) -> Ex
         pi.current_dir(workspace).env("PWD", workspace);
     }
     Err(format!("cannot start Pi: {}", pi.exec()).into())
+}
+
+/// Returns the one of [`PI_COMMANDS`] that `arguments` begin with, after the only option that Pi allows before it.
+fn management_command(arguments: &[OsString]) -> Option<&'static str> {
+    match arguments {
+        [option, _, rest @ ..] if option == "--agent-dir" => management_command(rest),
+        [first, ..] => PI_COMMANDS.into_iter().find(|command| first == command),
+        [] => None,
+    }
+}
+
+/// Whether the installed Pi lists `command` in its help. A version that lacks it would take it for a prompt, and
+/// without the extension it would run the model's tools on the host.
+fn has_command(settings: &BaseSettings, command: &str) -> Result<bool, Box<dyn Error>> {
+    let help = pi_command(settings)?.args(["--no-extensions", "--help"]).stdin(Stdio::null()).output();
+    let help = help.map_err(|error| format!("cannot start Pi: {error}"))?;
+    Ok(String::from_utf8_lossy(&help.stdout).lines().any(|line| line.split_whitespace().take(2).eq(["pi", command])))
 }
 
 /// Registers the extension with Pi.
