@@ -147,6 +147,26 @@ fn tls_is_verified_and_dockers_logins_are_used_and_never_shown() {
 }
 
 #[test]
+fn podmans_logins_are_used_from_each_of_their_places() {
+    let mut project = project();
+    let registry = Server::registry(&project, "");
+    registry.push(&project, "musl", "private", "");
+    let proxy = Server::proxy(&project, &registry);
+    let name = format!("{}/app:private", proxy.address);
+    project.env.insert("REGISTRY_AUTH_FILE".into(), super::in_home(&project, "named.json"));
+    for file in ["$REGISTRY_AUTH_FILE", "$XDG_RUNTIME_DIR/containers/auth.json", "~/.config/containers/auth.json"] {
+        image(&project, &["pull", &name]).refused("wants a login");
+        let (user, password) = LOGIN.split_once(':').unwrap();
+        project.host(&format!(
+            "skopeo login --tls-verify=false --authfile {file} -u {user} -p {password} {}",
+            proxy.address
+        ));
+        image(&project, &["pull", &name]).ok();
+        project.host(&format!("rm {file}"));
+    }
+}
+
+#[test]
 fn a_changed_layer_is_refused() {
     let project = project();
     let registry = Server::registry(&project, "");
