@@ -3,7 +3,7 @@
 
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -158,6 +158,36 @@ pub fn trim(folder: BorrowedFd<'_>, start: u64, length: u64) -> io::Result<()> {
     let mut range = [start, length, min_extent_length];
     // SAFETY: the request reads and writes a `struct fstrim_range`, which is these three numbers.
     check(unsafe { libc::ioctl(folder.as_raw_fd(), FITRIM, range.as_mut_ptr()) })
+}
+
+/// Takes one of the first processor's debug registers until the descriptor is closed, with a watchpoint that is never
+/// enabled. A process can get a register only if one is free on every processor.
+pub fn reserve_debug_register() -> io::Result<OwnedFd> {
+    const PERF_TYPE_BREAKPOINT: u64 = 5;
+    const PERF_ATTR_SIZE_VER1: u64 = 72;
+    const DISABLED_AND_PINNED: u64 = 0b101;
+    const HW_BREAKPOINT_W: u64 = 2;
+    const PERF_FLAG_FD_CLOEXEC: u64 = 8;
+    let (address, length) = (0, 1);
+    // This is a `struct perf_event_attr`. Its first and its seventh word each hold two fields of 32 bits.
+    let type_and_size = PERF_TYPE_BREAKPOINT | PERF_ATTR_SIZE_VER1 << 32;
+    let mut attributes = [type_and_size, 0, 0, 0, 0, DISABLED_AND_PINNED, HW_BREAKPOINT_W << 32, address, length];
+    let (any_process, processor, no_group) = (-1, 0, -1);
+    // SAFETY: the kernel accesses only as many bytes of `attributes` as its size field says, which is all of them.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_perf_event_open,
+            &raw mut attributes,
+            any_process,
+            processor,
+            no_group,
+            PERF_FLAG_FD_CLOEXEC,
+        )
+    };
+    let descriptor = i32::try_from(result).map_err(io::Error::other)?;
+    check(descriptor)?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
 fn length_of<T>(value: &T) -> libc::socklen_t {

@@ -10,6 +10,7 @@ mod caches;
 mod committed_secrets;
 mod conformance;
 mod cost;
+mod debugger;
 mod environment;
 mod error_kinds;
 mod exec;

@@ -8,6 +8,8 @@ mod network;
 mod root;
 mod shares;
 mod user_files;
+#[cfg(target_arch = "x86_64")]
+mod watchpoints;
 
 use std::fs::{self, File};
 
@@ -66,6 +68,9 @@ pub fn boot() -> Result<Booted, BootError> {
         stopwatch.lap("configure the network");
         shares::create_mount_points_and_links(&setup)?;
         stopwatch.lap("create the mount points");
+        #[cfg(target_arch = "x86_64")]
+        watchpoints::disable_if_emulated();
+        stopwatch.lap("turn off hardware watchpoints");
         Ok(())
     })?;
     stopwatch.lap("enter the root");
