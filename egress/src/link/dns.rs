@@ -92,7 +92,10 @@ impl DnsQuery {
     }
 
     pub fn resolution(&self) -> Resolution {
-        match (self.question.query_type, self.question.name.to_ascii().parse::<Host>()) {
+        let name = self.question.name.to_ascii();
+        // APT and others first ask for a host's service record, `_SERVICE._tcp.HOST`. The rules are about HOST.
+        let service_host = name.split_once("._tcp.").filter(|_| self.question.query_type == RecordType::SRV);
+        match (self.question.query_type, service_host.map_or(&*name, |(_, host)| host).parse::<Host>()) {
             // RFC 6761 reserves every name under `localhost` for the machine that asks. Such a name cannot be mapped.
             (_, Ok(name @ Host::Name(_))) if name.is_loopback() => Resolution::Immediate(DnsAnswer::Loopback),
             // The guest has no IPv6 route, but asks for A and AAAA records together. It still reaches an IPv6-only server

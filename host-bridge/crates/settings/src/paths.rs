@@ -274,7 +274,7 @@ mod tests {
             // The host's disk must play no part, so this link is not followed.
             std::os::unix::fs::symlink("..", link.join(&name))?;
             let spellings = vec![link.canonicalize()?, link];
-            let map = PathMap::new(spellings.clone(), "/home/guest".into());
+            let map = PathMap::new(spellings.clone(), "/home/guest".into(), WORKSPACE);
             for spelling in spellings {
                 prop_assert_eq!(map.to_guest(&spelling.join(&name).to_string_lossy())?, format!("/workspace/{name}"));
             }
