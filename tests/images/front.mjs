@@ -1,5 +1,6 @@
 // Stands before a registry as a public one's front does: it wants a bearer token, and sends downloads elsewhere.
 // It prints its port, notes each download in `downloads`, and holds the second half of a large one while `stall` exists.
+// Each line of the file `refusals`, `STATUS RETRY-AFTER PATH`, is its answer to one request whose path starts so.
 
 import fs from "node:fs";
 import http from "node:http";
@@ -25,8 +26,19 @@ const storage = await listen((request, response) => {
   return relay(request, response);
 });
 
+/** Answers with the first line of `refusals` and removes it, if that line is for this request. */
+function refuse(request, response) {
+  const [first, ...rest] = fs.existsSync("refusals") ? fs.readFileSync("refusals", "utf8").split("\n") : [""];
+  const [status, retryAfter, path] = first.split(" ");
+  if (!path || !request.url.startsWith(path)) return false;
+  fs.writeFileSync("refusals", rest.join("\n"));
+  response.writeHead(Number(status), { "retry-after": retryAfter }).end();
+  return true;
+}
+
 const front = await listen((request, response) => {
   const { authorization } = request.headers;
+  if (refuse(request, response)) return;
   if (request.url.startsWith("/token")) {
     const isKnown = authorization === `Basic ${btoa(login)}`;
     response.writeHead(isKnown ? 200 : 401).end(isKnown ? '{"token": "granted"}' : "{}");

@@ -167,6 +167,25 @@ fn podmans_logins_are_used_from_each_of_their_places() {
 }
 
 #[test]
+fn a_rate_limit_is_retried_and_then_named() {
+    let project = project();
+    let registry = Server::registry(&project, "");
+    registry.push(&project, "musl", "limited", "");
+    let proxy = Server::proxy(&project, &registry);
+    log_in(&project, &proxy, LOGIN);
+    let pull_after = |refusals: &str| {
+        project.write("refusals", refusals);
+        let outcome = image(&project, &["pull", &format!("{}/app:limited", proxy.address)]);
+        assert_eq!(project.read("refusals"), "", "{outcome:?}");
+        outcome
+    };
+    pull_after(&"429 0 /token\n".repeat(4)).refused("too many requests (status 429, its rate limit); try again later");
+    pull_after("429 3600 /v2/app/manifests\n").refused("try again in 1h");
+    // The 401 stands for a token that has expired.
+    pull_after("429 0 /v2/\n429 0 /token\n429 0 /v2/app/manifests\n429 0 /v2/app/blobs\n401 0 /v2/app/blobs\n").ok();
+}
+
+#[test]
 fn a_changed_layer_is_refused() {
     let project = project();
     let registry = Server::registry(&project, "");

@@ -4,7 +4,9 @@ mod credentials;
 mod documents;
 mod local;
 mod local_files;
+mod rate_limit;
 mod registry;
+mod registry_client;
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
