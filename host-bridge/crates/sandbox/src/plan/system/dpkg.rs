@@ -113,8 +113,7 @@ fn holds_secret(text: &str) -> bool {
 /// Returns the folders that dpkg and APT need in order to install a package. `lists` holds the globs of APT's lists.
 pub fn databases(lists: Vec<String>) -> Vec<FolderRule> {
     let words = |text: &str| text.split_whitespace().map(str::to_owned).collect::<Vec<_>>();
-    let apt_parts =
-        lists.iter().map(|glob| format!("lists/{glob}")).chain(words("extended_states")).collect();
+    let apt_parts = lists.iter().map(|glob| format!("lists/{glob}")).chain(words("extended_states")).collect();
     let dpkg_parts = words("status available arch diversions statoverride alternatives info triggers updates");
     let rules = [
         ("/var/lib/dpkg", dpkg_parts, words("info/*.{preinst,postinst,prerm,postrm,config}")),
