@@ -117,13 +117,14 @@ mod tests {
     fn every_glob_is_valid_and_no_cache_shows_a_hidden_file() {
         for known in KNOWN_CACHES {
             let globs = |list: &str| list.split_whitespace().map(str::to_owned).collect();
-            let shows = |parts, name: &str| {
-                let folders = vec![FolderRule { folder: "/cache".into(), parts, screened: Vec::new() }];
+            let shows_netrc = |parts| {
+                let folders = vec![FolderRule { folder: "/cache".into(), parts, screened: globs(known.screened) }];
                 let filter = ContentFilter::new(ContentRules { folders, ..ContentRules::default() });
-                filter.shows(&Path::new("cache").join(name), libc::S_IFREG)
+                filter.shows(Path::new("cache/.netrc"), libc::S_IFREG)
             };
-            assert!(!shows(globs(known.parts), ".netrc"), "{}", known.name);
-            assert!(!shows(globs(known.screened), ".netrc"), "{}", known.name);
+            assert!(!shows_netrc(globs(known.parts)), "{}", known.name);
+            // The screened globs are compiled only for a file among the parts.
+            assert!(shows_netrc(globs("*")), "{}", known.name);
         }
     }
 }

@@ -17,7 +17,7 @@ use vmtool_trace::OrTrace;
 const DATABASE: &str = "var/lib/dpkg";
 /// The checksums of the files that packages install through ucf, and not through dpkg.
 const UCF_CHECKSUMS: &str = "var/lib/ucf/hashfile";
-const CACHE_FILE: &str = "system-files.json";
+const CACHE_FILE: &str = "system/files.json";
 /// The version of the cache's format. A cache of another version is made again.
 const CACHE_VERSION: u32 = 1;
 /// The paths of which the guest gets its own version.
