@@ -70,7 +70,7 @@ get_uv() {
 
 get_recipe_tools() {
   install_packages sudo zip dpkg-dev python3-pip python3-venv pipx golang-go maven libmaven-compiler-plugin-java \
-    junit5 default-jdk-headless cmake pre-commit postgresql chromium fontconfig
+    junit5 default-jdk-headless cmake pre-commit postgresql chromium fontconfig dbus
   get_uv
   local manager
   for manager in pnpm@10 yarn@1 bun@1; do

@@ -137,7 +137,7 @@ fn what_the_host_makes_private_leaves_the_guest() {
 #[test]
 fn status_names_programs_on_path_that_will_not_run() {
     let mut project = project_with_toolchain();
-    project.host("mkdir -p ~/.pi/agent/bin; touch ~/.pi/agent/bin/pi");
+    project.host("mkdir -p ~/.pi/agent/bin; touch ~/.pi/agent/bin/pi; chmod +x ~/.pi/agent/bin/pi ~/bin/own");
     let path = format!("{}:{}", project.env["PATH"], project.outside("home/.pi/agent/bin").display());
     project.env.insert("PATH".into(), path);
     let status = project.run_vmtool("status").ok();

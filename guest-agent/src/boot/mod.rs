@@ -98,6 +98,8 @@ fn configure_system(setup: &Setup) -> Result<(), BootError> {
     fs::write("/proc/sys/fs/inotify/max_user_watches", "524288").context("allow more watches")?;
     // Proactive compaction would wake an idle guest twice a second.
     fs::write("/proc/sys/vm/compaction_proactiveness", "0").ok_or_trace("turn off proactive compaction");
+    // `logname` and `getlogin` take the user from here. A kernel without auditing has no such file.
+    fs::write("/proc/self/loginuid", setup.user.uid.to_string()).ok_or_trace("set the login user");
     let open_files = Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, open_files).context("allow more open files")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(setup.user.umask));

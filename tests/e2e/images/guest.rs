@@ -82,3 +82,15 @@ fn a_root_of_musl_and_a_shell_has_all_seven_tools_and_takes_a_kept_disk() {
     drop(session);
     project.exec(&["--keep", "small"], "true").refused("layout:musl), and cannot be used with host tools");
 }
+
+#[test]
+fn an_image_without_sudo_gets_the_built_in_one() {
+    let project = project();
+    let mut session = project.serve(&["--image", &in_home(&project, "layout:busybox")]);
+    let script = "sudo -n id -u; sudo -u nobody id -u; A=1 sudo B=2 sh -c 'echo $A,$B,$HOME'; A=1 sudo -E sh -c 'echo $A'; sudo -i pwd";
+    assert_eq!(session.sh(script), "0\n65534\n,2,/root\n1\n/root\n");
+    assert_eq!(
+        session.sh("not sudo missing; not sudo -u missing id"),
+        "sudo: missing: command not found\nsudo: unknown user missing\n"
+    );
+}

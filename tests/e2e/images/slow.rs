@@ -28,7 +28,7 @@ fn debian_comes_whole_from_a_registry_and_keeps_what_is_installed() {
     let terminal = Terminal::open(&project);
     terminal.enter(&format!("vmtool shell --image {name} --keep debian"));
     terminal.wait_for_prompt("/workspace$");
-    terminal.enter("made && id made && test $(id -u) != 0 && touch ~/mine; exit");
+    terminal.enter("made && id made && test $(id -u) != 0 && touch ~/mine && su -c true && sudo dpkg -r made; exit");
     terminal.assert_exit_code(0);
     terminal.wait_for("is-installed");
 }

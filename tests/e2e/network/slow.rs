@@ -86,6 +86,10 @@ fn each_runtime_trusts_the_session_and_streams_through_it() {
     assert_eq!(session.allowed("java Get https://api.test/ https://other.test/"), "ok\nok\n");
     let strict = r#"python3 -c "import ssl,urllib.request as u; c=ssl.create_default_context(); c.verify_flags|=ssl.VERIFY_X509_STRICT; print(u.urlopen('https://api.test/',context=c).status)""#;
     assert_eq!(session.allowed(strict), "200\n");
+    // Installing a package can rebuild the system's bundle, which must keep the distribution's authorities and ours.
+    let count = "grep -c BEGIN /etc/ssl/certs/ca-certificates.crt";
+    let rebuilt = session.allowed(&format!("update-ca-certificates --hooksdir /none &>/dev/null; {count}"));
+    assert!(rebuilt.trim().parse::<u32>().unwrap() > project.host(count).trim().parse().unwrap(), "{rebuilt}");
     assert_eq!(session.allowed("date -s '-2 hours' >/dev/null; env -i curl -fsS https://api.test/"), "ok\n");
 
     // The last letter of "ping" is the first of the secret. The proxy must not hold it back to wait for the rest.

@@ -10,5 +10,6 @@ work() {
   tmux -S ~/tmux new-session -d 'sleep 60' \; list-windows -F '#{window_index}' \; kill-server
   script --quiet --command 'test -t 0 && echo terminal' /dev/null
   flock /run/lock/vmtool-recipe-"$UID" echo locked
+  dbus-run-session -- echo bus
   dpkg --search /usr/bin/make
 }

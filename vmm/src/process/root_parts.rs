@@ -42,7 +42,9 @@ impl RootParts {
         let shown = shares.iter().flat_map(|share| share.shown.iter().chain(&share.shown_if_world_readable));
         let parts: BTreeSet<_> =
             shown.map(|path| if path.starts_with("/etc") && !is_root { Path::new("/etc") } else { path }).collect();
-        let identities = parts.into_iter().filter_map(|part| Some((part.to_owned(), identity_of(part)?))).collect();
+        // A part inside another is covered by the outer one's rule, whatever becomes of it.
+        let outermost = parts.iter().filter(|part| !part.ancestors().skip(1).any(|above| parts.contains(above)));
+        let identities = outermost.filter_map(|part| Some((part.to_path_buf(), identity_of(part)?))).collect();
         let rules = shares.iter().flat_map(|share| &share.content_rules).flat_map(|rules| &rules.folders);
         let optional = Arc::new(rules.map(|rule| rule.folder.clone()).collect());
         Self { identities: Arc::new(identities), optional, replaced: Arc::default() }
@@ -89,5 +91,32 @@ impl Layer for RootParts {
 
     fn permits(&self, _operation: Operation<'_>) -> Result<(), Errno> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn an_update_replaces_a_part_only_if_no_other_part_contains_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let [system, inner, alone] = ["usr", "usr/VERSION", "VERSION"].map(|name| folder.path().join(name));
+        fs::create_dir(&system).unwrap();
+        let install = || {
+            for file in [&inner, &alone] {
+                fs::write(file.with_extension("new"), "").unwrap();
+                fs::rename(file.with_extension("new"), file).unwrap();
+            }
+        };
+        install();
+        // While they are open, no new file can get their inode numbers. Landlock's rules have that effect too.
+        let _open = [&inner, &alone].map(|file| fs::File::open(file).unwrap());
+        let parts =
+            RootParts::new(&[ShareSpec { shown: vec![system, inner.clone(), alone.clone()], ..ShareSpec::default() }]);
+        install();
+        assert_eq!(parts.replaced(true), [alone].into());
     }
 }

@@ -16,6 +16,8 @@ use crate::plan::SharePlan;
 const BUNDLE: &str = "/run/vmtool/trust/ca-certificates.crt";
 /// The guest path of the same certificates, as a Java key store.
 const JAVA_STORE: &str = "/run/vmtool/trust/cacerts";
+/// Where `update-ca-certificates` finds our authority, when installing a package makes it rebuild the system's bundle.
+const LOCAL_AUTHORITY: &str = "/usr/local/share/ca-certificates/vmtool.crt";
 /// The variables, separated by spaces, that name a bundle to programs which would otherwise use their own.
 const VARIABLES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE GIT_SSL_CAINFO REQUESTS_CA_BUNDLE PIP_CERT NODE_EXTRA_CA_CERTS \
     CARGO_HTTP_CAINFO AWS_CA_BUNDLE NIX_SSL_CERT_FILE DENO_CERT HTTPLIB2_CA_CERTS GRPC_DEFAULT_SSL_ROOTS_FILE_PATH";
@@ -104,6 +106,7 @@ impl TrustStore {
         let bundle: String = certificates.iter().copied().map(pem).collect();
         setup.files.push((BUNDLE.to_owned(), Bytes(bundle.into_bytes())));
         setup.files.push((JAVA_STORE.to_owned(), Bytes(java_key_store(&certificates))));
+        setup.files.extend(authority.map(|authority| (LOCAL_AUTHORITY.to_owned(), Bytes(pem(authority).into_bytes()))));
         let bundles = SYSTEM_BUNDLES.map(|store| (store.to_owned(), BUNDLE.to_owned()));
         let java_stores = match image {
             Some(image) => java_stores_of_image(image),

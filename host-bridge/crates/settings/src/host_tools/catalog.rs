@@ -14,7 +14,7 @@ pub(super) const ETC: &str = "
     localtime timezone locale.alias terminfo fonts magic mime.types protocols services rpc
     java* .java maven/m2.conf maven/logging python3* perl php php.d
     R/Renviron R/ldpaths R/Makeconf clang ImageMagick-*
-    shells inputrc papersize texmf xml sgml login.defs
+    ca-certificates.conf locale.gen default/locale mailcap shells inputrc papersize texmf xml sgml login.defs
     apt/trusted.gpg apt/trusted.gpg.d/*.gpg apt/trusted.gpg.d/*.asc apt/keyrings/*.gpg apt/keyrings/*.asc apt/preferences.d";
 
 /// The parts of `/var` in which packages keep what they generate from their own files.

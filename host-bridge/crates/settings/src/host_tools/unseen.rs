@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Access, access};
 use vmtool_base::user::User;
 
 use super::host::path_entries;
@@ -14,6 +15,7 @@ pub fn unseen_on_path(user: &User, visible: &[PathBuf]) -> Vec<String> {
     let private = user.canonical_private_paths();
     let describe = |folder: PathBuf| {
         let mut names: Vec<_> = folder.read_dir().ok()?.flatten().map(|entry| entry.path()).collect();
+        names.retain(|name| name.is_file() && access(name, Access::EXEC_OK).is_ok());
         names.sort();
         let leads_to_private = |program: &&PathBuf| {
             program.canonicalize().is_ok_and(|real| private.iter().any(|hidden| real.starts_with(hidden)))

@@ -14,9 +14,21 @@ use vmtool_settings::BaseSettings;
 use vmtool_share_fs::{FolderRule, Original};
 
 /// The folders and symlinks that every system has, if the host has them.
-const STANDARD_FOLDERS: [&str; 8] =
-    ["/run/lock", "/var/cache", "/var/empty", "/var/lib", "/var/local", "/var/log", "/var/opt", "/var/spool"];
+const STANDARD_FOLDERS: [&str; 9] = [
+    "/run/lock",
+    "/var/cache",
+    "/var/empty",
+    "/var/lib",
+    "/var/local",
+    "/var/log",
+    "/var/mail",
+    "/var/opt",
+    "/var/spool",
+];
 const STANDARD_SYMLINKS: [&str; 2] = ["/var/lock", "/var/run"];
+/// D-Bus refuses to start without a machine id in this folder. The host's id is private, so the guest gets a fixed one.
+const DBUS_FOLDER: &str = "/var/lib/dbus";
+const MACHINE_ID: &str = "766d746f6f6c00000000000000000001\n";
 
 /// The part of a plan that concerns the operating system.
 #[derive(Default)]
@@ -49,6 +61,13 @@ impl SystemPlan {
         }
         plan.folders.extend(STANDARD_FOLDERS.map(PathBuf::from).into_iter().chain(tmpfiles::folders()));
         plan.originals.extend(STANDARD_SYMLINKS.map(|link| (link.into(), Original::Symlink)));
+        if plan.folders.contains(Path::new(DBUS_FOLDER)) {
+            plan.files.push(SystemFile {
+                path: format!("{DBUS_FOLDER}/machine-id"),
+                content: MACHINE_ID.to_owned(),
+                mode: 0o644,
+            });
+        }
         let listed: BTreeSet<_> = listed.iter().map(PathBuf::as_path).collect();
         let is_listed = |path: &Path| path.ancestors().any(|ancestor| listed.contains(ancestor));
         plan.originals.retain(|path, _| !is_listed(path));
