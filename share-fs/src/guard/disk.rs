@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, CWD, Dir, FileType, OFlags};
 use rustix::io::Errno;
+use zeroize::Zeroizing;
 
 use crate::Result;
 use crate::host::{self, BirthTime, ProcFds, Stat};
@@ -97,12 +98,12 @@ impl GuardDisk {
     }
 
     /// Reads all of a regular file of at most `limit` bytes. Fails unless it still has the attributes `stat` afterwards.
-    pub fn read_version(&self, path: &Path, stat: &Stat, limit: usize) -> Result<Vec<u8>> {
-        if stat.stamp.size > limit as u64 {
-            return Err(Errno::FBIG);
-        }
-        let file = self.open_file(path)?;
-        let content = read_all(&file, limit)?;
+    pub fn read_version(&self, path: &Path, stat: &Stat, limit: usize) -> Result<Zeroizing<Vec<u8>>> {
+        let size = usize::try_from(stat.stamp.size).ok().filter(|size| *size <= limit).ok_or(Errno::FBIG)?;
+        let mut file = self.open_file(path)?;
+        // The file may hold secrets. A buffer that never grows leaves no copy of them behind.
+        let mut content = Zeroizing::new(vec![0; size]);
+        file.read_exact(&mut content).map_err(|_| Errno::STALE)?;
         let now = host::stat(&file)?;
         if (now.identity.inode, now.stamp) == (stat.identity.inode, stat.stamp) {
             Ok(content)

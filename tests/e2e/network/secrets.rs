@@ -37,9 +37,10 @@ fn a_secret_reaches_its_hosts_and_is_nowhere_to_be_found() {
     let hosts = Hosts::start(&mut project);
     project.write(project.outside("home/token"), format!("{FROM_FILE}\r\n"));
     project.write(project.outside("home/other"), FROM_COMMAND);
+    project.write(".env", format!("# {}\r\nTOKEN={TOKEN}\r\n", "comment ".repeat(500)));
     project.env.insert("COPY".into(), format!("the {TOKEN}"));
     project.configure(&format!(
-        "{}[secrets.FILED]\nhosts = ['*.test']\nfile = '~/token'\nheaders = ['X-Own']\n\
+        "{}[guard]\nmask = ['.env']\n[secrets.FILED]\nhosts = ['*.test']\nfile = '~/token'\nheaders = ['X-Own']\n\
          [secrets.ASKED]\nhosts = ['api.test:443']\ncommand = ['sh', '-c', 'cat ~/other']",
         hosts.mapping(&["api.test", "other.test", "unknown.test"])
     ));
@@ -50,7 +51,9 @@ fn a_secret_reaches_its_hosts_and_is_nowhere_to_be_found() {
     its_hosts_get_the_value_in_the_allowed_headers(&hosts, &mut session, &placeholder);
     other_hosts_never_get_the_value(&hosts, &mut session, &placeholder);
     a_reply_cannot_bring_the_value_back(&mut session, &placeholder);
+    assert_eq!(session.sh("unset TOKEN; source .env; printf %s $TOKEN"), placeholder);
     no_value_is_in_memory_that_can_be_read(&session, &placeholder);
+    project.host("rm .env");
     no_value_is_in_a_file_or_a_notice(&project, &mut session);
 }
 

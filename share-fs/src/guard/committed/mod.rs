@@ -173,7 +173,7 @@ fn has_content(disk: &GuardDisk, path: &Path, stat: &Stat, blob: &[u8]) -> bool 
     disk.read_version(path, stat, MAX_BLOB_SIZE).is_ok_and(|content| {
         let is_before_line_feed = |at: usize| content.get(at + 1) == Some(&b'\n');
         let normalised = content.iter().enumerate().filter(|(at, byte)| **byte != b'\r' || !is_before_line_feed(*at));
-        content == blob || normalised.map(|(_, byte)| byte).eq(blob)
+        *content == blob || normalised.map(|(_, byte)| byte).eq(blob)
     })
 }
 

@@ -3,6 +3,8 @@
 //! The format has no standard, and its readers disagree on where a quoted value ends. A line inside a value must not be
 //! taken for an assignment, since its "key" would be a part of a secret. So a line counts only if all of them agree.
 
+use zeroize::Zeroizing;
+
 /// One `KEY=value` of a dotenv file.
 pub(super) struct Assignment<'t> {
     pub is_exported: bool,
@@ -25,16 +27,33 @@ enum Dialect {
 const QUOTES: [char; 3] = ['"', '\'', '`'];
 
 /// Returns the text of a file with plain line ends and no byte order mark, or `None` if it is not text.
-pub(super) fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+///
+/// The text holds secrets, so it is built without intermediate copies, and is wiped when it is dropped.
+pub(super) fn decode(bytes: &[u8]) -> Option<Zeroizing<String>> {
+    // One invalid byte becomes a character of three.
+    let mut text = Zeroizing::new(String::with_capacity(3 * bytes.len()));
+    let mut previous = None;
+    let mut push = |character: char| match (previous.replace(character), character) {
+        (Some('\r'), '\n') => {}
+        (_, '\r') => text.push('\n'),
+        _ => text.push(character),
     };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    let mut push_utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        for decoded in char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)) {
+            push(decoded.unwrap_or(char::REPLACEMENT_CHARACTER));
+        }
     };
-    (!text.contains('\0')).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => push_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => push_utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
+            for chunk in rest.utf8_chunks() {
+                let invalid = chunk.invalid().first().map(|_| char::REPLACEMENT_CHARACTER);
+                chunk.valid().chars().chain(invalid).for_each(&mut push);
+            }
+        }
+    }
+    (!text.contains('\0')).then_some(text)
 }
 
 /// Returns the assignments in `text`, in order.

@@ -26,8 +26,10 @@ pub(super) fn harmless(key: &str, value: &str) -> String {
     if let Some(scheme) = known(&PLAIN_SCHEMES) {
         return format!("{scheme}://localhost");
     }
-    let digits = value.trim_start_matches('-').replacen('.', "", 1);
-    let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+    let unsigned = value.trim_start_matches('-');
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let mut digits = whole.bytes().chain(fraction.bytes()).peekable();
+    let is_number = digits.peek().is_some() && digits.all(|byte| byte.is_ascii_digit());
     let is_boolean = ["true", "false", "yes", "no", "on", "off"].iter().any(|word| value.eq_ignore_ascii_case(word));
     let text = match scheme {
         Some("mongodb+srv") => "mongodb://masked:masked@localhost/masked",
