@@ -229,7 +229,7 @@ mod slow {
         for script in EVERYDAY_GIT {
             session.allowed(script);
         }
-        project.host("git worktree repair kept; git -C kept status");
+        project.host("git -C kept status");
         assert_eq!(
             project.host("git fsck --no-dangling; git log -1 --format=%s; cat lib/f; git -C lib status -s"),
             "six\n1\n"

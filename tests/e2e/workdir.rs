@@ -85,8 +85,8 @@ fn worktrees_can_be_moved_and_removed(project: &Project, session: &mut Session) 
 }
 
 fn a_worktree_outside_the_workspace_gets_a_note(session: &mut Session) {
-    let text = session.text("bash", json!({"command": "git worktree add -q /tmp/away"}));
-    assert!(text.contains("[vmtool: the worktree /tmp/away is outside the workspace"), "{text}");
+    let text = session.text("bash", json!({"command": "git worktree add -q /tmp/brief; git worktree add -q ~/away"}));
+    assert!(text.contains("/home/away is outside the workspace"), "{text}");
 }
 
 fn a_stored_guest_path_gets_a_note(project: &Project, session: &mut Session) {

@@ -80,12 +80,15 @@ impl StoredPaths {
             return Vec::new();
         }
         let Findings { worktree_folders, worktrees, files } = blocking(move || inspect(written)).await;
-        let unshared = worktrees.into_iter().find(|worktree| !vm.has_share_at(worktree));
+        let workspace = self.settings.workspace();
+        // Nobody expects a worktree in /tmp to last, unless the project is there too.
+        let is_temporary =
+            |path: &Path| path.starts_with("/tmp") && !workspace.parent().is_some_and(|above| path.starts_with(above));
+        let unshared = worktrees.into_iter().find(|worktree| !vm.has_share_at(worktree) && !is_temporary(worktree));
         let mut notes: Vec<_> = unshared.map(Note::WorktreeOnlyInGuest).into_iter().collect();
         if !self.has_two_paths() {
             return notes;
         }
-        let workspace = self.settings.workspace();
         if !worktree_folders.is_empty() {
             repoint(vm, &worktree_folders, WORKSPACE, &workspace.to_string_lossy()).await;
             // The agent's own writes must not count for the next command.
