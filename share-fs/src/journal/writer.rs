@@ -171,3 +171,30 @@ impl StepWriter {
         Ok(fs::renameat(&self.folder, PARTIAL_END, &self.folder, END)?)
     }
 }
+
+impl Drop for StepWriter {
+    /// Closing `records` would not be enough. A child process that another thread is starting has a copy of the
+    /// descriptor until it executes its program, and the step would count as open for that long.
+    fn drop(&mut self) {
+        self.records.unlock().ok_or_trace("unlock a step's records");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::record::{Owner, VERSION};
+
+    #[test]
+    fn a_step_is_unlocked_even_if_a_child_process_has_its_descriptor() {
+        let journal = tempfile::tempdir().unwrap();
+        let owner = Owner { call: "a:1".into(), label: String::new() };
+        let heading = Heading { version: VERSION, owner, part: 0, time: 0, undoes: None };
+        let step = StepWriter::start(File::open(journal.path()).unwrap().as_fd(), &heading, None).unwrap();
+        let _inherited = step.records.try_clone().unwrap();
+        let reader = File::open(journal.path().join(step_name(step.number)).join(RECORDS)).unwrap();
+        assert!(reader.try_lock_shared().is_err());
+        drop(step);
+        assert!(reader.try_lock_shared().is_ok());
+    }
+}
