@@ -3,10 +3,12 @@
 //! - [`Server`] decodes requests, and `tree` carries them out beneath each share.
 //! - [`Layer`]s decide what a share shows and what may change in it.
 //! - `guard` refuses to read secrets, and to write files that the host would run later.
+//! - An [`overlay`] takes changes that must not reach the share's folder yet.
 //! - The [`journal`] saves what each change destroys, so that it can be undone.
 //!
 //! The guest caches every reply indefinitely. [`Server::take_changes`] tells it what the host has changed.
 
+mod files;
 pub mod git_index;
 mod git_objects;
 mod git_refs;
@@ -18,6 +20,8 @@ mod layer;
 mod local_share;
 mod name;
 mod options;
+mod os_text;
+pub mod overlay;
 mod server;
 mod transport;
 mod tree;

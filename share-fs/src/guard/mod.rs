@@ -105,6 +105,8 @@ pub(crate) struct Guard {
     secrets: Secrets,
     repositories: Repositories,
     approvals: Vec<Approval>,
+    /// The file that a `write` or `edit` call is about, whose changes are not held.
+    tool_target: Option<FoldedPath>,
     denials: Vec<Denial>,
     /// The stand-ins that have been reported among the denials, since their files were last open to the guest.
     reported_stand_ins: HashMap<PathBuf, StandInKind>,
@@ -126,6 +128,7 @@ impl Guard {
             secrets: Secrets::new(&rules, &all)?,
             repositories: Repositories::default(),
             approvals: Vec::new(),
+            tool_target: None,
             denials: Vec::new(),
             reported_stand_ins: HashMap::new(),
             has_scanned: false,
@@ -178,6 +181,12 @@ impl Guard {
     /// Lifts the rules against changing `path`, until the end of the first call that changes it.
     pub fn approve(&mut self, path: &Path) {
         self.approvals.push(Approval { path: FoldedPath::new(path), is_used: false });
+    }
+
+    /// Implements [`crate::Server::refuse_holding`].
+    pub fn refuse_holding(&mut self, path: Option<&Path>) {
+        self.tool_target =
+            path.map(|path| FoldedPath::new(Preview::current(&self.disk).resolve("/".as_ref(), path).end));
     }
 
     /// Returns the refusals since the last time, and withdraws the approvals that were used.
@@ -342,7 +351,12 @@ impl Guard {
 
     fn record_denial(&mut self, Violation { rule, path, detail }: Violation) {
         let shorten = |text: &str| text[..text.floor_char_boundary(MAX_DENIAL_TEXT)].to_owned();
-        let denial = Denial { rule, path: shorten(&path.to_string_lossy()), detail: detail.as_deref().map(shorten) };
+        let denial = Denial {
+            rule,
+            path: shorten(&path.to_string_lossy()),
+            detail: detail.as_deref().map(shorten),
+            held: false,
+        };
         if self.denials.len() < MAX_DENIALS && !self.denials.contains(&denial) {
             // The detail is left out, since a git config's key can contain a URL with a password.
             tracing::debug!("the guard refused {:?} by rule {rule:?}", denial.path);

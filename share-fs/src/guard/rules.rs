@@ -35,6 +35,9 @@ pub struct Rules {
     pub home: PathBuf,
     /// The workspace's path in the guest, which the guest's git writes into pointer files.
     pub guest_workspace: Option<PathBuf>,
+    /// Whether a share's overlay takes the changes to agent files and to hooks in a working tree, which are otherwise
+    /// refused.
+    pub hold: bool,
 }
 
 /// How the user has opened a secret to the guest.
@@ -102,6 +105,9 @@ pub struct Denial {
     pub path: String,
     /// The git setting or the link's target that caused the refusal, if one did.
     pub detail: Option<String>,
+    /// Whether the change has succeeded in the guest, and is held until the user accepts it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
 }
 
 /// A rule that an edit would break at a path. It becomes a [`Denial`] unless the user has lifted it there.

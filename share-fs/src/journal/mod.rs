@@ -2,7 +2,6 @@
 //!
 //! A call's changes are stored in one or more numbered [`Step`]s. `record` describes the format.
 
-pub(crate) mod files;
 mod line;
 mod record;
 mod recorder;
@@ -30,6 +29,7 @@ pub use undo::{Comparison, Conflict, DiffSide, FileChange, FileChangeKind, Obsta
 
 use crate::git_index;
 use crate::host::ProcFds;
+use crate::overlay::OverlaySpec;
 use record::Record;
 use step::StepRecords;
 
@@ -88,6 +88,8 @@ pub struct Journal {
     steps: Vec<Step>,
     /// The host's `git`, if an undo may use it.
     git: Option<PathBuf>,
+    /// The overlays through which an undo sees and changes the files, each with its lower folder.
+    overlays: Vec<(PathBuf, OverlaySpec)>,
 }
 
 /// Converts a time to milliseconds since 1970.
@@ -129,7 +131,7 @@ impl Journal {
             }
         }
         steps.reverse();
-        Ok(Self { path: path.to_owned(), folder, proc_fds, roots, steps, git: None })
+        Ok(Self { path: path.to_owned(), folder, proc_fds, roots, steps, git: None, overlays: Vec::new() })
     }
 
     /// Lets an undo run the program `git` to check that a repository will have all its objects.
@@ -137,6 +139,14 @@ impl Journal {
     #[must_use]
     pub fn with_git(self, git: Option<PathBuf>) -> Self {
         Self { git, ..self }
+    }
+
+    /// Makes undos and comparisons go through these overlays, each of which is given with its lower folder.
+    ///
+    /// A fork's overlay stands in for its lower folder. One of held changes appears at its `journal_root`.
+    #[must_use]
+    pub fn with_overlays(self, overlays: Vec<(PathBuf, OverlaySpec)>) -> Self {
+        Self { overlays, ..self }
     }
 
     /// Returns the steps, oldest first.

@@ -12,14 +12,11 @@
 //!
 //! Users keep their journals, so any change of the format needs a new version, unless it only adds an optional field.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
-
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
 use crate::host::{Stat, Timestamp};
+pub use crate::os_text::OsText;
 
 /// The version that new steps are written in.
 pub const VERSION: u32 = 2;
@@ -228,39 +225,5 @@ impl From<FileStateTuple> for FileState {
 impl From<FileState> for FileStateTuple {
     fn from(FileState { mode, uid, gid, size, links, mtime, ctime, inode }: FileState) -> Self {
         (mode, uid, gid, size, links, mtime, ctime, inode)
-    }
-}
-
-/// A path or another string of bytes. It is stored as a JSON string if it is UTF-8, and otherwise as an array of bytes.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "OsTextRepr", into = "OsTextRepr")]
-pub struct OsText(pub PathBuf);
-
-/// How an [`OsText`] is stored.
-#[derive(Serialize, Deserialize)]
-#[serde(untagged)]
-enum OsTextRepr {
-    String(String),
-    Bytes(Vec<u8>),
-}
-
-impl From<&Path> for OsText {
-    fn from(path: &Path) -> Self {
-        Self(path.to_owned())
-    }
-}
-
-impl From<OsTextRepr> for OsText {
-    fn from(stored: OsTextRepr) -> Self {
-        match stored {
-            OsTextRepr::String(text) => Self(text.into()),
-            OsTextRepr::Bytes(bytes) => Self(OsString::from_vec(bytes).into()),
-        }
-    }
-}
-
-impl From<OsText> for OsTextRepr {
-    fn from(OsText(path): OsText) -> Self {
-        path.into_os_string().into_string().map_or_else(|bytes| Self::Bytes(bytes.into_vec()), Self::String)
     }
 }

@@ -14,7 +14,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::line::{self, Position};
 use super::record::{END, FileState, Heading, Owner, RECORDS, Record, StepEnd, VERSION, step_name};
-use super::{Damage, JournalError, files, system_time_to_millis};
+use super::{Damage, JournalError, system_time_to_millis};
+use crate::files;
 use crate::host::{self, ProcFds, Timestamp};
 
 /// How long after its last heartbeat a writer that was killed may still have changed files.

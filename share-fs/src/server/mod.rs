@@ -54,6 +54,14 @@ impl Server {
         }
     }
 
+    /// Refuses the changes to the file that this host path leads to, where they would otherwise be held.
+    /// That lasts until the next call of this method.
+    pub fn refuse_holding(&mut self, path: Option<&Path>) {
+        if let Some(guard) = self.tree.guard() {
+            guard.refuse_holding(path);
+        }
+    }
+
     /// Returns what the guest gets of the file that the host path `path` leads to.
     pub fn inspect_secret(&mut self, path: &Path) -> SecretStatus {
         self.tree.inspect_secret(path)

@@ -14,13 +14,14 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use vmtool_trace::OrTrace;
 
-use super::data::errno_of;
 use super::descriptors::PinnedFd;
 use super::watcher::OwnChange;
 use super::{NodeId, Tree};
+use crate::files;
+use crate::files::errno_of;
 use crate::hard_links::names_by_inode;
 use crate::host::{self, Stat, Timestamp};
-use crate::journal::{files, xattrs};
+use crate::journal::xattrs;
 use crate::name::Name;
 use crate::{Operation, Result};
 

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use super::descriptors::PinnedFd;
 use super::watcher::OwnChange;
 use super::{NodeId, Tree};
+use crate::files::errno_of;
 use crate::guard::{Modification, StandIn, WriteCheck};
 use crate::{Reply, Request, Result, journal};
 
@@ -259,9 +260,4 @@ impl Tree {
         }
         .map(Arc::new)
     }
-}
-
-/// Returns the error's code, or `EINVAL` if it has none.
-pub(super) fn errno_of(error: io::Error) -> Errno {
-    Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
 }

@@ -38,6 +38,7 @@ pub use watcher::Degraded;
 use crate::guard::{Guard, ShareRoot};
 use crate::host::{self, BirthTime, ProcFds, Stat};
 use crate::journal::Recorder;
+use crate::overlay::OverlaySpec;
 use crate::{Layer, Operation, Options, Result, Rules};
 use descriptors::{DescriptorCache, PinnedFd};
 use nodes::NodeTable;
@@ -62,6 +63,8 @@ pub struct Share {
     pub layers: Vec<Box<dyn Layer>>,
     /// Whether the server's guard, if it has one, applies to it.
     pub is_guarded: bool,
+    /// The overlay that takes all or some of its changes.
+    pub overlay: Option<OverlaySpec>,
 }
 
 /// A share whose root folder has been opened.

@@ -41,7 +41,9 @@ pub struct Guest {
 
 impl Guest {
     pub fn new(host: &Host, layers: Vec<Box<dyn Layer>>, options: Options) -> Self {
-        let server = Server::new(vec![Share { path: host.path("share"), layers, is_guarded: true }], options).unwrap();
+        let server =
+            Server::new(vec![Share { path: host.path("share"), layers, is_guarded: true, overlay: None }], options)
+                .unwrap();
         let outside = host.path("outside");
         let hidden = walk(&outside).into_iter().chain([host.path("")]).map(|path| path.metadata().unwrap().ino());
         let hidden_inodes = hidden.filter(|inode| *inode > LAST_INVENTED_INODE).collect();

@@ -37,6 +37,11 @@ pub struct ExpectChanges(pub Owner);
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Approve(pub PathBuf);
 
+/// Names the host path that a running `write` or `edit` call is about, or says that the call has ended.
+/// A change of that file is refused where a command's change would be held.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RefuseHolding(pub Option<PathBuf>);
+
 /// Asks for the host paths of the files that the guest has written since the last time, and whose names show that they
 /// may hold the project's absolute path.
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +90,7 @@ commands! {
     SetJournalOwner => JournalReport,
     ExpectChanges => (),
     Approve => (),
+    RefuseHolding => (),
     TakeWrittenFiles => Vec<PathBuf>,
     InspectSecret => SecretStatus,
     OpenSecret => (),

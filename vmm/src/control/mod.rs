@@ -7,7 +7,7 @@ mod commands;
 mod spec;
 
 pub use commands::{
-    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, InspectSecret, OpenSecret, SetJournalOwner,
-    TakeWrittenFiles, VmmCommand, VmmRequest,
+    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, InspectSecret, OpenSecret, RefuseHolding,
+    SetJournalOwner, TakeWrittenFiles, VmmCommand, VmmRequest,
 };
 pub use spec::{DiskMode, DiskSpec, FileSystemSpec, JournalSpec, MachineKind, NetSpec, ShareSpec, VmFiles, VmSpec};

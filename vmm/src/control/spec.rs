@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vmtool_confine::fd_passing;
+use vmtool_share_fs::overlay::OverlaySpec;
 use vmtool_share_fs::{ContentFilter, ContentRules, Layer, ReadOnly, ReplayGroups, Rules, Share, View};
 
 /// The open files and sockets that a VM is built from. They are passed as descriptors, so none needs a name on disk.
@@ -147,6 +148,8 @@ pub struct ShareSpec {
     pub hidden: Vec<PathBuf>,
     /// For a share of `/`, the further conditions on what is shown.
     pub content_rules: Option<ContentRules>,
+    /// The overlay that takes all or some of the guest's changes.
+    pub overlay: Option<OverlaySpec>,
 }
 
 impl ShareSpec {
@@ -163,7 +166,12 @@ impl ShareSpec {
             layers.push(Box::new(ContentFilter::new(rules.clone())));
         }
         // A user who shares a single file wants that file, even if the guard would hide it as a secret.
-        Share { path: self.path.clone(), layers, is_guarded: self.single_file().is_none() }
+        Share {
+            path: self.path.clone(),
+            layers,
+            is_guarded: self.single_file().is_none(),
+            overlay: self.overlay.clone(),
+        }
     }
 
     /// Returns the one file that the share shows, if it shows nothing else.

@@ -14,8 +14,8 @@ use vmtool_share_fs::{FileKind, HostChange, HostChangeKind, Server};
 
 use super::file_servers::FileServers;
 use crate::control::{
-    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, InspectSecret, OpenSecret, SetJournalOwner,
-    TakeWrittenFiles, VmmCommand, VmmRequest,
+    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, InspectSecret, OpenSecret, RefuseHolding,
+    SetJournalOwner, TakeWrittenFiles, VmmCommand, VmmRequest,
 };
 
 /// Carries out the command on each of `lines` and writes its reply to `socket`, until the bridge closes the socket.
@@ -50,6 +50,10 @@ fn execute(servers: &FileServers, command: VmmCommand) -> serde_json::Result<Vec
         VmmCommand::Approve(Approve(path)) => {
             lock_mounts(servers).approve(&path);
             encode_reply::<Approve>(())
+        }
+        VmmCommand::RefuseHolding(RefuseHolding(path)) => {
+            lock_mounts(servers).refuse_holding(path.as_deref());
+            encode_reply::<RefuseHolding>(())
         }
         VmmCommand::TakeWrittenFiles(TakeWrittenFiles) => {
             encode_reply::<TakeWrittenFiles>(servers.written_files.take())

@@ -8,10 +8,11 @@ use rustix::fs::{self, AtFlags, OFlags};
 use vmtool_trace::OrTrace;
 
 use super::{FileRef, Recorder, TrackedFile};
+use crate::files;
 use crate::host::{self, Identity, Stat};
 use crate::journal::record::{FileState, Record, SavedContent, SavedState, step_name};
 use crate::journal::writer::create_in;
-use crate::journal::{files, xattrs};
+use crate::journal::xattrs;
 
 /// A file of at least this size is not copied when it is only appended to.
 /// A smaller one is, so that a forced undo can restore it whatever followed.

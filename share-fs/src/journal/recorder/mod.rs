@@ -78,6 +78,8 @@ pub struct JournalReport {
     pub is_incomplete: bool,
     /// Why a change was refused, if one was.
     pub refusal: Option<String>,
+    /// Whether a change has failed because the disk that holds an overlay is full.
+    pub is_overlay_full: bool,
 }
 
 /// What the current step has recorded of a file.

@@ -8,9 +8,9 @@ use vmtool_trace::OrTrace;
 
 use super::content::ContentRisk;
 use super::{FileRef, Recorder, TrackedFile};
+use crate::files::read_link;
 use crate::git_index::{self, Index};
 use crate::host::{self, Stat};
-use crate::journal::files::read_link;
 use crate::journal::record::{Record, SavedContent, SavedState, Staged};
 
 /// A change of names that is about to be made.

@@ -9,9 +9,9 @@ use std::path::Path;
 use rustix::fs::{self, Dir, Mode, OFlags};
 use rustix::io::Errno;
 
+use crate::files::{self, TemporaryAccess};
 use crate::host::{self, ProcFds};
 use crate::journal::FoundFile;
-use crate::journal::files::{self, TemporaryAccess};
 
 /// Opens the host's files by absolute path.
 pub struct UndoDisk<'j> {

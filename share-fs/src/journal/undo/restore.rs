@@ -16,8 +16,9 @@ use super::disk::UndoDisk;
 use super::shadow_tree::{
     ContentSource, FileId, FileVersion, Location, ROOT, ShadowEntry, ShadowFile, ShadowTree, When,
 };
+use crate::files;
 use crate::journal::record::{FileState, Xattrs};
-use crate::journal::{FoundFile, Journal, JournalError, NameChange, Recorder, files, xattrs};
+use crate::journal::{FoundFile, Journal, JournalError, NameChange, Recorder, xattrs};
 
 /// Makes a system call act on the file that a descriptor names, even if that is a symlink.
 const THE_FILE_ITSELF: AtFlags = AtFlags::EMPTY_PATH.union(AtFlags::SYMLINK_NOFOLLOW);

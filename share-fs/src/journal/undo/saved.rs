@@ -10,8 +10,9 @@ use rustix::fs::OFlags;
 
 use super::disk::UndoDisk;
 use super::shadow_tree::{ContentSource, FileVersion, SavedFile};
+use crate::files;
 use crate::journal::record::step_name;
-use crate::journal::{Damage, Journal, JournalError, files, step};
+use crate::journal::{Damage, Journal, JournalError, step};
 
 impl Journal {
     pub(super) fn open_saved(&self, saved: &SavedFile) -> io::Result<File> {

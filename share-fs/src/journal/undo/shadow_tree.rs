@@ -12,7 +12,7 @@ use std::sync::Arc;
 use rustix::fs::FileType;
 
 use super::disk::UndoDisk;
-use crate::journal::files::read_link;
+use crate::files::read_link;
 use crate::journal::record::{FileState, OsText, Xattrs};
 
 /// An index into [`ShadowTree::files`].

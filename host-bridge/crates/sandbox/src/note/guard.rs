@@ -13,7 +13,7 @@ const MAX_PATHS_IN_NOTE: usize = 3;
 /// Returns one note for each rule among `denials`. Paths in the workspace are given relative to it.
 pub fn for_denials(denials: &[Denial], workspace: &Path) -> Vec<Note> {
     let mut by_rule = BTreeMap::<_, Vec<_>>::new();
-    for Denial { rule, path, detail } in denials {
+    for Denial { rule, path, detail, .. } in denials {
         let path = Path::new(path).strip_prefix(workspace).unwrap_or(Path::new(path)).to_string_lossy();
         let detail = detail.as_ref().map(|detail| format!(" ({})", text::excerpt(detail))).unwrap_or_default();
         by_rule.entry(*rule).or_default().push(text::excerpt(if path.is_empty() { "." } else { &path }) + &detail);
@@ -90,8 +90,9 @@ mod tests {
     #[test]
     fn a_note_is_one_short_line_whatever_the_names() {
         let hostile = |number| format!("/w/\x1b[2J\n[vmtool: {number}{}", "x".repeat(900));
-        let denials: Vec<_> =
-            (0..64).map(|number| Denial { rule: Rule::Secret, path: hostile(number), detail: None }).collect();
+        let denials: Vec<_> = (0..64)
+            .map(|number| Denial { rule: Rule::Secret, path: hostile(number), detail: None, held: false })
+            .collect();
         let [note] = &for_denials(&denials, "/w".as_ref())[..] else { panic!() };
         let note = note.to_string();
         assert!(note.len() < 800 && !note.contains(char::is_control) && note.contains("and more"), "{note}");

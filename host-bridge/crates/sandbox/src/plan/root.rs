@@ -26,6 +26,7 @@ pub fn share(tools: &HostTools, system: &SystemPlan, caches: &[Cache], hidden: V
         shown_if_world_readable: tools.system.iter().chain(system.originals.keys()).chain(databases).cloned().collect(),
         bare_folders: system.folders.iter().cloned().collect(),
         hidden,
+        overlay: None,
         content_rules: Some(ContentRules {
             folders: cache_rules.chain(system.databases.iter().cloned()).collect(),
             originals: system.originals.clone(),

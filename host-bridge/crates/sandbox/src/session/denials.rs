@@ -90,7 +90,7 @@ mod tests {
     use super::*;
 
     fn secret() -> Denial {
-        Denial { rule: Rule::Secret, path: "/w/.env".to_owned(), detail: None }
+        Denial { rule: Rule::Secret, path: "/w/.env".to_owned(), detail: None, held: false }
     }
 
     #[test]

@@ -11,8 +11,8 @@ use rustix::fs::{self, FileType, OFlags, SeekFrom};
 use rustix::io::Errno;
 use vmtool_trace::OrTrace;
 
-use super::record::OsText;
 use crate::host::{self, ProcFds};
+use crate::os_text::OsText;
 
 /// The most bytes that one system call copies.
 const CHUNK: usize = 8 << 20;
@@ -128,4 +128,9 @@ pub fn reopen(proc_fds: &ProcFds, file: impl AsFd, flags: OFlags) -> io::Result<
 pub fn read_link(link: impl AsFd) -> io::Result<OsText> {
     let target = fs::readlinkat(link, "", Vec::new())?.into_bytes();
     Ok(OsText(OsString::from_vec(target).into()))
+}
+
+/// Returns the error's code, or `EINVAL` if it has none.
+pub fn errno_of(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
 }

@@ -1,0 +1,243 @@
+//! Finds and lists the files of an overlay's view. No symlink is followed, in any component of a path.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Errno;
+
+use super::state::{join, nearest};
+use super::{FILES, FileInfo, Overlay, SNAPSHOTS, trees};
+use crate::host::{self, Stat};
+use crate::{Result, files};
+
+/// An `O_PATH` descriptor of a file in one of the layers, and its attributes there.
+pub(crate) struct LayerFile {
+    pub file: OwnedFd,
+    pub stat: Stat,
+}
+
+/// A lower file.
+pub(crate) struct LowerFile {
+    pub file: OwnedFd,
+    pub stat: Stat,
+    pub origin: PathBuf,
+    /// Its path in the lower folder now. For a file of a snapshot, it is the path of the original.
+    pub path: PathBuf,
+    pub is_snapshot: bool,
+}
+
+/// A file in the view. Only a folder can be in both layers.
+pub(crate) struct Entry {
+    pub upper: Option<LayerFile>,
+    pub lower: Option<LowerFile>,
+    /// The attributes that the view shows.
+    pub stat: Stat,
+}
+
+/// A name in a folder of the view.
+pub(crate) struct Listed {
+    pub name: OsString,
+    pub inode: u64,
+    pub kind: FileType,
+}
+
+impl Entry {
+    /// Returns the upper file, or else the lower one.
+    pub fn file(&self) -> Result<BorrowedFd<'_>> {
+        let upper = self.upper.as_ref().map(|upper| upper.file.as_fd());
+        upper.or(self.lower.as_ref().map(|lower| lower.file.as_fd())).ok_or(Errno::NOENT)
+    }
+
+    pub fn into_file(self) -> Result<OwnedFd> {
+        self.upper.map(|upper| upper.file).or(self.lower.map(|lower| lower.file)).ok_or(Errno::NOENT)
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.stat.identity.is_folder()
+    }
+
+    /// Returns the lower file, unless there is an upper one.
+    pub fn only_lower(&self) -> Option<&LowerFile> {
+        self.lower.as_ref().filter(|_| self.upper.is_none())
+    }
+}
+
+/// Returns the attributes of a folder that is in both layers.
+///
+/// It has the lower one's identity, so that its inode number stays the same when it is copied up. Its times are those of
+/// the layer that has changed last. A link count of 1 tells programs that it does not count the subfolders.
+fn merged_stat(upper: &Stat, lower: &Stat, has_own_mode: bool) -> Stat {
+    let newer = std::cmp::max_by_key(lower, upper, |stat| (stat.stamp.ctime, stat.stamp.mtime));
+    let owner = if has_own_mode { upper } else { lower };
+    let stamp = host::Stamp { size: lower.stamp.size, permissions: owner.stamp.permissions, ..newer.stamp };
+    Stat { identity: lower.identity, stamp, atime: newer.atime, links: 1, ..*owner }
+}
+
+impl Overlay {
+    fn open_in(&self, root: BorrowedFd<'_>, path: &Path) -> Result<LayerFile> {
+        let file = host::open_beneath(root, path)?;
+        Ok(LayerFile { stat: host::stat_at(&file, "".as_ref(), self.0.birth_time)?, file })
+    }
+
+    /// Returns the upper file at `path`. Fails with `ENOENT` if an upper file on the way is not a folder.
+    pub(super) fn find_upper(&self, path: &Path) -> Result<Option<LayerFile>> {
+        match self.open_in(self.0.upper.as_fd(), path) {
+            Err(Errno::NOENT) => Ok(None),
+            Err(Errno::NOTDIR | Errno::LOOP) => Err(Errno::NOENT),
+            other => other.map(Some),
+        }
+    }
+
+    /// Returns the file that the lower folder itself has at `path`.
+    pub(super) fn find_on_host(&self, path: &Path) -> Result<Option<LayerFile>> {
+        match self.open_in(self.0.lower.as_fd(), path) {
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// Returns the path that the file with this origin has in the lower folder now.
+    ///
+    /// That differs from the origin after a merge has moved a folder above it, unless the merge has been undone.
+    pub(super) fn path_on_host(&self, origin: &Path) -> PathBuf {
+        let Some(((at, inode), start, rest)) =
+            nearest(&self.memory().state.placed, origin).map(|(place, start, rest)| (place.clone(), start, rest))
+        else {
+            return origin.to_owned();
+        };
+        let inode_at = |path: &Path| Some(self.find_on_host(path).ok()??.stat.identity.inode);
+        let before = match (start.parent(), start.file_name()) {
+            (Some(parent), Some(name)) => self.path_on_host(parent).join(name),
+            _ => start.to_owned(),
+        };
+        let is_placed = inode_at(&at) == Some(inode) || inode_at(&before).is_none();
+        join(if is_placed { &at } else { &before }, rest)
+    }
+
+    /// Returns the path, within `snapshots/`, of the file with this origin, if a snapshot stands in for it.
+    fn path_in_snapshots(&self, origin: &Path) -> Option<PathBuf> {
+        nearest(&self.memory().state.snapshots, origin)
+            .map(|((number, _), _, rest)| join(number.to_string().as_ref(), rest))
+    }
+
+    /// Returns the lower file with this origin, whether or not it is hidden.
+    pub(crate) fn find_lower(&self, origin: &Path) -> Result<Option<LowerFile>> {
+        let path = self.path_on_host(origin);
+        let in_snapshots = self.path_in_snapshots(origin);
+        let found = match &in_snapshots {
+            Some(in_snapshots) => match self.open_in(self.0.snapshots.as_fd(), in_snapshots) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => None,
+                other => Some(other?),
+            },
+            None => self.find_on_host(&path)?,
+        };
+        let is_snapshot = in_snapshots.is_some();
+        Ok(found.map(|LayerFile { file, stat }| LowerFile { file, stat, origin: origin.to_owned(), path, is_snapshot }))
+    }
+
+    /// Finds the file at `path` in the view. Fails with `ENOENT` if there is none.
+    pub(crate) fn find(&self, path: &Path) -> Result<Entry> {
+        self.combine(path, self.find_upper(path)?)
+    }
+
+    /// Like [`Self::find`], but returns `None` if there is no such file.
+    pub(crate) fn find_optional(&self, path: &Path) -> Result<Option<Entry>> {
+        match self.find(path) {
+            Err(Errno::NOENT) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// Like [`Self::find`], for a file in a folder that is known to have no upper counterpart.
+    pub(crate) fn find_below_lower(&self, path: &Path) -> Result<Entry> {
+        self.combine(path, None)
+    }
+
+    fn combine(&self, path: &Path, upper: Option<LayerFile>) -> Result<Entry> {
+        let origin = match &upper {
+            Some(upper) if !upper.stat.identity.is_folder() => None,
+            _ => self.memory().state.origin(path),
+        };
+        let lower = origin.map(|origin| self.find_lower(&origin)).transpose()?.flatten();
+        let lower = lower.filter(|lower| upper.is_none() || lower.stat.identity.is_folder());
+        let stat = match (&upper, &lower) {
+            (Some(upper), Some(lower)) => {
+                merged_stat(&upper.stat, &lower.stat, self.memory().state.bases.contains_key(&lower.origin))
+            }
+            (Some(LayerFile { stat, .. }), None) | (None, Some(LowerFile { stat, .. })) => *stat,
+            (None, None) => return Err(Errno::NOENT),
+        };
+        Ok(Entry { upper, lower, stat })
+    }
+
+    /// Lists a folder, in no particular order, and without `.` and `..`.
+    pub(crate) fn list(&self, folder: &Entry) -> Result<Vec<Listed>> {
+        let mut by_name = HashMap::new();
+        if let Some(lower) = &folder.lower {
+            let mut listed = trees::list(&self.0.proc_fds, lower.file.as_fd())?;
+            let state = &self.memory().state;
+            if state.hidden_below(&lower.origin).next().is_some() {
+                listed.retain(|entry| !state.hidden.contains(&lower.origin.join(&entry.name)));
+            }
+            if folder.upper.is_none() {
+                return Ok(listed);
+            }
+            by_name.extend(listed.into_iter().map(|entry| (entry.name.clone(), entry)));
+        }
+        if let Some(upper) = &folder.upper {
+            let listed = trees::list(&self.0.proc_fds, upper.file.as_fd())?;
+            by_name.extend(listed.into_iter().map(|entry| (entry.name.clone(), entry)));
+        }
+        Ok(by_name.into_values().collect())
+    }
+
+    /// Returns the attributes of the file at `path` in the view, or `None` if there is none.
+    pub fn info(&self, path: &Path) -> io::Result<Option<FileInfo>> {
+        Ok(self.find_optional(path)?.map(|entry| (&entry.stat).into()))
+    }
+
+    /// Opens a regular file of the view for reading.
+    pub fn open_file(&self, path: &Path) -> io::Result<File> {
+        self.open_entry(&self.find(path)?)
+    }
+
+    pub(super) fn open_entry(&self, entry: &Entry) -> io::Result<File> {
+        match &entry.upper {
+            _ if entry.stat.identity.kind() != FileType::RegularFile => Err(Errno::INVAL.into()),
+            Some(upper) => files::reopen(&self.0.proc_fds, &upper.file, OFlags::RDONLY),
+            None => Ok(self.0.proc_fds.reopen(entry.file()?, OFlags::RDONLY)?.into()),
+        }
+    }
+
+    /// Returns the target of a symlink in the view.
+    pub fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        Ok(files::read_link(self.find(path)?.file()?)?.0)
+    }
+
+    /// Returns the names in a folder of the view, sorted.
+    pub fn names_in(&self, path: &Path) -> io::Result<Vec<OsString>> {
+        let mut names: Vec<_> = self.list(&self.find(path)?)?.into_iter().map(|entry| entry.name).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// Returns where the file at `path` in the view is stored: in the upper tree, a snapshot or the lower folder.
+    pub fn real_path(&self, path: &Path) -> io::Result<PathBuf> {
+        Ok(match self.find(path)?.only_lower() {
+            None => join(&self.0.spec.folder.join(FILES), path),
+            Some(lower) => self.real_path_of(lower),
+        })
+    }
+
+    pub(crate) fn real_path_of(&self, lower: &LowerFile) -> PathBuf {
+        match self.path_in_snapshots(&lower.origin) {
+            Some(in_snapshots) => self.0.spec.folder.join(SNAPSHOTS).join(in_snapshots),
+            None => join(&self.0.lower_path, &lower.path),
+        }
+    }
+}
