@@ -66,6 +66,6 @@ pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rul
         hooks_paths,
         home: user.home.clone(),
         guest_workspace: settings.has_workspace_path().then(|| WORKSPACE.into()),
-        hold: true,
+        hold: guard.holds_changes(),
     }
 }

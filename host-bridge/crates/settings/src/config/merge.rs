@@ -47,6 +47,7 @@ impl Config {
                 allow_read: [base.guard.allow_read, self.guard.allow_read].concat(),
                 mask: [base.guard.mask, self.guard.mask].concat(),
                 allow_git_config: [base.guard.allow_git_config, self.guard.allow_git_config].concat(),
+                hold: self.guard.hold.or(base.guard.hold),
             },
             policy: PolicyConfig {
                 allow_tools,

@@ -68,6 +68,7 @@ impl ProjectFile {
             ("guard.allow-read", !full.guard.allow_read.is_empty()),
             ("guard.mask", !full.guard.mask.is_empty()),
             ("guard.allow-git-config", !full.guard.allow_git_config.is_empty()),
+            ("guard.hold", full.guard.hold != tightening.guard.hold),
             ("network.allow-hosts", !full.network.allow_hosts.is_empty()),
             ("network.map-hosts", !full.network.map_hosts.is_empty()),
             ("network.publish", !full.network.publish.is_empty()),
@@ -94,7 +95,12 @@ impl ProjectFile {
             caches: caches.filter(|is_on| !is_on),
             sudo: sudo.filter(|is_on| !is_on),
             env: EnvConfig { mode: env.mode, deny: env.deny, ..EnvConfig::default() },
-            guard: GuardConfig { deny_write: guard.deny_write, deny_read: guard.deny_read, ..GuardConfig::default() },
+            guard: GuardConfig {
+                deny_write: guard.deny_write,
+                deny_read: guard.deny_read,
+                hold: guard.hold.filter(|is_on| !is_on),
+                ..GuardConfig::default()
+            },
             policy,
             ..Config::default()
         }
@@ -139,7 +145,8 @@ mod tests {
 
     fn strict_user_config() -> Config {
         user(
-            "backend = 'kvm'\nread-only = true\nstrict-sync = true\n[env]\nmode = 'allowlist'\n[policy]\nallow-tools = ['read']",
+            "backend = 'kvm'\nread-only = true\nstrict-sync = true\n[env]\nmode = 'allowlist'\n[guard]\nhold = false\n\
+             [policy]\nallow-tools = ['read']",
         )
     }
 
@@ -149,7 +156,7 @@ mod tests {
             "backend = 'qemu'\ncpus = 64\nmemory = '99G'\ndisk = '999G'\ntimeout = 99\nroot = true\nread-only = false\n\
              strict-sync = false\ncaches = true\nsudo = true\nmounts = ['~/.ssh']\ntoolchains = ['~/.aws']\nimage = 'a'\nguest-dirs = ['b']\n\
              [env]\nmode = 'denylist'\nallow = ['*']\nset = { A = 'b' }\n\
-             [guard]\nallow-write = ['*']\nallow-read = ['*']\nmask = ['*']\nallow-git-config = ['core.*']\n\
+             [guard]\nallow-write = ['*']\nallow-read = ['*']\nmask = ['*']\nallow-git-config = ['core.*']\nhold = true\n\
              [network]\nallow-hosts = ['GET *']\nmap-hosts = ['a.test:1=127.0.0.1:1']\npublish = [1]\nfake-ip = true\n\
              [undo]\nenabled = false\n[secrets.A]\nhosts = ['a.test']\ncommand = ['id']\n\
              [policy]\nallow-tools = ['read', 'bash']",
@@ -161,7 +168,7 @@ mod tests {
     fn no_key_loosens_until_the_file_is_approved() {
         let file = loosening_file();
         assert_eq!(file.tightening_config().laid_over(strict_user_config()), strict_user_config());
-        assert_eq!(file.loosening_keys().len(), 26);
+        assert_eq!(file.loosening_keys().len(), 27);
     }
 
     #[test]
@@ -170,11 +177,12 @@ mod tests {
         assert_eq!(merged.read_only, Some(false));
         assert_eq!(merged.mounts.len(), 1);
         assert_eq!(merged.guard.allow_read, ["*"]);
+        assert!(merged.guard.holds_changes() && !strict_user_config().guard.holds_changes());
     }
 
     #[test]
     fn tightening_keys_need_no_approval() {
-        let text = "read-only = true\n[env]\ndeny = ['A']\n[guard]\ndeny-read = ['b']\n[policy]\nallow-tools = []\ndeny-paths = ['c']";
+        let text = "read-only = true\n[env]\ndeny = ['A']\n[guard]\ndeny-read = ['b']\nhold = false\n[policy]\nallow-tools = []\ndeny-paths = ['c']";
         let file = project(text).unwrap();
         assert_eq!(file.tightening_config().laid_over(Config::default()), user(text));
         assert!(file.loosening_keys().is_empty());
@@ -193,6 +201,7 @@ mod tests {
             ("guest-dirs = ['a/../..']", "inside the workspace"),
             ("[guard]\ndeny-read = ['!.env']", "line 2: \"!.env\" in `deny-read` is not a pattern"),
             ("[guard]\ndeny-write = ['a{']", "is not a pattern"),
+            ("[guard]\nhold = 'no'", "true or false"),
             ("[guard]\nallow-git-config = ['alias']", "it has no dot"),
             ("[policy]\ndeny-commands = ['(']", "is not a regular expression: error: unclosed group"),
             ("[network]\nallow-hosts = ['https://a.test']", "leave out the scheme"),

@@ -6,7 +6,7 @@ use vmtool_protocol::tool::ToolCall;
 
 use super::entry::{ParseError, TomlEntry};
 
-const GUARD_KEYS: &str = "deny-write, allow-write, deny-read, allow-read, mask, allow-git-config";
+const GUARD_KEYS: &str = "deny-write, allow-write, deny-read, allow-read, mask, allow-git-config, hold";
 const POLICY_KEYS: &str = "allow-tools, deny-commands, deny-paths";
 
 /// The user's changes to the guard's rules, which the file server enforces. Path patterns are written as in
@@ -24,6 +24,16 @@ pub struct GuardConfig {
     pub mask: Vec<String>,
     /// Patterns of the git config keys that the guest may set, although the guard would refuse them.
     pub allow_git_config: Vec<String>,
+    /// Whether a command's change to an agent file or a hooks folder is held for the user, instead of being refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<bool>,
+}
+
+impl GuardConfig {
+    /// Whether changes are held, which is the default.
+    pub fn holds_changes(&self) -> bool {
+        self.hold != Some(false)
+    }
 }
 
 /// The rules that block a call because of its tool or its text.
@@ -53,6 +63,7 @@ pub(super) fn parse_guard(table: &TomlEntry) -> Result<GuardConfig, ParseError> 
             "allow-git-config" => {
                 guard.allow_git_config = checked_strings(&entry, "a key such as filter.*.clean", check_git_key)?
             }
+            "hold" => guard.hold = Some(entry.boolean()?),
             _ => return Err(entry.unknown_key("[guard]", GUARD_KEYS)),
         }
     }

@@ -35,6 +35,7 @@ fn every_key_is_read_despite_bom_and_crlf() {
         [guard]
         deny-write = ["/deploy"]
         allow-read = [".env.test"]
+        hold = false
         [policy]
         allow-tools = ["read"]
         deny-commands = ['git\s+push']
@@ -72,6 +73,7 @@ fn every_key_is_read_despite_bom_and_crlf() {
         guard: GuardConfig {
             deny_write: vec!["/deploy".into()],
             allow_read: vec![".env.test".into()],
+            hold: Some(false),
             ..Default::default()
         },
         policy: PolicyConfig {
