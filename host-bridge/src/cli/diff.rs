@@ -9,7 +9,7 @@ use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_store::journal::diff::{Diff, FileDiff};
 
-use super::workspace::WorkspaceArgument;
+use super::workspace::HistoryArguments;
 use super::{Exit, print, print_notice};
 
 #[derive(clap::Args)]
@@ -27,11 +27,11 @@ pub struct DiffArguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    workspace: WorkspaceArgument,
+    history: HistoryArguments,
 }
 
-pub fn run(DiffArguments { call, stat, json, workspace }: DiffArguments, user: User) -> Exit {
-    let store = workspace.store(&user)?;
+pub fn run(DiffArguments { call, stat, json, history }: DiffArguments, user: User) -> Exit {
+    let (store, _fork) = history.store(&user)?;
     let journal = store.open()?;
     let diff = Diff::of(&store, &journal, call.as_deref())?;
     if json {

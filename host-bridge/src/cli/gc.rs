@@ -1,8 +1,9 @@
 //! `vmtool gc`.
 
-use vmtool_base::text::mebibytes;
+use vmtool_base::text::{self, mebibytes};
 use vmtool_base::user::User;
 use vmtool_share_fs::journal::Limits;
+use vmtool_store::fork::ForkStore;
 use vmtool_store::journal::JournalStore;
 
 use super::workspace::WorkspaceArgument;
@@ -10,7 +11,8 @@ use super::{Exit, print};
 
 #[derive(clap::Args)]
 pub struct GcArguments {
-    /// Delete this workspace's whole undo journal, so that none of its calls so far can be undone
+    /// Delete this workspace's whole undo journal, so that none of its calls so far can be undone. Forks and held
+    /// changes stay
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -23,7 +25,7 @@ pub fn run(GcArguments { all, workspace }: GcArguments, user: User) -> Exit {
     let own = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
     let others = store.trim_others();
     let freed_from_pulls = vmtool_store::image::ImageStore::of(&user).sweep()?;
-    let freed = own.freed_bytes + others.freed_bytes + freed_from_pulls;
+    let freed = own.freed_bytes + others.freed_bytes + freed_from_pulls + ForkStore::sweep_all(&user);
     let [freed, here, elsewhere] = [freed, own.kept_bytes, others.kept_bytes].map(mebibytes);
     let hint = match (own.kept_bytes, all) {
         (0, _) => "",
@@ -31,5 +33,11 @@ pub fn run(GcArguments { all, workspace }: GcArguments, user: User) -> Exit {
         (_, false) => " 'vmtool gc --all' deletes this workspace's journal.",
     };
     print(&format!("Freed {freed}. Undo journals keep {here} for this workspace, and {elsewhere} for others.{hint}"))?;
+    for forks in ForkStore::all(&user).into_iter().filter(|forks| !forks.workspace.exists()) {
+        let folder = text::one_line(&forks.workspace.to_string_lossy());
+        print(&format!(
+            "{folder} is gone, but its forks are kept. 'vmtool fork list' and 'rm' reach them with --workspace."
+        ))?;
+    }
     Ok(0)
 }

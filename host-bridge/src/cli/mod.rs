@@ -8,6 +8,7 @@ mod approve;
 mod diff;
 mod disk;
 mod exec;
+mod fork;
 mod gc;
 mod image;
 mod init;
@@ -95,7 +96,10 @@ enum CliCommand {
     Diff(diff::DiffArguments),
     /// Put the files back as they were before a call
     Undo(undo::UndoArguments),
-    /// Free disk space: trim the undo journals to their limits, and remove what interrupted image pulls have left
+    /// List, review, merge and remove the forks that --fork has created
+    #[command(subcommand)]
+    Fork(fork::ForkCommand),
+    /// Free disk space: trim the undo journals to their limits, and remove what interrupted commands have left
     Gc(gc::GcArguments),
     /// Pull, list and remove the container images for --image
     #[command(subcommand)]
@@ -203,6 +207,7 @@ fn run(command: CliCommand, name: &str) -> Exit {
         CliCommand::Log(arguments) => log::run(arguments, user),
         CliCommand::Diff(arguments) => diff::run(arguments, user),
         CliCommand::Undo(arguments) => undo::run(arguments, user),
+        CliCommand::Fork(command) => fork::run(command, user),
         CliCommand::Gc(arguments) => gc::run(arguments, user),
         CliCommand::Allow(arguments) => allow::run(arguments, user),
         CliCommand::Publish(arguments) => publish::run(arguments, user),

@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use vmtool_base::stored;
 use vmtool_base::user::User;
-use vmtool_settings::{BaseSettings, Options, Placement, Purpose, Settings};
+use vmtool_settings::{BaseSettings, ForkName, Options, Placement, Purpose, Settings};
 
 use super::{Exit, print_notice};
 
@@ -18,6 +18,9 @@ use super::{Exit, print_notice};
 const EXTENSION: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/extension.rs"));
 /// Pi's commands that manage Pi itself and start no session. Pi recognises one only as its first argument.
 const PI_COMMANDS: [&str; 8] = ["install", "remove", "uninstall", "update", "list", "config", "auth", "mcp"];
+
+const MISPLACED_FORK: &str = "--fork follows an argument for Pi, so Pi would get it, and work in the workspace itself; \
+    put it first, as in 'vmtool pi --fork NAME ...', or for Pi's own --fork, write 'vmtool pi -- ...'";
 
 #[derive(clap::Args)]
 #[command(
@@ -35,6 +38,9 @@ pub struct PiArguments {
 ///
 /// One of [`PI_COMMANDS`] is passed on as it is, since it needs no VM.
 pub fn start(PiArguments { for_pi, mut options }: PiArguments, user: User) -> Exit {
+    if has_misplaced_fork(&for_pi, std::env::args_os()) {
+        return Err(MISPLACED_FORK.into());
+    }
     if let Some(command) = management_command(&for_pi) {
         let settings = Settings::resolve_base(&options, user.clone())?;
         if has_command(&settings, command)? {
@@ -66,6 +72,20 @@ pub fn start(PiArguments { for_pi, mut options }: PiArguments, user: User) -> Ex
         pi.current_dir(workspace).env("PWD", workspace);
     }
     Err(format!("cannot start Pi: {}", pi.exec()).into())
+}
+
+/// Whether Pi's arguments hold a `--fork NAME` that may be meant for us. Pi has that option too, for copying a session.
+/// It is Pi's if the `command_line` has `--` before it.
+fn has_misplaced_fork(for_pi: &[OsString], command_line: impl Iterator<Item = OsString>) -> bool {
+    let is_fork_flag = |word: &OsString| word == "--fork" || word.as_bytes().starts_with(b"--fork=");
+    let is_path = |word: &OsString| word.to_str().is_none_or(|text| text.parse::<ForkName>().is_err());
+    let Some(position) = for_pi.iter().position(is_fork_flag) else { return false };
+    if for_pi[position] == "--fork" && for_pi.get(position + 1).is_none_or(is_path) {
+        return false;
+    }
+    let mut before: Vec<_> = command_line.collect();
+    before.truncate(before.len().saturating_sub(for_pi.len() - position));
+    !before.iter().any(|word| word == "--")
 }
 
 /// Returns the one of [`PI_COMMANDS`] that `arguments` begin with, after the only option that Pi allows before it.

@@ -10,7 +10,7 @@ use vmtool_store::journal::Moment;
 use vmtool_store::journal::undo::{Consent, UndoReport, undo};
 use vmtool_trace::OrTrace;
 
-use super::workspace::WorkspaceArgument;
+use super::workspace::HistoryArguments;
 use super::{Exit, block_on, confirm, print, print_notice};
 use crate::serve::control_client::ControlClient;
 use crate::serve::registry::Registry;
@@ -40,11 +40,11 @@ pub struct UndoArguments {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    workspace: WorkspaceArgument,
+    history: HistoryArguments,
 }
 
-pub fn run(UndoArguments { to, yes, dry_run, force, workspace }: UndoArguments, user: User) -> Exit {
-    let store = workspace.store(&user)?;
+pub fn run(UndoArguments { to, yes, dry_run, force, history }: UndoArguments, user: User) -> Exit {
+    let (store, _fork) = history.store(&user)?;
     let moment = to.map_or(Moment::Latest, Moment::Call);
     // Without consent, this only makes the plan.
     let planned = undo(&store, &moment, None)?;
@@ -71,7 +71,8 @@ pub fn run(UndoArguments { to, yes, dry_run, force, workspace }: UndoArguments, 
     }
     let undone = undo(&store, &moment, Some(Consent { calls: &planned.calls, is_forced: force }))?;
     let Some(call) = &undone.redo_call else { return Ok(report_conflicts(&undone, limit)) };
-    print(&format!("Done. To take this back: vmtool undo --to {call}"))?;
+    let flag = store.fork.as_ref().map(|name| format!(" --fork {name}")).unwrap_or_default();
+    print(&format!("Done. To take this back: vmtool undo{flag} --to {call}"))?;
     notify_live_sessions(&user, &store.workspace, &Note::Undone { summary: undone.summary })
         .ok_or_trace("notify the live sessions");
     Ok(0)

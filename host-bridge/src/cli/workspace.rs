@@ -1,16 +1,17 @@
-//! The `--workspace` option of the commands that start no VM, such as `log` and `undo`.
+//! The `--workspace` and `--fork` options of the commands that start no VM, such as `log` and `undo`.
 
 use std::error::Error;
 use std::path::PathBuf;
 
-use vmtool_base::user::User;
+use vmtool_base::user::{User, canonical_so_far};
 use vmtool_settings::config::Config;
 use vmtool_settings::find_workspace;
+use vmtool_store::fork::{Fork, ForkName, ForkStore};
 use vmtool_store::journal::JournalStore;
 
 #[derive(clap::Args)]
 pub struct WorkspaceArgument {
-    /// The project's folder [default: the current folder; log, diff and undo also search the folders above it]
+    /// The project's folder [default: the current folder; log, diff, undo, fork and held also search the folders above it]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
 }
@@ -35,8 +36,50 @@ impl WorkspaceArgument {
         Ok(JournalStore::of(user, &start))
     }
 
+    /// Returns the workspace's forks. Unless a folder was named, the search goes upwards from the current folder to the
+    /// first one that has the fork `wanted`, or any fork if that is `None`. A named folder may have been deleted.
+    pub fn forks(self, user: &User, wanted: Option<&ForkName>) -> Result<ForkStore, Box<dyn Error>> {
+        let has_fork = |store: &ForkStore| {
+            store.names().is_ok_and(|names| wanted.map_or(!names.is_empty(), |name| names.contains(name)))
+        };
+        let named = self.named(user)?;
+        let found = match &named {
+            Some(folder) => {
+                Some(ForkStore::of(user, &canonical_so_far(&std::path::absolute(folder)?))).filter(has_fork)
+            }
+            None => find_workspace(None)?.ancestors().map(|folder| ForkStore::of(user, folder)).find(has_fork),
+        };
+        match found {
+            Some(store) => Ok(store),
+            None => Ok(ForkStore::of(user, &find_workspace(named.as_deref())?)),
+        }
+    }
+
+    /// Opens a fork that exists, searching for its workspace as [`Self::forks`] does.
+    pub fn fork(self, user: &User, name: &ForkName) -> Result<Fork, Box<dyn Error>> {
+        Ok(self.forks(user, Some(name))?.open(name)?)
+    }
+
     /// Returns the folder that the flag or the config names.
     fn named(self, user: &User) -> Result<Option<PathBuf>, Box<dyn Error>> {
         Ok(self.workspace.or(Config::load(&user.config_file(), &user.home)?.workspace))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct HistoryArguments {
+    #[command(flatten)]
+    workspace: WorkspaceArgument,
+    /// Use the calls that ran in this fork, instead of those that ran in the workspace itself
+    #[arg(long, value_name = "NAME")]
+    fork: Option<ForkName>,
+}
+
+impl HistoryArguments {
+    /// Returns the chosen journal, and its fork if it has one. The fork cannot be removed until that is dropped.
+    pub fn store(self, user: &User) -> Result<(JournalStore, Option<Fork>), Box<dyn Error>> {
+        let Some(name) = self.fork else { return Ok((self.workspace.store(user)?, None)) };
+        let fork = self.workspace.fork(user, &name)?;
+        Ok((fork.journal(user), Some(fork)))
     }
 }

@@ -66,7 +66,8 @@ struct Canaries {
 }
 
 fn is_sabotaged(settings: &Settings, probe: &str) -> bool {
-    settings.user().env.get(SABOTAGE_VARIABLE).is_some_and(|name| name == probe)
+    // The canaries of `read` and `write` would be planted in the workspace, which a fork leaves untouched.
+    settings.fork().is_none() && settings.user().env.get(SABOTAGE_VARIABLE).is_some_and(|name| name == probe)
 }
 
 impl Canaries {

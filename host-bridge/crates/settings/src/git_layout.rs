@@ -53,6 +53,15 @@ pub fn detect(workspace: &Path, home: &Path) -> GitLayout {
     }
 }
 
+/// Returns the git directory that holds the `HEAD` of the checkout that `workspace` is, or is a subfolder of.
+pub fn head_folder(workspace: &Path, home: &Path) -> Option<PathBuf> {
+    match detect(workspace, home) {
+        GitLayout::Unconfirmed { .. } => None,
+        GitLayout::Subfolder { index, .. } => index.parent().map(Path::to_owned),
+        _ => Some(pointer_in(workspace).map_or_else(|| workspace.join(".git"), |(target, _)| target)),
+    }
+}
+
 /// Finds the checkout that `workspace` is a subfolder of.
 fn enclosing_checkout(workspace: &Path, home: &Path) -> Option<GitLayout> {
     // A repository at or above the home folder holds dotfiles, and is not the project's.
@@ -96,7 +105,7 @@ fn points_back(git_folder: &Path, workspace: &Path) -> bool {
 
 /// Returns the repository's main git directory, which differs from `git_folder` for a linked worktree. It is derived
 /// from the path alone, because an earlier guest could have rewritten the `commondir` file.
-fn common_folder(git_folder: &Path) -> &Path {
+pub fn common_folder(git_folder: &Path) -> &Path {
     git_folder.parent().filter(|parent| parent.ends_with("worktrees")).and_then(Path::parent).unwrap_or(git_folder)
 }
 

@@ -28,7 +28,7 @@ pub use base::BaseSettings;
 pub use error::SettingsError;
 pub use forwarded::ForwardedSettings;
 pub use layers::undo_config;
-pub use options::Options;
+pub use options::{ForkName, Options};
 pub use remote::{Placement, RemoteRequest, RemoteSettings};
 pub use settings::{Purpose, Settings};
 pub use workspace::find_workspace;

@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
+use vmtool_base::user::{User, canonical_so_far};
 use vmtool_protocol::setup::WORKSPACE;
 
 use crate::base::BaseSettings;
 use crate::config::Mount;
 use crate::error::SettingsError;
+use crate::git_layout::{self, GitLayout};
 use crate::workspace::require_utf8;
 
 /// The guest paths that the guest's own system needs.
@@ -30,16 +32,38 @@ pub fn resolve(mount: &Mount) -> Result<Mount, SettingsError> {
 }
 
 /// Checks the `resolved` mounts, each of which comes from the mount at the same index in `given`.
+/// `writes_workspace` says whether the guest's changes reach the workspace itself.
 pub fn check_all(
     given: &[Mount],
     resolved: &[Mount],
     workspace: &Path,
+    writes_workspace: bool,
     settings: &BaseSettings,
 ) -> Result<(), SettingsError> {
     for (given, mount) in given.iter().zip(resolved) {
-        check_host_path(&given.host, mount, resolved, workspace, settings)
+        check_host_path(&given.host, mount, resolved, writes_workspace.then_some(workspace), settings)
             .and_then(|()| check_guest_path(mount, resolved, workspace))
             .map_err(|problem| SettingsError::BadMount(given.host.clone(), problem))?;
+    }
+    Ok(())
+}
+
+/// Refuses a writable mount through which a guest in a fork could change the real workspace or its repository.
+pub fn check_for_fork(resolved: &[Mount], workspace: &Path, user: &User) -> Result<(), SettingsError> {
+    let repository = match git_layout::detect(workspace, &canonical_so_far(&user.home)) {
+        GitLayout::SelfContained => None,
+        GitLayout::Linked { git_folder, .. } | GitLayout::Subfolder { git_folder, .. } => Some(git_folder),
+        GitLayout::Unconfirmed { target, .. } => Some(git_layout::common_folder(&target).to_owned()),
+    };
+    for Mount { host, .. } in resolved.iter().filter(|mount| mount.writable) {
+        for (what, folder) in [("the workspace", Some(workspace)), ("the repository", repository.as_deref())] {
+            if folder.is_some_and(|folder| host.starts_with(folder) || folder.starts_with(host)) {
+                let problem = format!(
+                    "it is writable and overlaps {what}, which --fork must leave unchanged; make it read-only, or leave it out"
+                );
+                return Err(SettingsError::BadMount(host.clone(), problem));
+            }
+        }
     }
     Ok(())
 }
@@ -48,7 +72,7 @@ fn check_host_path(
     given: &Path,
     mount: &Mount,
     all: &[Mount],
-    workspace: &Path,
+    writable_workspace: Option<&Path>,
     settings: &BaseSettings,
 ) -> Result<(), String> {
     if settings.leads_through_guest_link(given) {
@@ -58,7 +82,7 @@ fn check_host_path(
         ));
     }
     let writable_mounts = all.iter().filter(|other| other.writable).map(|other| other.host.as_path());
-    let mut writable = (!settings.read_only()).then_some(workspace).into_iter().chain(writable_mounts);
+    let mut writable = writable_workspace.into_iter().chain(writable_mounts);
     match writable.find(|outer| mount.host.starts_with(outer)) {
         Some(outer) if !mount.writable => Err(format!(
             "it cannot be read-only, as the VM can write all of {}; add :rw, or move it out",

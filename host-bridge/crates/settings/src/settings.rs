@@ -10,7 +10,7 @@ use crate::config::{self, Mount, Workdir};
 use crate::error::SettingsError;
 use crate::forwarded::ForwardedSettings;
 use crate::layers::{ConfigFiles, Layered};
-use crate::options::Options;
+use crate::options::{ForkName, Options};
 use crate::paths::PathMap;
 use crate::workdir::{self, Caller, Workdirs};
 use crate::{mounts, workspace};
@@ -33,6 +33,7 @@ pub enum Purpose {
 pub struct Settings {
     base: BaseSettings,
     workspace: PathBuf,
+    fork: Option<ForkName>,
     workdirs: Workdirs,
     paths: PathMap,
     mounts: Vec<Mount>,
@@ -80,6 +81,7 @@ impl Settings {
         if canonical_so_far(&user.home).starts_with(&workspace) && config.force_workspace != Some(true) {
             return Err(SettingsError::WorkspaceHoldsHome(workspace));
         }
+        let mut fork = options.fork().cloned();
         match purpose {
             Purpose::Session => {}
             Purpose::Terminal => {
@@ -92,6 +94,11 @@ impl Settings {
                 config.network.publish.clear();
                 config.network.secrets.clear();
                 config.keep = None;
+                // A check must neither create the fork nor write to the workspace in its place.
+                if fork.take().is_some() {
+                    config.read_only = Some(true);
+                    config.guest_dirs.clear();
+                }
             }
             Purpose::Transfer => config.read_only = None,
         }
@@ -113,10 +120,14 @@ impl Settings {
         if purpose == Purpose::Transfer {
             mounts.clear();
         }
-        mounts::check_all(&given_mounts, &mounts, &workspace, &base)?;
+        if fork.is_some() {
+            mounts::check_for_fork(&mounts, &workspace, base.user())?;
+        }
+        let writes_workspace = !base.read_only() && fork.is_none();
+        mounts::check_all(&given_mounts, &mounts, &workspace, writes_workspace, &base)?;
         mounts.sort_by(|a, b| a.guest.cmp(&b.guest));
 
-        let settings = Self { base, workspace, workdirs, paths, mounts, forwarded };
+        let settings = Self { base, workspace, fork, workdirs, paths, mounts, forwarded };
         settings.check_nothing_private_is_shared()?;
         Ok(settings)
     }
@@ -135,6 +146,11 @@ impl Settings {
     /// The canonical path of the workspace.
     pub fn workspace(&self) -> &Path {
         &self.workspace
+    }
+
+    /// The fork that takes the guest's changes to the workspace.
+    pub fn fork(&self) -> Option<&ForkName> {
+        self.fork.as_ref()
     }
 
     /// The guest path of the workspace at which `caller`'s commands start.

@@ -1,13 +1,17 @@
-//! What vmtool keeps on disk: images, kernels, disks, audit logs and journals.
+//! What vmtool keeps on disk: images, kernels, disks, audit logs, journals and forks.
 #![allow(missing_docs, reason = "its items are public only to vmtool's other crates")]
 
 mod arch;
 pub mod audit;
 pub mod disk;
+pub mod fork;
+mod held_overlay;
 pub mod image;
 pub mod journal;
 pub mod kept;
 pub mod kernel;
+
+pub use held_overlay::{create_held_overlay, held_overlay};
 
 /// Whether a kernel or an image may be taken from the cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -13,9 +13,10 @@ use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_store::audit;
 use vmtool_store::audit::record::{AuditRecord, Event, Refusal, VERSION};
+use vmtool_store::fork::ForkStore;
 use vmtool_store::journal::JournalStore;
 
-use super::workspace::WorkspaceArgument;
+use super::workspace::HistoryArguments;
 use super::{Exit, print, print_notice};
 use changes::CallChanges;
 
@@ -23,10 +24,10 @@ use changes::CallChanges;
 pub struct LogArguments {
     /// Show only this session, whether it is live or has ended [default: this workspace's last session, with the
     /// latest changes of other sessions]
-    #[arg(long, value_name = "ID", conflicts_with = "workspace")]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["workspace", "fork"])]
     session: Option<String>,
     #[command(flatten)]
-    workspace: WorkspaceArgument,
+    history: HistoryArguments,
     /// List the workspace's sessions instead, oldest first
     #[arg(long, conflicts_with = "session")]
     list: bool,
@@ -35,7 +36,7 @@ pub struct LogArguments {
     json: bool,
 }
 
-pub fn run(LogArguments { session, workspace, list, json }: LogArguments, user: User) -> Exit {
+pub fn run(LogArguments { session, history, list, json }: LogArguments, user: User) -> Exit {
     let folder = audit::folder(&user);
     let is_one_session = session.is_some();
     let log = if let Some(id) = session {
@@ -48,26 +49,31 @@ pub fn run(LogArguments { session, workspace, list, json }: LogArguments, user: 
         }
         file
     } else {
-        let workspace = workspace.store(&user)?.workspace;
-        let mut logs = audit::logs_of(&folder, &workspace)?;
+        let (store, _fork) = history.store(&user)?;
+        let mut logs = store.logs()?;
         if list {
             for log in logs {
-                show(&log.path, [Ok(log.first_line)], json, |_, _| Vec::new())?;
+                show(&log.path, [Ok(log.first_line)], json, |_, _, _| Vec::new())?;
             }
             return Ok(0);
         }
         let Some(latest) = logs.pop() else {
-            let workspace = workspace.display();
-            return Err(format!("no call has been logged in {workspace}; name another folder with --workspace").into());
+            if let Some(name) = &store.fork {
+                return Err(format!("no call has been logged in the fork {name}").into());
+            }
+            let workspace = store.workspace.display();
+            let cure = "name another folder with --workspace, or a fork with --fork";
+            return Err(format!("no call has been logged in {workspace}; {cure}").into());
         };
         latest.path
     };
     let file = File::open(&log).map_err(|error| format!("cannot read {}: {error}", log.display()))?;
-    let changes_in = |session: &str, workspace: &Path| {
+    let changes_in = |session: &str, workspace: &Path, fork: Option<&str>| {
         if is_one_session && json {
             return Vec::new();
         }
-        changes::of(&JournalStore::of(&user, workspace), session, !is_one_session).unwrap_or_else(|error| {
+        let Some(store) = journal_of(&user, workspace, fork) else { return Vec::new() };
+        changes::of(&store, session, !is_one_session).unwrap_or_else(|error| {
             // The log is worth showing without the changes.
             print_notice(&text::describe(&error));
             Vec::new()
@@ -77,12 +83,21 @@ pub fn run(LogArguments { session, workspace, list, json }: LogArguments, user: 
     Ok(0)
 }
 
-/// Prints the `lines` of the audit log `file`. `changes_in` returns the journal's changes for a session and its workspace.
+/// Returns the journal that a logged session has written, unless it has been removed with its fork.
+fn journal_of(user: &User, workspace: &Path, fork: Option<&str>) -> Option<JournalStore> {
+    match fork {
+        Some(name) => Some(ForkStore::of(user, workspace).open(&name.parse().ok()?).ok()?.journal(user)),
+        None => Some(JournalStore::of(user, workspace)),
+    }
+}
+
+/// Prints the `lines` of the audit log `file`. `changes_in` returns the journal's changes for a session, its workspace and
+/// its fork.
 fn show(
     file: &Path,
     lines: impl IntoIterator<Item = io::Result<Vec<u8>>>,
     json: bool,
-    changes_in: impl Fn(&str, &Path) -> Vec<CallChanges>,
+    changes_in: impl Fn(&str, &Path, Option<&str>) -> Vec<CallChanges>,
 ) -> Result<(), Box<dyn Error>> {
     let mut changes = Vec::new();
     let mut timeline = Timeline::default();
@@ -93,8 +108,8 @@ fn show(
             print_notice(&format!("line {number} of {} is damaged, and is left out", file.display()));
             continue;
         };
-        if let Event::Session { id, workspace } = &event {
-            changes = changes_in(id, workspace.as_ref());
+        if let Event::Session { id, workspace, fork } = &event {
+            changes = changes_in(id, workspace.as_ref(), fork.as_deref());
         }
         if json {
             print(&text::escape_in_json(&String::from_utf8_lossy(&line)))?;
@@ -141,8 +156,9 @@ impl Timeline {
     fn add_event(&mut self, time: &str, event: Event) {
         let mut details = Vec::new();
         let what = match event {
-            Event::Session { id, workspace } => {
-                let what = format!("session {id} in {workspace}");
+            Event::Session { id, workspace, fork } => {
+                let fork = fork.map(|name| format!("the fork {name} of ")).unwrap_or_default();
+                let what = format!("session {id} in {fork}{workspace}");
                 self.session = id;
                 what
             }

@@ -9,6 +9,7 @@ use vmtool_sandbox::vm::machine;
 use vmtool_settings::host_tools::{self, HostTools};
 use vmtool_settings::{BaseSettings, Settings, pi_on_host};
 use vmtool_store::disk;
+use vmtool_store::fork::{self, ForkStore};
 use vmtool_store::journal::JournalStore;
 use vmtool_vmm::control::MachineKind;
 
@@ -25,6 +26,14 @@ pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
     });
     let mut status = describe(settings, settings.workspace(), plan.tools.clone(), plan.notices.clone())?;
     status.workspace = Some(settings.workspace().to_owned());
+    status.fork = settings.fork().map(ToString::to_string);
+    match ForkStore::of(settings.user(), settings.workspace()).names() {
+        Ok(names) => status.forks = names.iter().map(ToString::to_string).collect(),
+        Err(error) => status.notices.push(vmtool_base::text::describe(&error)),
+    }
+    if let Some(undo) = &mut status.undo {
+        undo.journal = fork::journal_for(settings).steps_folder();
+    }
     status.shared = shared.collect();
     status.settings_files = plan.user_settings(settings, &Default::default());
     status.settings_files.retain(|file| file.host.exists());
@@ -80,6 +89,8 @@ fn describe(
         kernel: None,
         config_file: user.config_file(),
         workspace: None,
+        fork: None,
+        forks: Vec::new(),
         shared: Vec::new(),
         image: settings.image().map(ToString::to_string),
         system: tools.system,

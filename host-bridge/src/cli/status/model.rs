@@ -28,6 +28,10 @@ pub struct Status {
     pub config_file: PathBuf,
     /// It is null if the folder would be refused, and `notices` then says why.
     pub workspace: Option<PathBuf>,
+    /// The fork that takes the changes to the workspace. It is null without `--fork`.
+    pub fork: Option<String>,
+    /// The names of all of the workspace's forks.
+    pub forks: Vec<String>,
     pub shared: Vec<Shared>,
     /// The image's name. If there is one, `system` and `toolchains` are empty.
     pub image: Option<String>,

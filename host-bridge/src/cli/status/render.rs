@@ -30,6 +30,7 @@ pub(super) fn render(status: &Status) -> String {
         ("Kernel", vec![kernel.to_owned()]),
         ("Config", vec![status.config_file.display().to_string()]),
         ("Shared", status.shared.iter().map(shared_row).collect()),
+        ("Fork", fork_rows(status)),
         ("Workdir", status.workdir.iter().map(|path| format!("{path}, for pi, mcp, run and shell")).collect()),
         ("System", system_rows(status)),
         ("Kept", kept.collect()),
@@ -83,6 +84,15 @@ fn machine_rows(status: &Status) -> Vec<String> {
 
 fn shared_row(Shared { host, guest, writable }: &Shared) -> String {
     format!("{} at {guest} ({})", host.display(), if *writable { "read-write" } else { "read-only" })
+}
+
+fn fork_rows(status: &Status) -> Vec<String> {
+    let chosen = status.fork.iter().map(|name| {
+        let state = if status.forks.contains(name) { "" } else { " (not created yet)" };
+        format!("{name}{state}, which takes all changes to the workspace and its repository")
+    });
+    let existing = (!status.forks.is_empty()).then(|| format!("this workspace has: {}", status.forks.join(" ")));
+    chosen.chain(existing).collect()
 }
 
 fn settings_row(CarriedFile { host, guest, left_out, .. }: &CarriedFile) -> String {

@@ -98,6 +98,7 @@ fn status_rows(status: &Status) -> Vec<(&'static str, String)> {
     ];
     let features = [
         ("image", status.image.is_some()),
+        ("fork", status.fork.is_some()),
         ("kept disk", status.keep.is_some()),
         ("guest-dirs", !status.guest_dirs.is_empty()),
         ("undo", status.undo.is_some()),

@@ -4,11 +4,15 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use vmtool_base::stored;
 use vmtool_protocol::setup::{GuestFolder, Mount};
 use vmtool_settings::Settings;
+use vmtool_share_fs::{LocalShare, Share};
+use vmtool_store::fork::{Fork, ForkError};
+
+use super::overlays::open_fork;
 
 /// Why a guest folder has no mount point.
 #[derive(Debug, thiserror::Error)]
@@ -17,18 +21,38 @@ pub enum GuestDirError {
     NotAFolder(PathBuf),
     #[error("the VM cannot have its own {}; make that folder in the workspace first", .0.display())]
     Missing(PathBuf, #[source] io::Error),
+    #[error(transparent)]
+    Fork(#[from] ForkError),
 }
 
-/// Creates the mount points that are missing in the workspace, unless that is read-only.
+/// Creates the mount points that are missing in the workspace or its fork, unless that is read-only.
 pub fn make_mount_points(settings: &Settings) -> Result<(), GuestDirError> {
+    let fork = open_fork(settings)?;
     for folder in settings.guest_dirs() {
-        match make_mount_point(settings, folder) {
-            Ok(()) => {}
-            Err(Errno::LOOP | Errno::NOTDIR) => return Err(GuestDirError::NotAFolder(folder.clone())),
-            Err(error) => return Err(GuestDirError::Missing(folder.clone(), error.into())),
-        }
+        let made = match &fork {
+            Some(fork) => make_mount_point_in_fork(settings, fork, folder),
+            None => make_mount_point(settings, folder).map_err(io::Error::from),
+        };
+        made.map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::LOOP | Errno::NOTDIR) => GuestDirError::NotAFolder(folder.clone()),
+            _ => GuestDirError::Missing(folder.clone(), error),
+        })?;
     }
     Ok(())
+}
+
+fn make_mount_point_in_fork(settings: &Settings, fork: &Fork, folder: &Path) -> io::Result<()> {
+    let share =
+        Share { path: fork.workspace.clone(), layers: Vec::new(), is_guarded: false, overlay: Some(fork.overlay()) };
+    let mut share = LocalShare::open(share, None).map_err(io::Error::other)?;
+    if !settings.read_only() {
+        share.make_folders(folder)?;
+    }
+    match share.mode(folder)?.map(FileType::from_raw_mode) {
+        Some(FileType::Directory) => Ok(()),
+        Some(_) => Err(Errno::NOTDIR.into()),
+        None => Err(Errno::NOENT.into()),
+    }
 }
 
 /// Creates `folder` and its parents below the workspace. It follows no symlink, since the guest could have made one.

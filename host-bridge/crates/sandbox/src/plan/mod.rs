@@ -8,6 +8,7 @@ mod guard_rules;
 pub mod guest_dirs;
 pub mod host_view;
 mod installs;
+mod overlays;
 mod root;
 mod system;
 mod tracked;
@@ -49,6 +50,10 @@ pub struct SharePlan {
     pub installs: InstallSettings,
     /// The shares, by number. The workspace comes first.
     pub shares: Vec<ShareSpec>,
+    /// The number of the share of a linked worktree's or a submodule's repository.
+    git_share: Option<usize>,
+    /// Whether a command's change to an agent file is held, and not refused.
+    holds: bool,
     /// Where the guest mounts them, parents first.
     pub mounts: Vec<setup::Mount>,
     /// The symlinks that the guest makes: the link, then its target.
@@ -93,6 +98,8 @@ impl SharePlan {
             caches: Vec::new(),
             installs: InstallSettings::default(),
             shares: Vec::new(),
+            git_share: None,
+            holds: true,
             mounts: Vec::new(),
             links: Vec::new(),
             hidden: host_view::hidden_paths(settings),
@@ -196,7 +203,13 @@ impl SharePlan {
         match layout {
             GitLayout::SelfContained => WorkspaceAccess::Mount,
             GitLayout::Linked { git_folder, is_relative } => {
-                if !is_mounted(&git_folder) {
+                // A fork has its own state of the repository, which covers the one in a mount of a folder above.
+                let is_covered = match settings.fork() {
+                    Some(_) => settings.mounts().iter().any(|mount| mount.guest.as_ref() == Some(&git_folder)),
+                    None => is_mounted(&git_folder),
+                };
+                if !is_covered {
+                    self.git_share = Some(self.shares.len());
                     self.add_share(whole_folder(&git_folder, !settings.read_only()), Some(&git_folder));
                 }
                 WorkspaceAccess::for_pointer(is_relative)
@@ -206,7 +219,8 @@ impl SharePlan {
             }
             GitLayout::Unconfirmed { target, .. } => {
                 let target = vmtool_base::text::one_line(&path_text(&target));
-                self.notices.push(format!("git will not work in the VM: .git points at {target}, which does not point back. If that is this project's repository, share it with --mount {target}:rw"));
+                let access = if settings.fork().is_some() { "ro" } else { "rw" };
+                self.notices.push(format!("git will not work in the VM: .git points at {target}, which does not point back. If that is this project's repository, share it with --mount {target}:{access}"));
                 WorkspaceAccess::Mount
             }
             GitLayout::Subfolder { top, .. } if is_mounted(&top) => WorkspaceAccess::Symlink,
@@ -257,7 +271,8 @@ impl SharePlan {
     /// Returns the guard's rules for these shares. It blocks.
     pub fn guard_rules(&self, settings: &Settings) -> Rules {
         let writable = self.shares.iter().filter(|share| share.writable && share.single_file().is_none());
-        guard_rules::gather(settings, &self.git, &writable.map(|share| &*share.path).collect::<Vec<_>>())
+        let writable: Vec<_> = writable.map(|share| &*share.path).collect();
+        Rules { hold: self.holds, ..guard_rules::gather(settings, &self.git, &writable) }
     }
 
     /// Returns pairs of a host folder and a guest path at which all or part of it is visible.

@@ -99,7 +99,7 @@ impl WorkerState {
     fn send_receipt(&self, call: &str, is_command: bool) -> Result<(), HistoryError> {
         // A client without a user shows no receipts. It only gets a notice if the call has wiped the workspace.
         if !self.prompts.has_user() {
-            if wipe::is_possible(&self.store.workspace)
+            if wipe::is_possible(&self.store)
                 && let Some(warning) = wipe::warning(&self.store, &self.store.changes_of(call)?.changes)
             {
                 (self.notify)(&warning);

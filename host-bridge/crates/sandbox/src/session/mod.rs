@@ -81,11 +81,17 @@ impl Session {
     fn assemble(settings: Arc<Settings>, notify: Notify) -> Result<Self, NetworkError> {
         let session_id = new_id();
         tracing::info!(id = session_id, workspace = %settings.workspace().display(), "a session begins");
-        let audit = Arc::new(AuditLog::new(settings.user(), &session_id, settings.workspace(), notify.clone()));
+        let audit = Arc::new(AuditLog::in_fork(
+            settings.user(),
+            &session_id,
+            settings.workspace(),
+            settings.fork(),
+            notify.clone(),
+        ));
         let prompts = Arc::<Prompts>::default();
         let network = Arc::new(Network::new(settings.clone(), audit.clone(), prompts.clone(), notify.clone())?);
         network.secrets.notices().for_each(|notice| notify(&notice));
-        let store = JournalStore::of(settings.user(), settings.workspace());
+        let store = vmtool_store::fork::journal_for(&settings);
         let worker = JournalWorker::start(store, settings.undo().limits(), prompts, notify.clone());
         let pending_notes = Arc::<Mutex<_>>::default();
         let launcher = Launcher {
@@ -131,7 +137,7 @@ impl Session {
 
     /// The workspace's undo journal.
     pub fn journal(&self) -> JournalStore {
-        JournalStore::of(self.settings().user(), self.settings().workspace())
+        vmtool_store::fork::journal_for(self.settings())
     }
 
     /// Adds a note to the result of the next call.

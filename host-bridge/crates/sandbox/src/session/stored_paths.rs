@@ -18,7 +18,7 @@ use vmtool_trace::OrTrace;
 use vmtool_vmm::control::TakeWrittenFiles;
 
 use crate::note::Note;
-use crate::vm::{Vm, new_call};
+use crate::vm::{ShareView, Vm, new_call};
 
 /// How much of a file is searched.
 const MAX_SEARCHED_BYTES: u64 = 256 << 10;
@@ -79,7 +79,9 @@ impl StoredPaths {
         if written.is_empty() {
             return Vec::new();
         }
-        let Findings { worktree_folders, worktrees, files } = blocking(move || inspect(written)).await;
+        let fork = vm.fork.clone();
+        let Findings { worktree_folders, worktrees, files } =
+            blocking(move || inspect(written, &ShareView::of(fork.as_ref()))).await;
         let workspace = self.settings.workspace();
         // Nobody expects a worktree in /tmp to last, unless the project is there too.
         let is_temporary =
@@ -115,14 +117,15 @@ async fn repoint(vm: &Vm, folders: &BTreeSet<PathBuf>, from: &str, to: &str) {
         .ok_or_trace("repoint the worktrees");
 }
 
-fn inspect(written: Vec<PathBuf>) -> Findings {
+fn inspect(written: Vec<PathBuf>, view: &ShareView) -> Findings {
     let mut findings = Findings::default();
     for file in written {
-        if file.read_link().is_ok_and(|target| target.starts_with(WORKSPACE)) {
+        let Some(real) = view.real_path(&file) else { continue };
+        if real.read_link().is_ok_and(|target| target.starts_with(WORKSPACE)) {
             findings.files.push(file);
             continue;
         }
-        let (Some(content), Some(folder)) = (untrusted::read_start(&file, MAX_SEARCHED_BYTES), file.parent()) else {
+        let (Some(content), Some(folder)) = (untrusted::read_start(&real, MAX_SEARCHED_BYTES), file.parent()) else {
             continue;
         };
         if file.ends_with("gitdir") {
@@ -131,7 +134,7 @@ fn inspect(written: Vec<PathBuf>) -> Findings {
                 let git_file = PathBuf::from(String::from_utf8_lossy(content.trim_ascii_end()).into_owned());
                 findings.worktrees.extend(git_file.parent().filter(|path| path.is_absolute()).map(Path::to_owned));
             }
-        } else if is_generated(folder) && WORKSPACE_PATH.is_match(&content) {
+        } else if is_generated(folder, view) && WORKSPACE_PATH.is_match(&content) {
             findings.files.push(file);
         }
     }
@@ -139,8 +142,8 @@ fn inspect(written: Vec<PathBuf>) -> Findings {
 }
 
 /// Whether a tool has made the files in `folder`. In a `bin` folder, that holds only for a virtual environment's.
-fn is_generated(folder: &Path) -> bool {
-    !folder.ends_with("bin") || folder.with_file_name("pyvenv.cfg").exists()
+fn is_generated(folder: &Path, view: &ShareView) -> bool {
+    !folder.ends_with("bin") || view.real_path(&folder.with_file_name("pyvenv.cfg")).is_some_and(|file| file.exists())
 }
 
 #[cfg(test)]

@@ -19,8 +19,8 @@ use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::{client, frame};
 use vmtool_settings::Settings;
 use vmtool_share_fs::ReplayGroups;
+use vmtool_store::fork::{self, Fork, ForkError};
 use vmtool_store::image::{Image, ImageError, Progress};
-use vmtool_store::journal::JournalStore;
 use vmtool_store::kept::{self, BaseRoot, KeptDiskError};
 use vmtool_store::kernel::{Kernel, KernelError};
 use vmtool_store::{CachePolicy, disk};
@@ -50,6 +50,8 @@ pub enum BootError {
     Image(#[from] ImageError),
     #[error(transparent)]
     Kept(#[from] KeptDiskError),
+    #[error(transparent)]
+    Fork(#[from] ForkError),
     #[error(
         "{} is shared with the VM, but is gone or now leads through a symlink; put it back, or start a new session", .0.display()
     )]
@@ -80,7 +82,7 @@ impl Vm {
             };
             prepare(&settings, [vmms_stream_offers, frames], add_network_files, &*notify)
         });
-        let Prepared { mut spec, files, plan, image_env, is_kept } = prepared.await?;
+        let Prepared { mut spec, files, plan, fork, image_env, is_kept } = prepared.await?;
         spec.guard_rules.placeholders = placeholders;
         stopwatch.lap("prepare the shares, disks and kernel");
         let kept_disk = disk_name.filter(|_| is_kept);
@@ -126,6 +128,7 @@ impl Vm {
             shell,
             image_env,
             kept_disk,
+            fork,
             agent,
             stream_offers,
             parts,
@@ -139,6 +142,7 @@ struct Prepared {
     spec: VmSpec,
     files: VmFiles,
     plan: SharePlan,
+    fork: Option<Fork>,
     image_env: Option<Environment>,
     is_kept: bool,
 }
@@ -158,7 +162,7 @@ fn prepare(
     let image = settings.image().map(pull).transpose()?;
     stopwatch.lap("choose the machine and the image");
     // Verifying the kernel reads all of it, so that runs beside other work.
-    let (verified, plan, scratch_disk) = std::thread::scope(|scope| {
+    let (verified, mut plan, scratch_disk) = std::thread::scope(|scope| {
         let verifying = std::thread::Builder::new().spawn_scoped(scope, || Kernel::cached(settings).ok());
         let plan = SharePlan::new(settings);
         let scratch_disk = disk::create_scratch(settings);
@@ -170,6 +174,7 @@ fn prepare(
         None => Kernel::obtain(settings, CachePolicy::Reuse, notify)?,
     };
     stopwatch.lap("plan the shares, format the scratch disk and verify the kernel");
+    let fork = plan.attach_overlays(settings)?;
     let take =
         |name| kept::KeptDiskStore::of(settings.user()).acquire(name, BaseRoot::of(image.as_ref()), settings, notify);
     let kept_disk = settings.keep().map(take).transpose()?.flatten();
@@ -215,7 +220,7 @@ fn prepare(
         journal: prepare_journal(settings, &plan, notify),
         machine,
     };
-    Ok(Prepared { spec, files, plan, image_env, is_kept })
+    Ok(Prepared { spec, files, plan, fork, image_env, is_kept })
 }
 
 /// Checks that each shared path is still canonical, as it was when the session began. A symlink that has appeared since
@@ -234,7 +239,7 @@ fn prepare_journal(settings: &Settings, plan: &SharePlan, notify: &dyn Fn(&str))
     if roots.peek().is_none() || !settings.undo().is_enabled() {
         return None;
     }
-    let store = JournalStore::of(settings.user(), settings.workspace());
+    let store = fork::journal_for(settings);
     let limits = settings.undo().limits();
     if let Err(error) = store.prepare(roots, limits) {
         notify(&format!("this session's calls cannot be undone: {}", vmtool_base::text::describe(&error)));

@@ -5,6 +5,7 @@ mod initrd;
 pub mod machine;
 mod process;
 mod stop;
+mod view;
 mod vmm_control;
 
 use std::collections::{BTreeSet, HashMap};
@@ -30,12 +31,14 @@ use vmtool_protocol::setup::{CONTROL_PORT, WORKSPACE};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_settings::config::DiskName;
 use vmtool_share_fs::Degraded;
+use vmtool_store::fork::Fork;
 use vmtool_store::kept;
 use vmtool_trace::OrTrace;
 use vmtool_vmm::control::VmmRequest;
 
 pub use boot::BootError;
 pub use stop::{StopCause, StopReport};
+pub use view::ShareView;
 
 use crate::network::ports::GuestDialer;
 use crate::plan::TrackedFiles;
@@ -102,6 +105,8 @@ pub struct Vm {
     pub image_env: Option<Environment>,
     /// The kept disk that it has. It has none if another VM was using the one that the settings name.
     pub kept_disk: Option<DiskName>,
+    /// The fork that it works in, which cannot be removed meanwhile.
+    pub fork: Option<Fork>,
     /// The host paths that the guest sees in full, and at the same path.
     pub visible_in_place: Vec<PathBuf>,
     /// The variables that its commands get unless they are set already.

@@ -8,7 +8,7 @@ use serde::ser::Error;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use super::Options;
+use super::{ForkName, Options};
 use crate::config::{DiskName, Mount, Publication, Size, Transport};
 use crate::image_name::ImageName;
 
@@ -74,7 +74,7 @@ macro_rules! serialize_as_displayed {
     )*};
 }
 
-serialize_as_displayed!(DiskName, Publication, Size, Transport);
+serialize_as_displayed!(DiskName, ForkName, Publication, Size, Transport);
 
 impl Serialize for ImageName {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -98,7 +98,7 @@ mod tests {
     use super::*;
 
     /// Every flag, spelled as earlier releases send and expect it.
-    const EVERY_FLAG: [&str; 27] = [
+    const EVERY_FLAG: [&str; 28] = [
         "--allow-host=GET a.test/v1/",
         "--allow-host=b.test:443",
         "--allow-tools=read,ls",
@@ -108,6 +108,7 @@ mod tests {
         "--env=A",
         "--env=B=c=d",
         "--force-workspace",
+        "--fork=try-1",
         "--guest-dir=web/node_modules",
         "--image=docker://reg.test/a/b:1",
         "--keep=disk",

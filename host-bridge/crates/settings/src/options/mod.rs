@@ -1,6 +1,7 @@
 //! The flags that describe a VM, which several commands share.
 
 mod arguments;
+mod fork_name;
 
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,7 @@ use crate::config::{
 };
 use crate::image_name::ImageName;
 use arguments::{comma_separated, variables};
+pub use fork_name::ForkName;
 
 const FILES: &str = "Workspace options";
 const COMMANDS: &str = "Command options";
@@ -33,6 +35,9 @@ pub struct Options {
     /// Allow / or your home folder to be the workspace
     #[arg(long, help_heading = FILES)]
     force_workspace: bool,
+    /// Work in the fork of this name, which takes all changes until you merge it. It is created on first use
+    #[arg(long, value_name = "NAME", help_heading = FILES)]
+    fork: Option<ForkName>,
     /// Do not let the VM change the workspace
     #[arg(long, help_heading = FILES)]
     read_only: bool,
@@ -148,6 +153,11 @@ impl Options {
         self.workspace.as_deref()
     }
 
+    /// The value of `--fork`.
+    pub fn fork(&self) -> Option<&ForkName> {
+        self.fork.as_ref()
+    }
+
     /// The value of `--timeout`.
     pub fn timeout(&self) -> Option<f64> {
         self.timeout
@@ -181,6 +191,7 @@ impl Options {
         let Self {
             workspace,
             force_workspace,
+            fork: _,
             read_only,
             mounts,
             guest_dirs,

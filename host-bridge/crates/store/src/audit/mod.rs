@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use vmtool_base::prompts::Notify;
 use vmtool_base::text;
 use vmtool_base::user::User;
+use vmtool_settings::ForkName;
 use vmtool_settings::env::Redactor;
 use vmtool_trace::OrTrace;
 
@@ -71,7 +72,13 @@ pub struct CallRecord<'a> {
 impl AuditLog {
     /// Prepares the log of the session `id`. The file is made when the first event is written.
     pub fn new(user: &User, id: &str, workspace: &Path, notify: Notify) -> Self {
-        let heading = Event::Session { id: id.to_owned(), workspace: workspace.to_string_lossy().into_owned() };
+        Self::in_fork(user, id, workspace, None, notify)
+    }
+
+    /// Like [`Self::new`], for a session that may work in a fork.
+    pub fn in_fork(user: &User, id: &str, workspace: &Path, fork: Option<&ForkName>, notify: Notify) -> Self {
+        let workspace = workspace.to_string_lossy().into_owned();
+        let heading = Event::Session { id: id.to_owned(), workspace, fork: fork.map(ToString::to_string) };
         Self { writer: writer::start(folder(user).join(format!("{id}.jsonl")), heading, notify), next_call: 1.into() }
     }
 

@@ -29,8 +29,13 @@ impl AuditRecord {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 pub enum Event {
-    /// The log's first line, which identifies the session.
-    Session { id: String, workspace: String },
+    /// The log's first line, which identifies the session, and the fork that it works in if it does.
+    Session {
+        id: String,
+        workspace: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        fork: Option<String>,
+    },
     /// A call has begun. This is written before the call runs, so that it is in the log even if vmtool is killed.
     Call { call: u64, tool: String, arguments: Value },
     /// The call with the number `call` has ended.

@@ -1,4 +1,4 @@
-//! Each workspace's undo journal in vmtool's state folder, and how its calls are named and shown.
+//! Each workspace's and each fork's undo journal in vmtool's state folder, and how its calls are named and shown.
 //!
 //! A journal's folder holds `steps/` and the manifest, `journal.json`. The VMM can write only `steps/`, so the list of
 //! folders that an undo may change is kept in the manifest.
@@ -14,16 +14,21 @@ use std::time::Duration;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
-use vmtool_base::user::User;
+use vmtool_base::user::{User, canonical_so_far};
 use vmtool_base::{stored, text};
-use vmtool_settings::host_tools;
+use vmtool_settings::{ForkName, host_tools};
 use vmtool_share_fs::journal::{FileChange, Journal, JournalError, Limits, Step};
+use vmtool_share_fs::overlay::{OverlayKind, OverlaySpec};
 use vmtool_trace::OrTrace;
 
-use crate::audit;
+use crate::audit::{self, StoredLog};
+use crate::held_overlay::held_overlay;
 
 const VERSION: u32 = 1;
 const MANIFEST_FILE: &str = "journal.json";
+/// The name of the folder that holds the workspaces' journals, and of the journal in a fork's folder.
+const JOURNAL_FOLDER: &str = "journal";
+const FORKS_FOLDER: &str = "forks";
 
 /// Why a workspace's history cannot be shown or undone.
 #[derive(Debug, thiserror::Error)]
@@ -42,7 +47,7 @@ pub enum HistoryError {
     Trimmed,
     #[error("another call has changed files meanwhile, so nothing was undone; try again")]
     ConcurrentCall,
-    #[error("the undo stopped half-way; fix the cause, and run 'vmtool undo' to finish it")]
+    #[error("the undo stopped half-way; fix the cause, and run 'vmtool undo' to finish it (with --fork, in a fork)")]
     Unfinished(#[source] JournalError),
 }
 
@@ -62,14 +67,20 @@ struct JournalManifest {
     dropped_until: u64,
 }
 
-/// The stored journal of one workspace. It may not exist yet.
+/// The stored journal of one workspace, or of one of its forks. It may not exist yet.
 #[derive(Clone)]
 pub struct JournalStore {
     folder: PathBuf,
+    /// vmtool's state folder.
+    state: PathBuf,
     audit_folder: PathBuf,
+    /// The overlays that changes are read and undone through, each with its lower folder: a fork's, or else the one for
+    /// held changes, which may not exist.
+    overlays: Vec<(PathBuf, OverlaySpec)>,
     /// The user's environment, whose `PATH` is searched for git.
     env: BTreeMap<String, String>,
     pub workspace: PathBuf,
+    pub fork: Option<ForkName>,
 }
 
 /// A point in a workspace's history.
@@ -104,16 +115,63 @@ pub fn session_of(call: &str) -> &str {
     call.split_once(':').map_or(call, |(session, _)| session)
 }
 
+/// Returns the folder that has a subfolder for each workspace, with that workspace's forks in it.
+pub(crate) fn forks_folder(user: &User) -> PathBuf {
+    canonical_so_far(&user.state()).join(FORKS_FOLDER)
+}
+
 impl JournalStore {
-    /// Returns the store of the canonical path `workspace`, without touching the disk.
+    /// Returns the store of the canonical path `workspace`, without creating anything.
     pub fn of(user: &User, workspace: &Path) -> Self {
-        let folder = user.state().join("journal").join(stored::file_name_for(workspace));
-        Self { folder, audit_folder: audit::folder(user), env: user.env.clone(), workspace: workspace.to_owned() }
+        Self {
+            folder: user.state().join(JOURNAL_FOLDER).join(stored::file_name_for(workspace)),
+            state: user.state(),
+            audit_folder: audit::folder(user),
+            overlays: vec![(workspace.to_owned(), held_overlay(user, workspace))],
+            env: user.env.clone(),
+            workspace: workspace.to_owned(),
+            fork: None,
+        }
+    }
+
+    pub(crate) fn of_fork(
+        user: &User,
+        workspace: &Path,
+        name: &ForkName,
+        fork_folder: &Path,
+        overlays: Vec<(PathBuf, OverlaySpec)>,
+    ) -> Self {
+        let folder = fork_folder.join(JOURNAL_FOLDER);
+        Self { folder, overlays, fork: Some(name.clone()), ..Self::of(user, workspace) }
+    }
+
+    /// Returns the audit logs of the sessions that write this journal, with the most recently written one last.
+    pub fn logs(&self) -> io::Result<Vec<StoredLog>> {
+        audit::logs_of(&self.audit_folder, &self.workspace, self.fork.as_ref())
+    }
+
+    /// In a fork's journal, the overlay through which the guest sees the workspace.
+    fn fork_overlay(&self) -> Option<&OverlaySpec> {
+        self.overlay_of_kind(OverlayKind::Fork)
+    }
+
+    fn overlay_of_kind(&self, kind: OverlayKind) -> Option<&OverlaySpec> {
+        self.overlays.iter().map(|(_, spec)| spec).find(|spec| spec.kind == kind)
+    }
+
+    /// If the journal's `path` stands for a held change, returns the path that it has relative to the workspace.
+    pub fn held_path<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        path.strip_prefix(self.overlay_of_kind(OverlayKind::Held)?.journal_root()).ok()
+    }
+
+    /// Returns the journal's `path` relative to the workspace if it is inside or held, and otherwise as it is.
+    pub fn relative_path<'p>(&self, path: &'p Path) -> &'p Path {
+        self.held_path(path).or_else(|| path.strip_prefix(&self.workspace).ok()).unwrap_or(path)
     }
 
     /// Whether any session has worked in this workspace, so that it has a journal or an audit log.
     pub fn is_known(&self) -> bool {
-        self.folder.exists() || audit::logs_of(&self.audit_folder, &self.workspace).is_ok_and(|logs| !logs.is_empty())
+        self.folder.exists() || self.logs().is_ok_and(|logs| !logs.is_empty())
     }
 
     /// The folder to which the file server writes the journal's steps.
@@ -122,11 +180,12 @@ impl JournalStore {
     }
 
     /// Creates the journal if it is missing, and records the `limits` and writable `roots` of a VM that is about to
-    /// start.
+    /// start. The root of held changes need not be among them.
     pub fn prepare(&self, roots: impl Iterator<Item = PathBuf>, limits: Limits) -> Result<(), HistoryError> {
         stored::make_private_folder(&self.steps_folder()).map_err(|error| self.io_error(error))?;
         self.update_manifest(|manifest| {
-            manifest.roots.extend(roots);
+            // A fork's lower folders are not stored, so that none is ever a root without its overlay.
+            manifest.roots.extend(roots.filter(|root| self.forked_roots().all(|forked| forked != root)));
             manifest.max_bytes = limits.max_bytes;
             manifest.max_age_seconds = limits.max_age.as_secs();
         })
@@ -148,12 +207,13 @@ impl JournalStore {
     ) -> Result<Journal, HistoryError> {
         let roots = self.roots()?;
         let git = host_tools::find_program("git", &self.env, &roots);
-        Ok(open(&self.steps_folder(), roots)?.with_git(git))
+        Ok(open(&self.steps_folder(), roots)?.with_git(git).with_overlays(self.existing_overlays()))
     }
 
     /// Returns what `call` has changed. Only the steps since its start are read, so this is fast for a recent call.
     pub fn changes_of(&self, call: &str) -> Result<CallChanges, HistoryError> {
-        let journal = Journal::open_back_to(&self.steps_folder(), self.roots()?, call)?;
+        let journal =
+            Journal::open_back_to(&self.steps_folder(), self.roots()?, call)?.with_overlays(self.existing_overlays());
         let (changes, is_incomplete) = journal.changes_of(call)?;
         Ok(CallChanges { changes, is_incomplete })
     }
@@ -179,12 +239,15 @@ impl JournalStore {
         Ok(TrimReport { freed_bytes, kept_bytes })
     }
 
-    /// Trims the journals of all other workspaces, each by its own limits, and returns the totals. A journal that
-    /// cannot be used is left alone.
+    /// Trims the journals of all other workspaces and forks, each by its own limits, and returns the totals. A journal
+    /// that cannot be used is left alone.
     pub fn trim_others(&self) -> TrimReport {
         let mut total = TrimReport::default();
-        let Some(Ok(entries)) = self.folder.parent().map(fs::read_dir) else { return total };
-        for folder in entries.flatten().map(|entry| entry.path()).filter(|folder| *folder != self.folder) {
+        let subfolders =
+            |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let forks = subfolders(canonical_so_far(&self.state).join(FORKS_FOLDER)).flat_map(subfolders);
+        let journals = subfolders(self.state.join(JOURNAL_FOLDER)).chain(forks.map(|fork| fork.join(JOURNAL_FOLDER)));
+        for folder in journals.filter(|folder| *folder != self.folder) {
             let mut other = Self { folder, ..self.clone() };
             let Ok(Some(manifest)) = other.read_manifest() else { continue };
             other.workspace = manifest.workspace;
@@ -203,7 +266,7 @@ impl JournalStore {
     pub fn full_call_id(&self, given: &str) -> String {
         let number = given.trim_start_matches('#');
         if number.parse::<u64>().is_ok()
-            && let Ok(logs) = audit::logs_of(&self.audit_folder, &self.workspace)
+            && let Ok(logs) = self.logs()
             && let Some(session) = logs.last().and_then(|log| log.session_id())
         {
             return format!("{session}:{number}");
@@ -227,7 +290,7 @@ impl JournalStore {
                     return Ok(Some(first));
                 }
                 // The call changed nothing, or its steps have been dropped. The audit log still has its time.
-                audit::time_of_call(&self.audit_folder, &self.workspace, &call)
+                audit::time_of_call(&self.logs().unwrap_or_default(), &call)
                     .ok_or_else(|| HistoryError::NoCall(given.clone()))?
             }
         };
@@ -239,14 +302,28 @@ impl JournalStore {
 
     /// Formats `path` for people: relative to the workspace if it is inside, and safe to print.
     pub fn display_path(&self, path: &Path) -> String {
-        let relative = path.strip_prefix(&self.workspace).unwrap_or(path);
-        if relative.as_os_str().is_empty() { ".".to_owned() } else { text::one_line(&relative.to_string_lossy()) }
+        let relative = self.relative_path(path).to_string_lossy();
+        let shown = if relative.is_empty() { ".".to_owned() } else { text::one_line(&relative) };
+        if self.held_path(path).is_some() { shown + " (held)" } else { shown }
+    }
+
+    /// Returns the overlays to open. A workspace in which nothing could be held yet has none.
+    fn existing_overlays(&self) -> Vec<(PathBuf, OverlaySpec)> {
+        // A fork's overlay is never left out, since an undo would then change the workspace itself.
+        let is_needed = |spec: &OverlaySpec| spec.kind != OverlayKind::Held || spec.folder.exists();
+        self.overlays.iter().filter(|(_, spec)| is_needed(spec)).cloned().collect()
     }
 
     /// Returns the folders that an undo may change.
     fn roots(&self) -> Result<Vec<PathBuf>, HistoryError> {
         let manifest = self.read_manifest()?.ok_or_else(|| HistoryError::Empty(self.workspace.clone()))?;
-        Ok(manifest.roots.into_iter().collect())
+        let held_root = self.overlay_of_kind(OverlayKind::Held).map(OverlaySpec::journal_root);
+        Ok(manifest.roots.into_iter().chain(self.forked_roots().cloned()).chain(held_root).collect())
+    }
+
+    /// The folders whose changes go to a fork.
+    fn forked_roots(&self) -> impl Iterator<Item = &PathBuf> {
+        self.overlays.iter().filter(|(_, spec)| spec.kind != OverlayKind::Held).map(|(lower, _)| lower)
     }
 
     fn read_manifest(&self) -> Result<Option<JournalManifest>, HistoryError> {
@@ -255,7 +332,9 @@ impl JournalStore {
 
     /// Applies `change` to the manifest under a lock, and writes the result if it differs.
     fn update_manifest(&self, change: impl FnOnce(&mut JournalManifest)) -> Result<(), HistoryError> {
-        let _lock = stored::lock_folder(&self.folder).map_err(|error| self.io_error(error))?;
+        // Nothing is created here, so that trimming cannot bring back the folder of a fork that has just been removed.
+        let lock = fs::File::open(&self.folder).and_then(|folder| folder.lock().map(|()| folder));
+        let _lock = lock.map_err(|error| self.io_error(error))?;
         let old = self.read_manifest()?;
         let mut new =
             JournalManifest { version: VERSION, workspace: self.workspace.clone(), ..old.clone().unwrap_or_default() };

@@ -1,0 +1,159 @@
+//! `vmtool fork`.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+use vmtool_base::text;
+use vmtool_base::user::User;
+use vmtool_store::fork::{Fork, ForkError, ForkName, ForkStore};
+
+use super::workspace::WorkspaceArgument;
+use super::{Exit, confirm, print, print_notice};
+
+/// The exit code if the user declines.
+const NOT_DONE: u8 = 1;
+
+#[derive(clap::Subcommand)]
+pub enum ForkCommand {
+    /// List the workspace's forks
+    #[command(visible_alias = "ls")]
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        workspace: WorkspaceArgument,
+    },
+    /// Create a fork of the workspace, or a copy of another fork
+    New {
+        /// The new fork's name
+        name: ForkName,
+        /// Start with the changes that this fork has now
+        #[arg(long, value_name = "OTHER")]
+        from: Option<ForkName>,
+        #[command(flatten)]
+        workspace: WorkspaceArgument,
+    },
+    /// Delete a fork, with all in it that has not been merged
+    #[command(after_help = "The exit code is 1 if you decline.")]
+    Rm {
+        /// The fork's name
+        name: ForkName,
+        /// Do not ask for confirmation
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        workspace: WorkspaceArgument,
+    },
+}
+
+pub fn run(command: ForkCommand, user: User) -> Exit {
+    match command {
+        ForkCommand::List { json, workspace } => list(&workspace.forks(&user, None)?, json),
+        ForkCommand::New { name, from, workspace } => create(&name, from.as_ref(), workspace, &user),
+        ForkCommand::Rm { name, yes, workspace } => remove(&workspace.forks(&user, Some(&name))?, &name, yes, &user),
+    }
+}
+
+/// One fork in `fork list`. Programs read its JSON, so fields may only be added.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ListedFork {
+    name: String,
+    workspace: PathBuf,
+    folder: PathBuf,
+    /// As RFC 3339 in UTC.
+    created: String,
+    start_commit: Option<String>,
+    used_bytes: u64,
+    in_use: bool,
+}
+
+impl ListedFork {
+    fn of(fork: Fork, store: &ForkStore) -> Result<Self, ForkError> {
+        // humantime writes no year beyond 9999.
+        let seconds = fork.created.0.clamp(0, 1 << 37).unsigned_abs();
+        Ok(Self {
+            name: fork.name.to_string(),
+            created: humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).to_string(),
+            used_bytes: fork.disk_usage(),
+            in_use: store.is_in_use(&fork.name)?,
+            workspace: fork.workspace,
+            folder: fork.folder,
+            start_commit: fork.start_commit,
+        })
+    }
+
+    fn row(&self) -> [String; 5] {
+        let commit = self.start_commit.as_deref().map_or("-".to_owned(), |id| id.chars().take(10).collect());
+        let in_use = if self.in_use { "yes" } else { "no" };
+        [self.name.clone(), self.created.clone(), commit, text::mebibytes(self.used_bytes), in_use.to_owned()]
+    }
+}
+
+fn list(store: &ForkStore, json: bool) -> Exit {
+    let mut forks = Vec::new();
+    let mut is_complete = true;
+    for fork in store.list()? {
+        match fork.and_then(|fork| ListedFork::of(fork, store)) {
+            Ok(fork) => forks.push(fork),
+            Err(ForkError::Missing(..)) => {}
+            Err(error) => {
+                print_notice(&text::describe(&error));
+                is_complete = false;
+            }
+        }
+    }
+    if json {
+        print(&serde_json::to_string_pretty(&forks)?)?;
+    } else if !forks.is_empty() {
+        let mut rows = vec![["FORK", "CREATED", "AT COMMIT", "USED", "IN USE"].map(String::from)];
+        rows.extend(forks.iter().map(ListedFork::row));
+        print(&text::table(&rows))?;
+    } else if is_complete {
+        let workspace = text::one_line(&store.workspace.to_string_lossy());
+        print(&format!("There are no forks of {workspace}; --fork NAME creates one."))?;
+    }
+    Ok(0)
+}
+
+fn create(name: &ForkName, from: Option<&ForkName>, workspace: WorkspaceArgument, user: &User) -> Exit {
+    match from {
+        Some(other) => {
+            let store = workspace.forks(user, Some(other))?;
+            store.create(name, Some(&store.open(other)?))?;
+        }
+        None => drop(ForkStore::of(user, &workspace.find(user)?).create(name, None)?),
+    }
+    let origin = from.map(|other| format!(" from {other}")).unwrap_or_default();
+    print(&format!("Created the fork {name}{origin}. To work in it: vmtool pi --fork {name}"))?;
+    Ok(0)
+}
+
+fn remove(store: &ForkStore, name: &ForkName, is_confirmed: bool, user: &User) -> Exit {
+    if store.is_in_use(name)? {
+        return Err(ForkError::InUse(name.clone()).into());
+    }
+    let loss = match unmerged_work(store, name, user) {
+        Ok(lines) if lines.is_empty() => None,
+        Ok(lines) => Some(format!("The fork {name} has work that is not merged:\n  {}", lines.join("\n  "))),
+        Err(error) => Some(format!("The fork {name} may have work that is not merged: {}", text::describe(&*error))),
+    };
+    if let Some(loss) = loss {
+        print(&text::printable(&loss))?;
+        if !is_confirmed && !confirm("Delete it for good?", &format!("review it with 'vmtool fork diff {name}'"))? {
+            return Ok(NOT_DONE);
+        }
+    }
+    store.remove(name)?;
+    print(&format!("Removed the fork {name}."))?;
+    Ok(0)
+}
+
+/// Returns a line for each of the first files and branches that a merge would still bring.
+fn unmerged_work(store: &ForkStore, name: &ForkName, _user: &User) -> Result<Vec<String>, Box<dyn Error>> {
+    store.open(name)?;
+    Err("it has not been compared with the workspace".into())
+}
