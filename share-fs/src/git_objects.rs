@@ -15,20 +15,22 @@ const PACK_EXTENSIONS: [&str; 6] = ["pack", "idx", "rev", "bitmap", "mtimes", "p
 /// The hash that names an object.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ObjectId {
+    /// An id in git's default format.
     Sha1([u8; 20]),
+    /// An id in a SHA-256 repository.
     Sha256([u8; 32]),
 }
 
 impl ObjectId {
-    pub const SHA1_SIZE: usize = 20;
+    pub(crate) const SHA1_SIZE: usize = 20;
     /// The sizes that an id can have, in bytes.
-    pub const SIZES: [usize; 2] = [Self::SHA1_SIZE, 32];
+    pub(crate) const SIZES: [usize; 2] = [Self::SHA1_SIZE, 32];
 
-    pub fn new(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
         bytes.try_into().map(Self::Sha1).or_else(|_| bytes.try_into().map(Self::Sha256)).ok()
     }
 
-    pub fn as_bytes(&self) -> &[u8] {
+    pub(crate) fn as_bytes(&self) -> &[u8] {
         match self {
             Self::Sha1(bytes) => bytes,
             Self::Sha256(bytes) => bytes,
@@ -36,19 +38,19 @@ impl ObjectId {
     }
 
     /// Returns whether this is the id of the blob with `content`.
-    pub fn names_blob(&self, content: &[u8]) -> bool {
+    pub(crate) fn names_blob(&self, content: &[u8]) -> bool {
         let header = format!("blob {}\0", content.len());
         hashes_to_id(header.as_bytes().chain(content), &hex(self.as_bytes()))
     }
 }
 
 /// Returns `bytes` as lower-case hexadecimal digits.
-pub fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Removes a number in git's variable-length "offset" encoding from the start of `bytes`.
-pub fn read_offset(bytes: &mut &[u8]) -> Option<usize> {
+pub(crate) fn read_offset(bytes: &mut &[u8]) -> Option<usize> {
     let mut number = 0_usize;
     loop {
         let byte = *bytes.split_off_first()?;
@@ -117,7 +119,7 @@ fn hashes_to<H: Digest>(mut content: impl Read, id: &str) -> bool {
 }
 
 /// Splits the path of an object file into the git folder and the rest. Returns `None` for any other path.
-pub fn split(path: &Path) -> Option<(&Path, &Path)> {
+pub(crate) fn split(path: &Path) -> Option<(&Path, &Path)> {
     [3, 5].into_iter().find_map(|depth| {
         let git_dir = path.ancestors().nth(depth)?;
         let name = path.strip_prefix(git_dir).ok()?;

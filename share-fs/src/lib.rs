@@ -10,8 +10,9 @@
 
 mod files;
 pub mod git_index;
-mod git_objects;
-mod git_refs;
+pub mod git_objects;
+pub mod git_refs;
+pub mod git_scratch;
 mod guard;
 mod hard_links;
 mod host;

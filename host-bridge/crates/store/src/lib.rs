@@ -3,6 +3,7 @@
 
 mod arch;
 pub mod audit;
+pub mod branches;
 pub mod disk;
 pub mod fork;
 mod held_overlay;

@@ -5,14 +5,12 @@
 //! could have written, and it sees the store as the undo will leave it.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-
-use tempfile::TempDir;
+use std::io::{self, Read};
+use std::path::Path;
+use std::process::Stdio;
 
 use crate::git_refs::is_object_id;
+use crate::git_scratch::{RepositoryFormat, ScratchRepository};
 
 /// What to do with git's standard output.
 #[derive(Clone, Copy)]
@@ -25,7 +23,7 @@ enum Stdout {
 ///
 /// If the host has no git, every check passes. Nobody there can then have pruned anything.
 pub struct GitProbe {
-    git_and_folder: Option<(PathBuf, TempDir)>,
+    repository: Option<ScratchRepository>,
     /// Whether the repository is a partial clone, in which any tree or blob may be missing by design.
     pub is_partial_clone: bool,
 }
@@ -33,61 +31,34 @@ pub struct GitProbe {
 impl GitProbe {
     /// Returns a probe that runs nothing and finds no fault.
     pub fn unavailable() -> Self {
-        Self { git_and_folder: None, is_partial_clone: false }
+        Self { repository: None, is_partial_clone: false }
     }
 
     /// Creates an empty repository for the program `git`.
     pub fn new(git: &Path, is_sha256: bool) -> io::Result<Self> {
-        let folder = tempfile::Builder::new().prefix("vmtool-undo-").tempdir()?;
-        for name in ["refs", "objects"] {
-            fs::create_dir(folder.path().join(name))?;
-        }
-        fs::write(folder.path().join("HEAD"), "ref: refs/heads/main\n")?;
-        if is_sha256 {
-            fs::write(
-                folder.path().join("config"),
-                "[core]\nrepositoryformatversion=1\n[extensions]\nobjectformat=sha256\n",
-            )?;
-        }
-        Ok(Self { git_and_folder: Some((git.to_owned(), folder)), is_partial_clone: false })
-    }
-
-    /// Calls `make` to create the file `name`.
-    /// Any earlier file is removed first, so that nothing is written through a symlink.
-    fn create(&self, name: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-        let Some((_, folder)) = &self.git_and_folder else { return Ok(()) };
-        let path = folder.path().join(name);
-        if let Some(parent) = path.parent() {
-            fs::create_dir_all(parent)?;
-        }
-        // Usually there is no earlier file.
-        fs::remove_file(&path).ok();
-        make(&path)
+        let format = RepositoryFormat { is_sha256, ..RepositoryFormat::default() };
+        let repository = ScratchRepository::new(git, &std::env::temp_dir(), format)?;
+        Ok(Self { repository: Some(repository), is_partial_clone: false })
     }
 
     /// Adds `name` to the repository as a symlink to `target`.
     pub fn link(&self, name: &Path, target: &Path) -> io::Result<()> {
-        self.create(name, |path| std::os::unix::fs::symlink(target, path))
+        self.repository.as_ref().map_or(Ok(()), |repository| repository.link(name, target))
     }
 
     /// Adds `name` to the repository as a file with `content`.
     pub fn write(&self, name: &Path, content: &mut impl Read) -> io::Result<()> {
-        self.create(name, |path| io::copy(content, &mut File::create_new(path)?).map(drop))
+        self.repository.as_ref().map_or(Ok(()), |repository| repository.write(name, content))
     }
 
     /// Runs git with `input` on its standard input. Returns whether it succeeded, and its output if that is captured.
     fn run(&self, arguments: &[&str], input: &str, stdout: Stdout) -> io::Result<(bool, String)> {
-        let Some((git, folder)) = &self.git_and_folder else { return Ok((true, String::new())) };
-        let mut stdin = tempfile::tempfile()?;
-        stdin.write_all(input.as_bytes())?;
-        stdin.rewind()?;
-        let mut command = Command::new(git);
-        command.env_clear().env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_DIR", ".").current_dir(folder).args(arguments);
+        let Some(repository) = &self.repository else { return Ok((true, String::new())) };
         let stdout = match stdout {
             Stdout::Capture => Stdio::piped(),
             Stdout::Discard => Stdio::null(),
         };
-        let output = command.stdin(stdin).stdout(stdout).stderr(Stdio::null()).output()?;
+        let output = repository.command(arguments, input)?.stdout(stdout).output()?;
         tracing::debug!("git {} in the undo's probe: {}", arguments.first().unwrap_or(&""), output.status);
         Ok((output.status.success(), String::from_utf8_lossy(&output.stdout).into_owned()))
     }
