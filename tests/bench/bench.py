@@ -1,4 +1,4 @@
-"""Times workloads on vmtool's share and on virtiofsd, each against the own disk of the same guest, and the network, Pi, and a VM's start and idling."""
+"""Times workloads on vmtool's share and on virtiofsd, each against the own disk of the same guest, and forks, the network, Pi, and a VM's start and idling."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import footprint
+import forks
 import freshness
 import journal
 import network
@@ -25,6 +26,8 @@ from guests import VIRTIOFSD_MODES, Peer, Vmtool
 WORKLOADS = ("warm-git-status", "warm-grep", "cold-git-status", "untar", "write-64M", "read-64M")
 ON_REPOSITORY = ("search", "freshness", "journal", "network")
 ON_NOTHING = ("start", "pi", "idle")
+ON_FORKS = ("fork-work", "fork-create", "fork-ready")
+ALL = (*WORKLOADS, *ON_REPOSITORY, *ON_NOTHING, *ON_FORKS)
 FILES_PER_FOLDER = 15
 UNTARRED_FILES = 1000
 OLD_TIME = 1_600_000_000
@@ -148,6 +151,25 @@ def measure_on_repository(wanted: set[str], options: argparse.Namespace, machine
             print("\n" + network.table(servers, ours, peer, options.rounds))
 
 
+def measure_on_forks(wanted: set[str], options: argparse.Namespace, machine: str) -> None:
+    with contextlib.ExitStack() as cleanup:
+        work = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=Path.home())))
+        os.environ["XDG_STATE_HOME"] = str(work / "state")
+        make_inputs(work, options.files, ("plain", "forked") if "fork-work" in wanted else ())
+        if "fork-create" in wanted:
+            print("\n" + forks.creation_table(work, options.fork_files, options.rounds), flush=True)
+        if "fork-ready" in wanted:
+            make_tree(work / "repository/node_modules", options.ignored_files)
+            (work / "repository/.gitignore").write_text("node_modules\n")
+            print("\n" + forks.readiness_table(work / "repository", machine, options.cpus, options.rounds), flush=True)
+        if "fork-work" in wanted:
+            plain = Vmtool(work / "plain", machine, options.cpus, [])
+            cleanup.callback(plain.stop)
+            fork = Vmtool(work / "forked", machine, options.cpus, ["--fork=bench"])
+            cleanup.callback(fork.stop)
+            print("\n" + forks.workload_table(plain, fork, options.rounds), flush=True)
+
+
 def describe_host(machine: str) -> str:
     processor = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")).split(": ")[1]
     is_emulated = machine == "qemu" or "QEMU TCG" in processor
@@ -157,17 +179,19 @@ def describe_host(machine: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--files", type=int, default=6000, help="source files in the repository (default: 6000)")
+    parser.add_argument("--fork-files", type=int, default=200_000, help="files in the large project of fork-create (default: 200000)")
+    parser.add_argument("--ignored-files", type=int, default=20_000, help="ignored files in the project of fork-ready (default: 20000)")
     parser.add_argument("--rounds", type=int, default=3, help="the median of so many counts (default: 3)")
     parser.add_argument("--cpus", type=int, default=1, help="processors of each guest (default: 1)")
     parser.add_argument("--backend", choices=("auto", "kvm", "qemu"), default="auto")
     parser.add_argument("--no-peer", action="store_true", help="leave virtiofsd and QEMU's networking out")
-    parser.add_argument("--only", action="append", choices=(*WORKLOADS, *ON_REPOSITORY, *ON_NOTHING), help="run only this workload")
+    parser.add_argument("--only", action="append", choices=ALL, help="run only this workload")
     parser.add_argument("--tuned", action="store_true", help="use the tuned kernel, which is built first")
     parser.add_argument("--rig", action="store_true", help="run on the kvm machine inside an emulated one")
     options = parser.parse_args()
 
     # It keeps a descriptor for each file that the guest has seen.
-    wanted = set(options.only or (*WORKLOADS, *ON_REPOSITORY, *ON_NOTHING))
+    wanted = set(options.only or ALL)
     files_seen = options.files + (UNTARRED_FILES * options.rounds if "untar" in wanted else 0)
     if not options.no_peer and files_seen * 1.2 > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
         print("virtiofsd is left out: it would need more descriptors than the hard limit allows")
@@ -178,8 +202,10 @@ def main() -> None:
     print(f"{describe_host(status['machine'])}; kernel {status['kernel']}, {options.cpus} vCPU, {options.files} files, median of {options.rounds}\n")
     if wanted.intersection(ON_NOTHING):
         measure_on_nothing(wanted, options, status["machine"], kernel)
-    if wanted.difference(ON_NOTHING):
+    if wanted.difference(ON_NOTHING, ON_FORKS):
         measure_on_repository(wanted, options, status["machine"], kernel)
+    if wanted.intersection(ON_FORKS):
+        measure_on_forks(wanted, options, status["machine"])
 
 
 if __name__ == "__main__":
