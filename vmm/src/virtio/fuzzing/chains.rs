@@ -65,7 +65,7 @@ fn read_only_fs(path: &Path) -> Fs {
         replay_groups: ReplayGroups { create: 1, remove_file: 2, remove_folder: 3, drop_pages: 4 },
         guard: None,
     };
-    let share = Share { path: path.to_owned(), layers: vec![Box::new(ReadOnly)], is_guarded: false };
+    let share = Share { path: path.to_owned(), layers: vec![Box::new(ReadOnly)], is_guarded: false, overlay: None };
     Fs::new(String::new(), Server::new(vec![share], options).unwrap(), Duration::ZERO)
 }
 

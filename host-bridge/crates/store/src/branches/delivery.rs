@@ -138,8 +138,13 @@ impl Writer<'_> {
         check: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<()> {
         self.share.make_folders(path.parent().unwrap_or(path))?;
-        let created = self.share.make_file(temporary, permissions, content);
-        if created.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists) {
+        let created = match self.share.mode(temporary)? {
+            Some(_) => Err(io::ErrorKind::AlreadyExists.into()),
+            None => self.share.make_file(temporary, permissions, content),
+        };
+        // The share reports a name that has been taken since it looked as stale.
+        let is_taken = |kind| matches!(kind, io::ErrorKind::AlreadyExists | io::ErrorKind::StaleNetworkFileHandle);
+        if created.as_ref().is_err_and(|error| is_taken(error.kind())) {
             let lock = temporary.display();
             return Err(io::Error::other(format!("{lock} exists; if no git is running, remove it and merge again")));
         }
