@@ -99,7 +99,7 @@ impl SharePlan {
             installs: InstallSettings::default(),
             shares: Vec::new(),
             git_share: None,
-            holds: true,
+            holds: settings.guard().holds_changes(),
             mounts: Vec::new(),
             links: Vec::new(),
             hidden: host_view::hidden_paths(settings),

@@ -1,6 +1,7 @@
 //! Gives the shares their overlays: a fork's, or the one that takes held changes.
 
 use vmtool_settings::Settings;
+use vmtool_share_fs::overlay::Overlay;
 use vmtool_store::fork::{Fork, ForkError, ForkStore};
 use vmtool_store::{create_held_overlay, held_overlay};
 
@@ -40,13 +41,14 @@ impl SharePlan {
         if !(share.writable && self.holds) && !held_overlay(user, workspace).folder.exists() {
             return;
         }
-        match create_held_overlay(user, workspace) {
+        // It is opened once here, because a damaged one would keep the VMM from starting.
+        match create_held_overlay(user, workspace).and_then(|spec| Overlay::open(workspace, &spec).map(|_| spec)) {
             Ok(spec) => share.overlay = Some(spec),
             Err(error) => {
                 self.holds = false;
                 self.notices.push(format!(
-                    "changes to guarded files are refused instead of held, because {} cannot be used: {error}; make room there, or set XDG_STATE_HOME",
-                    user.state().display()
+                    "changes to guarded files are refused instead of held, because {} cannot be used: {error}; make room there or remove it, or set XDG_STATE_HOME",
+                    held_overlay(user, workspace).folder.display()
                 ));
             }
         }
