@@ -5,6 +5,7 @@
 mod line;
 mod record;
 mod recorder;
+mod ref_changes;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ use std::time::{Duration, SystemTime};
 pub use record::Owner;
 pub use recorder::JournalReport;
 pub(crate) use recorder::{FileRef, FoundFile, NameChange, Recorder, StepOutcome};
+pub use ref_changes::RefChange;
 pub use step::Step;
 pub use trim::Limits;
 pub use undo::{Comparison, Conflict, DiffSide, FileChange, FileChangeKind, Obstacle, UndoPlan};

@@ -7,6 +7,7 @@ mod fixture;
 mod git;
 mod git_model;
 mod random;
+mod summaries;
 
 use vmtool_tests::{Project, run};
 

@@ -77,7 +77,7 @@ pub fn of(store: &JournalStore, session: &str, with_others: bool) -> Result<Vec<
         all.push(CallChanges {
             call: owner.call.clone(),
             label: owner.label.clone(),
-            line: summary::line(store, &changes) + remark,
+            line: summary::line(store, &changes, &journal.ref_changes_of(&owner.call, &changes)?) + remark,
             json: text::escape_in_json(&json.to_string()),
             time,
         });

@@ -3,6 +3,7 @@
 //! A journal's folder holds `steps/` and the manifest, `journal.json`. The VMM can write only `steps/`, so the list of
 //! folders that an undo may change is kept in the manifest.
 
+mod actions;
 pub mod diff;
 pub mod summary;
 pub mod undo;
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use vmtool_base::user::{User, canonical_so_far};
 use vmtool_base::{stored, text};
 use vmtool_settings::{ForkName, host_tools};
-use vmtool_share_fs::journal::{FileChange, Journal, JournalError, Limits, Step};
+use vmtool_share_fs::journal::{FileChange, Journal, JournalError, Limits, RefChange, Step};
 use vmtool_share_fs::overlay::{OverlayKind, OverlaySpec};
 use vmtool_trace::OrTrace;
 
@@ -99,6 +100,8 @@ pub enum Moment {
 pub struct CallChanges {
     /// The changes, sorted by path.
     pub changes: Vec<FileChange>,
+    /// What those changes have done to git's refs.
+    pub refs: Vec<RefChange>,
     /// Whether the journal has too little to undo the call in full.
     pub is_incomplete: bool,
 }
@@ -215,7 +218,7 @@ impl JournalStore {
         let journal =
             Journal::open_back_to(&self.steps_folder(), self.roots()?, call)?.with_overlays(self.existing_overlays());
         let (changes, is_incomplete) = journal.changes_of(call)?;
-        Ok(CallChanges { changes, is_incomplete })
+        Ok(CallChanges { refs: journal.ref_changes_of(call, &changes)?, changes, is_incomplete })
     }
 
     /// Drops the oldest steps until the journal is within `limits`.

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 use vmtool_base::text;
-use vmtool_share_fs::journal::{Conflict, FileChange, FileChangeKind, Obstacle, Owner, QUIET_PERIOD, UndoPlan};
+use vmtool_share_fs::journal::{Conflict, Obstacle, Owner, QUIET_PERIOD, UndoPlan};
 
-use super::{HistoryError, JournalStore, Moment, session_of, summary};
+use super::{HistoryError, JournalStore, Moment, actions, session_of, summary};
 
 /// What an undo would do or has done, in lines that are safe to print.
 #[derive(Default, Serialize)]
@@ -16,7 +16,7 @@ pub struct UndoReport {
     pub sessions: Vec<String>,
     /// A one-line summary of what those calls have changed together.
     pub summary: String,
-    /// What the undo does to each file.
+    /// What the undo does to each file, or to each folder if there are many files.
     #[serde(skip)]
     pub actions: Vec<String>,
     /// The conflicts, which prevent the undo unless it is forced.
@@ -76,12 +76,11 @@ pub fn undo(store: &JournalStore, moment: &Moment, consent: Option<Consent<'_>>)
 
 fn describe(store: &JournalStore, plan: &UndoPlan<'_>) -> UndoReport {
     let ordinary_calls = plan.calls.iter().filter(|step| !step.is_undo());
-    let changes = summary::without_implied_folders(&plan.changes);
     UndoReport {
         calls: plan.calls.iter().map(|step| describe_call(step.owner())).collect(),
         sessions: ordinary_calls.map(|step| session_of(&step.owner().call).to_owned()).collect(),
-        summary: summary::line(store, &plan.changes),
-        actions: changes.into_iter().map(|change| describe_action(store, change)).collect(),
+        summary: summary::line(store, &plan.changes, &[]),
+        actions: actions::describe(store, &plan.changes),
         obstacles: plan.obstacles.iter().map(|obstacle| describe_obstacle(store, obstacle)).collect(),
         redo_call: None,
     }
@@ -89,17 +88,6 @@ fn describe(store: &JournalStore, plan: &UndoPlan<'_>) -> UndoReport {
 
 fn describe_call(Owner { call, label }: &Owner) -> String {
     format!("{} {}", text::excerpt(call), text::excerpt(label))
-}
-
-/// Says what the undo does to reverse `change`.
-fn describe_action(store: &JournalStore, change: &FileChange) -> String {
-    let path = store.display_path(&change.path);
-    match &change.kind {
-        FileChangeKind::Created => format!("remove {path}"),
-        FileChangeKind::Changed => format!("revert {path}"),
-        FileChangeKind::Deleted => format!("restore {path}"),
-        FileChangeKind::Renamed(from) => format!("move {path} back to {}", store.display_path(from)),
-    }
 }
 
 fn describe_obstacle(store: &JournalStore, obstacle: &Obstacle) -> String {
