@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, RenameFlags};
 use rustix::io::Errno;
 
-use crate::guard::Guard;
+use crate::guard::{Edit, Guard};
 use crate::journal::{JournalReport, Owner, Recorder};
 use crate::name::Name;
-use crate::tree::{Content, NewFile, NodeEntry, NodeId, Tree};
+use crate::overlay::FileInfo;
+use crate::tree::{Content, ListingEntry, NewFile, NodeEntry, NodeId, Tree};
 use crate::{Denial, Options, ReplayGroups, Result, Rules, Share, ShareError, wire};
 
 /// How many bytes of a new file are written at a time.
@@ -21,7 +22,11 @@ const CHUNK_SIZE: usize = 256 << 10;
 /// A share that is used directly, with no guest and no FUSE.
 ///
 /// Paths are relative to the share. No symlink is followed, in any component of a path.
-pub struct LocalShare(Tree);
+pub struct LocalShare {
+    tree: Tree,
+    /// The share's host path.
+    root: PathBuf,
+}
 
 impl LocalShare {
     /// Opens `share`. Without `guard`, only the share's layers apply.
@@ -36,56 +41,99 @@ impl LocalShare {
             replay_groups,
             guard,
         };
+        let root = share.path.clone();
         let mut tree = Tree::new(vec![share], &options)?;
         tree.refuse_stand_ins();
-        Ok(Self(tree))
+        Ok(Self { tree, root })
     }
 
     /// Starts to journal changes, like [`crate::Server::start_journal`].
     pub fn start_journal(&mut self, journal: &Path, budget: u64, owner: Owner) -> io::Result<()> {
-        self.0.set_journal(Recorder::new(journal, budget, owner, None)?);
+        self.tree.set_journal(Recorder::new(journal, budget, owner, None)?);
         Ok(())
     }
 
     /// Ends the journal's step, and reports what was recorded.
     pub fn close(mut self) -> JournalReport {
-        self.0.close_writers();
-        self.0.take_journal().map(Recorder::finish).unwrap_or_default()
+        self.tree.close_writers();
+        self.tree.take_journal().map(Recorder::finish).unwrap_or_default()
     }
 
     /// Returns what the guard has refused since the last call of this method.
     pub fn take_denials(&mut self) -> Vec<Denial> {
-        self.0.guard().map(Guard::end_call).unwrap_or_default()
+        self.tree.guard().map(Guard::end_call).unwrap_or_default()
+    }
+
+    /// Lifts the guard's rules against changing `path` and all below it, as a user's approval does. That lasts until the
+    /// denials are taken after a change there.
+    pub fn approve(&mut self, path: &Path) {
+        if let Some(guard) = self.tree.guard() {
+            guard.approve(&self.root.join(path));
+        }
+    }
+
+    /// Returns the denial that the guard has for a change at `path`, if it refuses or holds that for the path's sake.
+    pub fn denial_of_change(&mut self, path: &Path, is_removal: bool, is_folder: bool) -> Option<Denial> {
+        let (guard, path) = (self.tree.guard()?, &self.root.join(path));
+        let kind = if is_folder { FileType::Directory } else { FileType::RegularFile };
+        let edit = if is_removal { Edit::Remove(path) } else { Edit::Create { path, kind, target: "".as_ref() } };
+        guard.check_edit(edit).err()?;
+        guard.end_call().pop()
     }
 
     /// Returns the node of the folder that contains `path`, and the last component of `path`.
     fn parent_of(&mut self, path: &Path) -> Result<(NodeId, Name)> {
         let mut names = path.iter().map(|part| Name::new(part.as_bytes()));
         let last = names.next_back().ok_or(Errno::INVAL)??;
-        let mut parent = self.0.share_roots().next().ok_or(Errno::NOENT)?;
+        let mut parent = self.tree.share_roots().next().ok_or(Errno::NOENT)?;
         for name in names {
-            parent = self.0.lookup(parent, &name?)?.id;
+            parent = self.tree.lookup(parent, &name?)?.id;
         }
         Ok((parent, last))
     }
 
     fn find(&mut self, path: &Path) -> Result<NodeEntry> {
+        if path.as_os_str().is_empty() {
+            let id = self.tree.share_roots().next().ok_or(Errno::NOENT)?;
+            return Ok(NodeEntry { id, attr: self.tree.getattr(id)? });
+        }
         let (parent, name) = self.parent_of(path)?;
-        self.0.lookup(parent, &name)
+        self.tree.lookup(parent, &name)
     }
 
     /// Returns the file's mode, including its type bits, or `None` if the file does not exist.
     pub fn mode(&mut self, path: &Path) -> io::Result<Option<u32>> {
-        match self.find(path) {
-            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
-            found => Ok(Some(found?.attr.mode)),
-        }
+        Ok(self.info(path)?.map(|info| info.mode))
+    }
+
+    /// Returns the file's attributes, or `None` if it does not exist.
+    pub fn info(&mut self, path: &Path) -> io::Result<Option<FileInfo>> {
+        let attr = match self.find(path) {
+            Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
+            found => found?.attr,
+        };
+        let (mtime, ctime) = ((attr.mtime, attr.mtimensec), (attr.ctime, attr.ctimensec));
+        Ok(Some(FileInfo { mode: attr.mode, size: attr.size, mtime, ctime, inode: attr.ino }))
+    }
+
+    /// Returns how many names a file has.
+    pub fn link_count(&mut self, path: &Path) -> io::Result<u32> {
+        Ok(self.find(path)?.attr.nlink)
+    }
+
+    /// Returns the names in a folder, in no particular order.
+    pub fn names_in(&mut self, path: &Path) -> io::Result<Vec<OsString>> {
+        let id = self.find(path)?.id;
+        let mut names = Vec::new();
+        let add = |entry: ListingEntry<'_>| names.extend(Name::new(entry.name).map(|name| name.as_os_str().to_owned()));
+        self.tree.list(id, 0, false, usize::MAX, |_| 0, add)?;
+        Ok(names)
     }
 
     /// Opens a regular file for reading.
     pub fn open_file(&mut self, path: &Path) -> io::Result<File> {
         let id = self.find(path)?.id;
-        let Content::File(file) = self.0.read(id)? else { return Err(Errno::ACCESS.into()) };
+        let Content::File(file) = self.tree.read(id)? else { return Err(Errno::ACCESS.into()) };
         let mut file = File::from(file.try_clone()?);
         file.rewind()?;
         Ok(file)
@@ -94,15 +142,15 @@ impl LocalShare {
     /// Returns a symlink's target.
     pub fn read_link(&mut self, path: &Path) -> io::Result<PathBuf> {
         let id = self.find(path)?.id;
-        Ok(OsString::from_vec(self.0.readlink(id)?).into())
+        Ok(OsString::from_vec(self.tree.readlink(id)?).into())
     }
 
     fn create(&mut self, path: &Path, new: NewFile<'_>) -> io::Result<NodeId> {
-        if let Some(journal) = self.0.journal() {
+        if let Some(journal) = self.tree.journal() {
             journal.tick();
         }
         let (parent, name) = self.parent_of(path)?;
-        Ok(self.0.create(parent, &name, new)?.id)
+        Ok(self.tree.create(parent, &name, new)?.id)
     }
 
     /// Creates a folder and any missing folders above it.
@@ -121,38 +169,69 @@ impl LocalShare {
         Ok(())
     }
 
+    /// Creates `path` as another name of the file `original`.
+    pub fn make_hard_link(&mut self, original: &Path, path: &Path) -> io::Result<()> {
+        let id = self.find(original)?.id;
+        let (parent, name) = self.parent_of(path)?;
+        self.tree.link(id, parent, &name)?;
+        Ok(())
+    }
+
+    /// Creates a FIFO or a socket, as the type in `mode` says. The umask applies to its permissions.
+    pub fn make_special_file(&mut self, path: &Path, mode: u32) -> io::Result<()> {
+        self.create(path, NewFile::Node(mode & (libc::S_IFMT | 0o777)))?;
+        Ok(())
+    }
+
     /// Creates a regular file with the given content. The umask applies to `permissions`.
     pub fn make_file(&mut self, path: &Path, permissions: u32, mut content: impl Read) -> io::Result<()> {
         let id = self.create(path, NewFile::Node(libc::S_IFREG | (permissions & 0o777)))?;
         let mut chunk = Vec::new();
         while content.by_ref().take(CHUNK_SIZE as u64).read_to_end(&mut chunk)? > 0 {
-            let written = self.0.write(id, None, chunk.len(), &mut &chunk[..])?;
+            let written = self.tree.write(id, None, chunk.len(), &mut &chunk[..])?;
             chunk.drain(..written);
         }
-        self.0.close_writers();
+        self.tree.close_writers();
         if chunk.is_empty() { Ok(()) } else { Err(Errno::NOSPC.into()) }
     }
 
-    /// Sets a file's permission bits. The umask does not apply.
+    /// Sets a file's permission bits. The umask does not apply. A folder keeps its set-group-id and sticky bits.
     pub fn set_permissions(&mut self, path: &Path, permissions: u32) -> io::Result<()> {
-        let request = wire::SetattrIn { valid: wire::fattr::MODE, mode: permissions & 0o777, ..Default::default() };
-        let id = self.find(path)?.id;
-        self.0.setattr(id, &request)?;
+        let NodeEntry { id, attr } = self.find(path)?;
+        let kept = if FileType::from_raw_mode(attr.mode) == FileType::Directory { attr.mode & 0o3000 } else { 0 };
+        let request =
+            wire::SetattrIn { valid: wire::fattr::MODE, mode: permissions & 0o777 | kept, ..Default::default() };
+        self.tree.setattr(id, &request)?;
         Ok(())
     }
 
     /// Renames a file or folder, replacing whatever is at `to`.
     pub fn rename(&mut self, from: &Path, to: &Path) -> io::Result<()> {
+        self.rename_with(from, to, RenameFlags::empty())
+    }
+
+    /// Like [`Self::rename`], but fails if something is at `to`.
+    pub fn rename_new(&mut self, from: &Path, to: &Path) -> io::Result<()> {
+        match self.rename_with(from, to, RenameFlags::NOREPLACE) {
+            // Some file systems, such as NFS, lack the flag.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput && self.mode(to)?.is_none() => {
+                self.rename(from, to)
+            }
+            renamed => renamed,
+        }
+    }
+
+    fn rename_with(&mut self, from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
         self.find(from)?;
         let (old_parent, old_name) = self.parent_of(from)?;
         let (new_parent, new_name) = self.parent_of(to)?;
-        Ok(self.0.rename((old_parent, &old_name), (new_parent, &new_name), RenameFlags::empty())?)
+        Ok(self.tree.rename((old_parent, &old_name), (new_parent, &new_name), flags)?)
     }
 
     /// Removes a file, a symlink or an empty folder.
     pub fn remove(&mut self, path: &Path) -> io::Result<()> {
         let is_folder = FileType::from_raw_mode(self.find(path)?.attr.mode) == FileType::Directory;
         let (parent, name) = self.parent_of(path)?;
-        Ok(self.0.remove(parent, &name, if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() })?)
+        Ok(self.tree.remove(parent, &name, if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() })?)
     }
 }

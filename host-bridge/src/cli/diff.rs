@@ -96,7 +96,7 @@ fn stat_line(FileDiff { entry, added, removed, .. }: &FileDiff) -> String {
 }
 
 /// Colours one file's diff, and escapes the control characters that could hide a line from its reader.
-fn for_terminal(diff: &str, has_colour: bool) -> String {
+pub fn for_terminal(diff: &str, has_colour: bool) -> String {
     const BOLD: u8 = 1;
     const RED: u8 = 31;
     const GREEN: u8 = 32;

@@ -10,6 +10,7 @@ mod disk;
 mod exec;
 mod fork;
 mod gc;
+mod held;
 mod image;
 mod init;
 mod log;
@@ -18,6 +19,7 @@ mod pi;
 mod publish;
 mod reference;
 mod remote_end;
+mod review;
 mod run;
 mod setup;
 mod status;
@@ -99,6 +101,9 @@ enum CliCommand {
     /// List, review, merge and remove the forks that --fork has created
     #[command(subcommand)]
     Fork(fork::ForkCommand),
+    /// Review, accept or drop the changes to guarded files that wait for you
+    #[command(subcommand)]
+    Held(held::HeldCommand),
     /// Free disk space: trim the undo journals to their limits, and remove what interrupted commands have left
     Gc(gc::GcArguments),
     /// Pull, list and remove the container images for --image
@@ -208,6 +213,7 @@ fn run(command: CliCommand, name: &str) -> Exit {
         CliCommand::Diff(arguments) => diff::run(arguments, user),
         CliCommand::Undo(arguments) => undo::run(arguments, user),
         CliCommand::Fork(command) => fork::run(command, user),
+        CliCommand::Held(command) => held::run(command, user),
         CliCommand::Gc(arguments) => gc::run(arguments, user),
         CliCommand::Allow(arguments) => allow::run(arguments, user),
         CliCommand::Publish(arguments) => publish::run(arguments, user),

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use vmtool_base::text;
+use vmtool_store::host_call::PARTIAL_FILE;
 
 use super::endpoint::Endpoint;
-use super::ignored::PARTIAL_FILE;
 use super::listing::{self, FileState, RelativePath};
 use super::plan::{Change, ChangeOutcome};
 use super::wire::{self, Wire};

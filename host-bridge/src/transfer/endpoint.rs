@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use ring::digest::{Context, SHA256};
 use rustix::fs::FileType;
@@ -12,13 +11,10 @@ use vmtool_sandbox::plan::SharePlan;
 use vmtool_sandbox::session;
 use vmtool_settings::Settings;
 use vmtool_share_fs::LocalShare;
-use vmtool_share_fs::git_index::{self, Index};
-use vmtool_share_fs::journal::Owner;
-use vmtool_store::audit::{AuditLog, CallOutcome};
-use vmtool_store::journal::{JournalStore, summary};
-use vmtool_trace::OrTrace;
+use vmtool_share_fs::git_index;
+use vmtool_store::host_call::{HostCall, PARTIAL_FILE};
+use vmtool_store::ignored::{IgnoreRules, read_index};
 
-use super::ignored::{IgnoreRules, PARTIAL_FILE};
 use super::listing::{self, ContentId, FileState, Listing, RelativePath};
 
 /// Whether the guard's rules apply to an endpoint, as they do to a VM.
@@ -33,16 +29,14 @@ pub struct Endpoint<'s> {
     pub settings: &'s Settings,
     pub folder: LocalShare,
     ignore_rules: IgnoreRules,
-    receiving: Option<Receiving>,
+    receiving: Option<Receiving<'s>>,
 }
 
-/// The state of an endpoint that receives. The transfer counts as the only call of a session of its own.
-struct Receiving {
-    /// The lock on the workspace, which keeps other transfers out.
+/// The state of an endpoint that receives.
+struct Receiving<'s> {
+    /// The lock on the workspace, which keeps other transfers and merges out.
     _lock: File,
-    /// The call's name in the journal and the audit log.
-    label: &'static str,
-    session_id: String,
+    call: HostCall<'s>,
 }
 
 impl<'s> Endpoint<'s> {
@@ -54,11 +48,8 @@ impl<'s> Endpoint<'s> {
             Guard::Off => None,
         };
         let mut folder = LocalShare::open(plan.shares[0].to_share(), rules).map_err(io::Error::other)?;
-        let path = Path::new(".git/index");
-        let index = folder.open_file(path).and_then(|file| read_index(&mut folder, &file, path));
-        let index = index.ok().flatten().unwrap_or_default();
-        let tracked = index.paths().filter_map(|path| RelativePath::new(path.to_owned())).collect();
-        Ok(Self { settings, folder, ignore_rules: IgnoreRules::new(settings.workspace(), tracked)?, receiving: None })
+        let ignore_rules = IgnoreRules::of_all_files(settings.workspace(), &mut folder)?;
+        Ok(Self { settings, folder, ignore_rules, receiving: None })
     }
 
     /// Keeps other transfers out, and makes this one a call that can be undone.
@@ -73,33 +64,26 @@ impl<'s> Endpoint<'s> {
         }
         // There is one only if an earlier transfer was killed.
         self.folder.remove(PARTIAL_FILE.as_ref()).ok();
-        let session_id = session::new_id();
-        let undo = self.settings.undo();
-        if undo.is_enabled() {
-            let store = JournalStore::of(self.settings.user(), workspace);
-            store.prepare([workspace.to_owned()].into_iter(), undo.limits()).map_err(io::Error::other)?;
-            let owner = Owner { call: format!("{session_id}:1"), label: label.to_owned() };
-            self.folder.start_journal(&store.steps_folder(), undo.limits().max_bytes, owner)?;
-        }
-        self.receiving = Some(Receiving { _lock: lock, label, session_id });
+        let call =
+            HostCall { settings: self.settings, session_id: session::new_id(), tool: label, label: label.to_owned() };
+        call.start_journal(&mut self.folder, workspace)?;
+        self.receiving = Some(Receiving { _lock: lock, call });
         Ok(())
     }
 
     /// Ends the transfer. If it has changed files and kept a journal, this logs it as a call and returns its receipt.
     pub fn close(self) -> Option<String> {
-        let user = self.settings.user();
-        let store = JournalStore::of(user, self.settings.workspace());
-        let journal_report = self.folder.close();
-        let receiving = self.receiving?;
-        let call = journal_report.recorded_for?;
-        let log = AuditLog::new(user, &receiving.session_id, self.settings.workspace(), Arc::new(|_| {}));
-        let redactor = self.settings.env().redactor(&user.env, &[]);
-        log.begin_call(receiving.label, serde_json::json!({}), redactor).outcome = CallOutcome::Ok;
-        log.flush_blocking();
-        let recorded = store.changes_of(&call).ok_or_trace("read the transfer's changes")?;
-        let receipt = summary::receipt(&store, &recorded).filter(|_| !recorded.changes.is_empty());
-        store.trim(self.settings.undo().limits()).ok_or_trace("trim the journal");
-        receipt.map(|receipt| receipt.message)
+        self.folder.close().recorded_for?;
+        self.receiving?.call.finish(serde_json::json!({}), &[])
+    }
+
+    /// Whether `path` is left out of the transfer.
+    fn is_ignored(&mut self, path: &RelativePath, is_folder: bool) -> io::Result<bool> {
+        if path.git_folder().is_some() {
+            // These belong to one machine's running git, or to its last fetch.
+            return Ok(path.as_os_str().as_encoded_bytes().ends_with(b".lock") || path.ends_with("FETCH_HEAD"));
+        }
+        Ok(**path == *PARTIAL_FILE || self.ignore_rules.covers(path, is_folder)?)
     }
 
     /// Lists all that is not ignored, and also the paths of `known` and of git's index that exist.
@@ -126,7 +110,8 @@ impl<'s> Endpoint<'s> {
                 listing.insert(path, state);
             }
         }
-        self.add_present(known.into_iter().chain(self.ignore_rules.tracked.clone()), &mut listing)?;
+        let tracked = self.ignore_rules.tracked.clone().into_iter().filter_map(RelativePath::new);
+        self.add_present(known.into_iter().chain(tracked), &mut listing)?;
         Ok(listing)
     }
 
@@ -146,7 +131,7 @@ impl<'s> Endpoint<'s> {
     /// git would never show here.
     pub fn mark_ignored(&mut self, offered: &Listing, ours: &mut Listing) -> io::Result<()> {
         for (path, state) in offered {
-            if !ours.contains_key(path) && self.ignore_rules.covers(path, *state == FileState::Folder)? {
+            if !ours.contains_key(path) && self.is_ignored(path, *state == FileState::Folder)? {
                 ours.insert(path.clone(), FileState::Ignored);
             }
         }
@@ -156,7 +141,7 @@ impl<'s> Endpoint<'s> {
     /// Returns the state of `path` for a listing, in which it may be ignored, or withheld because it cannot be read.
     fn listed_state(&mut self, path: &RelativePath) -> io::Result<Option<FileState>> {
         if let Ok(Some(mode)) = self.folder.mode(path)
-            && self.ignore_rules.covers(path, FileType::from_raw_mode(mode) == FileType::Directory)?
+            && self.is_ignored(path, FileType::from_raw_mode(mode) == FileType::Directory)?
         {
             return Ok(Some(FileState::Ignored));
         }
@@ -186,12 +171,6 @@ impl<'s> Endpoint<'s> {
         let detail = denial.detail.map(|detail| format!(" ({})", text::excerpt(&detail))).unwrap_or_default();
         format!("rule {}{detail}", text::variant_name(denial.rule))
     }
-}
-
-/// Parses `file` as the git index that belongs at `path`. Returns `None` if it is not one.
-fn read_index(folder: &mut LocalShare, file: &File, path: &Path) -> io::Result<Option<Index>> {
-    let read_shared = |name: &str| git_index::read_bytes(&folder.open_file(&path.with_file_name(name)).ok()?).ok();
-    Ok(Index::parse(&git_index::read_bytes(file)?, read_shared))
 }
 
 /// Identifies a file's content. Git's index counts by what it stages, because every `git status` changes its bytes.

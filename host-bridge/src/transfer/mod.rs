@@ -8,7 +8,6 @@
 
 mod apply;
 mod endpoint;
-mod ignored;
 mod listing;
 mod plan;
 mod record;

@@ -6,11 +6,15 @@ pub mod audit;
 pub mod branches;
 pub mod disk;
 pub mod fork;
+pub mod held;
 mod held_overlay;
+pub mod host_call;
+pub mod ignored;
 pub mod image;
 pub mod journal;
 pub mod kept;
 pub mod kernel;
+pub mod merge;
 
 pub use held_overlay::{create_held_overlay, held_overlay};
 

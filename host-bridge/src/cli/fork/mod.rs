@@ -1,5 +1,8 @@
 //! `vmtool fork`.
 
+mod diff;
+mod merge;
+
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -36,6 +39,10 @@ pub enum ForkCommand {
         #[command(flatten)]
         workspace: WorkspaceArgument,
     },
+    /// Show a fork's unmerged changes, line by line
+    Diff(diff::DiffArguments),
+    /// Bring a fork's changes to the workspace, and its commits as branches
+    Merge(merge::MergeArguments),
     /// Delete a fork, with all in it that has not been merged
     #[command(after_help = "The exit code is 1 if you decline.")]
     Rm {
@@ -53,6 +60,8 @@ pub fn run(command: ForkCommand, user: User) -> Exit {
     match command {
         ForkCommand::List { json, workspace } => list(&workspace.forks(&user, None)?, json),
         ForkCommand::New { name, from, workspace } => create(&name, from.as_ref(), workspace, &user),
+        ForkCommand::Diff(arguments) => diff::run(arguments, user),
+        ForkCommand::Merge(arguments) => merge::run(arguments, user),
         ForkCommand::Rm { name, yes, workspace } => remove(&workspace.forks(&user, Some(&name))?, &name, yes, &user),
     }
 }

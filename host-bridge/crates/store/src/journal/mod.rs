@@ -7,6 +7,7 @@ mod actions;
 pub mod diff;
 pub mod summary;
 pub mod undo;
+mod undone;
 pub mod wipe;
 
 use std::collections::{BTreeMap, BTreeSet};
