@@ -139,6 +139,16 @@ proptest! {
     }
 
     #[test]
+    fn a_fork_leaves_its_lower_folder_untouched(steps in steps(), is_guarded: bool) {
+        fuse_requests(&[&[2 + u8::from(is_guarded)], &steps[..]].concat());
+    }
+
+    #[test]
+    fn nothing_that_is_held_reaches_the_host(steps in steps()) {
+        fuse_requests(&[&[5], &steps[..]].concat());
+    }
+
+    #[test]
     fn nothing_changes_when_read_only_or_replaying(
         steps in steps(),
         replay_group in prop::option::of(prop::sample::select(&REPLAY_GROUPS)),

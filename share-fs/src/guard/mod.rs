@@ -10,6 +10,7 @@ mod edit;
 mod fixture;
 mod folded_path;
 mod git;
+mod holding;
 mod masked;
 mod preview;
 mod protected;
@@ -28,6 +29,7 @@ use rustix::io::Errno;
 
 pub(crate) use disk::ShareRoot;
 pub(crate) use edit::{Edit, Modification};
+pub(crate) use holding::PathChange;
 pub use protected::AGENT_FILES;
 pub use rules::{Denial, Rule, Rules, SecretAccess, check_pattern};
 pub(crate) use secrets::Exposure;
@@ -48,9 +50,8 @@ use secrets::Secrets;
 /// How many names of each share the first scan visits.
 /// It looks for repositories and secrets that are linked from elsewhere.
 const INITIAL_SCAN_LIMIT: usize = 200_000;
-/// The most denials that are kept for one call, and the most bytes in each of their texts.
+/// The most denials that are kept for one call.
 const MAX_DENIALS: usize = 64;
-const MAX_DENIAL_TEXT: usize = 1024;
 /// The most stand-ins that are reported.
 const MAX_REPORTED_STAND_INS: usize = 1024;
 /// A full rescan of the repositories that takes less than this is always affordable.
@@ -181,12 +182,6 @@ impl Guard {
     /// Lifts the rules against changing `path`, until the end of the first call that changes it.
     pub fn approve(&mut self, path: &Path) {
         self.approvals.push(Approval { path: FoldedPath::new(path), is_used: false });
-    }
-
-    /// Implements [`crate::Server::refuse_holding`].
-    pub fn refuse_holding(&mut self, path: Option<&Path>) {
-        self.tool_target =
-            path.map(|path| FoldedPath::new(Preview::current(&self.disk).resolve("/".as_ref(), path).end));
     }
 
     /// Returns the refusals since the last time, and withdraws the approvals that were used.
@@ -349,17 +344,11 @@ impl Guard {
         Ok(())
     }
 
-    fn record_denial(&mut self, Violation { rule, path, detail }: Violation) {
-        let shorten = |text: &str| text[..text.floor_char_boundary(MAX_DENIAL_TEXT)].to_owned();
-        let denial = Denial {
-            rule,
-            path: shorten(&path.to_string_lossy()),
-            detail: detail.as_deref().map(shorten),
-            held: false,
-        };
+    fn record_denial(&mut self, violation: Violation) {
+        let denial = Denial::from(violation);
         if self.denials.len() < MAX_DENIALS && !self.denials.contains(&denial) {
             // The detail is left out, since a git config's key can contain a URL with a password.
-            tracing::debug!("the guard refused {:?} by rule {rule:?}", denial.path);
+            tracing::debug!("the guard refused {:?} by rule {:?}", denial.path, denial.rule);
             self.denials.push(denial);
         }
     }

@@ -89,17 +89,27 @@ impl Protected {
         self.resolved = None;
     }
 
+    /// Returns the rule that any change of `path` would break.
+    pub fn violation_at(&mut self, disk: &GuardDisk, path: &Path) -> Option<Violation> {
+        let resolved = self.resolved.take().unwrap_or_else(|| self.resolve_rules(disk));
+        let violation = self.violation_by(&resolved, path);
+        self.resolved = Some(resolved);
+        violation
+    }
+
+    fn violation_by(&self, resolved: &ResolvedRules, path: &Path) -> Option<Violation> {
+        let folded = FoldedPath::new(path);
+        if self.denied.matches_path_or_parent(&folded) {
+            return Some(Rule::DenyWrite.at(path));
+        }
+        let rules = resolved.trees.iter().filter(|(tree, _)| tree.contains(&folded)).map(|(_, rule)| *rule);
+        Some(rules.max()?.at(path))
+    }
+
     /// Returns the rules that `edit` would break.
     pub fn violations(&mut self, disk: &GuardDisk, edit: Edit<'_>, new_names: &[NewName]) -> Vec<Violation> {
         let resolved = self.resolved.take().unwrap_or_else(|| self.resolve_rules(disk));
-        let violation_at = |path: &Path| {
-            let folded = FoldedPath::new(path);
-            if self.denied.matches_path_or_parent(&folded) {
-                return Some(Rule::DenyWrite.at(path));
-            }
-            let rules = resolved.trees.iter().filter(|(tree, _)| tree.contains(&folded)).map(|(_, rule)| *rule);
-            Some(rules.max()?.at(path))
-        };
+        let violation_at = |path: &Path| self.violation_by(&resolved, path);
         let as_ancestor = |path: &Path| Some(resolved.ancestors.get(&FoldedPath::new(path))?.at(path));
         let by_identity = |path: &Path, identity| Some(resolved.files.get(&identity)?.at(path));
 

@@ -117,6 +117,15 @@ pub(super) struct Violation {
     pub detail: Option<String>,
 }
 
+impl From<Violation> for Denial {
+    fn from(Violation { rule, path, detail }: Violation) -> Self {
+        /// The most bytes in each of a denial's texts.
+        const MAX_TEXT: usize = 1024;
+        let shorten = |text: &str| text[..text.floor_char_boundary(MAX_TEXT)].to_owned();
+        Self { rule, path: shorten(&path.to_string_lossy()), detail: detail.as_deref().map(shorten), held: false }
+    }
+}
+
 impl Rule {
     /// Returns a violation of this rule at `path`.
     pub(super) fn at(self, path: &Path) -> Violation {

@@ -19,6 +19,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 pub use record::Owner;
@@ -31,7 +32,7 @@ pub use undo::{Comparison, Conflict, DiffSide, FileChange, FileChangeKind, Obsta
 
 use crate::git_index;
 use crate::host::ProcFds;
-use crate::overlay::OverlaySpec;
+use crate::overlay::{OverlaySpec, Views};
 use record::Record;
 use step::StepRecords;
 
@@ -92,6 +93,8 @@ pub struct Journal {
     git: Option<PathBuf>,
     /// The overlays through which an undo sees and changes the files, each with its lower folder.
     overlays: Vec<(PathBuf, OverlaySpec)>,
+    /// Those overlays, once they have been needed.
+    views: OnceLock<Views>,
 }
 
 /// Converts a time to milliseconds since 1970.
@@ -133,7 +136,16 @@ impl Journal {
             }
         }
         steps.reverse();
-        Ok(Self { path: path.to_owned(), folder, proc_fds, roots, steps, git: None, overlays: Vec::new() })
+        Ok(Self {
+            path: path.to_owned(),
+            folder,
+            proc_fds,
+            roots,
+            steps,
+            git: None,
+            overlays: Vec::new(),
+            views: OnceLock::new(),
+        })
     }
 
     /// Lets an undo run the program `git` to check that a repository will have all its objects.
@@ -149,6 +161,13 @@ impl Journal {
     #[must_use]
     pub fn with_overlays(self, overlays: Vec<(PathBuf, OverlaySpec)>) -> Self {
         Self { overlays, ..self }
+    }
+
+    fn views(&self) -> io::Result<&Views> {
+        match self.views.get() {
+            Some(views) => Ok(views),
+            None => Views::open(&self.overlays).map(|views| self.views.get_or_init(|| views)),
+        }
     }
 
     /// Returns the steps, oldest first.

@@ -168,6 +168,8 @@ pub enum SavedContent {
     File(u64),
     /// The file is a symlink with this target.
     Target(OsText),
+    /// The file is an overlay's lower file, which still exists. This is its origin, joined to the path of the view.
+    Lower(OsText),
     /// The content was too large, or could not be read.
     Lost,
 }

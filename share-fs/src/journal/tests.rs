@@ -119,7 +119,10 @@ impl Fixture {
         let stat = |file: &File| host::stat(file).unwrap();
         let mut file = File::options().append(true).open(&path).unwrap();
         recorder
-            .save_before_change(FileRef { path: &path, file: file.as_fd(), stat: &stat(&file) }, Some(APPEND_OFFSET))
+            .save_before_change(
+                FileRef { path: &path, file: file.as_fd(), stat: &stat(&file), origin: None },
+                Some(APPEND_OFFSET),
+            )
             .unwrap();
         file.write_all(text.as_bytes()).unwrap();
         recorder.note_changed(&stat(&file));

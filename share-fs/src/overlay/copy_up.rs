@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -24,7 +25,7 @@ pub(super) fn split(path: &Path) -> Result<(&Path, &OsStr)> {
 
 impl Overlay {
     /// Returns the upper folder at `path`, after creating it and the folders above it where they are only lower ones.
-    pub(super) fn upper_folder(&self, path: &Path) -> Result<OwnedFd> {
+    pub(super) fn upper_folder(&self, path: &Path) -> Result<Arc<OwnedFd>> {
         let mut missing = Vec::new();
         let mut folder = None;
         for ancestor in path.ancestors() {
@@ -42,17 +43,20 @@ impl Overlay {
             if !stat.identity.is_folder() {
                 return Err(Errno::NOTDIR);
             }
-            folder = Some(self.place(path, |temporary, name| {
-                fs::mkdirat(temporary, name, Mode::RWXU)?;
-                let copy = host::open_beneath(temporary, name.as_ref())?;
-                // The view shows the lower folder's mode, so this one can let us add files to it.
-                trees::copy_attributes(
-                    &self.0.proc_fds,
-                    copy.as_fd(),
-                    &Stat { mode: stat.mode | libc::S_IRWXU, ..stat },
-                )?;
-                Ok(copy)
-            })?);
+            folder = Some(
+                self.place(path, |temporary, name| {
+                    fs::mkdirat(temporary, name, Mode::RWXU)?;
+                    let copy = host::open_beneath(temporary, name.as_ref())?;
+                    // The view shows the lower folder's mode, so this one can let us add files to it.
+                    trees::copy_attributes(
+                        &self.0.proc_fds,
+                        copy.as_fd(),
+                        &Stat { mode: stat.mode | libc::S_IRWXU, ..stat },
+                    )?;
+                    Ok(copy)
+                })?
+                .into(),
+            );
         }
         folder.ok_or(Errno::NOENT)
     }
@@ -99,7 +103,7 @@ impl Overlay {
     }
 
     /// Like [`Self::copy_up`], for a file whose attributes are about to change. Returns the upper file.
-    pub(crate) fn copy_up_for_attributes(&self, path: &Path) -> Result<OwnedFd> {
+    pub(crate) fn copy_up_for_attributes(&self, path: &Path) -> Result<Arc<OwnedFd>> {
         let _lock = self.lock_for_change()?;
         let entry = self.copy_up(path)?;
         // A folder in both layers shows the upper one's mode from the moment that it has a base.

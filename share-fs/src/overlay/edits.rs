@@ -42,6 +42,11 @@ impl Overlay {
         Ok(made)
     }
 
+    /// Makes `path` a hard link to the upper file `file`.
+    pub(crate) fn link_at(&self, file: BorrowedFd<'_>, path: &Path) -> Result<()> {
+        self.create_at(path, |folder, name| self.0.proc_fds.link(file, folder, name))
+    }
+
     /// Returns the origin that belongs at `path`, if it is hidden.
     pub(super) fn hidden_origin(&self, path: &Path) -> Option<PathBuf> {
         let state = &self.memory().state;

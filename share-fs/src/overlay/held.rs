@@ -41,6 +41,15 @@ impl Overlay {
         })
     }
 
+    /// Returns whether the overlay has created, changed or deleted a file other than a folder at `path`.
+    pub(crate) fn holds_file(&self, path: &Path) -> bool {
+        let is_file = |stat: crate::host::Stat| !stat.identity.is_folder();
+        match self.find_optional(path) {
+            Ok(Some(entry)) => entry.upper.is_some() && is_file(entry.stat),
+            _ => self.find_on_host(path).ok().flatten().is_some_and(|it| is_file(it.stat)),
+        }
+    }
+
     /// Copies up and hides everything below the folder at `path`, so that it can be moved without a redirect.
     pub(super) fn copy_up_all(&self, path: &Path) -> Result<()> {
         let mut folders = vec![path.to_owned()];

@@ -24,6 +24,7 @@ mod repositories;
 mod state;
 mod trees;
 mod view;
+mod views;
 
 use std::fs::File;
 use std::io;
@@ -39,7 +40,9 @@ use vmtool_trace::OrTrace;
 
 pub use changes::{Change, Changes, Move, Repository};
 pub use record::{Base, FileInfo};
+pub(crate) use state::join;
 pub(crate) use view::{Entry, Listed};
+pub(crate) use views::Views;
 
 use crate::host::{self, BirthTime, ProcFds};
 use crate::{Result, files};
@@ -309,6 +312,11 @@ impl Overlay {
         Ok(())
     }
 
+    /// Returns whether this process has begun a change since it last published its changes.
+    pub(crate) fn has_own_changes(&self) -> bool {
+        self.memory().has_own_changes
+    }
+
     /// Returns whether another process has changed the overlay since the last time.
     pub(crate) fn take_foreign_changes(&self) -> io::Result<bool> {
         if self.read_generation()? != self.memory().generation {
@@ -333,6 +341,11 @@ impl Overlay {
     /// Returns where the overlay is stored, and what it is for.
     pub fn spec(&self) -> &OverlaySpec {
         &self.0.spec
+    }
+
+    /// Returns the path under which a journal records the changes that the overlay takes.
+    pub(crate) fn journal_root(&self) -> PathBuf {
+        if self.0.spec.is_fork() { self.0.lower_path.clone() } else { self.0.spec.journal_root() }
     }
 
     /// Returns the root of the upper tree.

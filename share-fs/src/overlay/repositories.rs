@@ -125,10 +125,10 @@ impl Overlay {
         Ok(())
     }
 
-    /// Drops each refreshed index whose lower original has changed. Returns whether there were any.
-    pub(crate) fn drop_outdated_indexes(&self) -> Result<bool> {
+    /// Drops each refreshed index whose lower original has changed. Returns their paths.
+    pub(crate) fn drop_outdated_indexes(&self) -> Result<Vec<PathBuf>> {
         let refreshed: Vec<_> = self.memory().state.refreshed_indexes.clone().into_iter().collect();
-        let mut has_dropped = false;
+        let mut dropped = Vec::new();
         for (path, then) in refreshed {
             let now = self.lower_index(&path)?.and_then(|index| index.lower);
             if now.is_some_and(|now| now.is_snapshot || FileInfo::from(&now.stat) == then) {
@@ -144,8 +144,8 @@ impl Overlay {
                 fs::unlinkat(self.upper_folder(parent)?, name, AtFlags::empty())?;
             }
             self.append(Record::Refreshed { path: (&*path).into(), lower: None })?;
-            has_dropped = true;
+            dropped.push(path);
         }
-        Ok(has_dropped)
+        Ok(dropped)
     }
 }

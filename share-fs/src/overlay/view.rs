@@ -6,24 +6,28 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::state::{join, nearest};
 use super::{FILES, FileInfo, Overlay, SNAPSHOTS, trees};
-use crate::host::{self, Stat};
+use crate::files::TemporaryAccess;
+use crate::host::{self, ProcFds, Stat};
 use crate::{Result, files};
 
 /// An `O_PATH` descriptor of a file in one of the layers, and its attributes there.
+#[derive(Clone)]
 pub(crate) struct LayerFile {
-    pub file: OwnedFd,
+    pub file: Arc<OwnedFd>,
     pub stat: Stat,
 }
 
 /// A lower file.
+#[derive(Clone)]
 pub(crate) struct LowerFile {
-    pub file: OwnedFd,
+    pub file: Arc<OwnedFd>,
     pub stat: Stat,
     pub origin: PathBuf,
     /// Its path in the lower folder now. For a file of a snapshot, it is the path of the original.
@@ -32,6 +36,7 @@ pub(crate) struct LowerFile {
 }
 
 /// A file in the view. Only a folder can be in both layers.
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub upper: Option<LayerFile>,
     pub lower: Option<LowerFile>,
@@ -53,7 +58,7 @@ impl Entry {
         upper.or(self.lower.as_ref().map(|lower| lower.file.as_fd())).ok_or(Errno::NOENT)
     }
 
-    pub fn into_file(self) -> Result<OwnedFd> {
+    pub fn into_file(self) -> Result<Arc<OwnedFd>> {
         self.upper.map(|upper| upper.file).or(self.lower.map(|lower| lower.file)).ok_or(Errno::NOENT)
     }
 
@@ -81,7 +86,7 @@ fn merged_stat(upper: &Stat, lower: &Stat, has_own_mode: bool) -> Stat {
 impl Overlay {
     fn open_in(&self, root: BorrowedFd<'_>, path: &Path) -> Result<LayerFile> {
         let file = host::open_beneath(root, path)?;
-        Ok(LayerFile { stat: host::stat_at(&file, "".as_ref(), self.0.birth_time)?, file })
+        Ok(LayerFile { stat: host::stat_at(&file, "".as_ref(), self.0.birth_time)?, file: file.into() })
     }
 
     /// Returns the upper file at `path`. Fails with `ENOENT` if an upper file on the way is not a folder.
@@ -99,6 +104,40 @@ impl Overlay {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
             other => other.map(Some),
         }
+    }
+
+    /// Returns the path in the lower folder of the file that `path` in the view would show. It looks for no file.
+    pub(crate) fn lower_path(&self, path: &Path) -> Option<PathBuf> {
+        let origin = self.memory().state.origin(path)?;
+        Some(self.path_on_host(&origin))
+    }
+
+    /// Returns the path at which the view would show the file with this origin.
+    pub(crate) fn path_in_view(&self, origin: &Path) -> PathBuf {
+        let redirects = &self.memory().state.redirects;
+        let moved = redirects.iter().filter_map(|(path, moved)| Some((path, origin.strip_prefix(moved).ok()?)));
+        moved
+            .min_by_key(|(_, rest)| rest.as_os_str().len())
+            .map_or_else(|| origin.to_owned(), |(path, rest)| join(path, rest))
+    }
+
+    /// Returns whether the folder at `path` shows a lower folder from elsewhere.
+    pub(crate) fn is_redirected(&self, path: &Path) -> bool {
+        self.memory().state.redirects.contains_key(path)
+    }
+
+    /// Returns whether the file at `path` has taken the place of the lower file with this inode number.
+    pub(crate) fn has_replaced(&self, path: &Path, inode: u64) -> bool {
+        let state = &self.memory().state;
+        state.origin(path).and_then(|origin| state.bases.get(&origin)).is_some_and(|base| base.info.inode == inode)
+    }
+
+    /// Lifts the modes of the upper folders at and above `path` that would keep their owner out.
+    pub(crate) fn grant_access<'p>(&self, proc_fds: &'p ProcFds, path: &Path) -> Vec<TemporaryAccess<'p>> {
+        let from_the_top = path.ancestors().collect::<Vec<_>>().into_iter().rev();
+        let folders =
+            from_the_top.map_while(|path| self.find_upper(path).ok()?.filter(|it| it.stat.identity.is_folder()));
+        folders.filter_map(|folder| TemporaryAccess::new(proc_fds, folder.file.as_fd(), libc::S_IRWXU)).collect()
     }
 
     /// Returns the path that the file with this origin has in the lower folder now.

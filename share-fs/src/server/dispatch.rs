@@ -40,7 +40,10 @@ impl Server {
                 Ok(()) => (0, bytes.len()),
                 Err(_) => (-libc::EINVAL, 0),
             },
-            Err(errno) => (-errno.raw_os_error(), 0),
+            Err(errno) => {
+                self.tree.note_failure(errno);
+                (-errno.raw_os_error(), 0)
+            }
         };
         let length = BODY_OFFSET + body_length;
         let header = OutHeader { len: u32::try_from(length).unwrap_or(u32::MAX), error, unique: header.unique };

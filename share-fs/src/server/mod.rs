@@ -77,6 +77,7 @@ impl Server {
     /// Marks the end of a call, and returns what the guard has refused since the last one.
     pub fn end_call(&mut self) -> Vec<Denial> {
         self.tree.report_uncommitted();
+        self.tree.report_held();
         self.tree.guard().map(Guard::end_call).unwrap_or_default()
     }
 
@@ -92,7 +93,8 @@ impl Server {
     ///
     /// The journal stops tracking the budgets of all other calls, except those that are `running`.
     pub fn switch_owner(&mut self, owner: Owner, running: &[Owner]) -> JournalReport {
-        self.tree.journal().map(|journal| journal.switch_owner(owner, running)).unwrap_or_default()
+        let report = self.tree.journal().map(|journal| journal.switch_owner(owner, running)).unwrap_or_default();
+        JournalReport { is_overlay_full: self.tree.take_overlay_full(), ..report }
     }
 
     /// Marks the call `owner` as still active, so that an undo knows that its files may be written again.
@@ -104,6 +106,7 @@ impl Server {
 
     /// Ends the journal's current step. Call it when the guest has stopped.
     pub fn end_step(&mut self) {
+        self.tree.publish_changes();
         if let Some(journal) = self.tree.journal() {
             journal.end_step(StepOutcome::Finished);
         }
@@ -114,6 +117,7 @@ impl Server {
     /// The files are opened again when the guest next writes to them.
     pub fn tick(&mut self) {
         self.tree.close_writers();
+        self.tree.publish_changes();
         if let Some(journal) = self.tree.journal() {
             journal.tick();
         }

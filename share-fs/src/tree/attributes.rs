@@ -23,12 +23,15 @@ impl Tree {
         inode ^ (index as u64).rotate_right(8)
     }
 
-    /// Converts a host file's attributes to those that the guest sees.
-    pub(super) fn attr(&mut self, stat: &Stat) -> wire::Attr {
+    /// Converts the attributes of a node's file to those that the guest sees.
+    pub(super) fn attr(&mut self, id: NodeId, stat: &Stat) -> wire::Attr {
+        let node = self.nodes.get(id).ok();
+        let numbered = node.and_then(|node| node.first_identity).unwrap_or(stat.identity);
+        let links = if node.is_some_and(|node| node.is_hidden) { 0 } else { stat.links };
         // The journal's own hard link to a deleted file is not counted.
         let has_journal_link = self.journal.as_ref().is_some_and(|journal| journal.holds_link_to(stat.identity));
         wire::Attr {
-            ino: self.inode_number(stat.identity.device, stat.identity.inode),
+            ino: self.inode_number(numbered.device, numbered.inode),
             size: stat.stamp.size,
             blocks: stat.blocks,
             atime: stat.atime.0,
@@ -38,7 +41,7 @@ impl Tree {
             mtimensec: stat.stamp.mtime.1,
             ctimensec: stat.stamp.ctime.1,
             mode: stat.mode,
-            nlink: stat.links.saturating_sub(has_journal_link.into()),
+            nlink: links.saturating_sub(has_journal_link.into()),
             uid: stat.uid,
             gid: stat.gid,
             blksize: stat.block_size,
@@ -47,6 +50,14 @@ impl Tree {
     }
 
     pub(super) fn stat(&mut self, id: NodeId) -> Result<Stat> {
+        let node = self.nodes.get(id)?;
+        // A folder's attributes can come from both layers of an overlay.
+        if node.identity.is_folder()
+            && self.shares[node.share].used_overlay().is_some()
+            && let Ok(found) = self.locate(id)
+        {
+            return Ok(found.stat);
+        }
         let file = self.pinned(id)?.file;
         self.shares[self.nodes.get(id)?.share].stat(file)
     }
@@ -54,15 +65,22 @@ impl Tree {
     pub fn getattr(&mut self, id: NodeId) -> Result<wire::Attr> {
         let stat = self.stat(id)?;
         let stat = self.shown_stat(id, stat);
-        Ok(self.attr(&stat))
+        Ok(self.attr(id, &stat))
     }
 
     /// Changes a node's owner, mode, size and times, as far as `request` asks for it, and returns the new attributes.
     pub fn setattr(&mut self, id: NodeId, request: &wire::SetattrIn) -> Result<wire::Attr> {
         let has = |bit: u32| request.valid & bit != 0;
+        if self.skips_attribute_change(id, !has(fattr::MODE | fattr::UID | fattr::GID | fattr::SIZE))? {
+            return self.getattr(id);
+        }
+        let upper = self.open_in_overlay(id)?;
+        let is_in_overlay = upper.is_some();
         let identity = self.nodes.get(id)?.identity;
-        let mut file = self.open_for_change(id)?;
-        self.check_modification(id, Modification::Attributes(has(fattr::MODE).then_some(request.mode)))?;
+        let mut file = upper.map_or_else(|| self.open_for_change(id), Ok)?;
+        if !is_in_overlay {
+            self.check_modification(id, Modification::Attributes(has(fattr::MODE).then_some(request.mode)))?;
+        }
         let new_size = has(fattr::SIZE).then_some(request.size);
         let writer = match new_size {
             Some(size) => Some(self.writer(id, Modification::Resize(size))?),
@@ -75,7 +93,7 @@ impl Tree {
                 _ => {}
             }
         }
-        if has(fattr::MODE | fattr::UID | fattr::GID) {
+        if has(fattr::MODE | fattr::UID | fattr::GID) && !is_in_overlay {
             let current = self.stat(id)?;
             let differs = |bit, new: u32, old: u32| has(bit) && new != old && new != u32::MAX;
             let changes_access = differs(fattr::MODE, request.mode & 0o7777, current.stamp.permissions)
@@ -121,7 +139,10 @@ impl Tree {
     }
 
     pub fn statfs(&mut self, id: NodeId) -> Result<wire::StatfsOut> {
-        let stats = fs::fstatvfs(self.pinned(id)?.file)?;
+        let stats = match self.shares[self.nodes.get(id)?.share].fork() {
+            Some(overlay) => fs::fstatvfs(overlay.upper_root())?,
+            None => fs::fstatvfs(self.pinned(id)?.file)?,
+        };
         let narrow = |value: u64| u32::try_from(value).unwrap_or(u32::MAX);
         Ok(wire::StatfsOut {
             blocks: stats.f_blocks,

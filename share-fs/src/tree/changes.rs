@@ -81,6 +81,10 @@ impl Tree {
             // The index is large, so it is not kept from one call to the next.
             self.hard_link_index = None;
         }
+        self.catch_up_with_overlays();
+        if poll {
+            self.review_held();
+        }
         self.watcher.drain(&self.nodes, OwnChange::default());
         if std::mem::take(&mut self.watcher.lost_events) || (poll && self.is_strict()) {
             self.poll_all_folders();
@@ -89,6 +93,19 @@ impl Tree {
         }
         self.review_secrets();
 
+        let mut changes = self.report_pending();
+        // A folder may just have entered or left a layer of an overlay, and with it anything below it.
+        if std::mem::take(&mut self.watcher.lost_events) {
+            self.poll_all_folders();
+            changes.extend(self.report_pending());
+        }
+        changes.sort();
+        changes.dedup();
+        changes
+    }
+
+    /// Returns the changes that follow from the pending events.
+    fn report_pending(&mut self) -> Vec<HostChange> {
         let mut pending: Vec<_> = self.watcher.pending.drain().collect();
         pending.sort_by(|a, b| a.0.cmp(&b.0));
         let mut changes = Vec::new();
@@ -100,8 +117,6 @@ impl Tree {
                 Err(_) => self.retire_unreachable(watched),
             }
         }
-        changes.sort();
-        changes.dedup();
         changes
     }
 
@@ -145,6 +160,11 @@ impl Tree {
         let is_listed = parent.listed;
         // `Some(None)` means that the guest has cached the name as absent.
         let cached = parent.children.get(name).copied();
+        if let Some(id) = cached.flatten().filter(|_| self.shares[folder.share].overlay.is_some())
+            && let Ok(found) = self.shares[folder.share].find_in(folder, name)
+        {
+            self.follow(id, &path, &found);
+        }
         let old = cached.flatten().and_then(|id| Some((id, self.nodes.get(id).ok()?.identity)));
         let current = self.shown_entry(folder, name);
         let is_same = old.zip(current).is_some_and(|((_, identity), stat)| identity == stat.identity);

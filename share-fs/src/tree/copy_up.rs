@@ -63,13 +63,11 @@ impl Tree {
     /// Returns whether `path` in the share names the file that `stat` describes.
     fn is_name_of(&self, share: usize, path: &Path, stat: &Stat) -> bool {
         let share = &self.shares[share];
-        host::open_beneath(share.root.as_fd(), path)
-            .and_then(|file| share.stat(file))
-            .is_ok_and(|found| found.identity == stat.identity)
+        share.find(path).is_ok_and(|found| found.stat.identity == stat.identity)
     }
 
     /// Returns those of `candidates` that name the file, and through which the guest may change it.
-    fn writable_names(
+    pub(super) fn writable_names(
         &self,
         share: usize,
         stat: &Stat,
@@ -86,7 +84,7 @@ impl Tree {
 
     /// Returns the paths in the share that have the file's inode number.
     /// The share is walked again if the index is out of date.
-    fn indexed_names(&mut self, share: usize, stat: &Stat) -> Vec<PathBuf> {
+    pub(super) fn indexed_names(&mut self, share: usize, stat: &Stat) -> Vec<PathBuf> {
         let root = self.shares[share].share.path.clone();
         let names_in = |index: &HardLinkIndex| {
             let paths = index.names.get(&stat.identity.inode).into_iter().flatten();
@@ -98,7 +96,9 @@ impl Tree {
         {
             let names = names_in(index);
             // Moving a folder changes the paths in it, but not the times of its files.
-            if names.iter().all(|path| self.is_name_of(share, path, stat)) {
+            let open = &self.shares[share];
+            let identity_at = |path| host::open_beneath(open.root.as_fd(), path).and_then(|file| open.stat(file));
+            if names.iter().all(|path| identity_at(path).is_ok_and(|found| found.identity == stat.identity)) {
                 return names;
             }
         }

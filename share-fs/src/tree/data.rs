@@ -10,6 +10,7 @@ use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::descriptors::PinnedFd;
+use super::nodes::Storage;
 use super::watcher::OwnChange;
 use super::{NodeId, Tree};
 use crate::files::errno_of;
@@ -52,6 +53,7 @@ impl Tree {
     /// Returns the node's content for a READ, if the guard permits it.
     pub fn read(&mut self, id: NodeId) -> Result<Content> {
         self.stat_walk.note_read();
+        self.note_index_read(id);
         self.content(id)
     }
 
@@ -96,6 +98,10 @@ impl Tree {
         write: impl FnOnce(BorrowedFd<'_>) -> io::Result<usize>,
     ) -> Result<usize> {
         let file = self.writer(id, how)?;
+        let node = self.nodes.get(id)?;
+        if let Some(overlay) = self.shares[node.share].overlay.as_ref().filter(|_| node.storage == Storage::Upper) {
+            overlay.note_own_change();
+        }
         self.run_own_change(OwnChange { nodes: &[id], ..OwnChange::default() }, |tree| {
             tree.save_before_change(id, &file, Some(from.unwrap_or(journal::APPEND_OFFSET)))?;
             write(file.as_fd()).map_err(errno_of)
@@ -134,8 +140,14 @@ impl Tree {
     }
 
     pub fn sync(&mut self, id: NodeId, scope: SyncScope) -> Result<()> {
-        let file = if self.nodes.get(id)?.identity.is_folder() {
-            let folder = self.pinned(id)?.file;
+        let node = self.nodes.get(id)?;
+        let file = if node.identity.is_folder() {
+            let mut upper = None;
+            if let Some(overlay) = self.shares[node.share].used_overlay() {
+                overlay.sync_log()?;
+                upper = self.locate(id).ok().and_then(|found| Some(found.entry?.upper?.file));
+            }
+            let folder = upper.map_or_else(|| self.pinned(id).map(|pin| pin.file), Ok)?;
             Arc::new(self.proc_fds.reopen(folder, OFlags::RDONLY | OFlags::DIRECTORY)?)
         } else if let Some(writer) = self.descriptors.writer(id) {
             writer
@@ -153,8 +165,11 @@ impl Tree {
     pub fn sync_file_systems(&self) -> Result<()> {
         let mut synced = HashSet::new();
         for open in self.shares.iter().filter(|open| !open.share.layers.iter().any(|layer| layer.is_read_only())) {
-            if synced.insert(open.stat(&open.root)?.identity.device) {
-                fs::syncfs(self.proc_fds.reopen(&open.root, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+            let upper = open.used_overlay().map(|overlay| overlay.upper_root().as_fd());
+            for root in open.fork().is_none().then(|| open.root.as_fd()).into_iter().chain(upper) {
+                if synced.insert(open.stat(root)?.identity.device) {
+                    fs::syncfs(self.proc_fds.reopen(root, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+                }
             }
         }
         Ok(())
@@ -220,6 +235,13 @@ impl Tree {
             return Ok(file);
         }
         self.make_room_for_writer();
+        if self.nodes.get(id)?.identity.kind() == FileType::RegularFile
+            && let Some(upper) = self.open_in_overlay(id)?
+        {
+            let file = self.open_regular(id, &upper, OFlags::WRONLY, libc::S_IWUSR)?;
+            self.descriptors.add_writer(id, file.clone());
+            return Ok(file);
+        }
         let named = self.open_for_change(id)?;
         let write_check = self.write_check(id)?;
         self.check_modification(id, how)?;
@@ -248,7 +270,10 @@ impl Tree {
         match self.proc_fds.reopen(named, flags) {
             // A program may keep using a file that it made read-only while or after opening it, as git does. The server
             // sees no opens, so it lifts the mode for a moment.
-            Err(Errno::ACCESS) if node.mode_set_by_guest => {
+            Err(Errno::ACCESS)
+                if node.mode_set_by_guest
+                    && (node.storage == Storage::Upper || self.shares[node.share].fork().is_none()) =>
+            {
                 let mode = self.shares[node.share].stat(named)?.mode;
                 self.run_own_change(OwnChange { nodes: &[id], ..OwnChange::default() }, |tree| {
                     tree.proc_fds.chmod(named, mode | needed_bit)?;

@@ -1,21 +1,22 @@
 //! Requests that look up, add, move or remove a name in a folder.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::descriptors::PinnedFd;
+use super::nodes::Storage;
+use super::overlay_changes::{Effect, Place};
 use super::watcher::OwnChange;
 use super::{LocatedNode, NodeId, Tree};
 use crate::guard::{Edit, WriteCheck};
 use crate::host::{ProcFds, Stat};
 use crate::journal::{FileRef, FoundFile, NameChange};
 use crate::name::Name;
-use crate::{Operation, Result, host, wire};
+use crate::{Operation, Result, wire};
 
 /// The result of a lookup: a node to which the guest holds one more reference, and its attributes.
 pub(crate) struct NodeEntry {
@@ -52,7 +53,7 @@ impl Tree {
     pub(super) fn lookup_in(&mut self, folder: &LocatedNode, name: &Name) -> Result<NodeEntry> {
         let (id, stat) = self.acquire_in(folder, name)?;
         let stat = self.shown_stat(id, stat);
-        Ok(NodeEntry { id, attr: self.attr(&stat) })
+        Ok(NodeEntry { id, attr: self.attr(id, &stat) })
     }
 
     /// Counts one more reference by the guest to the node of `name` in `folder`. Returns it and its file's attributes.
@@ -62,21 +63,30 @@ impl Tree {
         if !share.share.layers.iter().all(|layer| layer.may_show(&path)) {
             return Err(Errno::NOENT);
         }
-        let file = host::open_beneath(folder.file.as_fd(), Path::new(name.as_os_str()))?;
-        let mut stat = share.stat(&file)?;
+        let found = share.find_in(folder, name)?;
+        let mut stat = found.stat;
         if !share.shows(&path, &stat) {
             return Err(Errno::NOENT);
         }
+        if let Some(known) = self.nodes.child(folder.id, name) {
+            self.follow(known, &path, &found);
+        }
         let id = self.nodes.acquire(folder.share, stat.identity, stat.stamp)?;
-        // A file with several hard links needs its own watch, since it can be written through an unwatched folder.
-        let needs_watch =
-            stat.identity.is_folder() || (stat.identity.kind() == FileType::RegularFile && stat.links > 1);
-        if needs_watch && self.watcher.watch(id, file.as_fd(), stat.identity.device) {
+        let node = self.nodes.get_mut(id)?;
+        (node.storage, node.is_hidden) = (found.storage(), false);
+        if self.watch(id, &path, &found) {
             // A change before the watch began raised no event, so the attributes are read again.
-            stat = share.stat(&file).unwrap_or(stat);
+            let share = &self.shares[folder.share];
+            let again = if found.storage() == Storage::Host {
+                share.stat(&found.file)
+            } else {
+                share.find(&path).map(|it| it.stat)
+            };
+            stat = again.ok().filter(|again| again.identity == stat.identity).unwrap_or(stat);
         }
         if stat.identity.kind() == FileType::Symlink || (stat.links > 1 && !stat.identity.is_folder()) {
-            let path = self.host_path(folder, name.as_os_str());
+            let lower = found.entry.as_ref().and_then(|entry| entry.lower.as_ref()).map_or(&path, |lower| &lower.path);
+            let path = self.shares[folder.share].share.path.join(lower);
             if let Some(guard) = self.guard_of(folder.share) {
                 guard.note_link(&path);
             }
@@ -84,7 +94,7 @@ impl Tree {
         self.note_replaced(folder.id, name, Some(id));
         self.nodes.attach(folder.id, name, id);
         if self.descriptors.pinned(id).is_none() {
-            self.descriptors.pin(id, PinnedFd { file: Arc::new(file), readable: false });
+            self.descriptors.pin(id, PinnedFd { file: found.file, readable: false });
         }
         Ok((id, stat))
     }
@@ -107,23 +117,32 @@ impl Tree {
             NewFile::Folder(_) => (FileType::Directory, OsStr::new("")),
             NewFile::Symlink(target) => (FileType::Symlink, target),
         };
-        self.check_guard(folder.share, Edit::Create { path: &path, kind, target })?;
+        let place = Place { folder: &folder, name };
+        let effect = if kind == FileType::Directory { Effect::MakeFolder } else { Effect::Write };
+        let overlay = self.overlay_for(folder.share, &place.path(), effect)?;
+        match &overlay {
+            Some(overlay) => self.check_overlay(overlay, folder.share, &place.path(), effect)?,
+            None => self.check_guard(folder.share, Edit::Create { path: &path, kind, target })?,
+        }
         if kind == FileType::Symlink {
             for layer in &self.shares[folder.share].share.layers {
                 layer.note_symlink(&folder.path.join(name.as_os_str()), target.as_ref());
             }
+        }
+        if let Some(overlay) = &overlay {
+            return self.create_in_overlay(overlay, place, &new);
         }
         self.make_room_for_writer();
         let own = OwnChange { entries: &[(parent, name)], ..OwnChange::default() };
         let name_change =
             Some(NameChange::Create { path: &path, is_folder: kind == FileType::Directory, original_inode: None });
         let made = self.run_own_change(own, |tree| {
-            tree.with_journal(&[&folder], name_change, |_| make(&folder, name.as_os_str(), &new))
+            tree.with_journal(&[&folder], name_change, |_| make(folder.file.as_fd(), name.as_os_str(), &new))
         });
         let writer = made.map_err(eexist_to_estale)?;
         // The guard is not asked for a stand-in, since it has yet to learn that the file is the guest's own.
         let (id, stat) = self.acquire_in(&folder, name)?;
-        let entry = NodeEntry { id, attr: self.attr(&stat) };
+        let entry = NodeEntry { id, attr: self.attr(id, &stat) };
         self.note_created(entry.id, writer.as_ref())?;
         self.nodes.get_mut(entry.id)?.mode_set_by_guest = true;
         // The descriptor is preferred to the name, since the host could have replaced the new file already.
@@ -156,12 +175,19 @@ impl Tree {
             return Err(Errno::XDEV);
         }
         self.check_layers(folder.share, Operation::Link(&source.path, &folder.path.join(name.as_os_str())))?;
+        let place = Place { folder: &folder, name };
+        let of_source = self.overlay_for(source.share, &source.path, Effect::Write)?;
+        match (of_source, self.overlay_for(folder.share, &place.path(), Effect::Write)?) {
+            (Some(overlay), Some(_)) => return self.link_in_overlay(&overlay, &source, place),
+            (None, None) => {}
+            _ => return Err(Errno::XDEV),
+        }
         let from = self.shares[source.share].share.path.join(&source.path);
         let to = self.host_path(&folder, name.as_os_str());
         self.check_guard(folder.share, Edit::Link { from: &from, to: &to })?;
         let own = OwnChange { entries: &[(parent, name)], nodes: &[id], ..OwnChange::default() };
         let name_change = NameChange::Link {
-            source: FileRef { path: &from, file: source.file.as_fd(), stat: &source.stat },
+            source: FileRef { path: &from, file: source.file.as_fd(), stat: &source.stat, origin: None },
             path: &to,
         };
         let link = |proc_fds: &ProcFds| proc_fds.link(&source.file, &folder.file, name.as_os_str());
@@ -174,6 +200,12 @@ impl Tree {
     pub fn remove(&mut self, parent: NodeId, name: &Name, flags: AtFlags) -> Result<()> {
         let folder = self.locate_folder(parent)?;
         self.check_layers(folder.share, Operation::Remove(&folder.path.join(name.as_os_str())))?;
+        let place = Place { folder: &folder, name };
+        let effect = if flags.contains(AtFlags::REMOVEDIR) { Effect::RemoveFolder } else { Effect::Remove };
+        if let Some(overlay) = self.overlay_for(folder.share, &place.path(), effect)? {
+            self.check_overlay(&overlay, folder.share, &place.path(), effect)?;
+            return self.remove_in_overlay(&overlay, place, flags);
+        }
         self.check_guard(folder.share, Edit::Remove(&self.host_path(&folder, name.as_os_str())))?;
         let victim = self.pin_before_unlink(parent, name);
         let own = OwnChange { entries: &[(parent, name)], nodes: victim.as_slice(), ..OwnChange::default() };
@@ -199,9 +231,26 @@ impl Tree {
         let old_name = from.1.as_os_str();
         let new_name = to.1.as_os_str();
         self.check_layers(source.share, Operation::Rename(&source.path.join(old_name), &target.path.join(new_name)))?;
+        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
+        let places = (Place { folder: &source, name: from.1 }, Place { folder: &target, name: to.1 });
+        // The target loses its file as well, so a folder there must hold nothing.
+        let of_source = self.overlay_for(source.share, &places.0.path(), Effect::Remove)?;
+        match (of_source, self.overlay_for(target.share, &places.1.path(), Effect::Remove)?) {
+            (Some(overlay), Some(_)) => {
+                self.check_overlay(&overlay, source.share, &places.0.path(), Effect::Remove)?;
+                self.check_overlay(&overlay, target.share, &places.1.path(), Effect::Write)?;
+                if is_exchange {
+                    self.check_overlay(&overlay, source.share, &places.0.path(), Effect::Write)?;
+                    self.check_overlay(&overlay, target.share, &places.1.path(), Effect::Remove)?;
+                }
+                return self.rename_in_overlay(&overlay, places.0, places.1, flags);
+            }
+            (Some(overlay), None) => return self.rename_across(&overlay, places, false, flags),
+            (None, Some(overlay)) => return self.rename_across(&overlay, places, true, flags),
+            (None, None) => {}
+        }
         let old_path = self.host_path(&source, old_name);
         let new_path = self.host_path(&target, new_name);
-        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
         self.check_guard(source.share, Edit::Rename { from: &old_path, to: &new_path, is_exchange })?;
         let victim = self.pin_before_unlink(to.0, to.1);
         let moved: Vec<_> = self.nodes.child(from.0, from.1).into_iter().chain(victim).collect();
@@ -215,20 +264,24 @@ impl Tree {
         let name_change = old.map(|old| NameChange::Rename { source: old, to: &new_path, target: new, is_exchange });
         let rename = |_: &ProcFds| fs::renameat_with(&source.file, old_name, &target.file, new_name, flags);
         self.run_own_change(own, |tree| tree.with_journal(&[&source, &target], name_change, rename))?;
+        self.note_renamed(from, to, victim.filter(|_| is_exchange));
+        Ok(())
+    }
 
+    /// Updates the node table after a rename. `exchanged` is the node that has moved the other way, if one has.
+    pub(super) fn note_renamed(&mut self, from: (NodeId, &Name), to: (NodeId, &Name), exchanged: Option<NodeId>) {
         let moved = self.nodes.detach(from.0, from.1);
-        match victim {
-            Some(other) if is_exchange => self.nodes.attach(from.0, from.1, other),
-            _ => self.note_unlinked(to.0, to.1),
+        match exchanged {
+            Some(other) => self.nodes.attach(from.0, from.1, other),
+            None => self.note_unlinked(to.0, to.1),
         }
         if let Some(moved) = moved {
             self.nodes.attach(to.0, to.1, moved);
         }
-        Ok(())
     }
 
     /// Pins the node that is about to lose `name`, since the guest may have it open, and returns it.
-    fn pin_before_unlink(&mut self, parent: NodeId, name: &Name) -> Option<NodeId> {
+    pub(super) fn pin_before_unlink(&mut self, parent: NodeId, name: &Name) -> Option<NodeId> {
         let id = self.nodes.child(parent, name)?;
         // Pinning fails only if the file is gone already, and then there is nothing to keep.
         self.pinned(id).ok();
@@ -236,7 +289,7 @@ impl Tree {
     }
 
     /// Updates the node table after the guest has removed `name`.
-    fn note_unlinked(&mut self, parent: NodeId, name: &Name) {
+    pub(super) fn note_unlinked(&mut self, parent: NodeId, name: &Name) {
         if let Some(id) = self.nodes.detach(parent, name)
             && let Ok(node) = self.nodes.get_mut(id)
             && node.names.is_empty()
@@ -247,19 +300,19 @@ impl Tree {
     }
 }
 
-/// Creates `new` on the host. For a regular file, it returns a descriptor for writing.
-fn make(folder: &LocatedNode, name: &OsStr, new: &NewFile<'_>) -> Result<Option<OwnedFd>> {
+/// Creates `new` in `folder`. For a regular file, it returns a descriptor for writing.
+pub(super) fn make(folder: BorrowedFd<'_>, name: &OsStr, new: &NewFile<'_>) -> Result<Option<OwnedFd>> {
     match *new {
-        NewFile::Folder(mode) => fs::mkdirat(&folder.file, name, Mode::from_raw_mode(mode))?,
-        NewFile::Symlink(target) => fs::symlinkat(target, &folder.file, name)?,
+        NewFile::Folder(mode) => fs::mkdirat(folder, name, Mode::from_raw_mode(mode))?,
+        NewFile::Symlink(target) => fs::symlinkat(target, folder, name)?,
         NewFile::Node(mode) => match FileType::from_raw_mode(mode) {
             FileType::RegularFile => {
                 super::attributes::refuse_setuid_root(mode)?;
                 let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                return fs::openat(&folder.file, name, flags, Mode::from_raw_mode(mode)).map(Some);
+                return fs::openat(folder, name, flags, Mode::from_raw_mode(mode)).map(Some);
             }
             kind @ (FileType::Fifo | FileType::Socket) => {
-                fs::mknodat(&folder.file, name, kind, Mode::from_raw_mode(mode), 0)?;
+                fs::mknodat(folder, name, kind, Mode::from_raw_mode(mode), 0)?;
             }
             _ => return Err(Errno::PERM),
         },
@@ -271,6 +324,6 @@ fn make(folder: &LocatedNode, name: &OsStr, new: &NewFile<'_>) -> Result<Option<
 ///
 /// The guest then looks the name up again.
 /// As its caller's flags require, it either opens what the host has just made or reports `EEXIST` itself.
-fn eexist_to_estale(errno: Errno) -> Errno {
+pub(super) fn eexist_to_estale(errno: Errno) -> Errno {
     if errno == Errno::EXIST { Errno::STALE } else { errno }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
+use super::nodes::Storage;
 use super::{LocatedNode, NodeId, Tree};
 use crate::guard::{Edit, Guard, Modification, OpenWriters, WriteCheck};
 use crate::host::Stat;
@@ -65,26 +66,37 @@ impl Tree {
     fn present_path(&mut self, id: NodeId) -> Result<(PathBuf, Stat)> {
         let share = self.nodes.get(id)?.share;
         match self.locate(id) {
-            Ok(found) => Ok((self.shares[share].share.path.join(found.path).components().collect(), found.stat)),
+            Ok(found) => {
+                let path = found.entry.and_then(|entry| entry.lower).map_or(found.path, |lower| lower.path);
+                Ok((self.shares[share].share.path.join(path).components().collect(), found.stat))
+            }
             Err(errno) => {
                 let file = self.descriptors.pinned(id).ok_or(errno)?.file;
-                Ok((self.last_path(share, &file)?, self.shares[share].stat(file)?))
+                Ok((self.last_path(share, &file, self.nodes.get(id)?.is_hidden)?, self.shares[share].stat(file)?))
             }
         }
     }
 
     /// Returns the host path that a deleted file had. Fails with `ESTALE` unless it was deleted inside the share.
-    fn last_path(&self, share: usize, file: &OwnedFd) -> Result<PathBuf> {
+    ///
+    /// `is_hidden` says that only an overlay has deleted it, so that it may still have that path.
+    fn last_path(&self, share: usize, file: &OwnedFd, is_hidden: bool) -> Result<PathBuf> {
         let last = self.proc_fds.current_path(file)?;
         let root = self.proc_fds.current_path(&self.shares[share].root)?;
-        let last = Path::new(OsStr::from_bytes(last.as_os_str().as_bytes().strip_suffix(DELETED).ok_or(Errno::STALE)?));
+        let last = last.as_os_str().as_bytes();
+        let last =
+            Path::new(OsStr::from_bytes(last.strip_suffix(DELETED).or(is_hidden.then_some(last)).ok_or(Errno::STALE)?));
         Ok(self.shares[share].share.path.join(last.strip_prefix(root).map_err(|_| Errno::STALE)?))
     }
 
     /// Returns a node's share, host path and attributes, or `None` if no guard applies to it.
+    ///
+    /// None does to an overlay's upper file. The guest has made that, or could read it when it was copied.
     pub(super) fn guarded_file(&mut self, id: NodeId) -> Result<Option<(usize, PathBuf, Stat)>> {
-        let share = self.nodes.get(id)?.share;
-        if self.guard_of(share).is_none() {
+        let node = self.nodes.get(id)?;
+        let share = node.share;
+        let is_guests = node.storage == Storage::Upper || (node.storage == Storage::Snapshot && node.is_hidden);
+        if is_guests || self.guard_of(share).is_none() {
             return Ok(None);
         }
         let (path, stat) = self.present_path(id)?;

@@ -10,13 +10,15 @@ use super::{LocatedNode, NodeId, Tree};
 use crate::Result;
 use crate::host;
 use crate::journal::{FileRef, FoundFile, NameChange, Recorder};
+use crate::overlay::join;
 
 impl Tree {
     pub fn journal(&mut self) -> Option<&mut Recorder> {
         self.journal.as_mut()
     }
 
-    pub fn set_journal(&mut self, journal: Recorder) {
+    pub fn set_journal(&mut self, mut journal: Recorder) {
+        journal.views = self.overlays().into_iter().map(|(_, overlay)| overlay).collect();
         self.journal = Some(journal);
     }
 
@@ -39,7 +41,12 @@ impl Tree {
             Err(Errno::NOENT) => return Ok(None),
             file => file?,
         };
-        Ok(Some(FoundFile { path: self.host_path(folder, name), stat: self.shares[folder.share].stat(&file)?, file }))
+        Ok(Some(FoundFile {
+            path: self.host_path(folder, name),
+            stat: self.shares[folder.share].stat(&file)?,
+            file: file.into(),
+            origin: None,
+        }))
     }
 
     /// Runs `change`, which changes names in `folders`, and journals it as `name_change`.
@@ -81,13 +88,28 @@ impl Tree {
     ///
     /// `from` is the offset of the first byte that changes, or `None` if only attributes do.
     pub(super) fn save_before_change(&mut self, id: NodeId, file: &OwnedFd, from: Option<u64>) -> Result<()> {
-        let Some(journal) = &mut self.journal else { return Ok(()) };
-        let stat = self.shares[self.nodes.get(id)?.share].stat(file)?;
-        if journal.covers(&stat, from) {
+        if self.journal.is_none() {
             return Ok(());
         }
-        let path = self.locate(id).map(|found| self.host_path_of(&found)).unwrap_or_default();
+        let share = self.nodes.get(id)?.share;
+        let own_stat = self.shares[share].stat(file)?;
+        let stat = if own_stat.identity.is_folder() { self.stat(id)? } else { own_stat };
+        if self.journal.as_mut().is_some_and(|journal| journal.covers(&stat, from)) {
+            return Ok(());
+        }
+        let path = self.locate(id).map_or_else(
+            |_| PathBuf::new(),
+            |found| {
+                let upper = found.entry.as_ref().and_then(|entry| entry.upper.as_ref());
+                match &self.shares[share].overlay {
+                    Some(overlay) if upper.is_some_and(|upper| upper.stat.identity == own_stat.identity) => {
+                        join(&overlay.journal_root(), &found.path)
+                    }
+                    _ => self.host_path_of(&found),
+                }
+            },
+        );
         let Some(journal) = &mut self.journal else { return Ok(()) };
-        journal.save_before_change(FileRef { path: &path, file: file.as_fd(), stat: &stat }, from)
+        journal.save_before_change(FileRef { path: &path, file: file.as_fd(), stat: &stat, origin: None }, from)
     }
 }

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom};
 use rustix::io::Errno;
 
+use super::overlay_listing::FIRST_POSITION;
 use super::{LocatedNode, NodeEntry, NodeId, Tree};
 use crate::Result;
 use crate::name::Name;
@@ -61,6 +62,30 @@ impl Tree {
             return Ok(());
         }
 
+        let overlay = self.shares[folder.share].overlay.clone();
+        let node = self.nodes.get_mut(id)?;
+        if position == 0 {
+            node.has_overlay_listing = folder.entry.as_ref().is_some_and(|entry| entry.upper.is_some());
+        }
+        // In a fork, any folder may be copied up while it is listed.
+        if let Some(overlay) = overlay.filter(|overlay| overlay.spec().is_fork() || node.has_overlay_listing) {
+            let listing = self.listings.get(&overlay, id, &folder.path, position)?;
+            let dots = [(FIRST_POSITION - 2, "."), (FIRST_POSITION - 1, "..")]
+                .into_iter()
+                .filter(|(next, _)| *next > position);
+            let dots =
+                dots.map(|(next, name)| (next, name.as_bytes(), folder.stat.identity.inode, FileType::Directory));
+            let rest = listing[listing.partition_point(|(next, _)| *next <= position)..].iter();
+            for (next_position, name, inode, kind) in
+                dots.chain(rest.map(|(next, it)| (*next, it.name.as_bytes(), it.inode, it.kind)))
+            {
+                if !offer(self, ListingEntry { name, inode, kind, next_position, entry: None }) {
+                    break;
+                }
+            }
+            return Ok(());
+        }
+
         let opened = self.proc_fds.reopen(&folder.file, OFlags::RDONLY | OFlags::DIRECTORY)?;
         if position != 0 {
             fs::seek(&opened, SeekFrom::Start(position))?;
@@ -93,7 +118,7 @@ impl Tree {
         let hides_files = self.shares[folder.share].share.layers.iter().any(|layer| layer.hides_files());
         let found = if look_up {
             self.lookup_in(folder, &name).map(|entry| (entry.attr.ino, entry.attr.mode, Some(entry)))
-        } else if hides_files {
+        } else if hides_files || folder.entry.is_some() {
             self.shown_entry(folder, &name)
                 .ok_or(Errno::NOENT)
                 .map(|stat| (self.inode_number(stat.identity.device, stat.identity.inode), stat.mode, None))
@@ -113,7 +138,10 @@ impl Tree {
     /// Returns the attributes of `name` in `folder`, if it exists and the layers show it.
     pub(super) fn shown_entry(&self, folder: &LocatedNode, name: &Name) -> Option<crate::host::Stat> {
         let share = &self.shares[folder.share];
-        let stat = share.stat_at(&folder.file, name.as_os_str()).ok()?;
+        let stat = match share.used_overlay() {
+            Some(_) => share.find_in(folder, name).ok()?.stat,
+            None => share.stat_at(&folder.file, name.as_os_str()).ok()?,
+        };
         share.shows(&folder.path.join(name.as_os_str()), &stat).then_some(stat)
     }
 }

@@ -14,9 +14,14 @@ mod guarding;
 mod journalling;
 mod listing;
 mod nodes;
+mod overlay_changes;
+mod overlay_listing;
+mod overlay_moves;
+mod overlay_upkeep;
 mod polling;
 mod stand_ins;
 mod stat_walk;
+mod storage;
 mod watcher;
 
 use std::ffi::OsStr;
@@ -38,12 +43,15 @@ pub use watcher::Degraded;
 use crate::guard::{Guard, ShareRoot};
 use crate::host::{self, BirthTime, ProcFds, Stat};
 use crate::journal::Recorder;
-use crate::overlay::OverlaySpec;
+use crate::overlay::{Entry, Overlay, OverlaySpec};
 use crate::{Layer, Operation, Options, Result, Rules};
 use descriptors::{DescriptorCache, PinnedFd};
 use nodes::NodeTable;
+use overlay_listing::Listings;
+use overlay_upkeep::OverlayNotes;
 use stand_ins::SecretNodes;
 use stat_walk::StatWalk;
+use storage::Found;
 use watcher::Watcher;
 
 /// A folder could not be shared.
@@ -74,6 +82,7 @@ struct OpenShare {
     root_node: NodeId,
     /// Birth times are ignored on overlayfs, where a file gets a new birth time when it is first written.
     birth_time: BirthTime,
+    overlay: Option<Overlay>,
 }
 
 impl OpenShare {
@@ -98,11 +107,12 @@ impl OpenShare {
 struct LocatedNode {
     id: NodeId,
     share: usize,
-    /// An `O_PATH` descriptor.
-    file: OwnedFd,
+    /// As in [`Found`].
+    file: Arc<OwnedFd>,
     /// The path relative to the share.
     path: PathBuf,
     stat: Stat,
+    entry: Option<Box<Entry>>,
 }
 
 /// The shares, and all that the server remembers about their files.
@@ -116,6 +126,8 @@ pub(crate) struct Tree {
     journal: Option<Recorder>,
     hard_link_index: Option<copy_up::HardLinkIndex>,
     stat_walk: StatWalk,
+    overlay_notes: OverlayNotes,
+    listings: Listings,
     proc_fds: ProcFds,
     /// The host's devices in the order in which they were first seen. See [`Self::inode_number`].
     devices: Vec<u64>,
@@ -134,12 +146,14 @@ impl Tree {
             journal: None,
             hard_link_index: None,
             stat_walk: StatWalk::default(),
+            overlay_notes: OverlayNotes::default(),
+            listings: Listings::default(),
             proc_fds: ProcFds::open().map_err(|errno| failed(Path::new("/proc/self/fd"), errno))?,
             devices: Vec::new(),
         };
         for share in shares {
             let path = share.path.clone();
-            tree.add_share(share).map_err(|errno| failed(&path, errno))?;
+            tree.add_share(share).map_err(|source| ShareError { path, source })?;
         }
         if let Some(rules) = &options.guard {
             let path = tree.shares.first().map(|first| first.share.path.clone()).unwrap_or_default();
@@ -162,7 +176,7 @@ impl Tree {
         Guard::new(rules, roots, ProcFds::open()?).map_err(std::io::Error::other)
     }
 
-    fn add_share(&mut self, share: Share) -> Result<()> {
+    fn add_share(&mut self, share: Share) -> std::io::Result<()> {
         let root = rustix::fs::open(&share.path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         // This fails early on a kernel without `openat2`, on which the confinement depends.
         host::open_beneath(root.as_fd(), Path::new(""))?;
@@ -175,7 +189,9 @@ impl Tree {
         // This registers the share's device, so that the first share's files keep their inode numbers.
         self.inode_number(stat.identity.device, stat.identity.inode);
         tracing::debug!("serving {:?} as share {}", share.path, self.shares.len());
-        self.shares.push(OpenShare { share, root, root_node, birth_time });
+        let overlay =
+            share.overlay.as_ref().map(|spec| Overlay::open_with(&share.path, spec, birth_time)).transpose()?;
+        self.shares.push(OpenShare { share, root, root_node, birth_time, overlay });
         Ok(())
     }
 
@@ -206,32 +222,38 @@ impl Tree {
 
     /// Finds a node beneath its share. If it is gone, `ESTALE` makes the guest look its path up again and retry.
     fn locate(&mut self, id: NodeId) -> Result<LocatedNode> {
-        let node = self.nodes.get(id)?;
-        let share = &self.shares[node.share];
-        // Returns `None` if the path does not lead to this node's file.
-        let try_path = |path: PathBuf| match host::open_beneath(share.root.as_fd(), &path) {
-            Ok(file) => {
-                let stat = share.stat(&file).ok().filter(|stat| stat.identity == node.identity)?;
-                let is_shown = node.is_share_root || share.shows(&path, &stat);
-                is_shown.then_some(Ok(LocatedNode { id, share: node.share, file, path, stat }))
+        for path in self.nodes.paths(id).collect::<Vec<_>>() {
+            if let Some(found) = self.locate_at(id, path)? {
+                return Ok(found);
             }
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => None,
-            Err(errno) => Some(Err(errno)),
-        };
-        if let Some(found) = self.nodes.paths(id).find_map(try_path) {
-            return found;
         }
         // The host may have moved it, or a folder above it, to elsewhere in the share.
+        let share = self.nodes.get(id)?.share;
         let pin = self.descriptors.pinned(id).ok_or(Errno::STALE)?;
         let now = self.proc_fds.current_path(&pin.file)?;
-        let root = self.proc_fds.current_path(&share.root)?;
+        let root = self.proc_fds.current_path(&self.shares[share].root)?;
         if let Ok(path) = now.strip_prefix(root)
-            && let Some(found) = try_path(path.to_owned())
+            && let Some(found) = self.locate_at(id, path.to_owned())?
         {
-            return found;
+            return Ok(found);
         }
-        let is_deleted_folder = node.identity.is_folder() && share.stat(&pin.file).is_ok_and(|stat| stat.links == 0);
-        Err(if is_deleted_folder { Errno::NOENT } else { Errno::STALE })
+        let node = self.nodes.get(id)?;
+        let is_deleted = node.is_hidden || self.shares[share].stat(&pin.file).is_ok_and(|stat| stat.links == 0);
+        Err(if is_deleted && node.identity.is_folder() { Errno::NOENT } else { Errno::STALE })
+    }
+
+    /// Returns `None` if `path` does not lead to the node's file, or if the layers hide it there.
+    fn locate_at(&mut self, id: NodeId, path: PathBuf) -> Result<Option<LocatedNode>> {
+        let node = self.nodes.get(id)?;
+        let share = node.share;
+        let found = match self.shares[share].find(&path) {
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(None),
+            found => found?,
+        };
+        let is_shown = node.is_share_root || self.shares[share].shows(&path, &found.stat);
+        let is_match = is_shown && self.follow(id, &path, &found);
+        let Found { file, stat, entry } = found;
+        Ok(is_match.then_some(LocatedNode { id, share, file, path, stat, entry }))
     }
 
     fn locate_folder(&mut self, id: NodeId) -> Result<LocatedNode> {
@@ -243,7 +265,7 @@ impl Tree {
         if let Some(pin) = self.descriptors.pinned(id) {
             return Ok(pin);
         }
-        let pin = PinnedFd { file: Arc::new(self.locate(id)?.file), readable: false };
+        let pin = PinnedFd { file: self.locate(id)?.file, readable: false };
         self.descriptors.pin(id, pin.clone());
         Ok(pin)
     }
@@ -251,8 +273,12 @@ impl Tree {
     /// Returns a descriptor for changing a node, if the layers permit that. The caller must still check with the guard.
     fn open_for_change(&mut self, id: NodeId) -> Result<Arc<OwnedFd>> {
         let share = self.nodes.get(id)?.share;
+        // A fork's overlay takes every change that is possible at all.
+        if self.shares[share].fork().is_some() {
+            return Err(Errno::INVAL);
+        }
         match self.locate(id) {
-            Ok(found) => self.shares[share].permits(Operation::Modify(&found.path)).map(|()| Arc::new(found.file)),
+            Ok(found) => self.shares[share].permits(Operation::Modify(&found.path)).map(|()| found.file),
             Err(errno) => {
                 // A deleted file stays writable, but not one that the host has moved out of the share.
                 let file = self.descriptors.pinned(id).ok_or(errno)?.file;

@@ -22,10 +22,30 @@ const MAX_DEPTH: usize = 4096;
 /// Two writes this close together can leave the same times on a file.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
+/// Where a node's file is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Storage {
+    /// In the share's folder.
+    Host,
+    /// In the upper tree of the share's overlay.
+    Upper,
+    /// In both, which only a folder can be.
+    Merged,
+    /// In the overlay's snapshot of a git folder.
+    Snapshot,
+}
+
 /// A file that the guest has looked up.
 pub(super) struct Node {
     pub share: usize,
     pub identity: Identity,
+    /// The identity whose inode number the guest sees, if the file is an overlay's copy of that one.
+    pub first_identity: Option<Identity>,
+    pub storage: Storage,
+    /// Whether an overlay has removed its last known name, while the file itself stays on the host.
+    pub is_hidden: bool,
+    /// Whether the positions in this folder's current listing are an overlay's, and not the host's.
+    pub has_overlay_listing: bool,
     /// The file's attributes when the guest was last brought up to date.
     pub stamp: Stamp,
     /// Whether the stamp was taken so soon after a change that a second change might not alter it.
@@ -79,6 +99,10 @@ impl NodeTable {
         self.by_id.get_mut(&id).ok_or(Errno::STALE)
     }
 
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
     pub fn ids(&self) -> impl Iterator<Item = NodeId> {
         self.by_id.keys().copied()
     }
@@ -103,6 +127,10 @@ impl NodeTable {
         let node = self.by_id.entry(id).or_insert_with(|| Node {
             share,
             identity,
+            first_identity: None,
+            storage: Storage::Host,
+            is_hidden: false,
+            has_overlay_listing: false,
             stamp,
             stamp_is_racy: false,
             lookups: 0,

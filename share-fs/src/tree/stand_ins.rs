@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rustix::fs::FileType;
 use rustix::fs::inotify::ReadFlags;
 
+use super::nodes::Storage;
 use super::{NodeId, Tree};
 use crate::Result;
 use crate::guard::{Exposure, Rule, SecretAccess, SecretState, SecretStatus, StandIn, StandInKind};
@@ -57,9 +58,11 @@ impl Tree {
     ///
     /// It uses the node's last known path, which costs no system call. Reading the real file needs a check of its own.
     fn judge(&mut self, id: NodeId, stat: &Stat) {
-        let Ok(share) = self.nodes.get(id).map(|node| &self.shares[node.share].share) else { return };
-        let Some(guard) = self.guard.as_mut().filter(|_| share.is_guarded) else { return };
-        let Some(path) = self.nodes.paths(id).next().map(|path| share.path.join(path)) else { return };
+        let Some(node) = self.nodes.get(id).ok().filter(|node| node.storage != Storage::Upper) else { return };
+        let open = &self.shares[node.share];
+        let Some(guard) = self.guard.as_mut().filter(|_| open.share.is_guarded) else { return };
+        let Some(path) = self.nodes.paths(id).next() else { return };
+        let path = open.share.path.join(open.used_overlay().and_then(|it| it.lower_path(&path)).unwrap_or(path));
         let (old, new) = match guard.exposure(&path, stat) {
             Exposure::Open => (self.secret_nodes.nodes.remove(&id), None),
             Exposure::Hidden(_) => (self.secret_nodes.nodes.insert(id, SecretNode { path, stand_in: None }), None),

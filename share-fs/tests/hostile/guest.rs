@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use vmtool_share_fs::overlay::OverlayKind;
 use vmtool_share_fs::wire::{self, opcode};
 use vmtool_share_fs::{Layer, Options, ReplayGroups, Server, Share};
 use zerocopy::{FromBytes, IntoBytes};
@@ -41,9 +42,13 @@ pub struct Guest {
 
 impl Guest {
     pub fn new(host: &Host, layers: Vec<Box<dyn Layer>>, options: Options) -> Self {
+        Self::with_overlay(host, layers, None, options)
+    }
+
+    pub fn with_overlay(host: &Host, layers: Vec<Box<dyn Layer>>, kind: Option<OverlayKind>, options: Options) -> Self {
+        let overlay = kind.map(|kind| host.overlay(kind));
         let server =
-            Server::new(vec![Share { path: host.path("share"), layers, is_guarded: true, overlay: None }], options)
-                .unwrap();
+            Server::new(vec![Share { path: host.path("share"), layers, is_guarded: true, overlay }], options).unwrap();
         let outside = host.path("outside");
         let hidden = walk(&outside).into_iter().chain([host.path("")]).map(|path| path.metadata().unwrap().ino());
         let hidden_inodes = hidden.filter(|inode| *inode > LAST_INVENTED_INODE).collect();

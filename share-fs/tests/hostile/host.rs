@@ -5,12 +5,15 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use vmtool_share_fs::overlay::{Overlay, OverlayKind, OverlaySpec};
+
 use super::trace;
 
 /// A text in every name and file that the guest must not see. No request contains a `%`.
 pub const MARKER: &str = "%hidden%from%guest";
 
-/// A temporary folder with `share`, `outside`, and `parked` for the folders that are swapped out of the share.
+/// A temporary folder with `share`, `outside`, `state` for an overlay, and `parked` for the folders that are swapped
+/// out of the share.
 pub struct Host {
     _folder: tempfile::TempDir,
     top: PathBuf,
@@ -24,7 +27,7 @@ impl Host {
         let in_memory = if std::env::var_os("TMPDIR").is_some() { None } else { tempfile::tempdir_in("/dev/shm").ok() };
         let folder = in_memory.unwrap_or_else(|| tempfile::tempdir().unwrap());
         let top = folder.path().canonicalize().unwrap();
-        for place in ["share/d/e", "outside/e", "parked"] {
+        for place in ["share/d/e", "outside/e", "parked", "state"] {
             fs::create_dir_all(top.join(place)).unwrap();
         }
         for file in ["share/d/f", "share/d/e/f"] {
@@ -40,6 +43,13 @@ impl Host {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.top.join(name)
+    }
+
+    /// Returns the share's overlay, which is created at the first call.
+    pub fn overlay(&self, kind: OverlayKind) -> OverlaySpec {
+        let folder = self.path("state/overlay");
+        Overlay::create(&folder).unwrap();
+        OverlaySpec { folder, kind }
     }
 
     /// Swaps a folder of the share for a symlink to the outside, or back.
@@ -70,7 +80,7 @@ impl Host {
 
     pub fn assert_outside_is_untouched(&self) {
         assert_eq!(snapshot(&self.path("outside")), self.initial_outside);
-        assert_eq!(self.top.read_dir().unwrap().count(), 3);
+        assert_eq!(self.top.read_dir().unwrap().count(), 4);
         for (name, paths) in &self.parked {
             assert_eq!(&walk(&self.parking(name)), paths, "a folder changed after it had left the share");
         }

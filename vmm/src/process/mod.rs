@@ -9,10 +9,11 @@ use std::error::Error;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use vmtool_confine::AllowedFile;
+use vmtool_share_fs::overlay::OverlayKind;
 use vmtool_trace::Stopwatch;
 
 use crate::control::{VmFiles, VmSpec};
@@ -68,7 +69,9 @@ fn run() -> io::Result<()> {
     let mut machine = machine::create(&spec, parts, &supervisor)?;
     stopwatch.lap("create the machine");
 
-    vmtool_confine::confine_vmm(&allowed_paths(&spec, &servers.root_parts), machine.qemu_pid())?;
+    let allowed = allowed_paths(&spec, &servers.root_parts);
+    let allowed = allowed.iter().map(|file| AllowedFile { target: &*file.target, is_writable: file.is_writable });
+    vmtool_confine::confine_vmm(&allowed.collect::<Vec<_>>(), machine.qemu_pid())?;
     stopwatch.lap("confine the process");
 
     machine.start(&supervisor)?;
@@ -97,14 +100,51 @@ fn leave_signals_to_bridge() -> io::Result<()> {
     Ok(())
 }
 
-/// Lists the host paths that this process may open: its shares, and the folder that holds the journal's steps.
-fn allowed_paths<'a>(spec: &'a VmSpec, root_parts: &'a RootParts) -> Vec<AllowedFile<&'a Path>> {
-    let mut allowed: Vec<_> = root_parts.paths().map(|target| AllowedFile { target, is_writable: false }).collect();
+/// Lists the host paths that this process may open: its shares and their overlays, and the folder that holds the
+/// journal's steps. It can only read the share of a fork.
+fn allowed_paths(spec: &VmSpec, root_parts: &RootParts) -> Vec<AllowedFile<PathBuf>> {
+    let mut allowed = Vec::new();
+    let mut allow = |target: &Path, is_writable| allowed.push(AllowedFile { target: target.to_owned(), is_writable });
+    for part in root_parts.paths() {
+        allow(part, false);
+    }
     for share in &spec.mounts.shares {
-        allowed.push(AllowedFile { target: share.path.as_path(), is_writable: share.writable });
+        let fork = share.overlay.as_ref().filter(|overlay| overlay.is_fork());
+        allow(&share.path, share.writable && fork.is_none());
+        if let Some(overlay) = &share.overlay {
+            allow(&overlay.folder, true);
+        }
+        // A fork makes hard links to git's objects, and Landlock allows no link that would give a file more rights.
+        if let Some(fork) = fork.filter(|_| share.writable) {
+            let git_folder = share.path.join(if fork.kind == OverlayKind::Fork { ".git" } else { "" });
+            for store in object_stores(&git_folder) {
+                allow(&store, true);
+            }
+        }
     }
     if let Some(journal) = &spec.journal {
-        allowed.push(AllowedFile { target: journal.folder.as_path(), is_writable: true });
+        allow(&journal.folder, true);
     }
     allowed
+}
+
+/// Returns the folders in which a git folder and its submodules keep objects, unless a symlink leads to them.
+fn object_stores(git_folder: &Path) -> Vec<PathBuf> {
+    const MAX_FOLDERS: usize = 4096;
+    let is_real = |path: &PathBuf| path.is_dir() && path.canonicalize().is_ok_and(|real| real == *path);
+    let mut stores = Vec::new();
+    let mut pending = vec![git_folder.to_owned()];
+    for _ in 0..MAX_FOLDERS {
+        let Some(folder) = pending.pop() else { break };
+        // A submodule's name can contain slashes, so any folder that is not a git folder leads to more of them.
+        let parent_of_modules = if folder.join("HEAD").exists() {
+            stores.extend(["objects", "lfs/objects"].map(|name| folder.join(name)).into_iter().filter(is_real));
+            folder.join("modules")
+        } else {
+            folder
+        };
+        let entries = parent_of_modules.read_dir().into_iter().flatten().flatten();
+        pending.extend(entries.map(|entry| entry.path()).filter(is_real));
+    }
+    stores
 }

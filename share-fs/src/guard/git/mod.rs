@@ -113,6 +113,19 @@ impl Repositories {
         })
     }
 
+    /// Like [`Self::is_hook`], after looking for the repositories that contain `path`.
+    pub fn is_hook_at(&mut self, disk: &GuardDisk, rules: &Rules, path: &Path) -> bool {
+        self.discover(disk, rules, [path]);
+        self.is_hook(path)
+    }
+
+    /// Returns whether `path` lies in a git folder, as opposed to a working tree.
+    pub fn is_in_git_folder(&self, path: &Path) -> bool {
+        let folded = FoldedPath::new(path);
+        let mut git_folders = self.known.values().flat_map(|scan| scan.git_folders.values());
+        git_folders.any(|folder| FoldedPath::new(folder).contains(&folded))
+    }
+
     /// Returns the folders of the repositories whose scans depend on `path`.
     fn depending_on(&self, path: &Path) -> impl Iterator<Item = &PathBuf> {
         let folded = FoldedPath::new(path);

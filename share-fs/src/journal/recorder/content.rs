@@ -34,7 +34,9 @@ pub(super) enum ContentRisk {
 impl Recorder {
     /// Saves a file's state and extended attributes, for `content` that needs no file in the step.
     pub(super) fn save_metadata(&self, file_ref: FileRef<'_>, content: SavedContent) -> SavedState {
-        let xattrs = self.open_for_reading(file_ref).ok().and_then(|file| xattrs::read(&file));
+        // Opening a file may lift its mode, which must not happen to an overlay's lower file.
+        let opened = file_ref.origin.is_none().then(|| self.open_for_reading(file_ref).ok()).flatten();
+        let xattrs = opened.and_then(|file| xattrs::read(&file));
         SavedState { state: file_ref.stat.into(), content, crc: None, xattrs }
     }
 

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{self, Mode, OFlags};
@@ -22,7 +23,8 @@ pub(crate) use names::NameChange;
 use super::now_millis;
 use super::record::{FileState, Heading, Owner, Record, VERSION};
 use super::writer::StepWriter;
-use crate::host::{self, Identity, ProcFds, Stat};
+use crate::host::{Identity, ProcFds, Stat};
+use crate::overlay::{Overlay, Views, join};
 
 /// How often `After` records are flushed during continuous writing, which bounds what a kill can lose.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
@@ -39,23 +41,29 @@ pub(crate) struct FileRef<'a> {
     pub path: &'a Path,
     pub file: BorrowedFd<'a>,
     pub stat: &'a Stat,
+    /// For an overlay's lower file, what [`SavedContent::Lower`](super::record::SavedContent::Lower) holds.
+    pub origin: Option<&'a Path>,
 }
 
 /// The owned form of a [`FileRef`].
 pub(crate) struct FoundFile {
     pub path: PathBuf,
-    pub file: OwnedFd,
+    pub file: Arc<OwnedFd>,
     pub stat: Stat,
+    pub origin: Option<PathBuf>,
 }
 
 impl FoundFile {
-    pub fn file_ref(&self) -> FileRef<'_> {
-        FileRef { path: &self.path, file: self.file.as_fd(), stat: &self.stat }
+    /// Finds the file at `path` in the view of `overlay`.
+    pub fn in_view(overlay: &Overlay, path: &Path) -> crate::Result<Self> {
+        let entry = overlay.find(path)?;
+        let root = overlay.journal_root();
+        let origin = entry.only_lower().map(|lower| join(&root, &lower.origin));
+        Ok(Self { path: join(&root, path), stat: entry.stat, origin, file: entry.into_file()? })
     }
 
-    /// Reads the file's attributes again.
-    pub fn stat_now(&self) -> io::Result<Stat> {
-        Ok(host::stat(&self.file)?)
+    pub fn file_ref(&self) -> FileRef<'_> {
+        FileRef { path: &self.path, file: self.file.as_fd(), stat: &self.stat, origin: self.origin.as_deref() }
     }
 }
 
@@ -129,6 +137,8 @@ pub(crate) struct Recorder {
     /// Deleted files that the guest may have open, and that are saved as hard links. Each has its step and number.
     linked_files: HashMap<Identity, (u64, u64)>,
     packed: Option<refs::PackedRefs>,
+    /// The overlays through which the recorded paths are seen.
+    pub views: Views,
     report: JournalReport,
 }
 
@@ -152,6 +162,7 @@ impl Recorder {
             last_heartbeat: Instant::now(),
             linked_files: HashMap::new(),
             packed: None,
+            views: Views::default(),
             report: JournalReport::default(),
         })
     }

@@ -178,6 +178,10 @@ impl Recorder {
             .current_tracked(victim.stat)
             .is_some_and(|tracked| tracked.is_new || (is_last_name && tracked.unsaved_length == 0));
         let risk = if is_last_name { ContentRisk::Deletion } else { ContentRisk::None };
+        if let Some(origin) = victim.origin.filter(|_| victim.stat.identity.kind() == FileType::RegularFile) {
+            let content = SavedContent::Lower(origin.into());
+            return Ok(SavedState { state: victim.stat.into(), content, crc: None, xattrs: None });
+        }
         Ok(match victim.stat.identity.kind() {
             FileType::Symlink => self.save_metadata(victim, SavedContent::Target(read_link(victim.file)?)),
             FileType::RegularFile if !is_covered => self.save_content(victim, number, risk)?,

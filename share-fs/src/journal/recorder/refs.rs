@@ -15,6 +15,7 @@ use super::{FileRef, Recorder};
 use crate::git_refs::{self, PACKED, Refs};
 use crate::host::{self, Identity, Stamp};
 use crate::journal::record::GitUpdate;
+use crate::overlay::Entry;
 
 const MAX_PACKED_SIZE: u64 = 64 << 20;
 /// The most updates in one record. More would not fit on its line.
@@ -26,12 +27,16 @@ pub(super) struct PackedRefs {
     refs: Arc<Refs>,
 }
 
-/// Opens an absolute path with `O_PATH`, following no symlink.
-fn open_path(path: &Path) -> Option<OwnedFd> {
-    fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()
-}
-
 impl Recorder {
+    /// Opens an absolute path with `O_PATH`, following no symlink.
+    fn open_path(&self, path: &Path) -> Option<Arc<OwnedFd>> {
+        if let Some((overlay, path)) = self.views.containing(path) {
+            return overlay.find(path).and_then(Entry::into_file).ok();
+        }
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok().map(Arc::new)
+    }
+
     /// Returns how refs change when the file `old` at `path` is replaced by `new`. Either may be absent.
     ///
     /// Returns `None` if `path` holds no refs, or if the effect cannot be determined. An undo always gets `None`, since
@@ -45,7 +50,8 @@ impl Recorder {
         if self.undoes.is_some() {
             return None;
         }
-        let is_git_dir = |folder: &Path| ["HEAD", "objects"].iter().all(|name| open_path(&folder.join(name)).is_some());
+        let is_git_dir =
+            |folder: &Path| ["HEAD", "objects"].iter().all(|name| self.open_path(&folder.join(name)).is_some());
         let mut splits = git_refs::splits(path).filter(|(_, name)| *name == PACKED || git_refs::is_ref_name(name));
         let (git_dir, name) = splits.find(|(git_dir, _)| is_git_dir(git_dir))?;
         let update = |name: &Path, before, after| GitUpdate { name: name.into(), before, after };
@@ -68,7 +74,7 @@ impl Recorder {
         let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
         // A loose ref overrides its packed value, so a change of that value has no effect.
         let is_loose = |name: &Path| {
-            open_path(&git_dir.join(name)).and_then(|file| self.read_small(file, git_refs::MAX_SIZE)).is_some()
+            self.open_path(&git_dir.join(name)).and_then(|file| self.read_small(file, git_refs::MAX_SIZE)).is_some()
         };
         let changed = names.into_iter().filter(|name| before.get(*name) != after.get(*name) && !is_loose(name));
         let updates: Vec<_> =
@@ -78,7 +84,7 @@ impl Recorder {
 
     /// Returns a repository's packed refs, or `None` if they cannot be read.
     fn packed_refs(&mut self, git_dir: &Path) -> Option<Arc<Refs>> {
-        let Some(file) = open_path(&git_dir.join(PACKED)) else { return Some(Arc::default()) };
+        let Some(file) = self.open_path(&git_dir.join(PACKED)) else { return Some(Arc::default()) };
         let stat = host::stat(&file).ok()?;
         if self.packed.as_ref().is_none_or(|packed| packed.file != (stat.identity, stat.stamp)) {
             let refs = git_refs::parse_packed(&self.read_small(&file, MAX_PACKED_SIZE)?).into();

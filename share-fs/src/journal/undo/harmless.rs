@@ -23,7 +23,7 @@ impl Journal {
         conflicts: &mut BTreeMap<PathBuf, Conflict>,
         tree: &ShadowTree<'_>,
     ) -> Result<(), JournalError> {
-        let disk = UndoDisk::new(&self.proc_fds)?;
+        let disk = UndoDisk::new(self)?;
         let at_conflicts = |when| {
             let entries = tree.list(when).into_iter().filter(|entry| conflicts.contains_key(&entry.path));
             entries.map(|entry| (entry.path, &tree.files[entry.id])).collect::<HashMap<_, _>>()

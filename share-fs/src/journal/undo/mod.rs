@@ -9,6 +9,7 @@ mod disk;
 mod git;
 mod git_history;
 mod harmless;
+mod held;
 mod restore;
 mod rewind;
 mod saved;
@@ -99,7 +100,7 @@ impl Journal {
 
     /// Rewinds the files to before step `first`. It also returns the calls on the way there that are not fully kept.
     fn rewind_to(&self, first: u64, purpose: Purpose) -> Result<(Rewind<'_>, Vec<Owner>), JournalError> {
-        let mut rewind = Rewind::new(self, ShadowTree::new(Some(UndoDisk::new(&self.proc_fds)?)), purpose);
+        let mut rewind = Rewind::new(self, ShadowTree::new(Some(UndoDisk::new(self)?)), purpose);
         let in_effect = self.in_effect_since(first);
         let mut incomplete = Vec::new();
         let numbers: HashSet<_> = in_effect.iter().map(|step| step.number).collect();
@@ -131,6 +132,7 @@ impl Journal {
                 conflicts.insert(entry.path, Conflict::NotKept);
             }
         }
+        held::drop_conflicts(&UndoDisk::new(self)?, &mut tree, &mut conflicts, first.time());
         self.drop_harmless_conflicts(&mut conflicts, &tree)?;
         let last_records = self.adjust_for_git(&mut tree, &mut conflicts, git.unwrap_or_default())?;
         let mut seen = HashSet::new();
@@ -169,7 +171,7 @@ impl Journal {
         }
         Ok(Comparison {
             journal: self,
-            disk: UndoDisk::new(&self.proc_fds)?,
+            disk: UndoDisk::new(self)?,
             changes,
             blurred: rewind.conflicts.into_keys().collect(),
         })
@@ -181,14 +183,14 @@ impl UndoPlan<'_> {
     ///
     /// The journal should have been opened with [`Journal::open_locked`].
     pub fn apply(self, owner: Owner) -> Result<(), JournalError> {
-        let disk = UndoDisk::new(&self.journal.proc_fds)?;
+        let disk = UndoDisk::new(self.journal)?;
         let mut recorder = Recorder::new(&self.journal.path, u64::MAX, owner, Some(self.span))?;
         // The step is started at once, so that the calls count as undone even if there is nothing to change.
         recorder.step()?;
         let outcome = Restorer::run(self.journal, &self.tree, &disk, &mut recorder)
             .and_then(|()| Ok(recorder.step()?.append(&self.last_records)?));
         recorder.end_step(if outcome.is_ok() { StepOutcome::Finished } else { StepOutcome::Failed });
-        outcome
+        outcome.and(held::finish(&disk).map_err(JournalError::from))
     }
 }
 

@@ -6,13 +6,15 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 use vmtool_trace::OrTrace;
 
 use super::disk::UndoDisk;
+use super::held;
 use super::shadow_tree::{
     ContentSource, FileId, FileVersion, Location, ROOT, ShadowEntry, ShadowFile, ShadowTree, When,
 };
@@ -35,11 +37,6 @@ pub struct Restorer<'r> {
     parked: HashSet<FileId>,
 }
 
-/// Returns a function that attributes an error to the file at `path`.
-fn file_error(path: &Path) -> impl FnOnce(io::Error) -> JournalError {
-    move |error| JournalError::File(path.to_owned(), error)
-}
-
 impl<'r> Restorer<'r> {
     /// Removes the names that must go, adds those that are wanted, and restores content and attributes.
     pub fn run(
@@ -49,6 +46,11 @@ impl<'r> Restorer<'r> {
         recorder: &'r mut Recorder,
     ) -> Result<(), JournalError> {
         let mut restorer = Self { journal, tree, disk, recorder, names: HashMap::new(), parked: HashSet::new() };
+        let check = |path: &Path, outcome: io::Result<()>| match outcome {
+            // A held file can vanish or appear meanwhile, as the same undo changes the host's file beneath it.
+            Err(error) if held::contains(disk, path) && held::is_about_existence(&error) => Ok(()),
+            outcome => outcome.map_err(|error| JournalError::File(path.to_owned(), error)),
+        };
         let present = tree.list(When::Present);
         let mut wanted = tree.list(When::Wanted);
         // A file that is neither on the disk nor in the journal cannot be brought back.
@@ -62,22 +64,22 @@ impl<'r> Restorer<'r> {
 
         for ShadowEntry { location, id, path } in present.iter().rev() {
             if !tree.is_unchanged(location) || !wanted_ids.contains(&location.0) {
-                restorer.free_name(location, *id, &wanted_ids).map_err(file_error(path))?;
+                check(path, restorer.free_name(location, *id, &wanted_ids))?;
             }
         }
         let mut done = HashSet::new();
         for ShadowEntry { location, id, path } in &wanted {
             let is_new = !restorer.names.contains_key(id);
             if !tree.is_unchanged(location) {
-                restorer.give_name(location, *id).map_err(file_error(path))?;
+                check(path, restorer.give_name(location, *id))?;
             }
             if done.insert(*id) && !tree.state(*id).is_folder() {
-                restorer.restore_file(path, &tree.files[*id], is_new).map_err(file_error(path))?;
+                check(path, restorer.restore_file(path, &tree.files[*id], is_new))?;
             }
         }
         // Folders come last, and from the inside out, since each change of their entries moves their times.
         for ShadowEntry { id, path, .. } in wanted.iter().rev().filter(|entry| tree.state(entry.id).is_folder()) {
-            restorer.restore_folder(path, &tree.files[*id]).map_err(file_error(path))?;
+            check(path, restorer.restore_folder(path, &tree.files[*id]))?;
         }
         Ok(())
     }
@@ -100,7 +102,7 @@ impl<'r> Restorer<'r> {
     /// Tells the recorder the state of each of `files` after a change.
     fn note_changed(&mut self, files: &[&FoundFile]) -> io::Result<()> {
         for found in files {
-            self.recorder.note_changed(&found.stat_now()?);
+            self.recorder.note_changed(&self.disk.stat_now(found)?);
         }
         Ok(())
     }
@@ -118,8 +120,7 @@ impl<'r> Restorer<'r> {
         let (folder, path) = self.folder_of(location)?;
         let victim = self.disk.find(&path)?;
         let _access = self.disk.grant_access(&folder);
-        let flags = if victim.stat.identity.is_folder() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        let remove = || fs::unlinkat(&folder.file, &location.1, flags);
+        let remove = || self.disk.remove(&folder, &location.1, &victim);
         self.recorder.record_name_change(
             &[(&folder.path, &folder.stat)],
             NameChange::Remove(victim.file_ref()),
@@ -136,18 +137,11 @@ impl<'r> Restorer<'r> {
         let from = self.names[&id][0].clone();
         let (old_folder, old_path) = self.folder_of(&from)?;
         let (new_folder, new_path) = self.folder_of(&to)?;
-        let source = self.disk.find(&old_path)?;
+        let source = self.disk.find_for_change(&old_path, false)?;
         let access = [&old_folder, &new_folder, &source].map(|found| self.disk.grant_access(found));
         let name_change =
             NameChange::Rename { source: source.file_ref(), to: &new_path, target: None, is_exchange: false };
-        let rename =
-            || match fs::renameat_with(&old_folder.file, &from.1, &new_folder.file, &to.1, RenameFlags::NOREPLACE) {
-                // Network file systems do not support `RENAME_NOREPLACE`.
-                Err(Errno::INVAL) if matches!(self.disk.find_optional(&new_path), Ok(None)) => {
-                    fs::renameat(&old_folder.file, &from.1, &new_folder.file, &to.1)
-                }
-                other => other,
-            };
+        let rename = || self.disk.rename((&old_folder, &from.1), (&new_folder, &to.1));
         self.recorder.record_name_change(
             &[(&old_folder.path, &old_folder.stat), (&new_folder.path, &new_folder.stat)],
             name_change,
@@ -165,7 +159,7 @@ impl<'r> Restorer<'r> {
         }
         let (folder, path) = self.folder_of(location)?;
         let linked = match self.names.get(&id).and_then(|names| names.first()) {
-            Some(other_name) => Some(self.disk.find(&self.path_of(other_name))?),
+            Some(other_name) => Some(self.disk.find_for_change(&self.path_of(other_name), false)?),
             None => None,
         };
         let FileVersion { state, source } = &self.tree.files[id].wanted;
@@ -175,14 +169,18 @@ impl<'r> Restorer<'r> {
             Some(linked) => NameChange::Link { source: linked.file_ref(), path: &path },
             None => NameChange::Create { path: &path, is_folder: state.is_folder(), original_inode: Some(state.inode) },
         };
-        let make = || match (&linked, state.kind(), source) {
-            (Some(linked), ..) => self.disk.proc_fds.link(&linked.file, &folder.file, name),
-            (_, FileType::Directory, _) => fs::mkdirat(&folder.file, name, Mode::RWXU),
-            (_, FileType::Symlink, ContentSource::Target(target)) => fs::symlinkat(&target.0, &folder.file, name),
+        let make_in = |folder: BorrowedFd<'_>| match (&linked, state.kind(), source) {
+            (Some(linked), ..) => self.disk.proc_fds.link(&linked.file, folder, name),
+            (_, FileType::Directory, _) => fs::mkdirat(folder, name, Mode::RWXU),
+            (_, FileType::Symlink, ContentSource::Target(target)) => fs::symlinkat(&target.0, folder, name),
             (_, kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket), _) => {
-                fs::mknodat(&folder.file, name, kind, Mode::RUSR | Mode::WUSR, 0)
+                fs::mknodat(folder, name, kind, Mode::RUSR | Mode::WUSR, 0)
             }
             _ => Err(Errno::PERM),
+        };
+        let make = || match source {
+            ContentSource::Lower(origin) if linked.is_none() && self.disk.undelete(&path, origin)? => Ok(()),
+            _ => self.disk.create(&folder, name, make_in),
         };
         self.recorder.record_name_change(&[(&folder.path, &folder.stat)], name_change, make)?;
         drop(access);
@@ -203,14 +201,19 @@ impl<'r> Restorer<'r> {
         if (!is_new && present == wanted) || wanted.source == ContentSource::Lost {
             return Ok(());
         }
-        let found = self.disk.find(path)?;
+        // A lower file that the view shows again needs nothing more.
+        if matches!(wanted.source, ContentSource::Lower(_)) && self.disk.find(path)?.origin.is_some() {
+            return Ok(());
+        }
+        let found = self.disk.find_for_change(path, true)?;
         let saved = match &wanted.source {
             ContentSource::Saved(saved) => Some(self.journal.open_saved(saved)?),
+            ContentSource::Lower(origin) => Some(self.open_unchanged_lower(origin, &wanted.state)?),
             _ => None,
         };
         let is_resized = wanted.state.kind() == FileType::RegularFile && wanted.state.size != found.stat.stamp.size;
         // The offset from which the content changes. A file that was only appended to is just truncated.
-        let from = if matches!(wanted.source, ContentSource::Saved(_) | ContentSource::Bytes(_)) {
+        let from = if saved.is_some() || matches!(wanted.source, ContentSource::Bytes(_)) {
             Some(0)
         } else {
             is_resized.then_some(wanted.state.size)
@@ -234,20 +237,33 @@ impl<'r> Restorer<'r> {
         self.note_changed(&[&found])
     }
 
+    /// Opens an overlay's lower file in order to copy it. One that the user has changed may have become a secret.
+    fn open_unchanged_lower(&self, origin: &Path, state: &FileState) -> io::Result<File> {
+        let lower = self.disk.find_lower(origin)?;
+        if !state.has_content_of(&(&lower.stat).into()) {
+            return Err(io::Error::other("it has been changed outside the fork since"));
+        }
+        self.disk.open(&lower)
+    }
+
     /// Restores a folder's attributes.
     fn restore_folder(&mut self, path: &Path, folder: &ShadowFile) -> io::Result<()> {
         let ShadowFile { present, wanted, on_disk, restores_mtime, xattrs, .. } = folder;
         if on_disk.is_some() && present == wanted && !restores_mtime {
             return Ok(());
         }
-        let found = self.disk.find(path)?;
+        let now = self.disk.find(path)?.stat;
+        let changes_mode = (now.mode, now.uid, now.gid) != (wanted.state.mode, wanted.state.uid, wanted.state.gid);
+        let found = self.disk.find_for_change(path, changes_mode)?;
         self.recorder.save_before_change(found.file_ref(), None)?;
         if on_disk.is_none()
             && let Some(xattrs) = xattrs
         {
             self.set_xattrs(&found, xattrs)?;
         }
-        self.set_owner_and_mode(&found, &wanted.state)?;
+        if changes_mode {
+            self.set_owner_and_mode(&found, &wanted.state)?;
+        }
         if *restores_mtime {
             set_mtime(&found, &wanted.state)?;
         }

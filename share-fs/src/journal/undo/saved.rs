@@ -6,8 +6,6 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
-
 use super::disk::UndoDisk;
 use super::shadow_tree::{ContentSource, FileVersion, SavedFile};
 use crate::files;
@@ -34,7 +32,8 @@ impl Journal {
             ContentSource::None => return Ok(Some(Box::new(io::empty()))),
             ContentSource::Target(target) => return Ok(Some(Box::new(target.0.as_os_str().as_bytes()))),
             ContentSource::Bytes(bytes) => return Ok(Some(Box::new(&bytes[..]))),
-            ContentSource::Disk(path) => files::reopen(&self.proc_fds, disk.find(path)?.file, OFlags::RDONLY)?,
+            ContentSource::Disk(path) => disk.open(&disk.find(path)?)?,
+            ContentSource::Lower(origin) => disk.open(&disk.find_lower(origin)?)?,
             ContentSource::Saved(saved) => self.open_saved(saved)?,
         };
         Ok(Some(Box::new(file.take(version.state.size))))
@@ -48,11 +47,16 @@ impl Journal {
         Ok(Some(bytes))
     }
 
-    /// Marks the content for `path` as lost if its saved file is gone.
+    /// Marks the content for `path` as lost if its saved file, or the lower file that holds it, is gone.
     /// A saved file that exists but is damaged is an error.
     pub(super) fn check_source(&self, source: &mut ContentSource, path: &Path) -> Result<(), JournalError> {
         if let ContentSource::Saved(saved) = source
             && !self.verify(saved, path)?
+        {
+            *source = ContentSource::Lost;
+        }
+        if let ContentSource::Lower(origin) = source
+            && UndoDisk::new(self)?.find_lower(origin).is_err()
         {
             *source = ContentSource::Lost;
         }

@@ -41,6 +41,8 @@ pub enum ContentSource {
     Disk(PathBuf),
     /// The content is in the journal.
     Saved(SavedFile),
+    /// The content is that of an overlay's lower file, which has this origin and which the view no longer shows.
+    Lower(PathBuf),
     /// The file is a symlink with this target.
     Target(OsText),
     /// The undo has composed the content itself.
@@ -166,7 +168,8 @@ impl<'j> ShadowTree<'j> {
         let Some(found) = disk.find_optional(&path)? else { return Ok(None) };
         let state = FileState::from(&found.stat);
         let is_same_file = |id: &&FileId| self.files[**id].on_disk.is_some() && self.files[**id].present.state == state;
-        if let Some(linked) = self.by_inode.get(&state.inode).filter(is_same_file) {
+        // An overlay treats the names of a lower file as separate files.
+        if let Some(linked) = self.by_inode.get(&state.inode).filter(is_same_file).filter(|_| found.origin.is_none()) {
             return Ok(Some(*linked));
         }
         let source = match state.kind() {

@@ -61,7 +61,7 @@ impl Journal {
         conflicts: &mut BTreeMap<PathBuf, Conflict>,
         mut history: GitHistory,
     ) -> Result<Vec<Record>, JournalError> {
-        let disk = UndoDisk::new(&self.proc_fds)?;
+        let disk = UndoDisk::new(self)?;
         let mut records = Vec::new();
         let wanted: HashSet<_> = tree.list(When::Wanted).iter().map(|entry| entry.id).chain([ROOT]).collect();
         for (id, paths) in self.find_git_dirs(tree)? {

@@ -24,8 +24,9 @@ impl Repository<'_, '_> {
             let Some(id) = slot.wanted.filter(|id| self.tree.state(*id).is_folder()) else { continue };
             let folder = Path::new("objects").join(&name);
             let file = &self.tree.files[id];
+            let is_in_view = file.on_disk.as_ref().is_some_and(|path| self.disk.views.containing(path).is_some());
             // A folder of loose objects that the undo does not involve is linked as a whole.
-            match file.on_disk.as_ref().filter(|_| name.len() == 2 && file.entries.is_empty()) {
+            match file.on_disk.as_ref().filter(|_| name.len() == 2 && file.entries.is_empty() && !is_in_view) {
                 Some(untouched) => probe.link(&folder, untouched)?,
                 None => {
                     self.load(&folder)?;
@@ -56,7 +57,10 @@ impl Repository<'_, '_> {
         let wanted = self.version(When::Wanted, id);
         match &wanted.source {
             _ if wanted.state.kind() != FileType::RegularFile => Ok(()),
-            ContentSource::Disk(path) if wanted.state.size == present.state.size => probe.link(name, path),
+            ContentSource::Disk(path) if wanted.state.size == present.state.size => {
+                probe.link(name, &self.disk.real_path(path)?)
+            }
+            ContentSource::Lower(origin) => probe.link(name, &self.disk.find_lower(origin)?.path),
             ContentSource::Saved(saved) => probe.link(name, &self.journal.path_of_saved(saved)),
             _ => match self.journal.open_content(self.disk, wanted)? {
                 Some(mut content) => probe.write(name, &mut content),

@@ -248,6 +248,7 @@ impl<'j> Rewind<'j> {
                 ContentSource::Saved(SavedFile { step: step.number, number: *number, size: state.size, crc: *crc })
             }
             SavedContent::Target(target) => ContentSource::Target(target.clone()),
+            SavedContent::Lower(origin) => ContentSource::Lower(origin.0.clone()),
             SavedContent::Intact | SavedContent::Lost => ContentSource::Lost,
         }
     }
@@ -263,7 +264,7 @@ impl<'j> Rewind<'j> {
         // A file without saved content was created in this step, so all its names are about to be removed anyway.
         let is_new = source == ContentSource::None && state.kind() == FileType::RegularFile;
         let search = if is_new { Search::LoadedFiles } else { Search::AlsoDisk };
-        let has_other_names = state.links > 1 && !state.is_folder();
+        let has_other_names = state.links > 1 && !state.is_folder() && !matches!(source, ContentSource::Lower(_));
         let linked = if has_other_names { self.identify(state, search)? } else { None };
         let id = linked.unwrap_or_else(|| self.tree.add(FileVersion { state: *state, source }, None));
         self.tree.files[id].restores_mtime = true;

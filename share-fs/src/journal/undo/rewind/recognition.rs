@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Rewind, StepContext};
-use crate::hard_links::names_by_inode;
 use crate::journal::record::{FileState, Record, SavedState};
 use crate::journal::step::{Step, StepRecords, timestamp_to_millis};
 use crate::journal::undo::Conflict;
@@ -100,7 +99,8 @@ impl Rewind<'_> {
 
     /// Loads the file with this inode number from below the roots, if there is one.
     fn search_disk(&mut self, inode: u64) -> io::Result<Option<FileId>> {
-        let names = self.names_by_inode.get_or_insert_with(|| names_by_inode(&self.journal.roots));
+        let Some(disk) = &self.tree.disk else { return Ok(None) };
+        let names = self.names_by_inode.get_or_insert_with(|| disk.names_by_inode(&self.journal.roots));
         let Some(path) = names.get(&inode).and_then(|paths| paths.first()) else { return Ok(None) };
         let Some(location) = self.tree.location_of(path, When::Present)? else { return Ok(None) };
         Ok(self.tree.slot(&location, None)?.present)
