@@ -154,7 +154,9 @@ impl Overlay {
             return Ok(false);
         }
         let entry = self.find(path)?;
-        let Some(content) = self.small_content(entry.file()?, &entry.stat) else { return Ok(false) };
+        // Dropping one name of a file would part it from the others.
+        let content = self.small_content(entry.file()?, &entry.stat).filter(|_| entry.stat.links == 1);
+        let Some(content) = content else { return Ok(false) };
         Ok(base.is_some_and(|base| base.sha256 == Some(sha256(&content)))
             || on_host.is_some_and(|file| self.small_content(file.file.as_fd(), &file.stat) == Some(content)))
     }

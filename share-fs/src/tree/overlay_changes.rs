@@ -110,7 +110,10 @@ impl Tree {
         change: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let entries: Vec<_> = places.iter().map(Place::key).collect();
-        self.run_own_change(OwnChange { entries: &entries, nodes, ..OwnChange::default() }, |tree| {
+        // A folder's attributes are found by its path, which the node table does not have until afterwards.
+        let is_file = |id: &NodeId| self.nodes.get(*id).is_ok_and(|node| !node.identity.is_folder());
+        let files: Vec<_> = nodes.iter().copied().filter(is_file).collect();
+        self.run_own_change(OwnChange { entries: &entries, nodes: &files, ..OwnChange::default() }, |tree| {
             let Some(journal) = &mut tree.journal else { return change() };
             let folders = places.iter().map(|place| FoundFile::in_view(overlay, &place.folder.path));
             let folders = folders.collect::<Result<Vec<_>>>()?;
