@@ -11,7 +11,9 @@ use serde::Serialize;
 use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_store::fork::{Fork, ForkError, ForkName, ForkStore};
+use vmtool_store::merge::{folders_to_fold, top_folder};
 
+use super::review::{self, MAX_LINES};
 use super::workspace::WorkspaceArgument;
 use super::{Exit, confirm, print, print_notice};
 
@@ -161,8 +163,20 @@ fn remove(store: &ForkStore, name: &ForkName, is_confirmed: bool, user: &User) -
     Ok(0)
 }
 
-/// Returns a line for each of the first files and branches that a merge would still bring.
-fn unmerged_work(store: &ForkStore, name: &ForkName, _user: &User) -> Result<Vec<String>, Box<dyn Error>> {
-    store.open(name)?;
-    Err("it has not been compared with the workspace".into())
+/// Returns lines that name what only the fork has: files, whether or not a merge could bring them, branches and stashes.
+fn unmerged_work(store: &ForkStore, name: &ForkName, user: &User) -> Result<Vec<String>, Box<dyn Error>> {
+    let fork = store.open(name)?;
+    let settings = review::settings_of(&fork.workspace, user.clone())?;
+    let unmerged = vmtool_store::merge::review(&fork, &vmtool_sandbox::destination(&settings))?;
+    let folded = folders_to_fold(unmerged.files.iter().map(|file| &*file.path), MAX_LINES);
+    let files = unmerged.files.iter().filter(|file| !folded.contains_key(top_folder(&file.path)));
+    let mut lines: Vec<_> = files.map(|file| format!("{} {}", file.change, file.name())).collect();
+    if lines.len() > MAX_LINES {
+        let more = lines.split_off(MAX_LINES).len();
+        lines.push(format!("and {more} more"));
+    }
+    lines.extend(folded.iter().map(|(folder, count)| format!("{} in {folder}/", text::count(*count, "change"))));
+    lines.extend(unmerged.branches.iter().map(|branch| format!("branch {branch}")));
+    lines.extend(unmerged.left_behind);
+    Ok(lines)
 }
