@@ -32,9 +32,8 @@ fn differences(
     differing
 }
 
-/// Runs fsx with each seed in the guest and on the host, and checks that both leave the same file.
-pub fn fsx(seeds: &[u32], operations: u32) {
-    let (project, mut session) = shared_vm();
+/// Returns a config for fsx that turns on all of its operations.
+pub fn fsx_config() -> String {
     let weights = [
         "close_open",
         "invalidate",
@@ -45,7 +44,13 @@ pub fn fsx(seeds: &[u32], operations: u32) {
         "posix_fadvise",
         "copy_file_range",
     ];
-    project.write("fsx.toml", format!("[weights]\n{}", weights.map(|name| format!("{name} = 1\n")).concat()));
+    format!("[weights]\n{}", weights.map(|name| format!("{name} = 1\n")).concat())
+}
+
+/// Runs fsx with each seed in the guest and on the host, and checks that both leave the same file.
+pub fn fsx(seeds: &[u32], operations: u32) {
+    let (project, mut session) = shared_vm();
+    project.write("fsx.toml", fsx_config());
     for seed in seeds {
         let run = format!("fsx -f fsx.toml -S {seed} -N {operations}");
         assert!(session.sh(&format!("{run} guest")).contains("A-OK"));
@@ -75,8 +80,8 @@ unittest.TextTestRunner(sys.stdout, resultclass=Result, verbosity=0).run(suite)"
     differences(&project, &mut project.serve(&[]), &script, parse, min_passed)
 }
 
-#[test]
-fn pjdfstest_gives_the_hosts_results() {
+/// Runs pjdfstest in the folder `t` of the session's workspace, and checks that it gives the host's results.
+pub fn pjdfstest(project: &Project, session: &mut Session) {
     let parse = |printed: &str| {
         let verdict = |line: &str| {
             line.split_once(' ')
@@ -88,12 +93,17 @@ fn pjdfstest_gives_the_hosts_results() {
     let config = "[features]\nposix_fallocate = {}\nrename_ctime = {}\nutime_now = {}\nutimensat = {}\n[settings]\nnaptime = 0.02\n\
         [dummy_auth]\nentries = [['root', 'root'], ['root', 'root'], ['root', 'root']]";
     let script =
-        format!("echo \"{config}\" > suite.toml; mkdir t; NO_COLOR=1 pjdfstest -c suite.toml -p $PWD/t || true");
-    let (project, mut session) = shared_vm();
-    let mut differing = differences(&project, &mut session, &script, parse, 200);
+        format!("echo \"{config}\" > suite.toml; mkdir -p t; NO_COLOR=1 pjdfstest -c suite.toml -p $PWD/t || true");
+    let mut differing = differences(project, session, &script, parse, 200);
     // The C library knows the limit on hard links only for the file systems that it recognises.
     differing.retain(|difference| difference != "link::link_count_max: ok -> skipped");
     assert_eq!(differing, [""; 0]);
+}
+
+#[test]
+fn pjdfstest_gives_the_hosts_results() {
+    let (project, mut session) = shared_vm();
+    pjdfstest(&project, &mut session);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use vmtool_tests::{Project, RemoteMachine, Session, descendants, have_ended, setting, wait_until};
 
 /// Starts the client, and connects it to `vmtool mcp`. `mode` selects how the client negotiates the protocol's version.
-fn connect(project: &Project, options: &[&str], mode: Value) -> Session {
+pub fn connect(project: &Project, options: &[&str], mode: Value) -> Session {
     let script = setting("VMTOOL_TEST_SOURCE") + "/tests/mcp/client.mjs";
     let mut client = Session::start(project.command("node").args([script, setting("PI_BIN")]));
     let arguments = [&["mcp"], options].concat();
@@ -20,7 +20,7 @@ fn connect(project: &Project, options: &[&str], mode: Value) -> Session {
 }
 
 /// Calls a tool through the client.
-fn call(client: &mut Session, name: &str, arguments: Value) -> Value {
+pub fn call(client: &mut Session, name: &str, arguments: Value) -> Value {
     client.call("call", json!({"name": name, "arguments": arguments}))
 }
 

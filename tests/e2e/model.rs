@@ -3,7 +3,7 @@
 use vmtool_tests::{Project, Session, shared_vm};
 
 /// Prints every name with its attributes and content, and looks up names that may be absent.
-const VIEW: &str = "find . -printf '%p %y %m %s %n %T@ %l\\n' | LC_ALL=C sort; grep -ra '' . | LC_ALL=C sort; for p in {a,b,c}{,/a,/b,/c}; do if [ -e $p ]; then echo $p; fi; done";
+pub const VIEW: &str = "find . -printf '%p %y %m %s %n %T@ %l\\n' | LC_ALL=C sort; grep -ra '' . | LC_ALL=C sort; for p in {a,b,c}{,/a,/b,/c}; do if [ -e $p ]; then echo $p; fi; done";
 
 /// The SplitMix64 generator. It is written out here so that a seed always gives the same run.
 pub struct Random(pub u64);
