@@ -63,6 +63,12 @@ pub struct Info {
     /// The published ports.
     #[serde(default)]
     pub published: Vec<Published>,
+    /// The name of the fork that the session works in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork: Option<String>,
+    /// How many of the workspace's held changes wait for the user.
+    #[serde(default)]
+    pub held: usize,
 }
 
 /// The method that says what a model should be told about the guest. Unlike `info`, it does not wait for the VM.
@@ -76,6 +82,9 @@ pub struct GuestDescription {
     pub workdir: String,
     /// Whether commands can act as root, with `sudo` or because they run as root.
     pub can_be_root: bool,
+    /// The name of the fork that takes the guest's changes to the workspace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork: Option<String>,
 }
 
 /// Parameters of `exec`.

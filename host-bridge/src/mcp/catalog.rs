@@ -5,11 +5,15 @@ use serde_json::{Value, json};
 use vmtool_protocol::session::GuestDescription;
 
 /// Returns the server's instructions for the model.
-pub fn instructions(GuestDescription { workdir, can_be_root }: &GuestDescription) -> String {
+pub fn instructions(GuestDescription { workdir, can_be_root, fork }: &GuestDescription) -> String {
     let how = if *can_be_root { "with sudo if it needs root" } else { "but without root" };
+    let destination = match fork {
+        Some(name) => format!("go to a fork of it named {name}, which the user reviews and merges into their files"),
+        None => "reach the user's files".to_owned(),
+    };
     format!(
         "These tools run in a Linux VM, not on the user's machine. The project is at {workdir}, where relative paths \
-        start, and changes there reach the user's files. The VM has none of the user's other files or credentials, and \
+        start, and changes there {destination}. The VM has none of the user's other files or credentials, and \
         reaches only the hosts that they allow. You may install what you need, {how}; that changes only the VM. A \
         [vmtool ...] note says when a call meets a rule, which only the user can lift."
     )

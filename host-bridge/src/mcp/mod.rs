@@ -48,7 +48,8 @@ pub async fn serve(serve_options: Vec<String>, policy: &Policy, notify: Notify) 
     let connection = connect(serve_options.clone(), notify.clone()).await?;
     let described = shutdown::unless_requested(describe_guest(&connection)).await.ok().flatten();
     // An older remote end has no such method. If the process has failed, the first call reports why.
-    let guest = described.unwrap_or_else(|| GuestDescription { workdir: WORKSPACE.to_owned(), can_be_root: false });
+    let guest =
+        described.unwrap_or_else(|| GuestDescription { workdir: WORKSPACE.to_owned(), can_be_root: false, fork: None });
     let tools =
         catalog::tools(&guest.workdir)?.into_iter().filter(|tool| policy.check_tool(&tool.name).is_ok()).collect();
     let instructions = catalog::instructions(&guest);

@@ -28,7 +28,9 @@ use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::ToolCall;
 use vmtool_sandbox::note::Note;
 use vmtool_sandbox::session::{CommandRequest, CommandStdio, Session, TerminalChannel};
+use vmtool_settings::Settings;
 use vmtool_settings::workdir::Caller;
+use vmtool_store::fork::ForkStore;
 use vmtool_trace::OrTrace;
 
 use super::context::RpcContext;
@@ -120,13 +122,21 @@ fn methods(
         context.session.network().ports.publish(wanted).map_err(|error| failure(ErrorKind::Other, error.to_string()))
     })?;
     module.register_method("tellModel", |params, context, _| -> RpcResult<()> {
-        let (workspace, note): (PathBuf, String) = params.one()?;
-        if workspace == context.session.settings().workspace() {
+        let (place, note): (PathBuf, String) = params.one()?;
+        if place == place_of(context.session.settings()) {
             context.session.add_note(Note::Forwarded(note));
         }
         Ok(())
     })?;
     Ok(module)
+}
+
+/// Returns the folder that takes a session's changes: its fork's, or else the workspace.
+fn place_of(settings: &Settings) -> PathBuf {
+    match settings.fork() {
+        Some(name) => ForkStore::of(settings.user(), settings.workspace()).folder_of(name),
+        None => settings.workspace().to_owned(),
+    }
 }
 
 /// Registers the methods for a terminal. A client gets one by sending a window size before it runs its command, which

@@ -82,7 +82,8 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
     module.register_method(DESCRIBE_GUEST, |_, context, _| {
         let settings = context.session.settings();
         let workdir = settings.workdir(Caller::Session).to_owned();
-        json!(GuestDescription { workdir, can_be_root: settings.as_root() || settings.allows_sudo() })
+        let fork = settings.fork().map(ToString::to_string);
+        json!(GuestDescription { workdir, can_be_root: settings.as_root() || settings.allows_sudo(), fork })
     })?;
     for name in ToolCall::NAMES {
         module.register_async_method(name, move |params, context, _| async move {
@@ -139,6 +140,7 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
         context.serve(|_| context.session.request_counts()).await
     })?;
     super::history::register(&mut module)?;
+    super::review::register(&mut module)?;
     Ok(module)
 }
 

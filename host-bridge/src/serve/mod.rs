@@ -6,6 +6,7 @@ pub mod control_client;
 mod history;
 mod methods;
 pub mod registry;
+mod review;
 
 use std::error::Error;
 use std::io;

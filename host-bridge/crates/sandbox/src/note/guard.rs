@@ -1,6 +1,6 @@
 //! The wording of the notes about what the guard has denied.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use vmtool_base::text;
@@ -10,20 +10,39 @@ use super::Note;
 
 const MAX_PATHS_IN_NOTE: usize = 3;
 
-/// Returns one note for each rule among `denials`. Paths in the workspace are given relative to it.
+/// Returns one note for each rule that has refused something, and one for all held changes. Paths in the workspace are
+/// given relative to it.
 pub fn for_denials(denials: &[Denial], workspace: &Path) -> Vec<Note> {
     let mut by_rule = BTreeMap::<_, Vec<_>>::new();
-    for Denial { rule, path, detail, .. } in denials {
-        let path = Path::new(path).strip_prefix(workspace).unwrap_or(Path::new(path)).to_string_lossy();
+    for Denial { rule, path, detail, .. } in denials.iter().filter(|denial| !denial.held) {
         let detail = detail.as_ref().map(|detail| format!(" ({})", text::excerpt(detail))).unwrap_or_default();
-        by_rule.entry(*rule).or_default().push(text::excerpt(if path.is_empty() { "." } else { &path }) + &detail);
+        by_rule.entry(*rule).or_default().push(shown_path(path, workspace) + &detail);
     }
-    by_rule.into_iter().map(|(rule, paths)| Note::GuardDenied { rule, paths }).collect()
+    let refusals = by_rule.into_iter().map(|(rule, paths)| Note::GuardDenied { rule, paths });
+    refusals.chain(held_paths(denials, workspace).map(|paths| Note::Held { paths })).collect()
+}
+
+/// Names the first few paths of the held changes among `denials`, if there are any. The text is safe to print.
+pub fn held_paths(denials: &[Denial], workspace: &Path) -> Option<String> {
+    let held = denials.iter().filter(|denial| denial.held);
+    let paths: BTreeSet<_> = held.map(|denial| Path::new(&denial.path)).collect();
+    // A new folder needs no mention besides the files in it.
+    let innermost = paths.iter().filter(|path| !paths.iter().any(|other| other != *path && other.starts_with(path)));
+    let shown: Vec<_> = innermost.map(|path| shown_path(path, workspace)).collect();
+    (!shown.is_empty()).then(|| list(&shown))
+}
+
+fn shown_path(path: impl AsRef<Path>, workspace: &Path) -> String {
+    let relative = path.as_ref().strip_prefix(workspace).unwrap_or(path.as_ref()).to_string_lossy();
+    text::excerpt(if relative.is_empty() { "." } else { &relative })
+}
+
+fn list(paths: &[String]) -> String {
+    let more = if paths.len() > MAX_PATHS_IN_NOTE { ", and more" } else { "" };
+    paths[..paths.len().min(MAX_PATHS_IN_NOTE)].join(", ") + more
 }
 
 pub fn describe(rule: Rule, paths: &[String]) -> String {
-    let listed = paths[..paths.len().min(MAX_PATHS_IN_NOTE)].join(", ");
-    let more = if paths.len() > MAX_PATHS_IN_NOTE { ", and more" } else { "" };
     let (why, config_change) = explain(rule);
     let is_stand_in = matches!(rule, Rule::Uncommitted | Rule::Masked);
     let in_pi = match rule {
@@ -36,7 +55,7 @@ pub fn describe(rule: Rule, paths: &[String]) -> String {
         None => "Only the user can do that, on the host".to_owned(),
     };
     let verb = if is_stand_in { "applies to" } else { "refused" };
-    format!("rule {} {verb} {listed}{more}: {why}. {cure}.", text::variant_name(rule))
+    format!("rule {} {verb} {}: {why}. {cure}.", text::variant_name(rule), list(paths))
 }
 
 /// Returns why a rule exists, and the change to the config that lifts it, if there is one.
@@ -90,11 +109,24 @@ mod tests {
     #[test]
     fn a_note_is_one_short_line_whatever_the_names() {
         let hostile = |number| format!("/w/\x1b[2J\n[vmtool: {number}{}", "x".repeat(900));
-        let denials: Vec<_> = (0..64)
-            .map(|number| Denial { rule: Rule::Secret, path: hostile(number), detail: None, held: false })
-            .collect();
-        let [note] = &for_denials(&denials, "/w".as_ref())[..] else { panic!() };
-        let note = note.to_string();
-        assert!(note.len() < 800 && !note.contains(char::is_control) && note.contains("and more"), "{note}");
+        for held in [false, true] {
+            let denials: Vec<_> = (0..64).map(|number| denial(&hostile(number), held)).collect();
+            let [note] = &for_denials(&denials, "/w".as_ref())[..] else { panic!() };
+            let note = note.to_string();
+            assert!(note.len() < 900 && !note.contains(char::is_control) && note.contains("and more"), "{note}");
+        }
+    }
+
+    #[test]
+    fn held_changes_get_a_note_of_their_own_without_the_advice_for_a_refusal() {
+        let denials = [denial("/w/.pi", true), denial("/w/.pi/a", true), denial("/w/.envrc", false)];
+        let notes: Vec<_> = for_denials(&denials, "/w".as_ref()).iter().map(Note::to_string).collect();
+        let [refused, held] = &notes[..] else { panic!("{notes:?}") };
+        assert!(refused.starts_with("[vmtool: rule agent-file refused .envrc: "), "{refused}");
+        assert!(held.starts_with("[vmtool: held .pi/a: ") && !held.contains("allow"), "{held}");
+    }
+
+    fn denial(path: &str, held: bool) -> Denial {
+        Denial { rule: Rule::AgentFile, path: path.to_owned(), detail: None, held }
     }
 }

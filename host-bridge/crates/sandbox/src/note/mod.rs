@@ -11,7 +11,7 @@ use vmtool_settings::config::Size;
 use vmtool_settings::policy::Blocked;
 use vmtool_share_fs::Rule;
 
-pub use guard::for_denials;
+pub use guard::{for_denials, held_paths};
 pub use network::for_refusals;
 
 use crate::network::refusal::Refusal;
@@ -26,6 +26,16 @@ pub enum Note {
         rule: Rule,
         paths: Vec<String>,
     },
+    /// Changes to these paths, which are safe to print, have been held for the user.
+    Held {
+        paths: String,
+    },
+    /// The user has accepted or dropped the held changes.
+    HeldSettled {
+        is_accepted: bool,
+    },
+    /// A write failed because the disk that holds this folder of vmtool's is full.
+    StateDiskFull(PathBuf),
     /// The network refused these connections or requests, all for one reason.
     NetworkRefused(Vec<Refusal>),
     /// A command failed, and the secret of this name is a JSON Web Token, whose placeholder cannot be decoded.
@@ -84,6 +94,10 @@ impl fmt::Display for Note {
                 format!("this call was not run, as {why} (rule {rule}). The user can change `{rule}` under [policy] in vmtool's config or the project's .vmtool.toml.")
             }
             Self::GuardDenied { rule, paths } => guard::describe(*rule, paths),
+            Self::Held { paths } => format!("held {paths}: the change succeeded in the VM, and later calls see it. The user's machine may run such files, so its own stay as they are until the user accepts the change, with `/vmtool held` in Pi or `vmtool held`. Carry on, and do not work around this."),
+            Self::HeldSettled { is_accepted: true } => "The user accepted the held changes, so their machine has them too.".to_owned(),
+            Self::HeldSettled { is_accepted: false } => "The user dropped the held changes, so those files are again as on their machine. Read one again before you rely on it, and do not repeat the change unasked.".to_owned(),
+            Self::StateDiskFull(folder) => format!("a write failed for lack of space in {} on the host, where vmtool keeps forks and held changes. The user can make room on that disk, for example with `vmtool fork rm` or `vmtool gc --all`.", text::one_line(&folder.to_string_lossy())),
             Self::NetworkRefused(group) => network::describe(group),
             Self::UndecodableToken(name) => network::describe_undecodable_token(name),
             Self::OutOfMemory(memory) => format!("out of memory: a process of this command was killed, as the VM has only {memory}. The user can raise that with --memory, or `memory` in vmtool's config."),

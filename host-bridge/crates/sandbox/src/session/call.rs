@@ -154,6 +154,7 @@ impl ActiveCall<'_> {
         if scope == DenialScope::Command {
             notes.extend(context.stored_paths.after_command(&vm).await);
         }
+        let mut held = None;
         // A read that succeeded needs no round trip to the VMM.
         if journalled.is_some() || scope != DenialScope::None {
             // If this fails, the VM has gone, and its files are closed anyway.
@@ -163,14 +164,20 @@ impl ActiveCall<'_> {
             let denials = log.report(first_denial, scope);
             for denial in &denials {
                 tracing::debug!(rule = ?denial.rule, "the guard has denied a request");
-                record.add_denial(&text::variant_name(denial.rule), Some(&denial.path), denial.detail.as_deref());
+                let rule = text::variant_name(denial.rule);
+                if denial.held {
+                    record.add_denial(&rule, Some(&denial.path), None);
+                } else {
+                    record.add_denial(&rule, Some(&denial.path), denial.detail.as_deref());
+                }
             }
+            held = note::held_paths(&denials, context.settings.workspace());
             if scope != DenialScope::Search {
                 notes.extend(note::for_denials(&denials, context.settings.workspace()));
             }
         }
         if let Some(journalled) = journalled {
-            notes.extend(journalled.end(&vm, resources.has_jobs).await);
+            notes.extend(journalled.end(&vm, resources.has_jobs, held).await);
         }
         if let Some(network) = network {
             notes.extend(note::for_refusals(network.end()));

@@ -17,6 +17,9 @@ pub enum DenialScope {
     Command,
     /// For a file tool that failed: all since it began.
     FailedTool,
+    /// For a write or an edit that succeeded: the changes that were held since it began. It can make one through a
+    /// symlink.
+    Write,
     /// For a search that succeeded: the secret files that it skipped. They are logged, but the model needs no note.
     Search,
     None,
@@ -45,7 +48,7 @@ impl DenialLog {
 
     pub fn add(&mut self, denials: Vec<Denial>) {
         for denial in denials {
-            if denial.rule.can_be_approved() && self.approvable.len() < MAX_KEPT {
+            if !denial.held && denial.rule.can_be_approved() && self.approvable.len() < MAX_KEPT {
                 self.approvable.insert(denial.path.clone());
             }
             self.recent.push_back(LoggedDenial { number: self.next_number, denial, is_reported: false });
@@ -62,6 +65,7 @@ impl DenialLog {
             let is_in_scope = match scope {
                 DenialScope::Command => is_during_call || !logged.is_reported,
                 DenialScope::FailedTool => is_during_call,
+                DenialScope::Write => is_during_call && logged.denial.held,
                 DenialScope::Search => is_during_call && logged.denial.rule.is_about_secrets(),
                 DenialScope::None => false,
             };

@@ -4,6 +4,7 @@
 //! write. If none is running, it goes to the call that ended last, whose background job it most likely is.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use vmtool_base::sync::lock;
@@ -11,13 +12,15 @@ use vmtool_share_fs::journal::Owner;
 use vmtool_trace::OrTrace;
 use vmtool_vmm::control;
 
-use super::journal_worker::{JournalJob, JournalWorker};
+use super::journal_worker::{EndedCall, JournalJob, JournalWorker};
 use crate::note::Note;
 use crate::vm::{Vm, VmError};
 
 pub struct JournalTracker {
     state: Mutex<TrackerState>,
     worker: JournalWorker,
+    /// vmtool's state folder, which holds the overlays.
+    state_folder: PathBuf,
 }
 
 #[derive(Default)]
@@ -28,6 +31,8 @@ struct TrackerState {
     unreported: BTreeMap<String, bool>,
     /// Why the journal last refused a change, until the model has been told.
     failure: Option<String>,
+    /// Whether an overlay has run out of space, until the model has been told.
+    is_overlay_full: bool,
     /// How much the journal has grown since the worker was last told.
     new_bytes: u64,
 }
@@ -40,8 +45,8 @@ pub struct JournalledCall<'t> {
 }
 
 impl JournalTracker {
-    pub fn new(worker: JournalWorker) -> Self {
-        Self { state: Mutex::default(), worker }
+    pub fn new(worker: JournalWorker, state_folder: PathBuf) -> Self {
+        Self { state: Mutex::default(), worker, state_folder }
     }
 
     /// Makes a call the owner of the guest's changes from now on.
@@ -67,13 +72,15 @@ impl JournalTracker {
             *state.unreported.entry(call).or_default() |= report.is_incomplete;
         }
         state.failure = report.refusal.or(state.failure.take());
+        state.is_overlay_full |= report.is_overlay_full;
         Ok(())
     }
 }
 
 impl JournalledCall<'_> {
     /// Ends the call, and returns the notes about the journal. `has_jobs` says whether some of its processes still run.
-    pub async fn end(self, vm: &Vm, has_jobs: bool) -> Vec<Note> {
+    /// `held` names the paths of its held changes, for its receipt.
+    pub async fn end(self, vm: &Vm, has_jobs: bool, held: Option<String>) -> Vec<Note> {
         let Self { tracker, is_command, .. } = self;
         let owner = self.owner.clone();
         drop(self);
@@ -85,18 +92,22 @@ impl JournalledCall<'_> {
             let ended = unreported.extract_if(.., |call, _| running.iter().all(|other| other.call != *call));
             (ended.collect::<BTreeMap<_, _>>(), failure.take())
         };
-        if ended.contains_key(&owner.call) {
-            if has_jobs {
-                vm.ask_vmm(control::ExpectChanges(owner.clone())).await.ok_or_trace("record that jobs still run");
-            }
-            tracker.worker.add(JournalJob::Receipt { call: owner.call.clone(), is_command });
+        let is_journalled = ended.contains_key(&owner.call);
+        if is_journalled && has_jobs {
+            vm.ask_vmm(control::ExpectChanges(owner.clone())).await.ok_or_trace("record that jobs still run");
+        }
+        if is_journalled || held.is_some() {
+            let call = owner.call.clone();
+            tracker.worker.add(JournalJob::Receipt(EndedCall { call, is_command, is_journalled, held }));
         }
         if !ended.is_empty() {
             tracker.worker.add(JournalJob::Grown(std::mem::take(&mut lock(&tracker.state).new_bytes)));
         }
         let incomplete = ended.into_iter().filter(|(_, is_incomplete)| *is_incomplete);
         let notes = incomplete.map(|(call, _)| Note::NotUndoable { other_call: (call != owner.call).then_some(call) });
-        notes.chain(failure.map(|cause| Note::JournalFailed { cause })).collect()
+        let is_overlay_full = std::mem::take(&mut lock(&tracker.state).is_overlay_full);
+        let disk_full = is_overlay_full.then(|| Note::StateDiskFull(tracker.state_folder.clone()));
+        notes.chain(failure.map(|cause| Note::JournalFailed { cause })).chain(disk_full).collect()
     }
 }
 

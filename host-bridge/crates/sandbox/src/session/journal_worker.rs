@@ -19,11 +19,21 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(600);
 pub enum JournalJob {
     /// Tell the user what a call changed. Pi itself shows what write and edit do, so their receipts are sent only if they
     /// hold a warning.
-    Receipt { call: String, is_command: bool },
+    Receipt(EndedCall),
     /// The journal has grown by this many bytes.
     Grown(u64),
     /// Its sender is dropped when all earlier jobs are done.
     Barrier(#[expect(dead_code, reason = "only its drop counts")] oneshot::Sender<()>),
+}
+
+/// A call that has changed something.
+pub struct EndedCall {
+    pub call: String,
+    pub is_command: bool,
+    /// Whether the journal has its changes. It does not if undo is turned off.
+    pub is_journalled: bool,
+    /// The paths of its held changes, as a text that is safe to print.
+    pub held: Option<String>,
 }
 
 /// The handle of the thread, which does its jobs in order.
@@ -73,9 +83,7 @@ impl WorkerState {
         let mut receipts = Ok(());
         for job in jobs {
             match job {
-                JournalJob::Receipt { call, is_command } => {
-                    receipts = self.send_receipt(call, *is_command).and(receipts)
-                }
+                JournalJob::Receipt(call) => receipts = self.tell_user(call).and(receipts),
                 JournalJob::Grown(bytes) => {
                     has_grown = true;
                     self.bytes = self.bytes.saturating_add(*bytes);
@@ -96,20 +104,40 @@ impl WorkerState {
         receipts
     }
 
-    fn send_receipt(&self, call: &str, is_command: bool) -> Result<(), HistoryError> {
-        // A client without a user shows no receipts. It only gets a notice if the call has wiped the workspace.
-        if !self.prompts.has_user() {
-            if wipe::is_possible(&self.store)
-                && let Some(warning) = wipe::warning(&self.store, &self.store.changes_of(call)?.changes)
-            {
-                (self.notify)(&warning);
-            }
-            return Ok(());
+    fn tell_user(&self, call: &EndedCall) -> Result<(), HistoryError> {
+        if self.prompts.has_user() { self.send_receipt(call) } else { self.send_notices(call) }
+    }
+
+    /// A client without a user shows no receipts. It only gets a notice of held changes, and of a wiped workspace.
+    fn send_notices(&self, EndedCall { call, is_journalled, held, .. }: &EndedCall) -> Result<(), HistoryError> {
+        if let Some(paths) = held {
+            (self.notify)(&format!(
+                "held for your review: {paths}; see 'vmtool held diff', and then run 'vmtool held accept' or 'vmtool held drop'"
+            ));
         }
-        let receipt = summary::receipt(&self.store, &self.store.changes_of(call)?);
-        if let Some(Receipt { message, is_warning }) = receipt.filter(|receipt| is_command || receipt.is_warning) {
-            self.prompts.send(Prompt::Receipt { call: call.to_owned(), message, warning: is_warning });
+        if *is_journalled
+            && wipe::is_possible(&self.store)
+            && let Some(warning) = wipe::warning(&self.store, &self.store.changes_of(call)?.changes)
+        {
+            (self.notify)(&warning);
         }
         Ok(())
+    }
+
+    fn send_receipt(
+        &self,
+        EndedCall { call, is_command, is_journalled, held }: &EndedCall,
+    ) -> Result<(), HistoryError> {
+        // The user must hear of held changes even if the journal cannot be read.
+        let changes = is_journalled.then(|| self.store.changes_of(call)).transpose();
+        let mut receipt = changes.as_ref().ok().and_then(|changes| summary::receipt(&self.store, changes.as_ref()?));
+        if let Some(paths) = held {
+            let start = receipt.map(|receipt| receipt.message + ". ").unwrap_or_default();
+            receipt = Some(Receipt { message: format!("{start}Held for your review: {paths}"), is_warning: true });
+        }
+        if let Some(Receipt { message, is_warning }) = receipt.filter(|receipt| *is_command || receipt.is_warning) {
+            self.prompts.send(Prompt::Receipt { call: call.clone(), message, warning: is_warning });
+        }
+        changes.map(drop)
     }
 }

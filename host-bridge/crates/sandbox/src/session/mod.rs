@@ -9,6 +9,7 @@ mod environment;
 mod error;
 pub mod exposed;
 mod heartbeat;
+pub mod held_changes;
 mod journal_tracker;
 mod journal_worker;
 mod launcher;
@@ -36,6 +37,7 @@ use vmtool_share_fs::{SecretAccess, SecretState, SecretStatus};
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
 use vmtool_store::journal::JournalStore;
+use vmtool_trace::OrTrace;
 use vmtool_vmm::control;
 
 pub use command::{CommandOutcome, CommandRequest, CommandStdio, OutputSink};
@@ -94,6 +96,7 @@ impl Session {
         let store = vmtool_store::fork::journal_for(&settings);
         let worker = JournalWorker::start(store, settings.undo().limits(), prompts, notify.clone());
         let pending_notes = Arc::<Mutex<_>>::default();
+        let state_folder = settings.user().state();
         let launcher = Launcher {
             settings: settings.clone(),
             network: network.clone(),
@@ -111,7 +114,7 @@ impl Session {
             lifecycle: Lifecycle::new(launcher),
             network,
             audit,
-            journal: JournalTracker::new(worker),
+            journal: JournalTracker::new(worker, state_folder),
             exposed: ExposedPaths::default(),
             denials: Mutex::default(),
             pending_notes,
@@ -135,7 +138,7 @@ impl Session {
         &self.context.exposed
     }
 
-    /// The workspace's undo journal.
+    /// The undo journal of the session's fork, or else of the workspace.
     pub fn journal(&self) -> JournalStore {
         vmtool_store::fork::journal_for(self.settings())
     }
@@ -258,6 +261,8 @@ impl Session {
             (running_machine.unwrap_or_else(next_machine), warnings)
         })
         .await;
+        let settings = self.context.settings.clone();
+        let held = blocking(move || held_changes::count(&settings).ok_or_trace("count the held changes")).await;
         Info {
             id: self.id().to_owned(),
             pid: std::process::id(),
@@ -271,6 +276,8 @@ impl Session {
             published: self.network().ports.published(),
             refused: lock(&self.context.denials).approvable(),
             warnings,
+            fork: self.settings().fork().map(ToString::to_string),
+            held: held.unwrap_or(0),
         }
     }
 

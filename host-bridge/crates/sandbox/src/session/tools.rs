@@ -1,12 +1,17 @@
 //! Runs one of the seven tools. The host checks the policy, translates the path and filters the environment, and the agent
 //! does the rest.
 
+use std::path::{Path, PathBuf};
+
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{AgentClient, Environment, Finished};
 use vmtool_protocol::tool::{BashArgs, ToolCall, ToolResult};
+use vmtool_settings::Settings;
 use vmtool_settings::workdir::Caller;
 use vmtool_store::audit::{CallOutcome, CallRecord};
+use vmtool_trace::OrTrace;
+use vmtool_vmm::control::RefuseHolding;
 
 use super::call::{self, Access, BLOCKED_EXIT_CODE, CallContext};
 use super::denials::DenialScope;
@@ -85,6 +90,11 @@ impl ToolRunner {
             return Ok(ToolResult::error("Operation aborted"));
         };
 
+        // These tools make one change, so a refusal leaves no half result, and the model can ask for an approval.
+        let unheld = if access == Access::Write { holdable_host_path(&context.settings, &target) } else { None };
+        if unheld.is_some() {
+            active.vm.ask_vmm(RefuseHolding(unheld.clone())).await?;
+        }
         let is_search = matches!(tool, ToolCall::Grep(_));
         let agent = &active.vm.agent;
         let call = new_call();
@@ -102,10 +112,16 @@ impl ToolRunner {
             };
             result.map(|result| Finished { result, resources: Default::default() })
         };
-        let Finished { mut result, resources } = active.vm.supervise(call, timeout, cancel, request).await?;
+        let finished = active.vm.supervise(call, timeout, cancel, request).await;
+        if unheld.is_some() {
+            // If this fails, the VM has gone.
+            active.vm.ask_vmm(RefuseHolding(None)).await.ok_or_trace("let changes be held again");
+        }
+        let Finished { mut result, resources } = finished?;
         let scope = match access {
             Access::Execute => DenialScope::Command,
             _ if result.is_error => DenialScope::FailedTool,
+            Access::Write => DenialScope::Write,
             _ if is_search => DenialScope::Search,
             _ => DenialScope::None,
         };
@@ -117,4 +133,10 @@ impl ToolRunner {
         }
         Ok(result)
     }
+}
+
+/// Returns the host path for a tool's guest path, if a change to it could be held.
+fn holdable_host_path(settings: &Settings, target: &str) -> Option<PathBuf> {
+    let relative = Path::new(target).strip_prefix(settings.workdir(Caller::Session)).ok()?;
+    settings.guard().holds_changes().then(|| settings.workspace().join(relative))
 }
