@@ -34,6 +34,10 @@ export interface SessionInfo {
   /** The hosts that are mapped to another address, which the VM can reach too. */
   mappedHosts: string[];
   published: PublishedPort[];
+  /** The name of the fork that the session works in. */
+  fork?: string;
+  /** How many held changes wait for the user. */
+  held: number;
 }
 
 /** A port on the host's loopback, and the guest's port to which it is forwarded. */
@@ -143,7 +147,7 @@ const DETAILS_FIELDS: FieldValidators = {
 
 export function parseInfo(reply: unknown): SessionInfo {
   const { id, machine, hostWorkspace, guestWorkspace, shell, refused = [], warnings = [] } = asRecord(reply);
-  const { allowedHosts = [], mappedHosts = [], published = [] } = asRecord(reply);
+  const { allowedHosts = [], mappedHosts = [], published = [], fork, held = 0 } = asRecord(reply);
   return {
     id: asDisplayText(id),
     machine: asOneOf<Machine>(machine, ["kvm", "qemu"]),
@@ -155,6 +159,8 @@ export function parseInfo(reply: unknown): SessionInfo {
     allowedHosts: asArray(allowedHosts).map(asDisplayText),
     mappedHosts: asArray(mappedHosts).map(asDisplayText),
     published: asArray(published).map(parsePublishedPort),
+    fork: fork === undefined ? undefined : asDisplayText(fork),
+    held: asNumber(held),
   };
 }
 

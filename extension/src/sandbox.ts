@@ -47,6 +47,8 @@ export class Sandbox {
   lastListening?: number;
   /** The time of the message that the next session is forked from, in milliseconds since the epoch. */
   forkedAt?: number;
+  /** The digest of the held changes that the user was last asked about. */
+  askedHeldDigest?: string;
 
   constructor(workspace: string) {
     this.workspace = workspace;

@@ -2,6 +2,7 @@
 
 import type { ExtensionContext, SessionShutdownEvent } from "@earendil-works/pi-coding-agent";
 import { pathsInEntry } from "./cited-paths.ts";
+import { Footer } from "./footer.ts";
 import { createObserver } from "./observer.ts";
 import { Sandbox } from "./sandbox.ts";
 
@@ -13,6 +14,7 @@ const globals = globalThis as { [PREVIOUS_SANDBOX]?: Sandbox };
 /** The extension's state for one session of Pi. */
 export class Session {
   #sandbox?: Sandbox;
+  #footer?: Footer;
   /** How many of the session's entries have been searched for host paths. */
   #entriesSeen = 0;
   #ended = false;
@@ -27,12 +29,18 @@ export class Session {
     if (this.#ended) throw new Error("vmtool: the session has ended");
     if (!this.#sandbox) {
       this.#sandbox = takePreviousSandbox(ctx.cwd) ?? new Sandbox(ctx.cwd);
-      this.#sandbox.observe(createObserver(ctx));
+      this.#sandbox.observe(createObserver(ctx, this.footer(ctx)));
     }
     const entries = ctx.sessionManager.getEntries();
     this.#sandbox.expose(entries.slice(this.#entriesSeen).flatMap(pathsInEntry));
     this.#entriesSeen = entries.length;
     return this.#sandbox;
+  }
+
+  footer({ ui }: ExtensionContext): Footer {
+    if (this.#ended) throw new Error("vmtool: the session has ended");
+    this.#footer ??= new Footer(ui);
+    return this.#footer;
   }
 
   /** Shuts the VM down if Pi is quitting or reloading, and otherwise leaves it for the next session. */

@@ -9,12 +9,13 @@ import {
 } from "@earendil-works/pi-coding-agent";
 import { LOG_ENTRY_TYPE, pastedImages } from "./cited-paths.ts";
 import { exec } from "./exec.ts";
+import type { HeldQuestion } from "./held.ts";
 import { withNotes } from "./notes.ts";
 import { overrideTool } from "./override.ts";
 import type { Sandbox } from "./sandbox.ts";
 import type { Session } from "./session.ts";
 
-export function registerShell(pi: ExtensionAPI, session: Session): void {
+export function registerShell(pi: ExtensionAPI, session: Session, held: HeldQuestion): void {
   overrideTool(pi, createBashToolDefinition("/"), async (id, args, signal, onUpdate, ctx) => {
     const sandbox = session.sandbox(ctx);
     const notes: string[] = [];
@@ -46,12 +47,15 @@ export function registerShell(pi: ExtensionAPI, session: Session): void {
   pi.on("user_bash", ({ command }, ctx) => {
     const sandbox = session.sandbox(ctx);
     sandbox.expose(pastedImages(command));
-    return { operations: userOperations(sandbox) };
+    return { operations: userOperations(sandbox, () => held.offer(ctx)) };
   });
 }
 
-/** Returns the operations for a `!` command. Its result has no field for notes, so they are appended to its output. */
-function userOperations(sandbox: Sandbox): BashOperations {
+/**
+ * Returns the operations for a `!` command, which call `onEnd` when it is over. Its result has no field for notes, so
+ * they are appended to its output.
+ */
+function userOperations(sandbox: Sandbox, onEnd: () => void): BashOperations {
   return {
     async exec(command, _cwd, { onData, signal }) {
       const notes: string[] = [];
@@ -65,6 +69,7 @@ function userOperations(sandbox: Sandbox): BashOperations {
         return await exec(sandbox, command, { onData: watchData, signal, env: userEnvironment() }, notes);
       } finally {
         if (notes.length > 0) onData(Buffer.from(`${separator}${notes.join("\n")}\n`));
+        onEnd();
       }
     },
   };

@@ -1,12 +1,11 @@
 // Undoes changes to files, on `/vmtool undo` or when the user goes back in the conversation.
 
 import type { ExtensionAPI, ExtensionContext } from "@earendil-works/pi-coding-agent";
+import { abbreviatedList } from "./lists.ts";
 import { parseUndoReply, type UndoReply } from "./replies.ts";
 import type { Sandbox } from "./sandbox.ts";
 import type { Session } from "./session.ts";
 
-/** The most calls or conflicts that a dialog lists. More would not fit. */
-const MAX_LISTED = 8;
 /** The type of the hidden message that tells the model about an undo. */
 const UNDO_MESSAGE_TYPE = "vmtool-undo";
 
@@ -91,7 +90,7 @@ export async function undo(
 
 /** Returns the text of the dialog that asks the user to confirm an undo. */
 function describePreview({ calls, summary, foreignCallCount }: UndoReply): string {
-  const paragraphs = [abbreviatedList(calls, calls.length)];
+  const paragraphs = [abbreviatedList(calls)];
   if (foreignCallCount > 0) {
     const foreignCalls =
       foreignCallCount === 1 ? "1 later call of another session" : `${foreignCallCount} later calls of other sessions`;
@@ -103,11 +102,4 @@ function describePreview({ calls, summary, foreignCallCount }: UndoReply): strin
 
 function listConflicts({ obstacles, obstacleCount }: UndoReply): string {
   return abbreviatedList(obstacles, obstacleCount);
-}
-
-/** Lists the first few of `lines`, and says how many more of `totalCount` there are. */
-function abbreviatedList(lines: string[], totalCount: number): string {
-  const shown = lines.slice(0, MAX_LISTED);
-  if (totalCount > MAX_LISTED) shown.push(`and ${totalCount - MAX_LISTED} more`);
-  return shown.join("\n");
 }

@@ -8,9 +8,10 @@ import { sandboxChildren } from "./child-pi.ts";
 import { skillAndDocPaths } from "./cited-paths.ts";
 import { COMMAND_NAME, registerCommand } from "./command.ts";
 import { registerFileTools } from "./file-tools.ts";
+import { HeldQuestion } from "./held.ts";
 import { hostWarnings } from "./host-warnings.ts";
 import { blockAllCalls, isPiTooOld } from "./pi-version.ts";
-import { describeSandbox } from "./prompt.ts";
+import { describeGuest, describeSandbox } from "./prompt.ts";
 import { changedOptionsWarnings, registerResumeHandlers } from "./resume.ts";
 import { Session } from "./session.ts";
 import { registerShell } from "./shell.ts";
@@ -27,9 +28,10 @@ export default function vmtool(pi: ExtensionAPI): void {
     return;
   }
   const session = new Session();
+  const held = new HeldQuestion(pi, session);
   if (isFirstCopy(pi)) {
-    register(pi, session);
-    pi.on("session_start", (_event, ctx) => startSession(pi, session, ctx));
+    register(pi, session, held);
+    pi.on("session_start", (_event, ctx) => startSession(pi, session, held, ctx));
     return;
   }
   // Pi exits if two extensions register the same tool, so a later copy registers nothing yet. It takes over when the
@@ -38,15 +40,28 @@ export default function vmtool(pi: ExtensionAPI): void {
     const commands = pi.getCommands();
     const isOtherCopyActive = commands.some(({ name, source }) => name === COMMAND_NAME && source === "extension");
     if (isOtherCopyActive) return;
-    register(pi, session);
-    startSession(pi, session, ctx);
+    register(pi, session, held);
+    startSession(pi, session, held, ctx);
   });
 }
 
 /** Boots the VM in the background, and shows the start-up warnings. */
-function startSession(pi: ExtensionAPI, session: Session, ctx: ExtensionContext): void {
+function startSession(pi: ExtensionAPI, session: Session, held: HeldQuestion, ctx: ExtensionContext): void {
   session.start(ctx);
   session.sandbox(ctx).warnOnce([...hostWarnings(pi), ...changedOptionsWarnings(ctx)]);
+  if (!ctx.hasUI) return;
+  completeFooter(session, held, ctx).catch(() => {
+    // If vmtool has failed, the boot reports why. An older one has no forks and holds nothing.
+  });
+}
+
+/** Adds the fork's name and the number of held changes to the footer. */
+async function completeFooter(session: Session, held: HeldQuestion, ctx: ExtensionContext): Promise<void> {
+  const showFork = async (): Promise<void> => {
+    const { fork } = await describeGuest(session.sandbox(ctx));
+    session.footer(ctx).update({ fork });
+  };
+  await Promise.all([showFork(), held.review(ctx)]);
 }
 
 /** Whether no other copy of this extension has been loaded yet. Also makes this copy known to later ones. */
@@ -61,19 +76,23 @@ function isFirstCopy(pi: ExtensionAPI): boolean {
 }
 
 /** Registers the tools, the `/vmtool` command and the event handlers. */
-function register(pi: ExtensionAPI, session: Session): void {
+function register(pi: ExtensionAPI, session: Session, held: HeldQuestion): void {
   registerFileTools(pi, session);
   // The order matters: Pi calls no further handler for a `!` command once the shell's handler has returned a result.
   registerResumeHandlers(pi);
-  registerShell(pi, session);
-  registerCommand(pi, session);
+  registerShell(pi, session, held);
+  registerCommand(pi, session, held);
   registerUndoOffers(pi, session);
   pi.on("before_agent_start", async (event, ctx) => {
     const prompt = event.messageType === "user" ? event.prompt : "";
     session.sandbox(ctx).expose(skillAndDocPaths(event.systemPromptOptions.skills, prompt));
     // This is checked again because other extensions can register tools at any time.
     session.sandbox(ctx).warnOnce(hostWarnings(pi));
-    await describeSandbox(session.sandbox(ctx), event.systemPromptOptions);
+    const guest = await describeGuest(session.sandbox(ctx));
+    describeSandbox(guest, event.systemPromptOptions);
+    // vmtool may have failed when the session started.
+    if (guest.fork !== undefined) session.footer(ctx).update({ fork: guest.fork });
   });
+  pi.on("agent_settled", (_event, ctx) => held.offer(ctx));
   pi.on("session_shutdown", ({ reason }) => session.end(reason));
 }
