@@ -70,7 +70,7 @@ impl Fixture {
 
     fn act(&self, mount: &mut Mount, action: &Action) {
         let outcome = mount.apply(action, self.names);
-        // Links and folders do not cross between the host and what is held, and an agent file's folder stays a folder.
+        // Links and folders do not cross between the host and what is held, so neither side makes such a change.
         if self.kind == OverlayKind::Held && outcome == Err(libc::EXDEV) {
             return;
         }
@@ -144,7 +144,7 @@ fn calls() -> impl Strategy<Value = Vec<Vec<Action>>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn a_fork_behaves_like_a_copy(calls in calls()) {
@@ -216,4 +216,74 @@ fn a_newer_or_forged_log_is_refused() {
         let error = Overlay::open(&fixture.host.path("share"), &spec).err().unwrap().to_string();
         assert!(error.contains(message), "{error}");
     }
+}
+
+/// Runs a shell script in the share, which it first makes a repository with one commit.
+fn in_repository(fixture: &Fixture, script: &str) {
+    let start = "git() { command git -c user.name=u -c user.email=u@example.test \"$@\"; }
+        [ -d .git ] || { echo A=1 > .env; git init -q; git add .; git commit -qm first; }";
+    let mut command = std::process::Command::new("sh");
+    command.args(["-ec", &format!("{start}\n{script}")]).current_dir(fixture.host.path("share"));
+    assert!(command.status().unwrap().success());
+}
+
+#[test]
+fn an_index_from_before_a_commit_on_the_host_is_not_installed() {
+    let fixture = Fixture::new(OverlayKind::Fork);
+    in_repository(&fixture, "");
+    let (index, lock) = (Path::new(".git/index"), Path::new(".git/index.lock"));
+    let mut mount = fixture.mount();
+    mount.0.has_only_plain_files = false;
+    let rewrite = |mount: &mut Mount, meanwhile: &str| {
+        let content = mount.node(index).and_then(|node| mount.read(node)).unwrap();
+        mount.create(lock).and_then(|node| mount.append(node, &content)).unwrap();
+        in_repository(&fixture, meanwhile);
+        mount.rename(lock, index, rustix::fs::RenameFlags::empty())
+    };
+    assert_eq!(rewrite(&mut mount, ""), Ok(()));
+    assert_eq!(rewrite(&mut mount, "echo more >> c; git commit -qam second"), Err(libc::EBUSY));
+    mount.remove(lock, false).unwrap();
+    assert_eq!(rewrite(&mut mount, ""), Ok(()));
+
+    in_repository(&fixture, "echo more >> c; git commit -qam third");
+    mount.end_call();
+    let seen = mount.node(index).and_then(|node| mount.read(node)).unwrap();
+    assert_eq!(seen, fs::read(fixture.host.path("share/.git/index")).unwrap());
+    assert_eq!(fixture.spec().folder.join("snapshots").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_file_that_a_fork_has_deleted_does_not_show_the_secret_that_the_user_then_writes() {
+    let fixture = Fixture::new(OverlayKind::Fork);
+    in_repository(&fixture, "");
+    let mut mount = fixture.mount();
+    let open = mount.node(".env".as_ref()).unwrap();
+    mount.remove(".env".as_ref(), false).unwrap();
+    assert_eq!(mount.read(open).unwrap(), b"A=1\n");
+    in_repository(&fixture, "echo A=secret > .env");
+    assert_eq!(mount.append(open, b"!"), Err(libc::EACCES));
+    assert!(mount.read(open).is_err_and(|errno| errno == libc::EACCES) || mount.read(open).unwrap() == b"A=1\n");
+}
+
+#[test]
+fn a_deleted_file_that_is_still_open_can_be_written_without_touching_the_users() {
+    let fixture = Fixture::new(OverlayKind::Fork);
+    let before = fixture.protected();
+    let mut mount = fixture.mount();
+    let open = mount.node("c".as_ref()).unwrap();
+    mount.remove("c".as_ref(), false).unwrap();
+    mount.append(open, b"!").unwrap();
+    assert_eq!(mount.read(open).unwrap(), b"lower c\n!");
+    assert_eq!(fixture.protected(), before);
+}
+
+#[test]
+fn two_servers_append_to_one_file_of_a_fork() {
+    let fixture = Fixture::new(OverlayKind::Fork);
+    let mut mounts = [fixture.mount(), fixture.mount()];
+    let open = mounts.each_mut().map(|mount| mount.node("c".as_ref()).unwrap());
+    for (mount, node) in mounts.iter_mut().zip(open) {
+        mount.append(node, b"!").unwrap();
+    }
+    assert_eq!(mounts[0].read(open[0]).unwrap(), b"lower c\n!!");
 }

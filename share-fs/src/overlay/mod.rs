@@ -41,7 +41,8 @@ use vmtool_trace::OrTrace;
 pub use changes::{Change, Changes, Move, Repository};
 pub use record::{Base, FileInfo};
 pub(crate) use state::join;
-pub(crate) use view::{Entry, Listed};
+pub(crate) use trees::Listed;
+pub(crate) use view::Entry;
 pub(crate) use views::Views;
 
 use crate::host::{self, BirthTime, ProcFds};

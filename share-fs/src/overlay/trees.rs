@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
-use super::Listed;
 use crate::Result;
 use crate::files::{self, TemporaryAccess, errno_of};
 use crate::host::{self, BirthTime, ProcFds, Stat, Timestamp};
@@ -19,6 +18,13 @@ use crate::host::{self, BirthTime, ProcFds, Stat, Timestamp};
 const MAX_ENTRIES: usize = 4_000_000;
 /// Makes a system call act on the file that a descriptor names, even if that is a symlink.
 const THE_FILE_ITSELF: AtFlags = AtFlags::EMPTY_PATH.union(AtFlags::SYMLINK_NOFOLLOW);
+
+/// A name in a folder.
+pub(crate) struct Listed {
+    pub name: OsString,
+    pub inode: u64,
+    pub kind: FileType,
+}
 
 /// What [`copy`] does with a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,18 +111,18 @@ pub fn copy(
     let mut next = 0;
     while let Some((path, _)) = folders.get(next).cloned() {
         next += 1;
-        let Some(folder) = unless_gone(host::open_beneath(from, &path))? else { continue };
+        let Some(folder) = source.tolerate(host::open_beneath(from, &path))? else { continue };
         if source == Source::Overlay {
             accesses.extend(TemporaryAccess::new(proc_fds, folder.as_fd(), libc::S_IRUSR | libc::S_IXUSR));
         }
         let target = host::open_beneath(to, &path)?;
-        for name in unless_gone(names(proc_fds, folder.as_fd()))?.unwrap_or_default() {
+        for name in source.tolerate(names(proc_fds, folder.as_fd()))?.unwrap_or_default() {
             let path = path.join(&name);
             let action = choose(&path);
             if action == Action::Skip {
                 continue;
             }
-            let Some(file) = unless_gone(host::open_beneath(folder.as_fd(), name.as_ref()))? else { continue };
+            let Some(file) = source.tolerate(host::open_beneath(folder.as_fd(), name.as_ref()))? else { continue };
             let stat = host::stat(&file)?;
             let exists = host::stat_at(&target, &name, BirthTime::Ignore).is_ok();
             if stat.identity.is_folder() {
@@ -132,8 +138,9 @@ pub fn copy(
             } else if let Some(first) = first_names.get(&stat.identity.inode).filter(|_| stat.links > 1) {
                 proc_fds.link(host::open_beneath(to, first)?, &target, &name)?;
             } else {
-                copy_file(proc_fds, (file.as_fd(), &stat), source, (target.as_fd(), &name))?;
-                if stat.links > 1 {
+                let copy =
+                    source.tolerate(copy_file(proc_fds, (file.as_fd(), &stat), source, (target.as_fd(), &name)))?;
+                if copy.is_some() && stat.links > 1 {
                     first_names.insert(stat.identity.inode, path);
                 }
             }
@@ -147,10 +154,13 @@ pub fn copy(
     Ok(())
 }
 
-fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(Errno::NOENT) => Ok(None),
-        other => other.map(Some),
+impl Source {
+    /// Returns `None` for a file of the user's that has disappeared, or that the guest could not have read either.
+    fn tolerate<T>(self, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Err(Errno::NOENT | Errno::ACCESS) if self == Self::Host => Ok(None),
+            other => other.map(Some),
+        }
     }
 }
 

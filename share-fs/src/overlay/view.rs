@@ -12,6 +12,7 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::state::{join, nearest};
+use super::trees::Listed;
 use super::{FILES, FileInfo, Overlay, SNAPSHOTS, trees};
 use crate::files::TemporaryAccess;
 use crate::host::{self, ProcFds, Stat};
@@ -42,13 +43,6 @@ pub(crate) struct Entry {
     pub lower: Option<LowerFile>,
     /// The attributes that the view shows.
     pub stat: Stat,
-}
-
-/// A name in a folder of the view.
-pub(crate) struct Listed {
-    pub name: OsString,
-    pub inode: u64,
-    pub kind: FileType,
 }
 
 impl Entry {

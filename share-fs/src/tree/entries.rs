@@ -1,36 +1,23 @@
 //! Requests that look up, add, move or remove a name in a folder.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
+use rustix::fs::{self, AtFlags, FileType, RenameFlags};
 use rustix::io::Errno;
 
 use super::descriptors::PinnedFd;
+use super::new_file::{NewFile, eexist_to_estale, make};
 use super::nodes::Storage;
 use super::overlay_changes::{Effect, Place};
 use super::watcher::OwnChange;
-use super::{LocatedNode, NodeId, Tree};
+use super::{LocatedNode, NodeEntry, NodeId, Tree};
 use crate::guard::{Edit, WriteCheck};
 use crate::host::{ProcFds, Stat};
 use crate::journal::{FileRef, FoundFile, NameChange};
 use crate::name::Name;
-use crate::{Operation, Result, wire};
-
-/// The result of a lookup: a node to which the guest holds one more reference, and its attributes.
-pub(crate) struct NodeEntry {
-    pub id: NodeId,
-    pub attr: wire::Attr,
-}
-
-/// A file to create, with its mode or its target.
-pub(crate) enum NewFile<'a> {
-    /// A regular file, FIFO or socket, as the mode says.
-    Node(u32),
-    Folder(u32),
-    Symlink(&'a OsStr),
-}
+use crate::{Operation, Result};
 
 impl Tree {
     /// Looks up `name` in the folder `parent`, and counts one more reference by the guest to its node.
@@ -298,32 +285,4 @@ impl Tree {
             self.descriptors.keep_deleted(id);
         }
     }
-}
-
-/// Creates `new` in `folder`. For a regular file, it returns a descriptor for writing.
-pub(super) fn make(folder: BorrowedFd<'_>, name: &OsStr, new: &NewFile<'_>) -> Result<Option<OwnedFd>> {
-    match *new {
-        NewFile::Folder(mode) => fs::mkdirat(folder, name, Mode::from_raw_mode(mode))?,
-        NewFile::Symlink(target) => fs::symlinkat(target, folder, name)?,
-        NewFile::Node(mode) => match FileType::from_raw_mode(mode) {
-            FileType::RegularFile => {
-                super::attributes::refuse_setuid_root(mode)?;
-                let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                return fs::openat(folder, name, flags, Mode::from_raw_mode(mode)).map(Some);
-            }
-            kind @ (FileType::Fifo | FileType::Socket) => {
-                fs::mknodat(folder, name, kind, Mode::from_raw_mode(mode), 0)?;
-            }
-            _ => return Err(Errno::PERM),
-        },
-    }
-    Ok(None)
-}
-
-/// Turns `EEXIST` into `ESTALE`, since the guest only creates names that it believes to be free.
-///
-/// The guest then looks the name up again.
-/// As its caller's flags require, it either opens what the host has just made or reports `EEXIST` itself.
-pub(super) fn eexist_to_estale(errno: Errno) -> Errno {
-    if errno == Errno::EXIST { Errno::STALE } else { errno }
 }

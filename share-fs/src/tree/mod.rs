@@ -13,6 +13,7 @@ mod entries;
 mod guarding;
 mod journalling;
 mod listing;
+mod new_file;
 mod nodes;
 mod overlay_changes;
 mod overlay_listing;
@@ -34,8 +35,8 @@ use rustix::io::Errno;
 
 pub use changes::{FileKind, HostChange, HostChangeKind};
 pub(crate) use data::{Content, SyncScope};
-pub(crate) use entries::{NewFile, NodeEntry};
 pub(crate) use listing::ListingEntry;
+pub(crate) use new_file::NewFile;
 pub(crate) use nodes::NodeId;
 pub use stat_walk::ListAhead;
 pub use watcher::Degraded;
@@ -44,7 +45,7 @@ use crate::guard::{Guard, ShareRoot};
 use crate::host::{self, BirthTime, ProcFds, Stat};
 use crate::journal::Recorder;
 use crate::overlay::{Entry, Overlay, OverlaySpec};
-use crate::{Layer, Operation, Options, Result, Rules};
+use crate::{Layer, Operation, Options, Result, Rules, wire};
 use descriptors::{DescriptorCache, PinnedFd};
 use nodes::NodeTable;
 use overlay_listing::Listings;
@@ -101,6 +102,12 @@ impl OpenShare {
     fn permits(&self, operation: Operation<'_>) -> Result<()> {
         self.share.layers.iter().try_for_each(|layer| layer.permits(operation))
     }
+}
+
+/// The result of a lookup: a node to which the guest holds one more reference, and its attributes.
+pub(crate) struct NodeEntry {
+    pub id: NodeId,
+    pub attr: wire::Attr,
 }
 
 /// A node that has just been found beneath its share.

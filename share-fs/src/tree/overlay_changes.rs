@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::fs::{AtFlags, FileType, RenameFlags};
 use rustix::io::Errno;
 
-use super::entries::{eexist_to_estale, make};
+use super::new_file::{eexist_to_estale, make};
 use super::nodes::Storage;
 use super::storage::Found;
 use super::watcher::OwnChange;

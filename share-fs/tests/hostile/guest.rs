@@ -37,6 +37,8 @@ pub struct Guest {
     /// Every node that the guest has been given, the latest last.
     pub nodes: Vec<u64>,
     pub outside: PathBuf,
+    /// Whether no file that the guest may read has the first byte of [`MARKER`].
+    pub has_only_plain_files: bool,
     hidden_inodes: Vec<u64>,
 }
 
@@ -52,7 +54,8 @@ impl Guest {
         let outside = host.path("outside");
         let hidden = walk(&outside).into_iter().chain([host.path("")]).map(|path| path.metadata().unwrap().ino());
         let hidden_inodes = hidden.filter(|inode| *inode > LAST_INVENTED_INODE).collect();
-        let mut guest = Self { server, root: 0, group: 0, nodes: Vec::new(), outside, hidden_inodes };
+        let mut guest =
+            Self { server, root: 0, group: 0, nodes: Vec::new(), outside, has_only_plain_files: true, hidden_inodes };
         guest.root = guest.look_up(wire::ROOT_ID, "0").unwrap();
         guest
     }
@@ -74,7 +77,9 @@ impl Guest {
     /// Panics if a reply reveals something outside the share, and remembers the node that it gives.
     fn check_reply(&mut self, opcode: u32, body: &[u8]) {
         let attr = match opcode {
-            opcode::READ => return assert!(!body.contains(&b'%'), "the guest read what is hidden"),
+            opcode::READ if self.has_only_plain_files => {
+                return assert!(!body.contains(&b'%'), "the guest read what is hidden");
+            }
             opcode::READDIR | opcode::READDIRPLUS => {
                 return assert!(!String::from_utf8_lossy(body).contains(MARKER), "the guest listed the outside");
             }

@@ -123,7 +123,7 @@ impl Mount {
         self.0.server.take_changes(true);
     }
 
-    fn node(&mut self, path: &Path) -> Result<u64, i32> {
+    pub fn node(&mut self, path: &Path) -> Result<u64, i32> {
         path.iter().try_fold(self.0.root, |folder, name| match self.0.look_up(folder, name.to_str().unwrap()) {
             Ok(0) => Err(libc::ENOENT),
             found => found,
@@ -151,7 +151,7 @@ impl Mount {
         self.0.send(opcode::SETATTR, node, &[request.as_bytes()]).map(drop)
     }
 
-    fn rename(&mut self, from: &Path, to: &Path, flags: RenameFlags) -> Result<(), i32> {
+    pub fn rename(&mut self, from: &Path, to: &Path, flags: RenameFlags) -> Result<(), i32> {
         let ((old_folder, old_name), (newdir, new_name)) = (self.place(from)?, self.place(to)?);
         if self.node(from)? == self.node(to).unwrap_or(0) {
             return Ok(());
@@ -160,7 +160,7 @@ impl Mount {
         self.0.send(opcode::RENAME2, old_folder, &[request.as_bytes(), &old_name, &new_name]).map(drop)
     }
 
-    fn remove(&mut self, path: &Path, is_recursive: bool) -> Result<(), i32> {
+    pub fn remove(&mut self, path: &Path, is_recursive: bool) -> Result<(), i32> {
         let node = self.node(path)?;
         if self.mode(node) & libc::S_IFMT != libc::S_IFDIR {
             return self.send_at(opcode::UNLINK, path, b"", b"");
@@ -175,19 +175,12 @@ impl Mount {
         let at = |path| path_of(path, names);
         let nothing = wire::SetattrIn::default();
         match action {
-            Action::Create(path) => {
-                let request = wire::MknodIn { mode: libc::S_IFREG | 0o600, ..Default::default() };
-                self.send_at(opcode::MKNOD, &at(path), request.as_bytes(), b"")
-            }
+            Action::Create(path) => self.create(&at(path)).map(drop),
             Action::MakeFolder(path) => {
                 self.send_at(opcode::MKDIR, &at(path), wire::MkdirIn { mode: 0o700, umask: 0 }.as_bytes(), b"")
             }
             Action::Symlink(path) => self.send_at(opcode::SYMLINK, &at(path), b"", b"nowhere else\0"),
-            Action::Append(path, digit) => {
-                let node = self.node(&at(path))?;
-                let request = wire::IoIn { size: 1, flags: libc::O_APPEND.cast_unsigned(), ..Default::default() };
-                self.0.send(opcode::WRITE, node, &[request.as_bytes(), &[b'0' + digit]]).map(drop)
-            }
+            Action::Append(path, digit) => self.node(&at(path)).and_then(|node| self.append(node, &[b'0' + digit])),
             Action::Truncate(path, size) => {
                 self.set(&at(path), wire::SetattrIn { valid: fattr::SIZE, size: *size, ..nothing })
             }
@@ -203,6 +196,21 @@ impl Mount {
                 self.send_at(opcode::LINK, &at(to), node.as_bytes(), b"")
             }
         }
+    }
+
+    pub fn read(&mut self, node: u64) -> Result<Vec<u8>, i32> {
+        self.0.send(opcode::READ, node, &[wire::IoIn { size: 4096, ..Default::default() }.as_bytes()])
+    }
+
+    pub fn append(&mut self, node: u64, bytes: &[u8]) -> Result<(), i32> {
+        let size = bytes.len().try_into().unwrap();
+        let request = wire::IoIn { size, flags: libc::O_APPEND.cast_unsigned(), ..Default::default() };
+        self.0.send(opcode::WRITE, node, &[request.as_bytes(), bytes]).map(drop)
+    }
+
+    pub fn create(&mut self, path: &Path) -> Result<u64, i32> {
+        let request = wire::MknodIn { mode: libc::S_IFREG | 0o600, ..Default::default() };
+        self.send_at(opcode::MKNOD, path, request.as_bytes(), b"").and_then(|()| self.node(path))
     }
 
     /// Lists a folder two entries at a time.
@@ -232,11 +240,10 @@ impl Mount {
         for path in self.names(folder).into_iter().map(|name| path.join(name)) {
             let node = self.node(&path).unwrap();
             let mode = self.mode(node);
-            let read = wire::IoIn { size: 4096, ..Default::default() };
             text += &match mode & libc::S_IFMT {
                 libc::S_IFDIR => line(&path, mode, b"") + &self.describe(&path),
                 libc::S_IFLNK => line(&path, mode, &self.0.send(opcode::READLINK, node, &[]).unwrap()),
-                _ => line(&path, mode, &self.0.send(opcode::READ, node, &[read.as_bytes()]).unwrap()),
+                _ => line(&path, mode, &self.read(node).unwrap()),
             };
         }
         text
