@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, RenameFlags};
 use rustix::io::Errno;
 
-use crate::guard::{Edit, Guard};
+use crate::guard::{Guard, PathChange};
 use crate::journal::{JournalReport, Owner, Recorder};
 use crate::name::Name;
 use crate::overlay::FileInfo;
@@ -56,11 +56,14 @@ impl LocalShare {
     /// Ends the journal's step, and reports what was recorded.
     pub fn close(mut self) -> JournalReport {
         self.tree.close_writers();
+        self.tree.report_held();
+        self.tree.publish_changes();
         self.tree.take_journal().map(Recorder::finish).unwrap_or_default()
     }
 
-    /// Returns what the guard has refused since the last call of this method.
+    /// Returns what the guard has refused or held since the last call of this method.
     pub fn take_denials(&mut self) -> Vec<Denial> {
+        self.tree.report_held();
         self.tree.guard().map(Guard::end_call).unwrap_or_default()
     }
 
@@ -75,9 +78,12 @@ impl LocalShare {
     /// Returns the denial that the guard has for a change at `path`, if it refuses or holds that for the path's sake.
     pub fn denial_of_change(&mut self, path: &Path, is_removal: bool, is_folder: bool) -> Option<Denial> {
         let (guard, path) = (self.tree.guard()?, &self.root.join(path));
-        let kind = if is_folder { FileType::Directory } else { FileType::RegularFile };
-        let edit = if is_removal { Edit::Remove(path) } else { Edit::Create { path, kind, target: "".as_ref() } };
-        guard.check_edit(edit).err()?;
+        let change = PathChange { path, is_removal, is_bare_folder: is_folder };
+        if guard.holds(change) {
+            guard.report_held(path);
+        } else {
+            guard.check_overlay_change(change, None).err()?;
+        }
         guard.end_call().pop()
     }
 
@@ -184,8 +190,18 @@ impl LocalShare {
     }
 
     /// Creates a regular file with the given content. The umask applies to `permissions`.
-    pub fn make_file(&mut self, path: &Path, permissions: u32, mut content: impl Read) -> io::Result<()> {
+    pub fn make_file(&mut self, path: &Path, permissions: u32, content: impl Read) -> io::Result<()> {
         let id = self.create(path, NewFile::Node(libc::S_IFREG | (permissions & 0o777)))?;
+        self.append_to(id, content)
+    }
+
+    /// Adds `content` to the end of a regular file.
+    pub fn append(&mut self, path: &Path, content: impl Read) -> io::Result<()> {
+        let id = self.find(path)?.id;
+        self.append_to(id, content)
+    }
+
+    fn append_to(&mut self, id: NodeId, mut content: impl Read) -> io::Result<()> {
         let mut chunk = Vec::new();
         while content.by_ref().take(CHUNK_SIZE as u64).read_to_end(&mut chunk)? > 0 {
             let written = self.tree.write(id, None, chunk.len(), &mut &chunk[..])?;
@@ -193,6 +209,14 @@ impl LocalShare {
         }
         self.tree.close_writers();
         if chunk.is_empty() { Ok(()) } else { Err(Errno::NOSPC.into()) }
+    }
+
+    /// Truncates or extends a regular file.
+    pub fn set_length(&mut self, path: &Path, size: u64) -> io::Result<()> {
+        let id = self.find(path)?.id;
+        self.tree.setattr(id, &wire::SetattrIn { valid: wire::fattr::SIZE, size, ..Default::default() })?;
+        self.tree.close_writers();
+        Ok(())
     }
 
     /// Sets a file's permission bits. The umask does not apply. A folder keeps its set-group-id and sticky bits.

@@ -33,6 +33,7 @@ mod machine;
 mod masked_secrets;
 mod mcp;
 mod memory;
+mod merges;
 mod model;
 mod mounts;
 mod network;

@@ -3,6 +3,7 @@
 use serde::Serialize;
 use vmtool_base::text;
 use vmtool_share_fs::journal::{Conflict, Obstacle, Owner, QUIET_PERIOD, UndoPlan};
+use vmtool_trace::OrTrace;
 
 use super::{HistoryError, JournalStore, Moment, actions, session_of, summary};
 
@@ -68,6 +69,7 @@ pub fn undo(store: &JournalStore, moment: &Moment, consent: Option<Consent<'_>>)
         let label = format!("undo to before {}", text::excerpt(&first.owner().call));
         tracing::debug!(call, calls = report.calls.len(), files = report.actions.len(), is_forced, "undoing");
         plan.apply(Owner { call: call.clone(), label }).map_err(HistoryError::Unfinished)?;
+        store.update_undone_calls().ok_or_trace("remember the undone calls");
         // If this undo has finished an interrupted one, a redo has to go back to before that one.
         report.redo_call = Some(journal.unfinished_undo().map_or(call, |step| text::excerpt(&step.owner().call)));
         return Ok(report);

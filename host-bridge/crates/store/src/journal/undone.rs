@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde::{Deserialize, Serialize};
 use vmtool_base::stored;
+use vmtool_share_fs::journal::Journal;
 
 use super::{HistoryError, JournalStore};
 
@@ -29,12 +30,13 @@ pub struct CallStates {
 }
 
 impl JournalStore {
-    /// Finds out which calls are undone, and stores that. Call it after each undo, or before steps are trimmed.
+    /// Finds out which calls are undone, and stores that. Each undo calls it.
     pub fn update_undone_calls(&self) -> Result<CallStates, HistoryError> {
-        let journal = match self.open() {
-            Err(HistoryError::Empty(_)) => return Ok(CallStates::default()),
-            journal => journal?,
-        };
+        if !self.steps_folder().exists() {
+            return Ok(CallStates::default());
+        }
+        // Only the steps' headings are read, for which no roots are needed.
+        let journal = Journal::open(&self.steps_folder(), Vec::new())?;
         let file = self.folder.join(FILE);
         let stored: Option<StoredCalls> =
             stored::read_versioned(&file, VERSION).map_err(|error| self.io_error(error))?;

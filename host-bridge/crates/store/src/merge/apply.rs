@@ -107,7 +107,7 @@ impl<'a> Applier<'a> {
         let content = kept.and_then(|theirs| self.writer.overlay.content(&item.path, theirs).ok()?);
         let text = content.as_deref().filter(|content| lines::is_text(content));
         let path = if item.info.is_some() { &item.path } else { item.place() };
-        record.merged(path, item.theirs.clone(), text, item.has_user_edit)
+        record.merged(path, item.theirs.clone(), text, item.overlay_base.as_ref(), item.has_user_edit)
     }
 
     /// Makes the removals, from the deepest on. Returns the indexes of the folders that are not empty yet, by path.

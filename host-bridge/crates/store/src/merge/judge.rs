@@ -94,7 +94,8 @@ impl Judge<'_> {
             }
             (Reading::Conflict(clash), _) => item.leave(Outcome::Conflict, describe_clash(clash)),
             (Reading::FromEarlier(content), Some(model)) => {
-                base = Some(Substitute::new(item.base.as_ref().unwrap_or(model), content));
+                // With their mode, the base lets the user's mode stay too.
+                base = Some(Substitute::new(model, content));
             }
             (Reading::Restored(content), Some(model)) => theirs = Some(Substitute::new(model, Some(content))),
             _ => {}
@@ -161,11 +162,22 @@ impl Judge<'_> {
         base: Option<Substitute>,
         theirs: Option<Substitute>,
     ) -> io::Result<()> {
-        let decision = rules::decide(
+        let mut decision = rules::decide(
             base.as_ref().map_or(&item.base, |base| &base.version).as_ref(),
             item.ours.as_ref(),
             theirs.as_ref().map_or(&item.theirs, |theirs| &theirs.version).as_ref(),
         );
+        let has_user_mode = self.past.as_ref().is_some_and(|past| past.has_user_mode(item));
+        if let Some(ours) = item.ours.as_ref().filter(|ours| has_user_mode && ours.kind() == item.kind()) {
+            match &mut decision {
+                Decision::Take(permissions) | Decision::Combine(permissions) => *permissions = ours.permissions(),
+                Decision::SetPermissions(_) => {
+                    item.leave(Outcome::Kept, "you have changed its mode since the fork was made");
+                    return Ok(());
+                }
+                _ => {}
+            }
+        }
         let is_restored = theirs.is_some();
         let restored = theirs.and_then(|theirs| theirs.content);
         match decision {

@@ -4,6 +4,7 @@
 //! carries that out as one journalled call, and `records` remember what has been merged. Everything here blocks.
 
 pub(crate) mod apply;
+mod counterparts;
 mod destination;
 mod error;
 mod item;
@@ -138,9 +139,11 @@ impl Merge {
         let mut share = to.open_holding()?;
         let taken_over = repositories_taken_over(fork, &changes).map_err(unreadable)?;
         let past = Some(Past { history: git.history(), created: fork.created, taken_over });
-        let judge = Judge { overlay: &overlay, records: &records, past, combined_bytes: 0 };
+        let no_records = Records::default();
+        let (files, merged) =
+            if request.is_only_branches { (Changes::default(), &no_records) } else { (changes.clone(), &records) };
+        let judge = Judge { overlay: &overlay, records: merged, past, combined_bytes: 0 };
         let ignore_rules = IgnoreRules::of_git(&fork.workspace, &mut share).map_err(MergeError::Workspace)?;
-        let files = if request.is_only_branches { Changes::default() } else { changes.clone() };
         let plan = Plan::new(files, &request.paths, judge, &mut share, Some(ignore_rules))?;
         drop(git);
         Ok(Self { overlay, overlay_lock, share, records, latest_call: calls.latest, plan, branches, is_whole })

@@ -64,6 +64,12 @@ impl Moves {
         self.by_source.contains_key(path)
     }
 
+    /// Returns where the moves take the file that is now at `host_path`, or where they would if it were not displaced.
+    pub fn destination(&self, host_path: &Path) -> PathBuf {
+        let carrier = host_path.ancestors().find_map(|folder| Some(&self.list[*self.by_source.get(folder)?]));
+        carrier.map_or_else(|| host_path.to_owned(), |moved| rebase(host_path, &moved.from, &moved.to))
+    }
+
     /// Returns where the file is now that will be at `path` after the moves, or `None` if they leave nothing there.
     pub fn origin(&self, path: &Path) -> Option<PathBuf> {
         match self.by_target.get(path) {

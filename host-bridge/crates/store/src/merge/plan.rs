@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
 use vmtool_base::stored;
-use vmtool_share_fs::overlay::{Change, Changes, Move};
+use vmtool_share_fs::overlay::{Changes, Move};
 use vmtool_share_fs::{Denial, LocalShare};
 
+use super::counterparts;
 use super::error::MergeError;
 use super::item::{Action, Item, describe_denial};
 use super::judge::Judge;
@@ -64,6 +65,8 @@ impl Plan {
         let (possible, lost): (Vec<_>, Vec<_>) =
             changes.moves.drain(..).partition(|moved| is_folder(share, &moved.from));
         let (moves, lost) = (Moves::new(possible), Moves::new(lost));
+        counterparts::skip_lost_moves(&mut changes.entries, &moves, &lost);
+        changes.entries = counterparts::pair(changes.entries, &moves, judge.records, judge.overlay, share);
         let selection = Selection::new(paths, &changes, &moves).map_err(|path| MergeError::NoChange(shown(&path)))?;
         let selected =
             (0..moves.list.len()).map(|index| moves.group_of(index)).filter(|group| selection.has_group(*group));
@@ -77,14 +80,8 @@ impl Plan {
             .flat_map(Path::ancestors)
             .map(Path::to_owned)
             .collect();
-        for mut change in changes.entries {
-            let merged_at = |change: &Change| judge.records.get(change.host_path.as_ref()?).cloned();
-            let mut merged = merged_at(&change);
-            // The user has removed the folder that the fork has moved, or has made the same move.
-            if lost.group_around(&change.path).is_some() && lost.origin(&change.path) == change.host_path {
-                change.host_path = plan.moves.origin(&change.path);
-                merged = merged_at(&change).or(merged);
-            }
+        for change in changes.entries {
+            let merged = change.host_path.as_ref().and_then(|path| judge.records.get(path)).cloned();
             let mut item = Item::new(change, merged);
             let is_named =
                 plan.selection.has(&item.path) || (item.info.is_none() && plan.selection.is_displaced(item.place()));

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 use vmtool_base::stored;
+use vmtool_share_fs::overlay::Base;
 
 use super::moves::rebase;
 use super::version::{MAX_SMALL_FILE, Version};
@@ -69,8 +70,15 @@ struct Span {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 enum Line {
-    /// The fork's `version` of the file that is at `path` at this point has been merged.
-    Merged { path: StoredPath, version: Option<Version>, content: Option<Span>, has_user_edit: bool },
+    /// The fork's `version` of the file that is at `path` at this point has been merged. `base` identifies the overlay's
+    /// base of it.
+    Merged {
+        path: StoredPath,
+        version: Option<Version>,
+        content: Option<Span>,
+        base: Option<String>,
+        has_user_edit: bool,
+    },
     /// These renames are about to be made, in order.
     Moving(Vec<Rename>),
     /// They are over, and have had the effect of these moves, all at once.
@@ -87,6 +95,13 @@ pub struct MergedFile {
     content: Option<(u64, Span)>,
 }
 
+/// Identifies the overlay's base of the file at `path`, wherever the folders above it move. The name tells hard links apart.
+fn base_id(base: &Base, path: &Path) -> String {
+    let name = path.file_name().filter(|_| !base.info.is_folder()).unwrap_or_default();
+    let (seconds, nanoseconds) = base.info.ctime;
+    format!("{} {seconds}.{nanoseconds:09} {}", base.info.inode, percent_encode(name.as_bytes(), ESCAPED))
+}
+
 /// The merges of one fork that have not been undone.
 #[derive(Default)]
 pub struct Records {
@@ -94,6 +109,8 @@ pub struct Records {
     last_number: u64,
     /// The merged files, by their present paths in the workspace.
     files: BTreeMap<PathBuf, MergedFile>,
+    /// The overlay's bases of all files that have been merged, by [`base_id`].
+    bases: HashSet<String>,
     /// The call of the last merge and its renames, if it was killed among them.
     pub interrupted: Option<(String, Vec<Rename>)>,
 }
@@ -140,7 +157,8 @@ impl Records {
         }
         while let Some(line) = next_line()? {
             match serde_json::from_slice(&line)? {
-                Line::Merged { path, version, content, has_user_edit } => {
+                Line::Merged { path, version, content, base, has_user_edit } => {
+                    self.bases.extend(base);
                     let content = content.map(|span| (number, span));
                     self.files.insert(path.0, MergedFile { version, has_user_edit, content });
                 }
@@ -174,6 +192,16 @@ impl Records {
 
     pub fn get(&self, host_path: &Path) -> Option<&MergedFile> {
         self.files.get(host_path)
+    }
+
+    /// Returns the paths at which the fork had a file when they were last merged.
+    pub fn present_paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().filter(|(_, file)| file.version.is_some()).map(|(path, _)| &**path)
+    }
+
+    /// Whether a merge has dealt with the file that was the overlay's `base` for `path`.
+    pub fn has_merged(&self, base: &Base, path: &Path) -> bool {
+        self.bases.contains(&base_id(base, path))
     }
 
     /// Returns the text of a merged file, if it was kept.
@@ -216,12 +244,14 @@ impl RecordWriter {
         path: &Path,
         version: Option<Version>,
         text: Option<&[u8]>,
+        base: Option<&Base>,
         has_user_edit: bool,
     ) -> io::Result<()> {
         let content = text.map(|text| Span { offset: self.length, length: text.len() as u64 });
         self.contents.write_all(text.unwrap_or_default())?;
         self.length += content.map_or(0, |span| span.length);
-        self.append(&Line::Merged { path: StoredPath(path.to_owned()), version, content, has_user_edit })
+        let base = base.map(|base| base_id(base, path));
+        self.append(&Line::Merged { path: StoredPath(path.to_owned()), version, content, base, has_user_edit })
     }
 
     /// Records the renames that come next, so that they can be taken back if the merge is killed among them.

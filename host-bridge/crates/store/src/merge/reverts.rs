@@ -6,6 +6,8 @@
 
 use std::path::{Path, PathBuf};
 
+use vmtool_share_fs::overlay::Base;
+
 use super::item::Item;
 use super::lines::{self, Clash};
 use super::rules;
@@ -44,6 +46,13 @@ impl Past<'_> {
             (None, Some(base)) => !base.info.is_folder() && base.info.ctime > self.created,
             (None, None) => false,
         }
+    }
+
+    /// Whether the user's change was not to the content, and so was probably to the mode. Git's versions have no modes to
+    /// compare with.
+    pub fn has_user_mode(&self, item: &Item) -> bool {
+        let is_old = |base: &Base| base.info.mtime <= self.created;
+        item.has_user_edit && item.merged.is_none() && item.overlay_base.as_ref().is_some_and(is_old)
     }
 
     /// Returns the versions that an item with a user's edit may have had in the fork, oldest first. There are none if

@@ -126,7 +126,10 @@ impl FileWriter<'_> {
         self.change_name(&item.path, |share| {
             check(share, &item.path, item.ours.as_ref())?;
             share.set_permissions(&item.path, permissions)
-        })
+        })?;
+        self.twins
+            .extend(item.info.zip(item.theirs.clone()).map(|(info, theirs)| (info.inode, (item.path.clone(), theirs))));
+        Ok(())
     }
 
     /// Puts their file in place, or one with the `combined` content. It is made under a temporary name, so that it appears
