@@ -41,12 +41,11 @@ impl Overlay {
         })
     }
 
-    /// Returns whether the overlay has created, changed or deleted a file other than a folder at `path`.
-    pub(crate) fn holds_file(&self, path: &Path) -> bool {
-        let is_file = |stat: crate::host::Stat| !stat.identity.is_folder();
+    /// Returns whether the view has another file at `path` than the lower folder, or the same folder with another mode.
+    pub(crate) fn differs_at(&self, path: &Path) -> bool {
         match self.find_optional(path) {
-            Ok(Some(entry)) => entry.upper.is_some() && is_file(entry.stat),
-            _ => self.find_on_host(path).ok().flatten().is_some_and(|it| is_file(it.stat)),
+            Ok(Some(entry)) => entry.lower.is_none_or(|lower| lower.stat.mode != entry.stat.mode),
+            _ => self.find_on_host(path).is_ok_and(|on_host| on_host.is_some()),
         }
     }
 

@@ -24,8 +24,8 @@ pub struct State {
     /// Origins, by their paths in the view.
     pub redirects: BTreeMap<PathBuf, PathBuf>,
     pub pending_rename: Option<PendingRename>,
-    /// The new path and the inode number of each folder that a merge has moved, by its origin.
-    pub placed: BTreeMap<PathBuf, (PathBuf, u64)>,
+    /// Each path to which a merge has moved a folder, with its inode number then, by its origin. The latest is first.
+    pub placed: BTreeMap<PathBuf, Vec<(PathBuf, u64)>>,
     /// The number and the time of each snapshot, by its origin.
     pub snapshots: BTreeMap<PathBuf, (u64, Timestamp)>,
     pub refreshed_indexes: BTreeMap<PathBuf, FileInfo>,
@@ -88,7 +88,11 @@ impl State {
                     rename_keys(&mut self.refreshed_indexes, &rename);
                 }
             }
-            Record::Placed { origin, at, inode } => drop(self.placed.insert(origin.0, (at.0, inode))),
+            Record::Placed { origin, at, inode } => {
+                let places = self.placed.entry(origin.0).or_default();
+                places.retain(|(earlier, _)| *earlier != at.0);
+                places.insert(0, (at.0, inode));
+            }
             Record::Snapshot { origin, number, time } => drop(self.snapshots.insert(origin.0, (number, time))),
             Record::Refreshed { path, lower: Some(lower) } => drop(self.refreshed_indexes.insert(path.0, lower)),
             Record::Refreshed { path, lower: None } => drop(self.refreshed_indexes.remove(&path.0)),

@@ -138,8 +138,8 @@ impl Overlay {
     ///
     /// That differs from the origin after a merge has moved a folder above it, unless the merge has been undone.
     pub(super) fn path_on_host(&self, origin: &Path) -> PathBuf {
-        let Some(((at, inode), start, rest)) =
-            nearest(&self.memory().state.placed, origin).map(|(place, start, rest)| (place.clone(), start, rest))
+        let Some((places, start, rest)) =
+            nearest(&self.memory().state.placed, origin).map(|(places, start, rest)| (places.clone(), start, rest))
         else {
             return origin.to_owned();
         };
@@ -148,8 +148,11 @@ impl Overlay {
             (Some(parent), Some(name)) => self.path_on_host(parent).join(name),
             _ => start.to_owned(),
         };
-        let is_placed = inode_at(&at) == Some(inode) || inode_at(&before).is_none();
-        join(if is_placed { &at } else { &before }, rest)
+        let same_folder = places.iter().find(|(at, inode)| inode_at(at) == Some(*inode)).map(|(at, _)| at);
+        // A checkout on the host may have made the folder anew.
+        let any_folder =
+            || [&before].into_iter().chain(places.iter().map(|(at, _)| at)).find(|at| inode_at(at).is_some());
+        join(same_folder.or_else(any_folder).or(places.first().map(|(at, _)| at)).unwrap_or(&before), rest)
     }
 
     /// Returns the path, within `snapshots/`, of the file with this origin, if a snapshot stands in for it.

@@ -107,13 +107,13 @@ impl Tree {
         self.overlay_notes.last_review = Some((Instant::now(), start.elapsed()));
     }
 
-    /// Ends a call by reporting its changes that are still held. It leaves out the folders that only lead to those.
+    /// Ends a call by reporting its changes that are still held.
     pub fn report_held(&mut self) {
         self.review_held();
         for (share, path) in std::mem::take(&mut self.overlay_notes.held) {
             let open = &self.shares[share];
             let on_host = open.share.path.join(&path);
-            if open.used_overlay().is_some_and(|overlay| overlay.holds_file(&path))
+            if open.used_overlay().is_some_and(|overlay| overlay.differs_at(&path))
                 && let Some(guard) = self.guard_of(share)
             {
                 guard.report_held(&on_host);
