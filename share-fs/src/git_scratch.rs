@@ -7,8 +7,12 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use tempfile::TempDir;
+
+/// How the name of each repository's folder starts.
+const PREFIX: &str = "vmtool-git-";
 
 /// The properties of a repository that git must be told about.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -42,13 +46,25 @@ pub struct ScratchRepository {
 impl ScratchRepository {
     /// Creates an empty repository in `parent`, for the program `git`.
     pub fn new(git: &Path, parent: &Path, format: RepositoryFormat) -> io::Result<Self> {
-        let folder = tempfile::Builder::new().prefix("vmtool-git-").tempdir_in(parent)?;
+        let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
         for name in ["refs", "objects"] {
             fs::create_dir(folder.path().join(name))?;
         }
         fs::write(folder.path().join("HEAD"), "ref: refs/heads/main\n")?;
         fs::write(folder.path().join("config"), format.config())?;
         Ok(Self { git: git.to_owned(), folder })
+    }
+
+    /// Removes the repositories in `parent` that have not changed for `age`, which killed processes have left.
+    pub fn remove_abandoned(parent: &Path, age: Duration) -> io::Result<()> {
+        for entry in fs::read_dir(parent)? {
+            let entry = entry?;
+            let is_ours = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
+            if is_ours && entry.metadata()?.modified()?.elapsed().is_ok_and(|elapsed| elapsed > age) {
+                fs::remove_dir_all(entry.path())?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns the path of the git folder.

@@ -22,12 +22,15 @@ mod versions;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Serialize;
 use vmtool_base::text;
 use vmtool_settings::BaseSettings;
 use vmtool_share_fs::LocalShare;
+use vmtool_share_fs::git_scratch::ScratchRepository;
 use vmtool_share_fs::overlay::{Changes, Overlay};
+use vmtool_trace::OrTrace;
 
 use crate::fork::Fork;
 use delivery::Delivery;
@@ -38,6 +41,8 @@ use planning::Planner;
 use repositories::ForkedRepository;
 pub use versions::{Version, Versions};
 
+/// A scratch repository that is this old was left by a merge that was killed.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 const NO_GIT: &str = "git is not installed on this machine; install it and merge again";
 
 /// A branch that a merge creates or moves. Programs read its JSON, so fields may only be added. All are safe to print.
@@ -167,6 +172,7 @@ impl<'f> ForkGit<'f> {
         overlay: &'f Overlay,
         changes: &'f Changes,
     ) -> io::Result<Self> {
+        ScratchRepository::remove_abandoned(&fork.folder, ABANDONED_AFTER).ok_or_trace("remove scratch repositories");
         let mut git_overlay = None;
         if let Some((lower, spec)) = fork.git_overlay().filter(|(_, spec)| spec.folder.exists()) {
             let overlay = Overlay::open(&lower, &spec)?;

@@ -1,7 +1,7 @@
 //! Reads the refs of an untrusted git folder, in either of git's two formats.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use vmtool_share_fs::git_refs::{self, PACKED, Refs};
@@ -22,13 +22,16 @@ pub struct RefState {
     pub heads: BTreeMap<PathBuf, String>,
 }
 
-/// Reads a loose ref or a `HEAD` file.
-pub fn read_loose(folder: &Folder<'_>, name: impl AsRef<Path>) -> io::Result<Option<String>> {
-    Ok(folder.read(name, git_refs::MAX_SIZE)?.and_then(|bytes| git_refs::parse_loose(&bytes)))
+/// Reads a loose ref or a `HEAD` file. Like git, it passes over one that is damaged.
+fn read_loose(folder: &Folder<'_>, name: impl AsRef<Path>) -> io::Result<Option<String>> {
+    let Some(file) = folder.open(name)? else { return Ok(None) };
+    let mut start = Vec::new();
+    file.take(git_refs::MAX_SIZE).read_to_end(&mut start)?;
+    Ok(git_refs::parse_loose(&start))
 }
 
 /// Reads `packed-refs`.
-pub fn read_packed(folder: &Folder<'_>) -> io::Result<Refs> {
+fn read_packed(folder: &Folder<'_>) -> io::Result<Refs> {
     Ok(git_refs::parse_packed(&folder.read(PACKED, MAX_LIST_SIZE)?.unwrap_or_default()))
 }
 

@@ -61,7 +61,7 @@ fn bad_refs_do_not_keep_a_good_branch_out() {
     let bed = Bed::new(ONE_COMMIT);
     bed.fork(
         "c one; tag=$(git tag -m t t $(git commit-tree -m x HEAD^{tree}); git rev-parse t); cd .git/refs/heads
-         echo $tag > tag; printf '%040d\\n' 1 > missing; echo junk > junk; mkfifo fifo; ln -s /dev/zero zero",
+         echo $tag > tag; printf '%040d\\n' 1 > missing; seq 9999 > junk; mkfifo fifo; ln -s /dev/zero zero",
     );
     let report = bed.merge();
     assert_eq!(bed.branches(), "fork/x=one,main=base");
