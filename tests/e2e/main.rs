@@ -14,6 +14,7 @@ mod debugger;
 mod environment;
 mod error_kinds;
 mod exec;
+mod fork_branches;
 mod forks;
 mod freshness;
 mod git;

@@ -1,6 +1,6 @@
 //! What receipts, the log and `undo --dry-run` say about calls that change many files, or git's refs.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use vmtool_tests::{Project, Session, shared_vm};
 
 #[test]
@@ -22,7 +22,7 @@ fn a_dry_run_sums_up_a_large_install_by_folder() {
 }
 
 #[test]
-fn receipts_name_the_refs_that_changed() {
+fn receipts_name_changed_refs_and_keep_held_changes_apart() {
     let project = Project::default();
     project.set_git_user();
     project.host(
@@ -33,6 +33,7 @@ fn receipts_name_the_refs_that_changed() {
     session.call("initialize", json!({"protocolVersion": 1, "interactive": true}));
     branches_that_moved_or_went_are_named_with_their_old_commits(&project, &mut session);
     refs_that_end_as_they_began_are_not_named(&mut session);
+    a_held_change_is_not_a_change_of_the_users_files(&project, &mut session);
 }
 
 fn branches_that_moved_or_went_are_named_with_their_old_commits(project: &Project, session: &mut Session) {
@@ -49,4 +50,13 @@ fn refs_that_end_as_they_began_are_not_named(session: &mut Session) {
     session.sh("git branch brief; git branch -qD brief; git pack-refs --all");
     let receipt = session.next_receipt();
     assert!(receipt.ends_with(" in .git") && !receipt.contains("branch"), "{receipt}");
+}
+
+fn a_held_change_is_not_a_change_of_the_users_files(project: &Project, session: &mut Session) {
+    session.sh("mkdir .claude; touch .claude/hook.sh plain");
+    let receipt = session.next_receipt();
+    assert_eq!(receipt.split(". Held for your review").next(), Some("created plain"));
+    let diff: Value = serde_json::from_str(&project.run_vmtool("diff --json").ok()).unwrap();
+    let held = diff["files"].as_array().unwrap().iter().filter(|file| file["held"] == true);
+    assert_eq!(held.map(|file| &file["path"]).collect::<Vec<_>>(), [".claude/hook.sh"]);
 }
