@@ -2,6 +2,7 @@
 
 mod commands;
 mod conformance;
+mod fixture;
 mod git;
 mod sessions;
 mod storage;
