@@ -2,6 +2,7 @@
 
 use vmtool_base::user::User;
 use vmtool_protocol::session::{Publish, Published};
+use vmtool_settings::ForkName;
 use vmtool_settings::config::Publication;
 
 use super::allow::session_here;
@@ -18,13 +19,16 @@ pub struct PublishArguments {
     /// folder]
     #[arg(long, value_name = "ID")]
     session: Option<String>,
+    /// Use the live session in this fork
+    #[arg(long, value_name = "NAME", conflicts_with = "session")]
+    fork: Option<ForkName>,
 }
 
-pub fn run(PublishArguments { port, session }: PublishArguments, user: User) -> Exit {
+pub fn run(PublishArguments { port, session, fork }: PublishArguments, user: User) -> Exit {
     let registry = Registry::open(&user)?;
     let id = match session {
         Some(id) => id,
-        None => session_here(&registry, "--publish")?,
+        None => session_here(&registry, fork.as_ref(), "--publish")?,
     };
     let socket = registry.connect(&id)?;
     let published = block_on(async {

@@ -44,7 +44,7 @@ pub struct UndoArguments {
 }
 
 pub fn run(UndoArguments { to, yes, dry_run, force, history }: UndoArguments, user: User) -> Exit {
-    let (store, _fork) = history.store(&user)?;
+    let (store, fork) = history.store(&user)?;
     let moment = to.map_or(Moment::Latest, Moment::Call);
     // Without consent, this only makes the plan.
     let planned = undo(&store, &moment, None)?;
@@ -73,7 +73,8 @@ pub fn run(UndoArguments { to, yes, dry_run, force, history }: UndoArguments, us
     let Some(call) = &undone.redo_call else { return Ok(report_conflicts(&undone, limit)) };
     let flag = store.fork.as_ref().map(|name| format!(" --fork {name}")).unwrap_or_default();
     print(&format!("Done. To take this back: vmtool undo{flag} --to {call}"))?;
-    notify_live_sessions(&user, &store.workspace, &Note::Undone { summary: undone.summary })
+    let place = fork.as_ref().map_or(&store.workspace, |fork| &fork.folder);
+    notify_live_sessions(&user, place, &Note::Undone { summary: undone.summary })
         .ok_or_trace("notify the live sessions");
     Ok(0)
 }
@@ -99,12 +100,12 @@ fn listed(lines: &[String], limit: usize) -> String {
     shown.iter().map(|line| format!("\n  {line}")).collect()
 }
 
-/// Has each live session of `workspace` give its model the note.
-fn notify_live_sessions(user: &User, workspace: &Path, note: &Note) -> Result<(), Box<dyn Error>> {
+/// Has each live session that works in `place`, a workspace or a fork's folder, give its model the note.
+fn notify_live_sessions(user: &User, place: &Path, note: &Note) -> Result<(), Box<dyn Error>> {
     let sockets = Registry::open(user)?.live_sessions();
     block_on(async {
         for (session, _) in sockets.into_iter().flat_map(ControlClient::new) {
-            session.add_note(workspace, &note.to_string()).await;
+            session.add_note(place, &note.to_string()).await;
         }
         Ok(())
     })

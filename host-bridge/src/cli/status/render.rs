@@ -145,7 +145,8 @@ fn session_rows(sessions: &[Info]) -> Vec<String> {
         return vec!["none".to_owned()];
     }
     let row = |info: &Info| {
-        let mut row = format!("{} on {} in {} (pid {})", info.id, info.machine, info.host_workspace, info.pid);
+        let fork = info.fork.as_ref().map(|name| format!("the fork {name} of ")).unwrap_or_default();
+        let mut row = format!("{} on {} in {fork}{} (pid {})", info.id, info.machine, info.host_workspace, info.pid);
         if !info.degraded.is_empty() {
             row += &format!(", polling for the host's changes: {}", info.degraded.join(", "));
         }
