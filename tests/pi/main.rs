@@ -6,6 +6,7 @@ mod differences;
 mod driver;
 mod exposed;
 mod failures;
+mod fork_resume;
 mod guard;
 mod install;
 mod isolation;
