@@ -287,3 +287,14 @@ fn two_servers_append_to_one_file_of_a_fork() {
     }
     assert_eq!(mounts[0].read(open[0]).unwrap(), b"lower c\n!!");
 }
+
+#[test]
+fn huskys_missing_folder_of_stubs_is_held() {
+    let fixture = Fixture::new(OverlayKind::Held);
+    in_repository(&fixture, "git config core.hooksPath .husky/_; mkdir .husky; echo true > .husky/pre-commit");
+    let mut mount = fixture.mount();
+    mount.apply(&Action::MakeFolder(vec![0, 1]), [".husky", "_", ""]).unwrap();
+    mount.create(".husky/_/h".as_ref()).unwrap();
+    assert!(mount.0.server.end_call().iter().any(|denial| denial.held && denial.path.ends_with("_/h")));
+    assert!(!fixture.host.path("share/.husky/_").exists());
+}

@@ -19,7 +19,7 @@ use super::folded_path::FoldedPath;
 use super::preview::Preview;
 use super::rules::{Rule, Rules, Violation};
 use crate::host::Identity;
-use scan::{FileRole, RepositoryScan, is_never_run, scan};
+use scan::{FileRole, HUSKY_STUBS, RepositoryScan, is_never_run, scan};
 
 /// The names, in lower case, that can make their folder a checkout or a git folder.
 const MARKERS: [&str; 5] = [".git", "head", "objects", "refs", "commondir"];
@@ -114,9 +114,12 @@ impl Repositories {
     }
 
     /// Like [`Self::is_hook`], after looking for the repositories that contain `path`.
+    ///
+    /// Husky's missing folder of stubs counts too, since creating it turns the files beside it into hooks.
     pub fn is_hook_at(&mut self, disk: &GuardDisk, rules: &Rules, path: &Path) -> bool {
         self.discover(disk, rules, [path]);
-        self.is_hook(path)
+        let is_hook_folder = || self.known.values().any(|scan| scan.hook_folders.contains(&FoldedPath::new(path)));
+        self.is_hook(path) || (path.ends_with(HUSKY_STUBS) && is_hook_folder())
     }
 
     /// Returns whether `path` lies in a git folder, as opposed to a working tree.

@@ -16,6 +16,8 @@ use crate::host::Identity;
 
 /// The most paths that one scan resolves. A repository with more configs, pointers and hooks is uninspectable.
 const MAX_RESOLUTIONS: usize = 1000;
+/// The hooks folder that Husky sets up.
+pub(super) const HUSKY_STUBS: &str = ".husky/_";
 /// How deeply configs may include each other, as in git.
 const MAX_INCLUDE_DEPTH: usize = 10;
 
@@ -305,7 +307,7 @@ impl Scanner<'_> {
         let folder = resolution
             .end
             .parent()
-            .filter(|_| is_folder && resolution.end.ends_with(".husky/_"))
+            .filter(|_| is_folder && resolution.end.ends_with(HUSKY_STUBS))
             .unwrap_or(&resolution.end);
         self.result.hook_folders.push(FoldedPath::new(folder));
         if !is_folder {
