@@ -26,6 +26,8 @@ pub struct LocalShare {
     tree: Tree,
     /// The share's host path.
     root: PathBuf,
+    /// During [`Self::in_one_folder`], the last folder that was looked up.
+    last_folder: Option<Option<(PathBuf, NodeId)>>,
 }
 
 impl LocalShare {
@@ -44,7 +46,7 @@ impl LocalShare {
         let root = share.path.clone();
         let mut tree = Tree::new(vec![share], &options)?;
         tree.refuse_stand_ins();
-        Ok(Self { tree, root })
+        Ok(Self { tree, root, last_folder: None })
     }
 
     /// Starts to journal changes, like [`crate::Server::start_journal`].
@@ -87,13 +89,30 @@ impl LocalShare {
         guard.end_call().pop()
     }
 
+    /// Runs `work`, whose steps look up their folder only once if it is the same. They must not move or remove that folder.
+    pub fn in_one_folder<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.last_folder = Some(None);
+        let result = work(self);
+        self.last_folder = None;
+        result
+    }
+
     /// Returns the node of the folder that contains `path`, and the last component of `path`.
     fn parent_of(&mut self, path: &Path) -> Result<(NodeId, Name)> {
         let mut names = path.iter().map(|part| Name::new(part.as_bytes()));
         let last = names.next_back().ok_or(Errno::INVAL)??;
+        let folder = path.parent().unwrap_or(path);
+        if let Some(Some((known, parent))) = &self.last_folder
+            && known == folder
+        {
+            return Ok((*parent, last));
+        }
         let mut parent = self.tree.share_roots().next().ok_or(Errno::NOENT)?;
         for name in names {
             parent = self.tree.lookup(parent, &name?)?.id;
+        }
+        if let Some(last_folder) = &mut self.last_folder {
+            *last_folder = Some((folder.to_owned(), parent));
         }
         Ok((parent, last))
     }
@@ -202,7 +221,7 @@ impl LocalShare {
     }
 
     fn append_to(&mut self, id: NodeId, mut content: impl Read) -> io::Result<()> {
-        let mut chunk = Vec::new();
+        let mut chunk = Vec::with_capacity(CHUNK_SIZE / 4);
         while content.by_ref().take(CHUNK_SIZE as u64).read_to_end(&mut chunk)? > 0 {
             let written = self.tree.write(id, None, chunk.len(), &mut &chunk[..])?;
             chunk.drain(..written);

@@ -22,7 +22,7 @@ use crate::host_call::HostCall;
 /// Carries out one plan.
 pub struct Applier<'a> {
     writer: FileWriter<'a>,
-    record: Option<RecordWriter>,
+    record: Option<&'a mut RecordWriter>,
     session_id: &'a str,
 }
 
@@ -32,7 +32,7 @@ impl<'a> Applier<'a> {
         share: &'a mut LocalShare,
         overlay: &'a Overlay,
         call: &'a HostCall<'_>,
-        record: Option<RecordWriter>,
+        record: Option<&'a mut RecordWriter>,
     ) -> Self {
         let workspace = call.settings.workspace();
         let writer = FileWriter { share, overlay, workspace, is_approved: false, twins: HashMap::new() };

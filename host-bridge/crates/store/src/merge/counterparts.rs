@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::io;
 use std::path::Path;
 
 use vmtool_share_fs::LocalShare;
@@ -14,6 +15,8 @@ use super::moves::Moves;
 use super::records::Records;
 use crate::journal::summary::is_in_git_folder;
 
+const MAX_REPOSITORY_FILES: usize = 1_000_000;
+
 /// Gives the entries in the folders of `lost` moves their places. The user has removed such a folder, or has made the
 /// same move, so only the other `moves` are left to make.
 pub fn skip_lost_moves(entries: &mut [Change], moves: &Moves, lost: &Moves) {
@@ -22,6 +25,24 @@ pub fn skip_lost_moves(entries: &mut [Change], moves: &Moves, lost: &Moves) {
             change.host_path = moves.origin(&change.path);
         }
     }
+}
+
+/// Returns an entry for each file in the git folders that a killed or partial merge has begun. The overlay lists nothing in a
+/// git folder that the workspace has.
+pub fn unfinished_repositories(records: &Records, moves: &Moves, overlay: &Overlay) -> io::Result<Vec<Change>> {
+    let mut entries = Vec::new();
+    let mut paths: Vec<_> = records.unfinished_repositories.iter().map(|path| moves.destination(path)).collect();
+    while let Some(path) = paths.pop() {
+        let Some(info) = overlay.info(&path)? else { continue };
+        if info.is_folder() {
+            paths.extend(overlay.names_in(&path)?.into_iter().map(|name| path.join(name)));
+        }
+        if entries.len() + paths.len() > MAX_REPOSITORY_FILES {
+            return Err(io::Error::other("a repository in it has too many files"));
+        }
+        entries.push(Change { host_path: moves.origin(&path), path, base: None, new: Some(info) });
+    }
+    Ok(entries)
 }
 
 /// Returns `entries` with at most one for each path of the workspace, sorted by path.

@@ -41,6 +41,7 @@ use crate::host_call::HostCall;
 use crate::ignored::IgnoreRules;
 use crate::journal::{JournalStore, session_of};
 use apply::Applier;
+use item::Item;
 use judge::Judge;
 use patch::Patcher;
 use plan::Plan;
@@ -199,12 +200,22 @@ impl Merge {
 
     fn change_workspace(&mut self, workspace: &Path, call: &HostCall<'_>) -> io::Result<()> {
         call.start_journal(&mut self.share, workspace)?;
-        let record =
+        let mut record =
             (!self.plan.is_empty()).then(|| self.records.start(&call.id(), self.latest_call.take())).transpose()?;
         if let Some(branches) = &mut self.branches {
             branches.apply(workspace, &mut self.share);
         }
-        Applier::for_merge(&mut self.share, &self.overlay, call, record).apply(&mut self.plan)
+        let is_new_repository = |item: &&Item| item.path.ends_with(".git") && item.is_folder() && item.ours.is_none();
+        let mut repositories = self.records.unfinished_repositories.clone();
+        for item in self.plan.items.iter().filter(is_new_repository) {
+            record.iter_mut().try_for_each(|record| record.repository(&item.path, false))?;
+            repositories.insert(item.path.clone());
+        }
+        Applier::for_merge(&mut self.share, &self.overlay, call, record.as_mut()).apply(&mut self.plan)?;
+        for path in repositories.iter().filter(|path| self.plan.has_all_of(path)) {
+            record.iter_mut().try_for_each(|record| record.repository(path, true))?;
+        }
+        Ok(())
     }
 }
 

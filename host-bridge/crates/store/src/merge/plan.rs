@@ -66,6 +66,10 @@ impl Plan {
             changes.moves.drain(..).partition(|moved| is_folder(share, &moved.from));
         let (moves, lost) = (Moves::new(possible), Moves::new(lost));
         counterparts::skip_lost_moves(&mut changes.entries, &moves, &lost);
+        let unfinished = counterparts::unfinished_repositories(judge.records, &moves, judge.overlay);
+        changes
+            .entries
+            .extend(unfinished.map_err(|error| MergeError::Overlay(judge.overlay.spec().folder.clone(), error))?);
         changes.entries = counterparts::pair(changes.entries, &moves, judge.records, judge.overlay, share);
         let selection = Selection::new(paths, &changes, &moves).map_err(|path| MergeError::NoChange(shown(&path)))?;
         let selected =
@@ -122,6 +126,11 @@ impl Plan {
     /// Whether there is nothing to do or to record.
     pub fn is_empty(&self) -> bool {
         self.items.is_empty() && self.groups.is_empty()
+    }
+
+    /// Whether all changes in `folder` are selected, and none is left out.
+    pub fn has_all_of(&self, folder: &Path) -> bool {
+        self.selection.has(folder) && self.items.iter().all(|item| item.is_settled() || !item.path.starts_with(folder))
     }
 
     /// Returns the selected moves, each with its group.

@@ -4,7 +4,7 @@
 //! Merge number N has two files. `N.jsonl` holds a [`Heading`], and then a [`Line`] for each step as soon as it is done, so
 //! that it is right however the merge ends. `N.contents` holds the texts that the lines refer to. No guest can write them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -83,6 +83,8 @@ enum Line {
     Moving(Vec<Rename>),
     /// They are over, and have had the effect of these moves, all at once.
     Moved(Vec<Rename>),
+    /// A git folder that the fork has made is about to be created, or has arrived whole.
+    Repository { path: StoredPath, is_whole: bool },
 }
 
 /// The fork's version of a path, as it was last merged.
@@ -111,6 +113,8 @@ pub struct Records {
     files: BTreeMap<PathBuf, MergedFile>,
     /// The overlay's bases of all files that have been merged, by [`base_id`].
     bases: HashSet<String>,
+    /// The git folders that a merge has created, but not finished.
+    pub unfinished_repositories: BTreeSet<PathBuf>,
     /// The call of the last merge and its renames, if it was killed among them.
     pub interrupted: Option<(String, Vec<Rename>)>,
 }
@@ -162,6 +166,8 @@ impl Records {
                     let content = content.map(|span| (number, span));
                     self.files.insert(path.0, MergedFile { version, has_user_edit, content });
                 }
+                Line::Repository { path, is_whole: true } => drop(self.unfinished_repositories.remove(&path.0)),
+                Line::Repository { path, is_whole: false } => drop(self.unfinished_repositories.insert(path.0)),
                 Line::Moving(renames) => self.interrupted = Some((call.clone(), renames)),
                 Line::Moved(moves) => {
                     self.interrupted = None;
@@ -252,6 +258,11 @@ impl RecordWriter {
         self.length += content.map_or(0, |span| span.length);
         let base = base.map(|base| base_id(base, path));
         self.append(&Line::Merged { path: StoredPath(path.to_owned()), version, content, base, has_user_edit })
+    }
+
+    /// Records that the git folder at `path` is about to be created, or that it is whole.
+    pub fn repository(&mut self, path: &Path, is_whole: bool) -> io::Result<()> {
+        self.append(&Line::Repository { path: StoredPath(path.to_owned()), is_whole })
     }
 
     /// Records the renames that come next, so that they can be taken back if the merge is killed among them.

@@ -117,6 +117,7 @@ pub trait Files {
         let mut content = Vec::new();
         match version.kind() {
             FileType::RegularFile if !version.is_large() => {
+                content.reserve(usize::try_from(version.size + 1).unwrap_or_default());
                 self.open(path)?.take(version.size + 1).read_to_end(&mut content)?;
             }
             FileType::Symlink => content = self.target(path)?.into_os_string().into_vec(),

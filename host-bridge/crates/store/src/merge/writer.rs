@@ -88,7 +88,7 @@ impl FileWriter<'_> {
         if self.is_approved {
             self.share.approve(path);
         }
-        with_writable(self.share, &[(parent_of(path), parent_of(path))], change)
+        self.share.in_one_folder(|share| with_writable(share, &[(parent_of(path), parent_of(path))], change))
     }
 
     /// Removes the workspace's file, or its folder if that is empty.

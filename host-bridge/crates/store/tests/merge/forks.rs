@@ -1,14 +1,15 @@
 //! Merges of a fork while the user keeps working.
 
+use std::cell::OnceCell;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use vmtool_share_fs::journal::Limits;
 use vmtool_store::held;
-use vmtool_store::merge::{self, MergeError, MergeRequest};
+use vmtool_store::merge::{self, Destination, MergeError, MergeRequest};
 
 use crate::project::{Project, outcomes, sh, tree};
 
@@ -322,6 +323,39 @@ fn a_merge_that_was_killed_among_its_renames_can_be_run_again() {
 
     assert_eq!(project.merge(&[]).review.exceptions(9), [""; 0]);
     assert_eq!(project.host("ls -A; cat a/f b/f"), "a\nb\nb\na\n");
+}
+
+#[test]
+fn a_repository_that_a_merge_has_begun_is_finished_by_the_next() {
+    let project = Project::new(":");
+    project.in_fork(|guest| {
+        guest.write("sub/.git/HEAD", "ref: refs/heads/main\n");
+        guest.write("sub/.git/info/exclude", "");
+    });
+    project.merge(&["sub/.git/info"]);
+    assert_eq!(outcomes(&project.merge(&[]).review), ["applied created sub/.git/HEAD"]);
+}
+
+#[test]
+fn a_file_that_the_user_changes_after_the_plan_is_not_overwritten() {
+    thread_local!(static WORKSPACE: OnceCell<PathBuf> = const { OnceCell::new() });
+    let project = Project::new("touch changed deleted");
+    project.in_fork(|guest| {
+        for path in ["changed", "new", "other"] {
+            guest.write(path, "fork\n");
+        }
+        guest.remove(&["deleted"]);
+    });
+    WORKSPACE.with(|workspace| workspace.set(project.workspace.clone()).unwrap());
+    // A merge gets its id between planning and writing.
+    let new_session_id =
+        || WORKSPACE.with(|workspace| sh(workspace.get().unwrap(), "echo user | tee changed deleted >new; printf 1"));
+    let destination = Destination { new_session_id, ..project.destination() };
+    let report = merge::merge(&project.fork, &destination, &MergeRequest::default()).unwrap();
+    let expected =
+        ["refused changed changed", "refused deleted deleted", "refused created new", "applied created other"];
+    assert_eq!(outcomes(&report.review), expected);
+    assert_eq!(project.host("ls -A | xargs; cat * | xargs"), "changed deleted new other\nuser user user fork\n");
 }
 
 #[test]
