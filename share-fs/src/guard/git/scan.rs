@@ -171,8 +171,17 @@ impl Scanner<'_> {
         } else if !self.preview.disk.is_writable(&resolution.end) && !is_guest_spelling {
             self.add_escape(from, &resolution.end, pointer);
         }
+        // Such a pointer gets the host's spelling after the call. So the hooks behind it must be held from the start.
+        let resolution =
+            if is_guest_spelling && self.rules.hold { self.resolve_on_host(&resolution.end)? } else { resolution };
         let is_folder = resolution.stat.is_some_and(|stat| stat.identity.is_folder());
         (is_folder && self.preview.disk.is_shared(&resolution.end)).then_some(resolution.end)
+    }
+
+    /// Resolves a path below the guest's name for the workspace, which is the first share.
+    fn resolve_on_host(&mut self, path: &Path) -> Option<Resolution> {
+        let rest = path.strip_prefix(self.rules.guest_workspace.as_ref()?).ok()?;
+        Some(self.resolve(&self.preview.disk.roots.first()?.path, rest))
     }
 
     /// Reads a config or a pointer file, and returns its identity, its resolved path and its content.
