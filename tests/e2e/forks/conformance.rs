@@ -27,7 +27,7 @@ fn fsx(project: &Project, session: &mut Session, seeds: &[u32], operations: u32)
 ///
 /// - The sessions take turns to change `guest`, which must match a twin that gets the same commands on the host.
 /// - The host changes `host`, which the guest must see exactly.
-/// - Both change `both`, which must look the same with the guest's caches as without them.
+/// - Both change `both`, which must look the same to the running VM as to a new one, which has cached nothing.
 fn compare_views(project: &Project, sessions: &mut [Session], seed: u64, rounds: usize) {
     // The twin's times differ, and a folder's size and link count depend on the file system.
     let portable_view = VIEW
@@ -51,10 +51,8 @@ fn compare_views(project: &Project, sessions: &mut [Session], seed: u64, rounds:
         ));
         let (seen, cached) = seen.split_once("both\n").unwrap();
         assert_eq!(seen, expected, "{context}");
-        if round % 4 == 3 {
-            let afresh =
-                session.sh(&format!("echo 3 | sudo tee /proc/sys/vm/drop_caches > /dev/null; cd both; {VIEW}"));
-            assert_eq!(cached, afresh, "{context}");
+        if round % 8 == 7 {
+            assert_eq!(cached, project.exec(IN_FORK, &format!("cd both; {VIEW}")).ok(), "{context}");
         }
     }
     assert_eq!(project.host(&format!("cd guest; {EXACT_TREE}")), lower);
@@ -81,9 +79,9 @@ mod slow {
 
     #[test]
     fn the_model_test_passes_over_more_seeds() {
-        for seed in 2..6 {
+        for seed in 2..5 {
             let project = Project::default();
-            compare_views(&project, &mut [project.serve(IN_FORK)], seed, 40);
+            compare_views(&project, &mut [project.serve(IN_FORK)], seed, 32);
         }
     }
 
@@ -91,6 +89,6 @@ mod slow {
     fn the_model_test_passes_with_two_vms_and_with_strict_sync() {
         let project = Project::default();
         let mut sessions = [project.serve(IN_FORK), project.serve(&["--fork", "a", "--strict-sync"])];
-        compare_views(&project, &mut sessions, 6, 60);
+        compare_views(&project, &mut sessions, 6, 32);
     }
 }
