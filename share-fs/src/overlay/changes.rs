@@ -126,7 +126,11 @@ impl Overlay {
             let path = path_of(&origin);
             let host_path = Some(self.path_on_host(&origin));
             match by_path.get(&path).map(|index| &mut entries[*index]) {
-                Some(entry) if entry.host_path == host_path => entry.base = entry.base.take().or(base),
+                Some(entry) if entry.host_path == host_path => {
+                    // After a merge has moved a folder onto a deleted one, the files of both have this place.
+                    let is_live = self.memory().state.origin(&path).as_ref() == Some(&origin);
+                    entry.base = if is_live { base.or(entry.base.take()) } else { entry.base.take().or(base) };
+                }
                 // A process was killed between recording the base and making its change.
                 _ if self.memory().state.origin(&path).as_ref() == Some(&origin)
                     && self.find_optional(&path)?.is_some() => {}
