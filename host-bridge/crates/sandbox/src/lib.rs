@@ -1,7 +1,6 @@
 //! A session with its VM, its network, and the probes that check the VM's boundary.
 #![allow(missing_docs, reason = "its items are public only to vmtool's other crates")]
 
-mod destination;
 pub mod git_credential;
 mod helper_output;
 mod lifecycle;
@@ -12,4 +11,4 @@ pub mod probes;
 pub mod session;
 pub mod vm;
 
-pub use destination::destination;
+pub use session::destination::destination;

@@ -5,6 +5,7 @@
 mod call;
 mod command;
 mod denials;
+pub(crate) mod destination;
 mod environment;
 mod error;
 pub mod exposed;

@@ -12,6 +12,7 @@ use super::lines::Clash;
 use super::records::{MergedFile, Records};
 use super::report::{FileEntry, Outcome, escaped, shown};
 use super::version::{Files, Version};
+use crate::host_call::PARTIAL_FILE;
 
 /// What a merge does to the workspace's file.
 #[derive(Debug, PartialEq, Eq)]
@@ -89,7 +90,13 @@ impl Item {
 
     /// Leaves the change out, because `share` has returned `error`.
     pub fn refuse(&mut self, share: &mut LocalShare, error: &io::Error) {
-        let (reason, denial) = explain(share, error);
+        let (mut reason, denial) = explain(share, error);
+        let is_own = |path: &Path| path.ends_with(&self.path) || path.ends_with(PARTIAL_FILE);
+        // Creating `.husky/_`, for example, turns the files beside it into hooks, and no diff has shown those.
+        if let Some(other) = denial.as_ref().map(|denial| Path::new(&denial.path)).filter(|path| !is_own(path)) {
+            reason +=
+                &format!(", because of its effect on {}; check that, and make this change yourself", shown(other));
+        }
         self.leave(Outcome::Refused, reason);
         self.denial = denial;
     }

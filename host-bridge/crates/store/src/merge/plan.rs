@@ -89,7 +89,8 @@ impl Plan {
             let mut item = Item::new(change, merged);
             let is_named =
                 plan.selection.has(&item.path) || (item.info.is_none() && plan.selection.is_displaced(item.place()));
-            if !is_named && !(item.is_folder() && plan.selection.leads_through(&item.path)) {
+            let is_way = item.is_folder() && plan.selection.leads_through(&item.path);
+            if !is_named && !is_way {
                 continue;
             }
             let parent = item.path.parent().filter(|parent| is_plain(parent));

@@ -185,6 +185,14 @@ fn guarded_files_are_held_or_refused_while_the_rest_arrives() {
 }
 
 #[test]
+fn a_new_folder_of_hooks_is_held() {
+    let project = Project::new("git init -q; git config core.hooksPath .husky/_");
+    project.in_fork(|guest| guest.write(".husky/_/h", ""));
+    assert_eq!(outcomes(&project.merge(&[]).review), ["applied created .husky/", "held created .husky/_/h"]);
+    assert_eq!(project.host("ls -A .husky"), "");
+}
+
+#[test]
 fn nothing_arrives_that_was_not_shown() {
     let project = Project::new(":");
     project.in_fork(|guest| guest.write("f", "shown"));

@@ -96,6 +96,19 @@ fn an_undone_accept_can_be_redone() {
 }
 
 #[test]
+fn an_accept_does_not_turn_a_file_that_it_has_not_shown_into_a_hook() {
+    let project =
+        Project::new("git init -q; git config core.hooksPath .husky/_; mkdir .husky; touch .husky/pre-commit");
+    project.in_workspace(|guest| guest.write(".husky/_/h", ""));
+    let refused = accept(&project, &[]).review.exceptions(9).concat();
+    assert!(refused.contains("/.husky/pre-commit; check that"), "{refused}");
+    assert_eq!(project.host("ls .husky"), "pre-commit\n");
+
+    project.host("mkdir .husky/_");
+    assert_eq!(outcomes(&accept(&project, &[]).review), ["applied created .husky/_/h"]);
+}
+
+#[test]
 fn the_diff_hides_nothing() {
     let project = Project::new("mkdir .pi; touch .pi/mode");
     project.in_workspace(|guest| {

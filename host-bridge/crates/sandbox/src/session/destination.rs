@@ -8,7 +8,6 @@ use vmtool_store::merge::Destination;
 use vmtool_vmm::control::ShareSpec;
 
 use crate::plan::SharePlan;
-use crate::session;
 
 /// Returns the workspace as the destination of a fork's changes, or of held ones. It blocks.
 ///
@@ -23,5 +22,5 @@ pub fn destination(settings: &Settings) -> Destination<'_> {
         let shown = vec![folder.to_owned()];
         ShareSpec { path: folder.to_owned(), writable: true, shown, hidden, ..ShareSpec::default() }.to_share()
     };
-    Destination { settings, rules, share_of: Box::new(share_of), new_session_id: session::new_id }
+    Destination { settings, rules, share_of: Box::new(share_of), new_session_id: super::new_id }
 }
