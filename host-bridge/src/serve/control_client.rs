@@ -85,9 +85,10 @@ impl ControlClient {
         self.request("publish", json!(port)).await
     }
 
-    /// Adds a note to the session's next result, if the session works in `workspace` and answers in time.
-    pub async fn add_note(&self, workspace: &Path, note: &str) {
-        with_timeout(self.request::<()>("tellModel", json!([workspace, note])), "send a note to a live session").await;
+    /// Adds a note to the session's next result, if the session works in `place` and answers in time. That is a
+    /// workspace, or the folder of a fork.
+    pub async fn add_note(&self, place: &Path, note: &str) {
+        with_timeout(self.request::<()>("tellModel", json!([place, note])), "send a note to a live session").await;
     }
 
     pub async fn call_tool(&self, tool: ToolCall) -> Result<ToolResult, ControlError> {

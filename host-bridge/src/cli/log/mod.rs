@@ -219,7 +219,7 @@ fn describe_decision(host: &str, scope: &str) -> String {
     }
 }
 
-fn describe_denial(Refusal { rule, path, detail }: &Refusal) -> String {
+fn describe_denial(Refusal { rule, path, detail, held }: &Refusal) -> String {
     let subjects: Vec<_> = path.iter().chain(detail).map(String::as_str).collect();
-    format!("denied by {rule}: {}", subjects.join(": "))
+    format!("{} by {rule}: {}", if *held { "held" } else { "denied" }, subjects.join(": "))
 }

@@ -166,7 +166,7 @@ impl ActiveCall<'_> {
                 tracing::debug!(rule = ?denial.rule, "the guard has denied a request");
                 let rule = text::variant_name(denial.rule);
                 if denial.held {
-                    record.add_denial(&rule, Some(&denial.path), None);
+                    record.add_held_change(&rule, &denial.path);
                 } else {
                     record.add_denial(&rule, Some(&denial.path), denial.detail.as_deref());
                 }

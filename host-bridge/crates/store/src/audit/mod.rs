@@ -156,7 +156,13 @@ impl CallRecord<'_> {
     /// Records that a rule refused something during the call.
     pub fn add_denial(&mut self, rule: &str, path: Option<&str>, detail: Option<&str>) {
         let redact = |text: Option<&str>| text.map(|text| self.redactor.redact(text));
-        self.denials.push(Refusal { rule: rule.to_owned(), path: redact(path), detail: redact(detail) });
+        self.denials.push(Refusal { rule: rule.to_owned(), path: redact(path), detail: redact(detail), held: false });
+    }
+
+    /// Records that `rule` has had a change to `path` held for the user.
+    pub fn add_held_change(&mut self, rule: &str, path: &str) {
+        let path = Some(self.redactor.redact(path));
+        self.denials.push(Refusal { rule: rule.to_owned(), path, detail: None, held: true });
     }
 }
 

@@ -62,10 +62,13 @@ pub enum Event {
     Unknown,
 }
 
-/// Something that a rule refused during a call.
+/// Something that a rule refused or held during a call.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Refusal {
     pub rule: String,
     pub path: Option<String>,
     pub detail: Option<String>,
+    /// Whether it is a change that succeeded in the guest, and was held for the user.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
 }
