@@ -11,16 +11,33 @@ const OPTIONS_ENTRY_TYPE = "vmtool-options";
  * Matches the hint that Pi prints when it quits: a heading, perhaps an escape code that ends dimming, and then `pi`.
  */
 const PI_RESUME_HINT = /(To resume this session:\S*\s+)pi(?= )/;
+/** Matches the fork's name in the text of vmtool's options. */
+const FORK_OPTION = /(?:^| )--fork[= ](\S+)/;
 
-/** Records the options in the session, and corrects Pi's hint on resuming when the user quits. */
+/**
+ * Records the options in the session, and corrects Pi's hint on resuming when the user quits.
+ *
+ * A conversation that worked in a fork runs no call outside it until the user has agreed, because both they and the model
+ * may believe that the real files are safe.
+ */
 export function registerResumeHandlers(pi: ExtensionAPI): void {
   // The options are recorded only when the session is used, so that opening it by mistake does not overwrite them.
-  const recordOptions = (_event: unknown, ctx: ExtensionContext): undefined => {
+  const recordOptions = async (ctx: ExtensionContext): Promise<void> => {
+    const fork = abandonedFork(ctx);
+    if (fork !== undefined && !(ctx.hasUI && (await confirmLeaving(fork, ctx)))) return;
     const options = currentOptions();
     if (options !== (recordedOptions(ctx) ?? "")) pi.appendEntry(OPTIONS_ENTRY_TYPE, { version: 1, options });
   };
-  pi.on("before_agent_start", recordOptions);
-  pi.on("user_bash", recordOptions);
+  pi.on("before_agent_start", (_event, ctx) => recordOptions(ctx));
+  pi.on("tool_call", (_event, ctx) => {
+    const reason = reasonToBlock(ctx);
+    return reason === undefined ? undefined : { block: true, reason };
+  });
+  pi.on("user_bash", async (_event, ctx) => {
+    await recordOptions(ctx);
+    const output = reasonToBlock(ctx);
+    return output === undefined ? undefined : { result: { output, exitCode: 1, cancelled: false, truncated: false } };
+  });
   pi.on("session_shutdown", ({ reason }, ctx) => {
     if (reason === "quit" && process.stdout.isTTY && ctx.mode === "tui") replaceResumeHint(ctx);
   });
@@ -31,9 +48,34 @@ export function changedOptionsWarnings(ctx: ExtensionContext): string[] {
   const earlier = recordedOptions(ctx);
   const current = currentOptions();
   if (earlier === undefined || earlier === current) return [];
-  const command = ["vmtool pi", earlier, "--session", ctx.sessionManager.getSessionId()].filter(Boolean).join(" ");
   const change = `this session last ran with ${describeOptions(earlier)}, and now has ${describeOptions(current)}`;
-  return [escapeInvisible(`${change}. To go on as before, quit and run: ${command}`)];
+  return [escapeInvisible(`${change}. To go on as before, quit and run: ${commandAsBefore(ctx)}`)];
+}
+
+/** Returns the command that resumes the session with its recorded options. */
+function commandAsBefore(ctx: ExtensionContext): string {
+  return ["vmtool pi", recordedOptions(ctx), "--session", ctx.sessionManager.getSessionId()].filter(Boolean).join(" ");
+}
+
+/** Returns the name of the fork that the session last worked in, if it does not work there now. */
+function abandonedFork(ctx: ExtensionContext): string | undefined {
+  const earlier = FORK_OPTION.exec(recordedOptions(ctx) ?? "")?.[1];
+  return earlier === FORK_OPTION.exec(currentOptions())?.[1] ? undefined : earlier;
+}
+
+async function confirmLeaving(fork: string, { ui }: ExtensionContext): Promise<boolean> {
+  const current = FORK_OPTION.exec(currentOptions())?.[1];
+  const leave = current === undefined ? "Yes, change my own files" : `Yes, change the fork ${current}`;
+  const question = `This conversation worked in the fork ${fork}, but this Pi was not started in it. Go on outside it?`;
+  // "No" comes first, because the dialog may catch an Enter that was not meant for it.
+  return (await ui.select(escapeInvisible(question), ["No", leave])) === leave;
+}
+
+function reasonToBlock(ctx: ExtensionContext): string | undefined {
+  const fork = abandonedFork(ctx);
+  if (fork === undefined) return undefined;
+  const cause = `This call was not run, as the conversation worked in the fork ${fork}, and Pi was not started in it.`;
+  return escapeInvisible(`[vmtool: ${cause} The user can quit and run: ${commandAsBefore(ctx)}]`);
 }
 
 function describeOptions(options: string): string {
