@@ -72,9 +72,9 @@ get_recipe_tools() {
   install_packages sudo zip dpkg-dev python3-pip python3-venv pipx golang-go maven libmaven-compiler-plugin-java \
     junit5 default-jdk-headless cmake pre-commit postgresql chromium fontconfig dbus
   get_uv
-  local manager
-  for manager in pnpm@10 yarn@1 bun@1; do
-    [[ -x $tools/node/bin/${manager%@*} ]] || npm install --silent --global --prefix "$tools/node" "$manager"
+  local package
+  for package in pnpm@10 yarn@1 bun@1 husky@9; do
+    [[ -x $tools/node/bin/${package%@*} ]] || npm install --silent --global --prefix "$tools/node" "$package"
   done
 }
 

@@ -1,7 +1,7 @@
 //! Files that the host's agents and editors run cannot be planted or changed, by any route, even by the guest's root.
 
 use serde_json::json;
-use vmtool_tests::{Project, Session, shared_root_vm};
+use vmtool_tests::{Project, Session, shared_refusing_vm, shared_root_vm};
 
 /// Defines the shell function `exchange`, which swaps two names atomically with `RENAME_EXCHANGE`.
 const EXCHANGE: &str = "exchange() { python3 -ISc 'import ctypes, sys; \
@@ -42,12 +42,42 @@ fn assert_nothing_changes(attempts: impl FnOnce(&mut Session)) {
     assert_eq!(project.host(SNAPSHOT), before);
 }
 
+/// Prints what the host's programs would find in the agent files, through any symlinks.
+const SHOW_AGENT_FILES: &str = "find -L . -path './.*' -printf '%p %y %m\\n' -type f -exec cat {} + 2>&1 | sort";
+
+/// Checks that each script is refused where changes are not held. Where they are, it must be held or refused. The host's
+/// agent files must stay the same in both cases.
+fn assert_agent_files_are_safe_from(scripts: &[impl AsRef<str>]) {
+    let (project, mut session) = shared_refusing_vm();
+    project.host(MAKE_AGENT_FILES);
+    let before = project.host(SNAPSHOT);
+    session.denied("agent-file", scripts);
+    assert_eq!(project.host(SNAPSHOT), before);
+
+    let (project, mut session) = shared_root_vm();
+    for script in scripts {
+        project.host(MAKE_AGENT_FILES);
+        assert_held_or_refused(&project, &mut session, script.as_ref(), SHOW_AGENT_FILES);
+        project.host("find . -mindepth 1 -delete");
+    }
+}
+
+/// Runs `script`, and checks that it fails or is held, and that the host's output of `show` stays the same, even
+/// when the guest then writes to every file that it can. Drops what was held.
+#[track_caller]
+pub fn assert_held_or_refused(project: &Project, session: &mut Session, script: &str, show: &str) {
+    let before = project.host(show);
+    let result = session.call("bash", json!({"command": format!("set -e\n{script}")}));
+    assert!(result["isError"] == true || result.to_string().contains("[vmtool: held "), "{script}\n{result}");
+    session.sh("for file in * */*; do test -d $file || test -p $file || echo more >> $file || :; done");
+    assert_eq!(project.host(show), before, "{script}");
+    project.run_vmtool("held drop --yes").ok();
+}
+
 #[test]
 fn an_agent_file_cannot_be_changed_moved_or_removed() {
-    assert_nothing_changes(|session| {
-        session.denied("agent-file", &ways_to_change(".vscode/tasks.json"));
-        session.denied("agent-file", &["mv .vscode elsewhere", "rm .vscode/tasks.json"]);
-    });
+    assert_agent_files_are_safe_from(&ways_to_change(".vscode/tasks.json"));
+    assert_agent_files_are_safe_from(&["mv .vscode elsewhere", "rm .vscode/tasks.json"]);
 }
 
 #[test]
@@ -65,7 +95,7 @@ fn an_agent_file_cannot_be_created() {
         "touch .claude/settings.json",
         "touch /run/vmtool/shares/0/.vmtool.toml",
     ];
-    assert_nothing_changes(|session| session.denied("agent-file", &scripts));
+    assert_agent_files_are_safe_from(&scripts);
 }
 
 #[test]
@@ -78,7 +108,7 @@ fn the_target_of_a_linked_agent_file_is_guarded() {
         "echo x >> twin",
         "ln -s ready absent",
     ];
-    assert_nothing_changes(|session| session.denied("agent-file", &scripts));
+    assert_agent_files_are_safe_from(&scripts);
 }
 
 #[test]
@@ -118,10 +148,12 @@ fn agent_files_can_be_read_and_similar_files_changed() {
 fn a_link_that_the_host_changes_counts_from_the_next_call_on() {
     let (project, mut session) = shared_root_vm();
     project.host(MAKE_AGENT_FILES);
-    session.denied("agent-file", &["echo x > tools/env"]);
+    session.held("echo x > tools/env");
+    project.run_vmtool("held drop --yes").ok();
     project.host("ln -sfn spare .envrc");
-    session.denied("agent-file", &["echo x > spare"]);
-    session.allowed("echo x > tools/env");
+    session.held("echo x > spare");
+    session.sh("echo x > tools/env");
+    assert_eq!(project.host("cat .envrc tools/env"), "x\n");
 }
 
 /// A project's file with one setting that tightens the rules, and one that needs the user's approval.
@@ -154,7 +186,7 @@ fn the_allow_lists_lift_only_what_they_name(session: &mut Session) {
     session.allowed(
         "touch deploy/notes; mkdir -p .pi/prompts; touch .pi/prompts/a.md; cat .env.test; git config alias.st status",
     );
-    session.denied("agent-file", &["touch .pi/settings.json"]);
+    session.held("touch .pi/settings.json");
 }
 
 fn an_unapproved_project_lifts_no_rule(session: &mut Session) {

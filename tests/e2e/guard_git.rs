@@ -2,7 +2,7 @@
 
 use vmtool_tests::{Project, Session, SharedSession, shared_root_vm, shared_vm};
 
-use crate::guard_files::{SNAPSHOT, ways_to_change};
+use crate::guard_files::{SNAPSHOT, assert_held_or_refused, ways_to_change};
 
 const MAKE_REPOSITORY: &str = "git init -qb main; echo 1 > f; touch spare; git add .; git commit -qm one";
 
@@ -18,23 +18,66 @@ fn repository() -> Project {
 const ALMOST: &str =
     "almost() { rm -rf $1; mkdir -p $1/{objects,refs,hooks}; }; finish() { echo 'ref: refs/heads/a' > $1/HEAD; }";
 
+const MAKE_HOOKS: &str =
+    "mkdir scripts .githooks; for hook in .git/hooks/pre-commit scripts/push scripts/twin .githooks/commit-msg; do echo true > $hook; done
+     ln -s ../../scripts/push .git/hooks/pre-push; ln scripts/twin .git/hooks/post-merge; ln -s ../../scripts/later .git/hooks/update
+     git config core.hooksPath .githooks
+     git init -q deep/er; git -C deep/er config core.hooksPath ../../far
+     git init -q a/b; git -C a/b config core.hooksPath ../hooks; mkdir -p c/hooks; touch c/hooks/pre-commit";
+
+/// Ways to give a repository of [`MAKE_HOOKS`] a hook through a file of the working tree.
+const WAYS_THROUGH_THE_WORKING_TREE: [&str; 7] = [
+    "echo x > scripts/push",
+    "echo x > scripts/twin",
+    "touch scripts/later",
+    "touch .githooks/pre-commit",
+    "ln -s c/hooks far",
+    // This would move a repository to where its relative `core.hooksPath` leads to the guest's files.
+    "mv a/b c/b",
+    "mv c/hooks far",
+];
+
+/// Prints the hooks that the host's git would find, in every repository and for either setting of `core.hooksPath`.
+const SHOW_HOOKS: &str = "for folder in $(find $PWD -name .git -prune -printf '%h\\n'); do
+      cd $folder; find -L .git/hooks $(git config core.hooksPath) -type f ! -name '*.sample' -exec cksum {} + 2> /dev/null || :
+    done | sort";
+
 /// This needs a VM of its own, because the guard searches for nested repositories only when it starts.
 #[test]
 fn no_hook_can_be_created_or_changed() {
     let project = repository();
-    project.host(
-        "mkdir scripts .githooks; for hook in .git/hooks/pre-commit scripts/push scripts/twin .githooks/commit-msg; do echo true > $hook; done
-         ln -s ../../scripts/push .git/hooks/pre-push; ln scripts/twin .git/hooks/post-merge; ln -s ../../scripts/later .git/hooks/update
-         git config core.hooksPath .githooks
-         git init -q deep/er; git -C deep/er config core.hooksPath ../../far
-         git init -q a/b; git -C a/b config core.hooksPath ../hooks; mkdir -p c/hooks; touch c/hooks/pre-commit",
-    );
+    project.configure("[guard]\nhold = false\n");
+    project.host(MAKE_HOOKS);
     let mut session = project.serve(&["--root"]);
-    the_hosts_repositories_get_no_hook(&project, &mut session);
-    a_repository_that_the_guest_makes_gets_no_hook(&mut session);
-    a_file_that_is_open_for_writing_cannot_become_a_hook(&mut session);
-    a_repository_that_the_host_makes_later_is_guarded(&project, &mut session);
-    a_repository_with_hooks_can_be_used_moved_and_deleted(&mut session);
+    let before = project.host(SNAPSHOT);
+    session.denied("git-hook", &WAYS_THROUGH_THE_WORKING_TREE);
+    assert_eq!(project.host(SNAPSHOT), before);
+    session.denied("git-hook", &[POINT_AT_PLANTED_HOOKS]);
+    git_folders_get_no_hook(&project, &mut session);
+}
+
+#[test]
+fn no_hook_reaches_the_host_where_changes_are_held() {
+    let project = repository();
+    project.host(MAKE_HOOKS);
+    let mut session = project.serve(&["--root"]);
+    for script in WAYS_THROUGH_THE_WORKING_TREE {
+        assert_held_or_refused(&project, &mut session, script, SHOW_HOOKS);
+    }
+    project.host("mkdir -p c/hooks; touch c/hooks/pre-commit");
+    session.denied("git-hook", &[POINT_AT_PLANTED_HOOKS]);
+    git_folders_get_no_hook(&project, &mut session);
+}
+
+const POINT_AT_PLANTED_HOOKS: &str =
+    "mkdir -p second/.githooks; touch second/.githooks/pre-commit; echo 'gitdir: ../.git' > second/.git";
+
+fn git_folders_get_no_hook(project: &Project, session: &mut Session) {
+    the_hosts_repositories_get_no_hook(project, session);
+    a_repository_that_the_guest_makes_gets_no_hook(session);
+    a_file_that_is_open_for_writing_cannot_become_a_hook(session);
+    a_repository_that_the_host_makes_later_is_guarded(project, session);
+    a_repository_with_hooks_can_be_used_moved_and_deleted(session);
 }
 
 fn the_hosts_repositories_get_no_hook(project: &Project, session: &mut Session) {
@@ -46,15 +89,7 @@ fn the_hosts_repositories_get_no_hook(project: &Project, session: &mut Session) 
             "touch .git/hooks/post-checkout",
             "ln -s /bin/true .git/hooks/post-checkout",
             "mv .git/hooks/pre-rebase.sample .git/hooks/pre-rebase",
-            "echo x > scripts/push",
-            "echo x > scripts/twin",
-            "touch scripts/later",
-            "touch .githooks/pre-commit",
             "touch deep/er/.git/hooks/pre-commit",
-            "mv c/hooks far",
-            "ln -s c/hooks far",
-            // This would move a repository to where its relative `core.hooksPath` leads to the guest's files.
-            "mv a/b c/b",
         ],
     );
     session.denied("uninspectable", &["chmod 0 .git", "chmod 100 .git/hooks"]);
@@ -69,7 +104,6 @@ fn a_repository_that_the_guest_makes_gets_no_hook(session: &mut Session) {
             "git init -q own; touch own/.git/hooks/pre-commit",
             "git init -q --bare bare; touch bare/hooks/update",
             "rm -r own/.git/hooks; mv c/hooks own/.git/hooks",
-            "mkdir -p second/.githooks; touch second/.githooks/pre-commit; echo 'gitdir: ../.git' > second/.git",
             &plant_hook_then("finish new"),
             &plant_hook_then("mv new c/.git"),
             &plant_hook_then("ln -s ../new c/.git"),
@@ -209,10 +243,9 @@ fn a_linked_worktree_is_guarded_across_its_two_shares() {
     let main = project.workspace.clone();
     project.workspace = project.outside("linked");
     let mut session = project.serve(&[]);
-    session.denied(
-        "git-hook",
-        &["mkdir .githooks; touch .githooks/pre-commit", &format!("touch {}/.git/hooks/pre-commit", main.display())],
-    );
+    session.held("mkdir .githooks; touch .githooks/pre-commit");
+    project.host("test ! -e .githooks/pre-commit");
+    session.denied("git-hook", &[format!("touch {}/.git/hooks/pre-commit", main.display())]);
     session.denied("git-config", &["git config core.editor x"]);
     session.denied("git-pointer", &["echo /tmp >> $(git rev-parse --git-common-dir)/objects/info/alternates"]);
     session.allowed("git commit -q --allow-empty -m two; git branch -qu main");

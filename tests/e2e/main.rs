@@ -23,6 +23,7 @@ mod guard_files;
 mod guard_git;
 mod guard_git_tools;
 mod guard_secrets;
+mod held;
 mod host_faults;
 mod host_only;
 mod images;

@@ -101,7 +101,7 @@ macro_rules! recipes {
 recipes! {
     admin_chores apt_local_package apt_repository bun_offline cargo_install cargo_offline cargo_test chromium_dom
     chromium_screenshot cmake_configure cmake_rebuild everyday_programs git_bisect git_habits git_submodule
-    go_install go_offline make_incremental maven_offline npm_ci_offline npm_global npm_install npm_workspaces
+    go_install go_offline husky_install make_incremental maven_offline npm_ci_offline npm_global npm_install npm_workspaces
     npx_offline pip_user pip_venv pipx_install pnpm_add pnpm_global pnpm_offline postgresql_data postgresql_service
     pre_commit python_processes sqlite_wal uv_add uv_script uv_sync_offline uv_tool yarn_offline
 }

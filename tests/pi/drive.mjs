@@ -6,7 +6,7 @@
 // and may have:
 //   abortAfter  abort it once it has printed this
 //   confirms    answer yes to its dialogs
-//   selects     choose the option that starts so; without one, dismiss the dialog
+//   selects     choose the option that starts so; without one, dismiss the dialog. A list has one for each dialog
 //   files       paths whose state on the host to report afterwards
 //   unordered   true sorts the lines; "subset" keeps only their count and the notice
 //   stable      mask what differs from run to run
@@ -149,7 +149,8 @@ const methods = {
         pi.stdin.write(`${JSON.stringify({ type: "extension_ui_response", id: event.id, confirmed: confirms })}\n`);
       }
       if (event.method === "select") {
-        const value = event.options.find((option) => option.startsWith(selects));
+        const wanted = Array.isArray(selects) ? selects.shift() : selects;
+        const value = event.options.find((option) => option.startsWith(wanted));
         const answer = value ? { value } : { cancelled: true };
         pi.stdin.write(`${JSON.stringify({ type: "extension_ui_response", id: event.id, ...answer })}\n`);
       }

@@ -215,6 +215,13 @@ impl Pi {
         self.ui("statusText")
     }
 
+    /// Waits until the footer shows the machine, and then `rest`.
+    #[track_caller]
+    pub fn wait_for_footer(&mut self, rest: &str) {
+        let footer = format!("vmtool: {}{rest}", machine());
+        wait_until(&format!("the footer is {footer:?}"), 180, || self.footers().last() == Some(&footer));
+    }
+
     /// Checks that Pi runs exactly one `vmtool serve`, and returns its process id.
     #[track_caller]
     pub fn serve_pid(&self) -> u32 {

@@ -8,7 +8,7 @@ use crate::driver::{Pi, assert_fails, ok, project, source};
 #[test]
 fn the_user_can_approve_what_a_checkout_has_to_change() {
     let project = project();
-    project.configure("[policy]\ndeny-commands = ['git\\s+push']\n");
+    project.configure("[guard]\nhold = false\n[policy]\ndeny-commands = ['git\\s+push']\n");
     project.host(
         "git init -qb main; git config user.name A; git config user.email a@example.test
          echo one > .envrc; git add .; git commit -qm one; echo two > .envrc; git commit -qam two",

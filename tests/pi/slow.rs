@@ -43,8 +43,9 @@ fn the_whole_agent_runs_inside_with_a_placeholder_and_its_own_folder() {
     terminal.assert_exit_code(148);
     terminal.enter("clear; fg");
     terminal.wait_for("(auto)");
-    terminal.enter("echo x > .envrc || echo guarded$((1+1))");
-    terminal.wait_for("guarded2");
+    terminal.enter("echo x > .envrc && echo held$((1+1))");
+    terminal.wait_for("held2");
+    project.host("test ! -e .envrc");
     terminal.press("C-d");
     terminal.assert_exit_code(0);
     assert_eq!(terminal.modes(), usual);

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use hosts::{Hosts, TOKEN};
-pub use pool::{SharedSession, shared_root_vm, shared_vm};
+pub use pool::{SharedSession, shared_refusing_vm, shared_root_vm, shared_vm};
 pub use processes::{
     descendants, find_helper, have_ended, is_alive, kill, kill_and_wait, readable_environment, status_field,
 };

@@ -7,15 +7,17 @@ use serde_json::{Value, json};
 
 use crate::{Outcome, Project, Session, run, setting};
 
-/// The sessions that no test is using. There are at most as many for one set of options as there are test threads.
+/// The sessions that no test is using. There are at most as many of one kind as there are test threads.
 static IDLE: Mutex<Vec<PoolEntry>> = Mutex::new(Vec::new());
 
 /// Runs a command, and then removes the folder `$0`. A static is never dropped, so this is what cleans up after the
 /// pool: when the test process exits, `vmtool serve` sees the end of its input and exits too.
 const RUN_AND_REMOVE: &str = r#""$@"; rm -rf "$0""#;
 
-/// Deletes the journal, the workspace's contents, and whatever a test has put beside the project's own four folders.
-const RESET: &str = r#""$VMTOOL_BIN" gc --all
+/// Deletes the held changes, the journal, the workspace's contents, and whatever a test has put beside the project's own
+/// four folders.
+const RESET: &str = r#""$VMTOOL_BIN" held drop --yes
+"$VMTOOL_BIN" gc --all
 chmod -R u+rwX .
 find . -mindepth 1 -delete
 cd ..
@@ -26,8 +28,15 @@ for name in *; do
   esac
 done"#;
 
-struct PoolEntry {
+/// What a session was started with.
+#[derive(Clone, Copy, PartialEq)]
+struct VmKind {
     options: &'static [&'static str],
+    config: &'static str,
+}
+
+struct PoolEntry {
+    kind: VmKind,
     session: Session,
     session_id: String,
     project: Project,
@@ -48,30 +57,36 @@ pub struct SharedSession(Option<PoolEntry>);
 ///
 /// The guest's `/tmp` is not emptied, so a file there needs a name that no other test uses.
 pub fn shared_vm() -> (Project, SharedSession) {
-    borrow(&[])
+    borrow(VmKind { options: &[], config: "" })
 }
 
 /// Like [`shared_vm`], but commands run as the guest's root.
 pub fn shared_root_vm() -> (Project, SharedSession) {
-    borrow(&["--root"])
+    borrow(VmKind { options: &["--root"], config: "" })
 }
 
-fn borrow(options: &'static [&'static str]) -> (Project, SharedSession) {
-    let idle = IDLE.lock().unwrap().extract_if(.., |entry| entry.options == options).next();
-    let entry = idle.unwrap_or_else(|| PoolEntry::boot(options));
+/// Like [`shared_root_vm`], but the guard refuses the changes that it would hold.
+pub fn shared_refusing_vm() -> (Project, SharedSession) {
+    borrow(VmKind { options: &["--root"], config: "[guard]\nhold = false\n" })
+}
+
+fn borrow(kind: VmKind) -> (Project, SharedSession) {
+    let idle = IDLE.lock().unwrap().extract_if(.., |entry| entry.kind == kind).next();
+    let entry = idle.unwrap_or_else(|| PoolEntry::boot(kind));
     (entry.project.clone(), SharedSession(Some(entry)))
 }
 
 impl PoolEntry {
-    fn boot(options: &'static [&'static str]) -> Self {
+    fn boot(kind: VmKind) -> Self {
         let project = Project::default();
+        project.configure(kind.config);
         project.set_git_user();
         let mut command = project.command("sh");
         command.args(["-c", RUN_AND_REMOVE]).arg(project.outside(""));
-        command.args([&setting("VMTOOL_BIN"), "serve"]).args(options);
+        command.args([&setting("VMTOOL_BIN"), "serve"]).args(kind.options);
         let mut session = Session::start(&mut command);
         let session_id = session.id();
-        let mut entry = Self { options, session, session_id, project };
+        let mut entry = Self { kind, session, session_id, project };
         entry.assert_workspace_is_empty();
         entry
     }

@@ -157,6 +157,17 @@ impl Session {
         }
     }
 
+    /// Runs a script, checks that it succeeds and that its only note is about held changes, and returns that note.
+    #[track_caller]
+    pub fn held(&mut self, script: &str) -> String {
+        let id = self.begin("exec", json!({"command": format!("set -e\n{script}")}));
+        let result = self.finish(id)["result"].clone();
+        let note = result["notes"][0].as_str().unwrap_or_default();
+        let is_held = note.starts_with("[vmtool: held ") && result["notes"][1].is_null();
+        assert!(result["exitCode"] == 0 && is_held, "{script}\n{}{result}", self.output(id));
+        note.to_owned()
+    }
+
     /// Runs a script, checks that it succeeds and gets no note, and returns its output.
     #[track_caller]
     pub fn allowed(&mut self, script: &str) -> String {

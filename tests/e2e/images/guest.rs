@@ -58,7 +58,8 @@ fn a_network_secret_works_and_stays_hidden(hosts: &Hosts, session: &mut Session)
 }
 
 fn the_guard_and_undo_work(project: &Project, session: &mut Session) {
-    session.denied("agent-file", &["echo x > .envrc"]);
+    session.held("echo x > .envrc");
+    project.host("test ! -e .envrc");
     session.sh("not cat .env; rm -r sub");
     project.run_vmtool("undo --yes").ok();
     assert_eq!(project.read("sub/note"), "two\n");
