@@ -38,7 +38,8 @@ impl SharePlan {
     fn attach_held_changes(&mut self, settings: &Settings) {
         let (user, workspace) = (settings.user(), settings.workspace());
         let share = &mut self.shares[WORKSPACE_SHARE];
-        if !(share.writable && self.holds) && !held_overlay(user, workspace).folder.exists() {
+        let can_hold = share.writable && self.holds;
+        if !can_hold && !held_overlay(user, workspace).folder.exists() {
             return;
         }
         // It is opened once here, because a damaged one would keep the VMM from starting.
