@@ -39,6 +39,7 @@ mod merges;
 mod model;
 mod mounts;
 mod network;
+mod page_reuse;
 mod policy;
 mod processes;
 mod publish;

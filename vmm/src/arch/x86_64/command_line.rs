@@ -19,14 +19,17 @@ pub const KERNEL_COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci
     lsm=landlock audit=0 cryptomgr.notests nowatchdog psi=0 tsc=reliable no_timer_check rcupdate.rcu_expedited=1 \
     initcall_blacklist=jent_mod_init,trace_eval_init";
 
-/// Builds the command line for the qemu machine, which adds two options to [`KERNEL_COMMAND_LINE`].
+/// Builds the command line for the qemu machine, which adds some options to [`KERNEL_COMMAND_LINE`].
 ///
+/// - `init_on_alloc`: QEMU drops the code that it has translated from a page only when the guest writes that page. It does
+///   not see the file server's writes, so a page that is reused for another program would go on running the old one.
+///   With this option, the guest clears each page first.
 /// - `norandmaps`: QEMU caches translated code by its address. With randomised addresses it would translate every
 ///   library again for each new process, which makes a process several times slower to start.
 /// - `tsc_early_khz`: an emulated guest reads the host's TSC. If the kernel has to calibrate that against emulated
 ///   timers, it sometimes fails and hangs.
 pub fn qemu_kernel_command_line() -> String {
-    format!("{KERNEL_COMMAND_LINE} norandmaps tsc_early_khz={}", measure_tsc_khz())
+    format!("{KERNEL_COMMAND_LINE} init_on_alloc=1 norandmaps tsc_early_khz={}", measure_tsc_khz())
 }
 
 fn measure_tsc_khz() -> u128 {
