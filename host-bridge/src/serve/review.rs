@@ -7,7 +7,7 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use jsonrpsee::RpcModule;
-use jsonrpsee::core::{RegisterMethodError, RpcResult};
+use jsonrpsee::core::RegisterMethodError;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
@@ -83,7 +83,7 @@ fn register_blocking<P: DeserializeOwned + Send + 'static>(
         let params = params.parse()?;
         let session = context.session.clone();
         let answered = blocking(move || answer(session.settings(), params).map_err(|error| text::describe(&*error)));
-        RpcResult::Ok(answered.await.map_err(|message| failure(ErrorKind::Other, message))?)
+        answered.await.map_err(|message| failure(ErrorKind::Other, message))
     })?;
     Ok(())
 }
