@@ -26,6 +26,6 @@ pub const VMM_SYSTEM_CALLS: &[i64] = &[
     SYS_openat, SYS_openat2, SYS_statx, SYS_fstat, SYS_newfstatat, SYS_fstatfs, SYS_getdents64, SYS_readlinkat,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat, SYS_renameat2, SYS_fchmodat,
     SYS_fchownat, SYS_utimensat, SYS_inotify_add_watch, SYS_inotify_rm_watch,
-    // Starting a device, and waiting for QEMU to exit
-    SYS_eventfd2, SYS_wait4,
+    // Starting a device, its timer, and waiting for QEMU to exit
+    SYS_eventfd2, SYS_timerfd_settime, SYS_wait4,
 ];

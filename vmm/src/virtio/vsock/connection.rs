@@ -19,6 +19,10 @@ pub const BUF_ALLOC: u32 = 256 << 10;
 /// The guest gets a credit update once this many bytes have been forwarded that it does not know of.
 const CREDIT_UPDATE_THRESHOLD: u32 = BUF_ALLOC / 4;
 
+/// The most data packets that the guest may have unread. Since 6.12.92, Linux counts about 576 bytes of overhead for each
+/// against its buffer of 256 KiB, and resets the connection if that does not fit, although the credit counts only data.
+pub const MAX_UNREAD_PACKETS: usize = 400;
+
 /// The state of one connection.
 pub struct Connection {
     socket: UnixStream,
@@ -45,6 +49,10 @@ pub struct Connection {
     peer_buf_alloc: u32,
     /// The `fwd_cnt` in the guest's last packet.
     peer_fwd_cnt: Wrapping<u32>,
+    /// The value of `tx_cnt` after each data packet that the guest has not reported as read.
+    unread_packets: VecDeque<Wrapping<u32>>,
+    /// Whether the guest has been asked for its `fwd_cnt` recently, and has not read enough since.
+    pub has_asked_for_credit: bool,
 
     /// The shutdown flags of the guest's end.
     guest_shutdown: u32,
@@ -71,6 +79,8 @@ impl Connection {
             tx_cnt: Wrapping(0),
             peer_buf_alloc: request.buf_alloc,
             peer_fwd_cnt: Wrapping(request.fwd_cnt),
+            unread_packets: VecDeque::new(),
+            has_asked_for_credit: false,
             guest_shutdown: 0,
             host_shutdown: 0,
             last_sent_host_shutdown: 0,
@@ -87,6 +97,9 @@ impl Connection {
     pub fn handle_guest_packet(&mut self, header: &PacketHeader, payload: &mut GuestBuffers<'_>) {
         self.peer_buf_alloc = header.buf_alloc;
         self.peer_fwd_cnt = Wrapping(header.fwd_cnt);
+        while self.unread_packets.pop_front_if(|end| (self.peer_fwd_cnt - *end).0.cast_signed() >= 0).is_some() {
+            self.has_asked_for_credit = false;
+        }
         match header.op {
             op::RW => {
                 if self.forward(payload, header.len as usize).is_err() {
@@ -168,6 +181,17 @@ impl Connection {
     }
 
     fn can_send_data(&self) -> bool {
+        self.has_data_and_credit() && self.unread_packets.len() < MAX_UNREAD_PACKETS
+    }
+
+    /// Whether only the number of unread packets holds data back.
+    ///
+    /// A guest need not report that it has read them, since they hardly fill its buffer. So it has to be asked.
+    pub fn waits_for_reader(&self) -> bool {
+        !self.is_reset && self.has_data_and_credit() && !self.can_send_data()
+    }
+
+    fn has_data_and_credit(&self) -> bool {
         let is_open = self.host_shutdown & SHUTDOWN_SEND == 0 && self.guest_shutdown & SHUTDOWN_RCV == 0;
         is_open && self.may_be_readable && self.peer_credit() > 0
     }
@@ -182,6 +206,8 @@ impl Connection {
             Some(op::SHUTDOWN)
         } else if self.credit_was_requested || (self.fwd_cnt - self.last_sent_fwd_cnt).0 >= CREDIT_UPDATE_THRESHOLD {
             Some(op::CREDIT_UPDATE)
+        } else if self.waits_for_reader() && !self.has_asked_for_credit {
+            Some(op::CREDIT_REQUEST)
         } else {
             None
         }
@@ -198,6 +224,7 @@ impl Connection {
         match op {
             op::RESPONSE => self.is_accepted = true,
             op::RST => self.is_reset = true,
+            op::CREDIT_REQUEST => self.has_asked_for_credit = true,
             op::SHUTDOWN => {
                 header.flags = self.host_shutdown;
                 self.last_sent_host_shutdown = self.host_shutdown;
@@ -225,6 +252,7 @@ impl Connection {
             Ok(count) => {
                 let count = u32::try_from(count).unwrap_or(u32::MAX);
                 self.tx_cnt += count;
+                self.unread_packets.push_back(self.tx_cnt);
                 count
             }
         }

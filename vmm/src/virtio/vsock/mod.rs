@@ -17,6 +17,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vmtool_confine::stream_offers;
 use vmtool_trace::OrTrace;
@@ -32,8 +33,11 @@ use packet::{GUEST_CID, HEADER_SIZE, HOST_CID, PacketHeader, TYPE_STREAM, op};
 
 /// The most `RST` packets that wait for a guest buffer. Further ones are dropped, and the guest's connection times out.
 const MAX_PENDING_RESETS: usize = 256;
-/// The epoll token of the offer channel. Every other token is a port, and this is larger than any port.
+/// The epoll token of the offer channel. It is larger than any port, and a connection's token is its port.
 const OFFER_CHANNEL_TOKEN: u64 = u64::MAX;
+const CREDIT_TIMER_TOKEN: u64 = u64::MAX - 1;
+/// How long to wait before asking a guest again whether it has read its packets.
+const CREDIT_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// The socket device.
 pub struct Vsock {
@@ -41,6 +45,9 @@ pub struct Vsock {
     offer_channel: OwnedFd,
     /// Watches `offer_channel`, and the socket of every offer and connection.
     epoll: OwnedFd,
+    /// Expires when the connections that wait for their readers may ask for credit again.
+    credit_timer: OwnedFd,
+    is_credit_timer_set: bool,
     /// The sockets that the guest has not connected to yet, by host port.
     offered: HashMap<u32, UnixStream>,
     /// The open connections, by host port.
@@ -53,9 +60,13 @@ impl Vsock {
     pub fn new(offer_channel: OwnedFd) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &offer_channel, EventData::new_u64(OFFER_CHANNEL_TOKEN), EventFlags::IN | EventFlags::ET)?;
+        let credit_timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        epoll::add(&epoll, &credit_timer, EventData::new_u64(CREDIT_TIMER_TOKEN), EventFlags::IN | EventFlags::ET)?;
         Ok(Self {
             offer_channel,
             epoll,
+            credit_timer,
+            is_credit_timer_set: false,
             offered: HashMap::new(),
             connections: HashMap::new(),
             pending_resets: VecDeque::new(),
@@ -83,6 +94,11 @@ impl Vsock {
         let polled = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()));
         let Some((events, _)) = polled.ok_or_trace("poll the vsock streams") else { return };
         for event in events.iter().copied() {
+            if event.data.u64() == CREDIT_TIMER_TOKEN {
+                self.is_credit_timer_set = false;
+                self.connections.values_mut().for_each(|connection| connection.has_asked_for_credit = false);
+                continue;
+            }
             let Ok(port) = u32::try_from(event.data.u64()) else {
                 self.receive_offers();
                 continue;
@@ -191,6 +207,11 @@ impl VirtioDevice for Vsock {
         }
         self.send_packets(memory, rx_queue)?;
         self.connections.retain(|_, connection| !connection.is_finished());
+        if !self.is_credit_timer_set && self.connections.values().any(Connection::waits_for_reader) {
+            let once = Itimerspec { it_value: CREDIT_RETRY, it_interval: Timespec::default() };
+            let set = timerfd_settime(&self.credit_timer, TimerfdTimerFlags::empty(), &once);
+            self.is_credit_timer_set = set.ok_or_trace("set the vsock device's timer").is_some();
+        }
         tx_queue.notify_driver(memory)?;
         rx_queue.notify_driver(memory)
     }

@@ -18,6 +18,7 @@ struct Guest {
     driver: MockDriver,
     offers: OwnedFd,
     buf_alloc: u32,
+    fwd_cnt: u32,
 }
 
 impl Guest {
@@ -27,7 +28,7 @@ impl Guest {
         for _ in 0..64 {
             driver.offer(RX_QUEUE, &[], &[4096]);
         }
-        Self { driver, offers, buf_alloc: 1 << 20 }
+        Self { driver, offers, buf_alloc: 1 << 20, fwd_cnt: 0 }
     }
 
     /// Returns a connected guest that advertises `buf_alloc`, and the host's end of its connection.
@@ -46,6 +47,7 @@ impl Guest {
             len: payload.concat().len().try_into().unwrap(),
             flags,
             buf_alloc: self.buf_alloc,
+            fwd_cnt: self.fwd_cnt,
             ..PacketHeader::to_guest(1000, PORT, op)
         };
         self.driver.request(TX_QUEUE, &[&[header.as_bytes()], payload].concat(), &[]);
@@ -86,6 +88,29 @@ fn the_guest_gets_no_more_than_it_has_room_for() {
     guest.buf_alloc = 100;
     guest.send(op::CREDIT_UPDATE, 0, &[]);
     assert_eq!(guest.receive(), Some((op::RW, b"56".to_vec())));
+}
+
+#[test]
+fn small_packets_wait_until_the_guest_has_read_the_earlier_ones() {
+    let (mut guest, mut host) = Guest::connected(256 << 10);
+    for _ in 0..connection::MAX_UNREAD_PACKETS {
+        host.write_all(b"x").unwrap();
+        assert_eq!(guest.receive(), Some((op::RW, b"x".to_vec())));
+        guest.driver.offer(RX_QUEUE, &[], &[4096]);
+    }
+    host.write_all(b"last").unwrap();
+    // The guest has read nothing, so it is asked again after a while.
+    for _ in 0..3 {
+        let next = (0..1000).find_map(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            guest.receive()
+        });
+        assert_eq!(next, Some((op::CREDIT_REQUEST, vec![])));
+        guest.send(op::CREDIT_UPDATE, 0, &[]);
+    }
+    guest.fwd_cnt = 1;
+    guest.send(op::CREDIT_UPDATE, 0, &[]);
+    assert!(std::iter::from_fn(|| guest.receive()).any(|packet| packet == (op::RW, b"last".to_vec())));
 }
 
 #[test]
