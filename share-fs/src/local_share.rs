@@ -40,6 +40,7 @@ impl LocalShare {
             watch_budget: 0,
             strict: false,
             eager_attributes: false,
+            is_below_overlayfs: false,
             replay_groups,
             guard,
         };

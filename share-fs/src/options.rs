@@ -14,6 +14,8 @@ pub struct Options {
     /// Whether every listing includes attributes (READDIRPLUS).
     /// Otherwise the guest's kernel decides when to ask for them.
     pub eager_attributes: bool,
+    /// Whether the guest uses the file system as a layer of overlayfs.
+    pub is_below_overlayfs: bool,
     /// The group ids that mark the requests with which the agent replays the host's changes.
     pub replay_groups: ReplayGroups,
     /// The guard's rules, or `None` for no guard.

@@ -24,6 +24,14 @@ const MAX_IO: u32 = 1 << 20;
 /// The server handles nothing else meanwhile, so large copies are made in parts.
 const MAX_COPY: u64 = 64 << 20;
 
+/// Returns the most pages in one request, for a guest that speaks this minor version of the protocol.
+///
+/// Since Linux 6.16, which speaks 7.44, overlayfs asks for listings of that size, and virtio-fs copies each through an
+/// atomic allocation. Those fail often above 32 KiB, so 7 pages leave room for the headers.
+fn max_pages(minor: u32, is_below_overlayfs: bool) -> u16 {
+    if is_below_overlayfs && minor >= 44 { 7 } else { u16::try_from(MAX_IO / 4096).unwrap_or(u16::MAX) }
+}
+
 impl Server {
     /// Serves one request and returns the length of its reply.
     /// That is 0 if it takes no reply, or if the buffer is too small for one.
@@ -100,7 +108,7 @@ impl Server {
             congestion_threshold: 48,
             max_write: MAX_IO,
             time_gran: 1,
-            max_pages: u16::try_from(MAX_IO / 4096).unwrap_or(u16::MAX),
+            max_pages: max_pages(offer.minor, self.options.is_below_overlayfs),
             ..wire::InitOut::default()
         }))
     }
@@ -212,5 +220,15 @@ impl Server {
                 if bytes.is_empty() { listed.map(|()| ReplyBody::EMPTY) } else { Ok(ReplyBody::Bytes(bytes)) }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_are_small_only_below_the_overlayfs_of_a_recent_kernel() {
+        assert_eq!([max_pages(41, true), max_pages(44, false), max_pages(44, true)], [256, 256, 7]);
     }
 }

@@ -22,6 +22,7 @@ pub fn options() -> Options {
         watch_budget: 2,
         strict: false,
         eager_attributes: true,
+        is_below_overlayfs: false,
         replay_groups: ReplayGroups { create, remove_file, remove_folder, drop_pages },
         guard: None,
     }

@@ -47,6 +47,7 @@ impl FileServers {
             watch_budget,
             strict: spec.strict_sync,
             eager_attributes: true,
+            is_below_overlayfs: false,
             replay_groups: spec.replay_groups,
             guard: Some(spec.guard_rules.clone()),
         };
@@ -64,6 +65,7 @@ impl FileServers {
             watch_budget,
             strict: false,
             eager_attributes: false,
+            is_below_overlayfs: true,
             replay_groups: spec.replay_groups,
             guard: None,
         };

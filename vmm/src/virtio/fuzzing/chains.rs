@@ -62,6 +62,7 @@ fn read_only_fs(path: &Path) -> Fs {
         watch_budget: 0,
         strict: false,
         eager_attributes: false,
+        is_below_overlayfs: false,
         replay_groups: ReplayGroups { create: 1, remove_file: 2, remove_folder: 3, drop_pages: 4 },
         guard: None,
     };
