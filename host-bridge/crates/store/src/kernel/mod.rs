@@ -183,10 +183,14 @@ impl Kernel {
             }
             Self::unpack_into(&folder, &stock.release, &stock.vmlinuz, modules, None)
         };
-        let host = match stock::from_host().and_then(unpack_stock) {
-            Ok(kernel) => return Ok(kernel),
-            Err(error) => error,
-        };
+        let mut failures = Vec::new();
+        for installed in stock::installed(Path::new("/"), &rustix::system::uname().release().to_string_lossy()) {
+            match installed.and_then(unpack_stock) {
+                Ok(kernel) => return Ok(kernel),
+                Err(error) => failures.push(error.to_string()),
+            }
+        }
+        let host = io::Error::other(failures.join("; "));
         tracing::debug!("cannot use the host's kernel: {host}");
         let fetched = stock::from_distribution(settings, work, progress).and_then(unpack_stock);
         fetched.map_err(|distribution| KernelError::NoStock { host, distribution })

@@ -1,5 +1,6 @@
 //! Finds a stock kernel: the host's own, or one from its distribution's packages, which are unpacked but not installed.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -8,6 +9,8 @@ use vmtool_settings::BaseSettings;
 
 /// The first Linux version that can kill a cgroup and has everything that the file server relies on.
 const MIN_VERSION: [u32; 2] = [5, 15];
+
+const MODULE_FOLDERS: [&str; 2] = ["lib/modules", "usr/lib/modules"];
 
 /// The files of a stock kernel.
 pub struct StockKernel {
@@ -22,7 +25,7 @@ fn find_in_tree(root: &Path, release: &str) -> io::Result<StockKernel> {
     if version_numbers(release)[..] < MIN_VERSION[..] {
         return Err(io::Error::other(format!("Linux {release} is older than {}.{}", MIN_VERSION[0], MIN_VERSION[1])));
     }
-    let modules_folder = ["lib/modules", "usr/lib/modules"]
+    let modules_folder = MODULE_FOLDERS
         .map(|folder| root.join(folder).join(release))
         .into_iter()
         .find(|folder| folder.is_dir())
@@ -34,9 +37,17 @@ fn find_in_tree(root: &Path, release: &str) -> io::Result<StockKernel> {
     Ok(StockKernel { release: release.to_owned(), vmlinuz, modules_folder })
 }
 
-/// Finds the files of the kernel that the host is running.
-pub fn from_host() -> io::Result<StockKernel> {
-    find_in_tree(Path::new("/"), &rustix::system::uname().release().to_string_lossy())
+/// Finds the kernels that are installed in the tree at `root`: the `running` one, and then the others, newest first.
+///
+/// After an upgrade, some distributions keep only the new one.
+pub fn installed(root: &Path, running: &str) -> Vec<io::Result<StockKernel>> {
+    let folders =
+        MODULE_FOLDERS.into_iter().flat_map(|folder| root.join(folder).read_dir().into_iter().flatten().flatten());
+    let mut others: Vec<_> = folders.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    others.retain(|release| release != running);
+    others.sort_by_key(|release| (Reverse(version_numbers(release)), release.clone()));
+    others.dedup();
+    [running].into_iter().chain(others.iter().map(String::as_str)).map(|release| find_in_tree(root, release)).collect()
 }
 
 /// Downloads the distribution's kernel with apt, and unpacks it in the empty folder `work`. This does not need root.
@@ -45,13 +56,14 @@ pub fn from_distribution(settings: &BaseSettings, work: &Path, progress: &dyn Fn
         |name| settings.find_program(name).ok_or_else(|| io::Error::other(format!("this host has no {name}")));
     let mut apt = Apt { apt_get: program("apt-get")?, apt_cache: program("apt-cache")?, work, options: Vec::new() };
     let dpkg_deb = program("dpkg-deb")?;
-    let release = match apt.download_kernel(progress) {
+    let needs_erofs = settings.image().is_some();
+    let release = match apt.download_kernel(needs_erofs, progress) {
         Ok(release) => release,
         Err(_) => {
             // The system's package lists are missing or out of date, and only root could update them.
             progress("fetching the package lists");
             apt.fetch_private_lists()?;
-            apt.download_kernel(progress)?
+            apt.download_kernel(needs_erofs, progress)?
         }
     };
 
@@ -93,9 +105,9 @@ impl Apt<'_> {
     }
 
     /// Downloads the packages of the newest kernel for virtual machines, and returns its release.
-    fn download_kernel(&self, progress: &dyn Fn(&str)) -> io::Result<String> {
+    fn download_kernel(&self, needs_erofs: bool, progress: &dyn Fn(&str)) -> io::Result<String> {
         let known = self.run(&self.apt_cache, &["pkgnames", "linux-"])?;
-        let KernelPackages { release, packages } = choose_packages(&String::from_utf8_lossy(&known))
+        let KernelPackages { release, packages } = choose_packages(&String::from_utf8_lossy(&known), needs_erofs)
             .ok_or_else(|| io::Error::other("apt knows no kernel for virtual machines"))?;
         progress(&format!("fetching a kernel for the VM, just this once: {}", packages.join(" and ")));
         for package in &packages {
@@ -113,7 +125,9 @@ struct KernelPackages {
 }
 
 /// Chooses the newest kernel for virtual machines among the `known` package names, which are one to a line.
-fn choose_packages(known: &str) -> Option<KernelPackages> {
+///
+/// Ubuntu may keep EROFS among its extra modules. That package is large, so it is fetched only if `needs_erofs`.
+fn choose_packages(known: &str, needs_erofs: bool) -> Option<KernelPackages> {
     let is_vm_kernel = |release: &&str| {
         release.starts_with(|first: char| first.is_ascii_digit())
             // Debian's meta packages, such as 6.12-cloud-amd64, have a shorter version and no kernel.
@@ -125,8 +139,11 @@ fn choose_packages(known: &str) -> Option<KernelPackages> {
         .filter_map(|name| name.strip_prefix("linux-image-"))
         .filter(is_vm_kernel)
         .max_by_key(|release| version_numbers(release))?;
-    let parts = ["image", "binary", "modules"].map(|part| format!("linux-{part}-{release}"));
-    let packages = parts.into_iter().filter(|part| known.lines().any(|name| name == part)).collect();
+    let parts = ["image", "binary", "modules"].into_iter().chain(needs_erofs.then_some("modules-extra"));
+    let packages = parts
+        .map(|part| format!("linux-{part}-{release}"))
+        .filter(|part| known.lines().any(|name| name == part))
+        .collect();
     Some(KernelPackages { release: release.to_owned(), packages })
 }
 
@@ -143,20 +160,45 @@ mod tests {
     fn debians_newest_cloud_kernel_is_chosen_and_no_meta_package() {
         let debian = "linux-image-6.1.0-59-cloud-amd64\nlinux-image-6.13-cloud-amd64\nlinux-image-6.12.99+deb12-cloud-amd64\n\
             linux-image-6.12.122+deb12-cloud-amd64\nlinux-image-6.12.123+deb12-rt-amd64\nlinux-image-cloud-amd64\n";
-        assert_eq!(choose_packages(debian).unwrap().packages, ["linux-image-6.12.122+deb12-cloud-amd64"]);
+        assert_eq!(choose_packages(debian, true).unwrap().packages, ["linux-image-6.12.122+deb12-cloud-amd64"]);
     }
 
     #[test]
     fn ubuntus_newest_kernel_is_chosen_with_its_modules() {
         let ubuntu = "linux-image-6.8.0-9-generic\nlinux-image-6.8.0-31-generic\nlinux-modules-6.8.0-31-generic\nlinux-image-generic\n";
         assert_eq!(
-            choose_packages(ubuntu).unwrap().packages,
+            choose_packages(ubuntu, false).unwrap().packages,
             ["linux-image-6.8.0-31-generic", "linux-modules-6.8.0-31-generic"]
         );
     }
 
     #[test]
     fn nothing_is_chosen_if_there_is_no_kernel() {
-        assert_eq!(choose_packages("linux-libc-dev\n"), None);
+        assert_eq!(choose_packages("linux-libc-dev\n", false), None);
+    }
+
+    #[test]
+    fn ubuntus_extra_modules_are_fetched_only_for_an_image() {
+        let ubuntu = "linux-image-6.8.0-31-generic\nlinux-modules-extra-6.8.0-31-generic\n";
+        assert_eq!(
+            [false, true].map(|needs_erofs| choose_packages(ubuntu, needs_erofs).unwrap().packages.len()),
+            [1, 2]
+        );
+    }
+
+    #[test]
+    fn other_installed_kernels_follow_the_running_one_newest_first() {
+        let root = tempfile::tempdir().unwrap();
+        for release in ["6.9.1-arch1", "6.10.2-arch1", "5.14.0-el9"] {
+            let folder = root.path().join("usr/lib/modules").join(release);
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join("vmlinuz"), "").unwrap();
+        }
+        std::os::unix::fs::symlink("usr/lib", root.path().join("lib")).unwrap();
+        let found = |running| -> Vec<_> {
+            installed(root.path(), running).into_iter().flatten().map(|kernel| kernel.release).collect()
+        };
+        assert_eq!(found("6.8.0-removed"), ["6.10.2-arch1", "6.9.1-arch1"]);
+        assert_eq!(found("6.9.1-arch1"), ["6.9.1-arch1", "6.10.2-arch1"]);
     }
 }
