@@ -23,6 +23,6 @@ pub fn run(arguments: SetupArguments, user: User) -> Exit {
     let kernel = Kernel::obtain(&settings, cache_policy, &print_notice)?;
     print(&format!("kernel: {} (in {})", kernel.name, kernel.folder.display()))?;
     disk::find_mke2fs(&settings)?;
-    print(&format!("machine: {}", machine::name(&machine::choose(&settings)?)))?;
+    print(&format!("machine: {}", machine::name(&machine::choose(&settings, &print_notice)?)))?;
     Ok(0)
 }

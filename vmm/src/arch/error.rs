@@ -7,6 +7,8 @@ use std::io;
 pub enum SetupError {
     #[error("KVM refused to set up the VM")]
     Kvm(#[from] kvm_ioctls::Error),
+    #[error("KVM refused the model-specific register {0:#x}; use --backend qemu, and report this")]
+    Msr(u32),
     #[error("cannot map the guest's memory; try a smaller --memory")]
     Memory(#[from] vm_memory::mmap::FromRangesError),
     #[error("cannot load the kernel; run 'vmtool setup --force'")]

@@ -67,7 +67,7 @@ fn describe(
     mut notices: Vec<String>,
 ) -> Result<Status, NetworkError> {
     let user = settings.user();
-    let chosen = machine::choose(settings);
+    let chosen = machine::choose(settings, &|_| ());
     let machine = chosen.as_ref().ok();
     let mut problems = Vec::new();
     problems.extend(chosen.as_ref().err().map(ToString::to_string));

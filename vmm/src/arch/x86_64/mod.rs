@@ -20,4 +20,4 @@ pub use host::{
 pub use layout::{HUGE_PAGE_SIZE, MmioSlot, PAGE_SIZE, ram_ranges};
 pub use platform::Platform;
 pub use qemu::{QEMU_CPU, QEMU_MACHINE, QEMU_PACKAGE, QEMU_PROGRAM, qemu_boot_ranges};
-pub use vcpu::create_vcpus;
+pub use vcpu::{create_vcpus, describe_position};

@@ -54,12 +54,13 @@ impl Platform {
         Ok(Self { console: Mutex::new(Serial::new(SerialInterrupt(irqfd), output)) })
     }
 
-    /// Handles a vCPU exit that is not an MMIO access. Returns `Break` if the guest has powered off or reset.
+    /// Handles a vCPU exit that is not an MMIO access. Returns `Break` if the guest has powered off.
     pub fn handle_exit(&self, exit: VcpuExit<'_>) -> io::Result<ControlFlow<()>> {
         match exit {
             VcpuExit::IoOut(layout::ACPI_SLEEP_PORT, [POWER_OFF]) => return Ok(ControlFlow::Break(())),
-            // `Shutdown` reports a triple fault, which is how the guest resets.
-            VcpuExit::Shutdown | VcpuExit::SystemEvent(..) => return Ok(ControlFlow::Break(())),
+            VcpuExit::SystemEvent(..) => return Ok(ControlFlow::Break(())),
+            // A kernel that panics or reboots causes one on purpose.
+            VcpuExit::Shutdown => return Err(io::Error::other("the guest crashed or rebooted, with a triple fault")),
             VcpuExit::IoIn(port, data) => self.read_port(port, data)?,
             VcpuExit::IoOut(port, data) => self.write_port(port, data)?,
             other => return Err(io::Error::other(format!("a processor stopped with {other:?}"))),

@@ -1,12 +1,13 @@
-//! Creates the vCPUs.
+//! Creates and inspects the vCPUs.
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 use super::cpuid::CpuidTemplate;
 use super::regs;
+use crate::arch::SetupError;
 
 /// Creates `count` vCPUs. The first is ready to enter the kernel at `entry_point`, and the kernel starts the others.
-pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8, entry_point: u64) -> Result<Vec<VcpuFd>, kvm_ioctls::Error> {
+pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8, entry_point: u64) -> Result<Vec<VcpuFd>, SetupError> {
     let cpuid = CpuidTemplate::new(kvm, count)?;
     let mut vcpus = Vec::new();
     for id in 0..count {
@@ -19,4 +20,9 @@ pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8, entry_point: u64) -> Result
         vcpus.push(vcpu);
     }
     Ok(vcpus)
+}
+
+/// Says where a vCPU that has stopped was executing.
+pub fn describe_position(vcpu: &VcpuFd) -> String {
+    vcpu.get_regs().map_or_else(|error| format!("an unknown RIP ({error})"), |regs| format!("RIP {:#x}", regs.rip))
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use kvm_ioctls::{Cap, Kvm};
 
+use super::retries::retry_if_interrupted;
 use crate::arch::{self, HARDWARE_KVM_MODULES, SOFTWARE_KVM_MODULE, VIRTUALISATION_FLAGS};
 
 /// Why the kvm machine cannot run on this host.
@@ -32,6 +33,9 @@ pub enum KvmUnavailable {
     /// Opening the device failed for another reason.
     #[error("/dev/kvm cannot be opened ({0}); stop any other hypervisor that holds it")]
     OpenFailed(kvm_ioctls::Error),
+    /// The device opens, but gives no VM.
+    #[error("KVM cannot create a VM ({0}); stop any other hypervisor, such as VirtualBox or VMware")]
+    Refused(kvm_ioctls::Error),
     /// KVM lacks a capability that the machine needs.
     #[error("this host's KVM lacks {0:?}; use a newer kernel")]
     MissingCapability(Cap),
@@ -59,9 +63,11 @@ pub fn open_kvm() -> Result<Kvm, KvmUnavailable> {
 }
 
 /// Checks whether the kvm machine can run on this host.
+///
+/// It creates an empty VM, since KVM finds out only then that another hypervisor holds the processor.
 pub fn check_kvm() -> Result<(), KvmUnavailable> {
-    open_kvm()?;
-    Ok(())
+    let kvm = open_kvm()?;
+    retry_if_interrupted(|| kvm.create_vm()).map(drop).map_err(KvmUnavailable::Refused)
 }
 
 /// What can be learnt about the host's KVM without opening it.

@@ -3,8 +3,10 @@
 
 mod access;
 mod mmio;
+mod retries;
 
 use std::io;
+use std::ops::ControlFlow;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -27,6 +29,7 @@ use crate::virtio::net::Net;
 use crate::virtio::rng::Rng;
 use crate::virtio::{DeviceWorker, VirtioDevice};
 use mmio::MmioTransport;
+use retries::{RunRetries, retry_if_interrupted};
 
 /// A VM on KVM, with its kernel loaded.
 pub(crate) struct KvmMachine {
@@ -46,7 +49,7 @@ struct Bus {
 
 impl KvmMachine {
     pub fn new(kvm: &Kvm, spec: &VmSpec, mut parts: MachineParts, supervisor: &Supervisor) -> Result<Self, SetupError> {
-        let vm = kvm.create_vm()?;
+        let vm = retry_if_interrupted(|| kvm.create_vm())?;
         let memory = GuestRam::from_ranges(&arch::ram_ranges(spec.memory_mib))?;
         // Memory goes first. Once the interrupt controller exists, KVM waits out a grace period for each memory slot.
         register_memory(&vm, &memory)?;
@@ -139,30 +142,42 @@ fn new_eventfd() -> io::Result<EventFd> {
 }
 
 impl Bus {
-    /// Runs one vCPU until the guest powers off or resets.
+    /// Runs one vCPU until the guest powers off.
     fn run_vcpu(&self, mut vcpu: VcpuFd) -> io::Result<()> {
+        let mut retries = RunRetries::default();
         loop {
-            match vcpu.run() {
-                Ok(VcpuExit::MmioRead(address, data)) => {
-                    data.fill(0);
-                    if let Some((mut transport, offset)) = self.transport_at(address) {
-                        transport.read(offset, data);
-                    }
+            let outcome = match vcpu.run() {
+                Ok(exit) => self.handle_exit(exit),
+                Err(error) => {
+                    retries.allow(error)?;
+                    continue;
                 }
-                Ok(VcpuExit::MmioWrite(address, data)) => {
-                    if let Some((mut transport, offset)) = self.transport_at(address) {
-                        transport.write(offset, data);
-                    }
-                }
-                Ok(exit) => {
-                    if self.platform.handle_exit(exit)?.is_break() {
-                        return Ok(());
-                    }
-                }
-                Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
-                Err(error) => return Err(error.into()),
+            };
+            retries = RunRetries::default();
+            match outcome {
+                Ok(ControlFlow::Continue(())) => {}
+                Ok(ControlFlow::Break(())) => return Ok(()),
+                Err(error) => return Err(io::Error::other(format!("{error} at {}", arch::describe_position(&vcpu)))),
             }
         }
+    }
+
+    fn handle_exit(&self, exit: VcpuExit<'_>) -> io::Result<ControlFlow<()>> {
+        match exit {
+            VcpuExit::MmioRead(address, data) => {
+                data.fill(0);
+                if let Some((mut transport, offset)) = self.transport_at(address) {
+                    transport.read(offset, data);
+                }
+            }
+            VcpuExit::MmioWrite(address, data) => {
+                if let Some((mut transport, offset)) = self.transport_at(address) {
+                    transport.write(offset, data);
+                }
+            }
+            other => return self.platform.handle_exit(other),
+        }
+        Ok(ControlFlow::Continue(()))
     }
 
     /// Locks the device whose registers include `address`, and returns it with the offset of that address.

@@ -254,7 +254,7 @@ impl Session {
         let settings = self.context.settings.clone();
         let running_machine = vm.as_ref().map(|vm| vm.machine);
         let (machine, warnings) = blocking(move || {
-            let next_machine = || machine::choose(&settings).as_ref().map_or("none", machine::name);
+            let next_machine = || machine::choose(&settings, &|_| ()).as_ref().map_or("none", machine::name);
             let warnings = match settings.forwarded() {
                 Some(forwarded) => forwarded.warnings.clone(),
                 None => pi_on_host::warnings_for_client(settings.user(), Some(settings.workspace())),

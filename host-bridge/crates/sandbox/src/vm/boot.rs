@@ -157,7 +157,7 @@ fn prepare(
 ) -> Result<Prepared, BootError> {
     let mut stopwatch = Stopwatch::start("prepare");
     check_shares(settings)?;
-    let machine = machine::choose(settings)?;
+    let machine = machine::choose(settings, notify)?;
     let pull = |name| Image::obtain(name, settings, CachePolicy::Reuse, &Progress::in_lines(notify));
     let image = settings.image().map(pull).transpose()?;
     stopwatch.lap("choose the machine and the image");
