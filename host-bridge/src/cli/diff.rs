@@ -104,7 +104,7 @@ pub fn for_terminal(diff: &str, has_colour: bool) -> String {
     let mut shown = String::new();
     let mut is_in_hunk = false;
     for line in diff.split_terminator('\n') {
-        is_in_hunk |= line.starts_with("");
+        is_in_hunk |= line.starts_with("@@");
         let safe = line.split('\t').map(text::one_line).collect::<Vec<_>>().join("\t");
         let style = match line.bytes().next() {
             _ if !has_colour => None,
@@ -120,4 +120,15 @@ pub fn for_terminal(diff: &str, has_colour: bool) -> String {
         };
     }
     shown
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_heading_is_not_coloured_like_a_removed_line() {
+        let shown = for_terminal("--- a/f\n@@ -1 +0,0 @@\n-old\n", true);
+        assert_eq!(shown, "\x1b[1m--- a/f\x1b[0m\n\x1b[36m@@ -1 +0,0 @@\x1b[0m\n\x1b[31m-old\x1b[0m\n");
+    }
 }
