@@ -106,6 +106,15 @@ mod tests {
     }
 
     #[test]
+    fn placements_of_version_1_stay_readable() {
+        let placements = Placements::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/1").as_ref()).unwrap();
+        let origin = Origin { fork: "login".into(), repository: "/project/.git".into(), source: "HEAD".into() };
+        let found: Vec<_> =
+            placements.of(&origin).map(|(branch, commit)| format!("{branch} {}", &commit[..4])).collect();
+        assert_eq!(found, ["fork/login 0123"]);
+    }
+
+    #[test]
     fn a_name_collides_with_its_folders_and_with_other_cases() {
         let collides = |other: &str| collide("refs/heads/fork/a".as_ref(), other.as_ref());
         assert!(["refs/heads/fork", "refs/heads/fork/a/b", "refs/heads/Fork/A"].into_iter().all(collides));

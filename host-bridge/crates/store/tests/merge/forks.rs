@@ -409,3 +409,12 @@ fn a_record_of_a_later_version_stops_the_merge() {
     let error = merge::review(&project.fork, &project.destination()).unwrap_err();
     assert!(vmtool_base::text::describe(&error).contains("version 2"), "{error}");
 }
+
+#[test]
+fn a_list_of_undone_calls_of_version_1_stays_readable() {
+    let project = Project::new(":");
+    let store = project.journal();
+    fs::create_dir_all(store.steps_folder()).unwrap();
+    fs::write(store.steps_folder().with_file_name("undone.json"), include_str!("../formats/1/undone.json")).unwrap();
+    assert_eq!(store.update_undone_calls().unwrap().undone, ["0a1b2c3d:1".to_owned()].into());
+}
