@@ -91,6 +91,7 @@ fn a_later_merge_asks_and_holds_a_guarded_file(project: &Project) {
 
 fn the_held_file_is_shown_and_accepted(project: &Project) {
     assert_eq!(project.run_vmtool("held list").ok(), "changed .envrc\n");
+    assert!(project.run_vmtool("log").ok().contains("held by"));
     assert!(project.run_vmtool("held diff").ok().ends_with("-old\n+new\n"));
     project.run_vmtool("held accept").refused("--yes");
     project.run_vmtool("held drop").refused("--yes");

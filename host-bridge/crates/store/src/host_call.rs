@@ -57,7 +57,12 @@ impl HostCall<'_> {
         let mut record = log.begin_call(self.tool, arguments, self.settings.env().redactor(&user.env, &[]));
         record.outcome = CallOutcome::Ok;
         for denial in denials {
-            record.add_denial(&text::variant_name(denial.rule), Some(&denial.path), denial.detail.as_deref());
+            let rule = text::variant_name(denial.rule);
+            if denial.held {
+                record.add_held_change(&rule, &denial.path);
+            } else {
+                record.add_denial(&rule, Some(&denial.path), denial.detail.as_deref());
+            }
         }
         drop(record);
         log.flush_blocking();
