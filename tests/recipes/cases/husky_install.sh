@@ -19,7 +19,7 @@ work() {
   quietly pnpm install
   echo TODO >notes
   commit_all refused || echo refused
-  echo done >notes
+  echo "done" >notes
   commit_all two
   git status --short
 }
