@@ -6,8 +6,7 @@ import time
 from pathlib import Path
 
 from guests import Vmtool
-
-SAMPLES = 7
+from measuring import ms, table
 
 
 def seconds_until_seen(ours: Vmtool, workspace: Path, replaced: list[Path]) -> float:
@@ -30,11 +29,10 @@ def seconds_until_seen(ours: Vmtool, workspace: Path, replaced: list[Path]) -> f
     return time.monotonic() - start
 
 
-def table(ours: Vmtool, workspace: Path) -> str:
-    files = sorted((workspace / "repository").glob("part*/**/*.c"))
-    rows = ["| The host changes | A running command has seen all after | At worst |", "|---|---|---|"]
+def delays(ours: Vmtool, rounds: int) -> str:
+    files = sorted((ours.workspace / "repository").glob("part*/**/*.c"))
+    rows = []
     for count in (0, 100, 1000):
-        samples = [seconds_until_seen(ours, workspace, files[:count]) * 1000 for _ in range(SAMPLES)]
-        what = f"{count} files" if count else "one file"
-        rows.append(f"| {what} | {statistics.median(samples):.0f} ms | {max(samples):.0f} ms |")
-    return "\n".join(rows)
+        samples = [seconds_until_seen(ours, ours.workspace, files[:count]) * 1000 for _ in range(rounds)]
+        rows.append([f"{count:,} files" if count else "One file", ms(statistics.median(samples)), ms(max(samples))])
+    return table(["The host changes", "Median", "Worst"], rows)

@@ -1,17 +1,31 @@
-"""The two VMs of the benchmark: vmtool's, and plain QEMU with virtiofsd and its user networking, on the same kernel and processors."""
+"""The benchmark's VMs: vmtool's, plain QEMU with virtiofsd and its user networking, and microsandbox."""
 
 import base64
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-MEMORY_MIB = 4096
 VIRTIOFSD_MODES = ("auto", "always")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What all guests of one comparison have in common."""
+
+    # It is kvm only if vmtool's own check has found KVM usable.
+    name: str
+    cpus: int
+    memory_mib: int
+
+    def options(self) -> list[str]:
+        return [f"--backend={self.name}", f"--cpus={self.cpus}", f"--memory={self.memory_mib}"]
 
 
 def start(command: list[str], **options: Any) -> subprocess.Popen[str]:
@@ -22,11 +36,28 @@ def words_of(pid: int) -> list[str]:
     return Path(f"/proc/{pid}/cmdline").read_text().split("\0")
 
 
-class Vmtool:
-    def __init__(self, workspace: Path, backend: str, cpus: int, more_options: list[str]) -> None:
-        self.cpus = cpus
-        options = [f"--workspace={workspace}", f"--backend={backend}", f"--cpus={cpus}", f"--memory={MEMORY_MIB}"]
-        self.process = start([os.environ["VMTOOL_BIN"], "serve", "--root", *options, *more_options])
+class Guest:
+    def sh(self, command: str) -> str:
+        raise NotImplementedError
+
+    def prepare(self, workload: str, folder: str = "/workspace") -> None:
+        self.sh(f"bash /tmp/workloads prepare {workload} {folder}")
+
+    def time(self, workload: str, folder: str = "/workspace") -> float:
+        """Prepares a workload, unless it is a warm one, and returns the milliseconds that it then takes."""
+        if not workload.startswith("warm"):
+            self.prepare(workload, folder)
+        return self.time_prepared(workload, folder)
+
+    def time_prepared(self, workload: str, folder: str = "/workspace") -> float:
+        return int(self.sh(f"bash /tmp/workloads time {workload} {folder}")) / 1000
+
+
+class Vmtool(Guest):
+    def __init__(self, workspace: Path, machine: Machine, *options: str, env: dict[str, str] | None = None) -> None:
+        self.workspace, self.machine = workspace, machine
+        command = [os.environ["VMTOOL_BIN"], "serve", "--root", f"--workspace={workspace}", *machine.options(), *options]
+        self.process = start(command, env=env)
 
     def call(self, method: str, params: dict[str, str]) -> tuple[Any, str]:
         print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}), file=self.process.stdin)
@@ -49,12 +80,15 @@ class Vmtool:
     def requests(self) -> Counter[str]:
         return Counter(self.call("unstable/requestCounts", {})[0])
 
+    def exits(self) -> Counter[str]:
+        return Counter(self.call("unstable/exitCounts", {})[0])
+
     def processes(self) -> dict[str, int]:
         """By their roles."""
         pids = [self.process.pid]
         for pid in pids:
             pids += [int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
-        return {"qemu" if words_of(pid)[1] == "-accel" else words_of(pid)[1].strip("_"): pid for pid in pids}
+        return {"qemu" if "-accel" in words_of(pid) else words_of(pid)[1].strip("_"): pid for pid in pids}
 
     def emulator_option(self, name: str) -> str | None:
         """What vmtool gave its QEMU for an option, so that a peer can have the same."""
@@ -65,24 +99,27 @@ class Vmtool:
         self.process.communicate()
 
 
-def bare_machine(like: Vmtool, machine: str, kernel: Path, initrd: Path) -> list[str]:
+def bare_machine(like: Vmtool, kernel: Path, initrd: Path) -> list[str]:
     """QEMU with no device. It uses KVM only where vmtool has found that usable."""
+    machine = like.machine
     return [
-        "qemu-system-x86_64", "-accel", "kvm" if machine == "kvm" else "tcg", "-smp", str(like.cpus), "-m", str(MEMORY_MIB),
+        "qemu-system-x86_64", "-accel", "kvm" if machine.name == "kvm" else "tcg", "-smp", str(machine.cpus), "-m", str(machine.memory_mib),
         "-cpu", like.emulator_option("-cpu") or "host", "-M", "microvm,acpi=on", "-nodefaults", "-no-reboot", "-display", "none",
         "-kernel", str(kernel / "vmlinux"), "-initrd", str(initrd), "-append", like.emulator_option("-append") or like.sh("cat /proc/cmdline").strip(),
     ]
 
 
-class Peer:
-    def __init__(self, work: Path, kernel: Path, like: Vmtool, machine: str) -> None:
+class Qemu(Guest):
+    """It shares the folders of `work` that are named after virtiofsd's cache modes."""
+
+    def __init__(self, work: Path, kernel: Path, like: Vmtool) -> None:
         shares = {"usr": (Path("/usr"), "always")} | {mode: (work / mode, mode) for mode in VIRTIOFSD_MODES}
         self.daemons = [self.start_daemon(work / f"{tag}.sock", *share) for tag, share in shares.items()]
         disk = work / "disk"
         subprocess.run(["/sbin/mke2fs", "-qF", "-text4", "-O^has_journal,^metadata_csum", disk, "32G"], check=True, stdout=subprocess.DEVNULL)
         command = [
-            *bare_machine(like, machine, kernel, self.make_initrd(work / "initrd", kernel)), "-serial", f"file:{work}/console",
-            "-M", "memory-backend=ram", "-object", f"memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on",
+            *bare_machine(like, kernel, self.make_initrd(work / "initrd", kernel)), "-serial", f"file:{work}/console",
+            "-M", "memory-backend=ram", "-object", f"memory-backend-memfd,id=ram,size={like.machine.memory_mib}M,share=on",
             "-global", "virtio-mmio.force-legacy=false",
             "-drive", f"id=disk,file={disk},format=raw,if=none,cache=unsafe", "-device", "virtio-blk-device,drive=disk",
             "-netdev", "user,id=link,ipv6=off", "-device", "virtio-net-device,netdev=link",
@@ -141,3 +178,51 @@ class Peer:
             process.kill()
         for process in [*self.daemons, self.process]:
             process.wait()
+
+
+class Microsandbox(Guest):
+    """Its root is a folder with copies of the host's programs, so it runs the same ones as vmtool, and needs no registry."""
+
+    PROGRAMS = ("bash", "cp", "grep", "mkdir", "mv", "rm", "sync", "tar", "true")
+    NAME = "bench"
+
+    def __init__(self, program: Path, work: Path, workspace: Path, machine: Machine) -> None:
+        # It opens /dev/kvm without a check, and software KVM can crash the host.
+        if machine.name != "kvm":
+            raise RuntimeError("microsandbox may run only where vmtool has found KVM usable")
+        self.program, self.env = program, os.environ | {"MSB_HOME": str(work / "msb")}
+        root = self.make_root(work / "msb-root")
+        self.options = ["-q", "-c", str(machine.cpus), "-m", f"{machine.memory_mib}M", "-v", f"{workspace}:/workspace", str(root)]
+        self.is_running = False
+
+    def make_root(self, root: Path) -> Path:
+        programs = [shutil.which(name, path="/usr/bin:/bin") for name in self.PROGRAMS]
+        libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+        for file in {*programs, *libraries}:
+            copy = root / file.lstrip("/")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+        for folder in ("dev", "etc", "proc", "root", "sys", "tmp", "workspace"):
+            (root / folder).mkdir()
+        (root / "etc/passwd").write_text("root:x:0:0::/root:/usr/bin/bash\n")
+        (root / "etc/group").write_text("root:x:0:\n")
+        return root
+
+    def msb(self, *arguments: str) -> str:
+        return subprocess.check_output([self.program, *arguments], env=self.env, stdin=subprocess.DEVNULL, text=True)
+
+    def run_true(self) -> None:
+        """Starts a VM of its own."""
+        self.msb("run", *self.options, "--", "true")
+
+    def sh(self, command: str) -> str:
+        if not self.is_running:
+            # The workloads' inputs are in /tmp, and reading them must not go through its file server.
+            self.msb("create", "--name", self.NAME, "--tmpfs", "/tmp", *self.options)
+            self.is_running = True
+        return self.msb("exec", "-q", "-w", "/workspace", self.NAME, "--", "bash", "-ec", command)
+
+    def stop(self) -> None:
+        if self.is_running:
+            self.is_running = False
+            self.msb("rm", "-q", "--force", self.NAME)

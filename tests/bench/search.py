@@ -4,12 +4,13 @@ import statistics
 import time
 
 from guests import Vmtool
+from measuring import compared, table
 
 SEARCHES = {"grep": ("needle", "rg --hidden --line-number needle"), "find": ("77.c", "fd --hidden --glob 77.c")}
 
 
-def table(guest: Vmtool, rounds: int) -> str:
-    rows = ["| Warm search | On the guest's disk | The tool, with its round trip | Ratio |", "|---" * 4 + "|"]
+def tools(guest: Vmtool, rounds: int) -> str:
+    rows = []
     for tool, (pattern, command) in SEARCHES.items():
         theirs, ours = [], []
         for _ in range(rounds + 1):
@@ -21,6 +22,5 @@ def table(guest: Vmtool, rounds: int) -> str:
             if ".c" not in found:
                 raise RuntimeError(found)
         # The first round warms the caches.
-        baseline, median = statistics.median(theirs[1:]), statistics.median(ours[1:])
-        rows.append(f"| {tool} | {baseline:.0f} ms | {median:.0f} ms | {median / baseline:.2f}x |")
-    return "\n".join(rows)
+        rows.append(compared(f"`{tool}`", statistics.median(theirs[1:]), statistics.median(ours[1:])))
+    return table(["Warm search", "`rg` or `fd` on the guest's own disk", "The tool on the share", "Ratio"], rows)
