@@ -2,6 +2,8 @@
 # The programs that tests and benchmarks need, and the ordinary user who runs them.
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+# shellcheck source=scripts/debian-archive.sh
+source scripts/debian-archive.sh
 
 # Root's home folder is closed to others, so what its test user needs is kept elsewhere.
 if ((EUID == 0)); then
@@ -109,6 +111,20 @@ get_debian_root() {
   mv "$tools/images/partial" "$tools/images/debian.tar"
 }
 
+# Unpacks the QEMU of a Debian release, such as trixie, into $tools/qemu-RELEASE.
+get_qemu() {
+  [[ -e $tools/qemu-$1 ]] && return
+  install_packages debian-archive-keyring
+  say "Getting the QEMU of Debian $1"
+  unpack_qemu "$1" "$tools/qemu-$1"
+}
+
+# The rig needs QEMU 10 or later. It takes Debian 13's, unless the host's own will do.
+get_rig() {
+  install_packages kmod
+  [[ $(qemu-system-x86_64 --version) =~ version\ [1-9][0-9]\. ]] || get_qemu trixie
+}
+
 # Gives root's test user an account and a copy of root's Rust.
 prepare_test_user() {
   mkdir -p "$bed"/{home,cache,cache-tuned}
@@ -151,21 +167,25 @@ as_user() {
   (cd "$stage" && "${switch[@]}" env --default-signal -i "${rust[@]}" HOME="$bed/home" LANG=C.UTF-8 XDG_CACHE_HOME="$bed/cache" \
     PATH="$tools/node/bin:$tools/bin:$tools/pi/node_modules/.bin:${cargo%/*}:/usr/local/bin:/usr/bin:/bin" \
     VMTOOL_BIN="$stage/bin/vmtool" VMTOOL_TEST_SOURCE="$stage" VMTOOL_TEST_CACHE="$bed/cache" \
-    VMTOOL_TEST_BACKEND=qemu VMTOOL_TEST_IMAGES="$tools/images" PI_BIN="$tools/pi/node_modules/.bin/pi" "$@")
+    VMTOOL_TEST_BACKEND=qemu VMTOOL_TEST_IMAGES="$tools/images" VMTOOL_TEST_RIG_PATH="$tools/qemu-trixie/bin" \
+    PI_BIN="$tools/pi/node_modules/.bin/pi" "$@")
 }
 
 # Builds the tuned kernel, unless its inputs are unchanged, into the cache that is kept for it.
 get_tuned_kernel() {
   install_packages flex bison bc libelf-dev xz-utils
   say "Building the tuned kernel"
-  kernel-config/build --output "$tools/tuned.bzImage"
+  kernel-config/build --keep-source --output "$tools/tuned.bzImage"
   as_user install -C -D "$tools/tuned.bzImage" "$bed/cache-tuned/vmtool/kernel/tuned.bzImage"
 }
 
 # Runs a command as the test user: in the rig, if it has the argument --rig.
 as_user_or_in_rig() {
   local rig=()
-  # The test user's home is read-only in there.
-  [[ " $* " != *" --rig "* ]] || rig=("$stage/tests/rig/run" "$bed" env HOME=/var/tmp)
+  if [[ " $* " == *" --rig "* ]]; then
+    get_rig
+    # The test user's home is read-only in there.
+    rig=("$stage/tests/rig/run" "$bed" env HOME=/var/tmp)
+  fi
   as_user "${rig[@]}" "$@"
 }
