@@ -23,16 +23,24 @@ fn a_served_session_uses_every_device() {
     let mut session = project.serve(&["--root", "--memory", "4G", "--map-host", &mapping]);
     assert_eq!(session.call("info", json!({}))["machine"], setting("VMTOOL_TEST_BACKEND"));
     the_guest_has_its_own_kernel_and_all_its_memory(&project, &mut session);
+    the_ram_disk_was_loaded_clear_of_the_firmwares_tables(&mut session);
     the_file_system_device_works_both_ways(&project, &mut session);
     the_entropy_device_gives_bytes(&mut session);
     the_block_device_returns_what_was_written(&project, &mut session);
     the_network_device_carries_data_both_ways(&mut session);
+    all_processors_use_the_hosts_vector_instructions_at_once(&project, &mut session);
 }
 
 fn the_guest_has_its_own_kernel_and_all_its_memory(project: &Project, session: &mut Session) {
     let boot_id = "cat /proc/sys/kernel/random/boot_id";
     assert_ne!(session.sh(boot_id), project.host(boot_id));
     assert!(session.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").trim().parse::<u32>().unwrap() > 3_800_000);
+}
+
+/// Linux moves a RAM disk that reaches into reserved memory. Whether it has damaged the tables there depends on its size.
+fn the_ram_disk_was_loaded_clear_of_the_firmwares_tables(session: &mut Session) {
+    let log = session.sh("dmesg | grep RAMDISK");
+    assert!(!log.contains("Move RAMDISK"), "{log}");
 }
 
 fn the_file_system_device_works_both_ways(project: &Project, session: &mut Session) {
@@ -58,6 +66,15 @@ fn the_block_device_returns_what_was_written(project: &Project, session: &mut Se
 /// This sends the file that the test of the block device has left.
 fn the_network_device_carries_data_both_ways(session: &mut Session) {
     session.allowed("exec 3<>/dev/tcp/echo.test/7; cat /tmp/disk >&3 & head -n 400000 <&3 | cmp - /tmp/disk");
+}
+
+/// `cksum` computes with AVX where it can. This reads the file that the test of the block device has left.
+fn all_processors_use_the_hosts_vector_instructions_at_once(project: &Project, session: &mut Session) {
+    let has_avx2 = "grep -qw avx2 /proc/cpuinfo && echo yes || true";
+    assert!(project.host(has_avx2).is_empty() || session.sh(has_avx2) == "yes\n", "the guest has no AVX2");
+    let on_each =
+        "for n in $(seq $(nproc)); do taskset -c $((n - 1)) cksum < /tmp/disk || echo failed & done | sort -u";
+    assert_eq!(session.sh(on_each), project.host("seq 400000 | cksum"));
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::ops::Range;
 pub const QEMU_PROGRAM: &str = "qemu-system-x86_64";
 /// The Debian package that holds [`QEMU_PROGRAM`].
 pub const QEMU_PACKAGE: &str = "qemu-system-x86";
-/// QEMU's machine type, with its options.
-pub const QEMU_MACHINE: &str = "microvm,acpi=on";
+/// QEMU's machine type, with its options. The firmware is named because the usual default, SeaBIOS, puts the ACPI tables
+/// at the top of low memory, where QEMU then loads the RAM disk over them.
+pub const QEMU_MACHINE: &str = "microvm,acpi=on,firmware=qboot.rom";
 /// QEMU's CPU model. It has every feature, since the user's compilers may expect any of them, except those that only
 /// slow emulation down: five-level paging, the fast string instructions (which QEMU runs a byte at a time), and the
 /// memory protection features.
