@@ -36,3 +36,10 @@ build_vmtool() {
   say "Building vmtool"
   cargo build --release --locked
 }
+
+# Builds the tuned kernel as the given file, with its source beside it, unless that is up to date.
+build_tuned_kernel() {
+  install_packages flex bison bc libelf-dev xz-utils
+  say "Building the tuned kernel"
+  kernel-config/build --keep-source --output "$1" >&2
+}

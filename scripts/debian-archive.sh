@@ -69,3 +69,36 @@ TEXT
   mv -T "$prefix" "$2"
   rm -rf "$work"
 }
+
+# Prints the kernels for virtual machines in the index in a folder, a line each with the release and that folder. The
+# size tells the packages that hold the modules from those that only depend on others.
+list_cloud_kernels() {
+  awk -v folder="$1" '$1 == "Package:" { name = $2 }
+    $1 == "Installed-Size:" && $2 > 10000 && name ~ /^linux-(image|modules)-[0-9].*-cloud-amd64$/ {
+      sub(/^linux-[a-z]*-/, "", name); print name, folder
+    }' "$1"/lists/*_Packages
+}
+
+# Unpacks the oldest and the newest kernel that any suite offers, as FOLDER/oldest and FOLDER/newest. Kernels that are
+# older than 5.15 are left out, since vmtool refuses them. Argument: the folder.
+unpack_debian_kernels() {
+  local work=$1/partial suite offered age release index
+  rm -rf "$work"
+  for suite in oldstable stable unstable experimental; do fetch_debian_index "$work/$suite" "$suite"; done
+  # The archive has this suite only for some years after each release.
+  fetch_debian_index "$work/oldoldstable" oldoldstable || rm -rf "$work/oldoldstable"
+  offered=$({ echo 5.15 && for index in "$work"/*; do list_cloud_kernels "$index"; done; } | sort -V | sed '0,/^5\.15$/d')
+  [[ -n $offered ]] || fail "found no kernel in Debian's archive"
+  for age in oldest:1 newest:\$; do
+    read -r release index < <(sed -n "${age#*:}p" <<<"$offered")
+    age=${age%:*}
+    [[ -e $1/$age/$release ]] && continue
+    apt-cache -c "$index/apt.conf" pkgnames linux- | grep -xF "$(printf '%s\n' linux-{image,binary,modules}-"$release")" |
+      (cd "$index/archives" && xargs apt-get -c "$index/apt.conf" -qq download)
+    rm -rf "${1:?}/$age"
+    unpack_packages "$index/archives" "$1/$age"
+    rm "$index"/archives/*.deb
+    touch "$1/$age/$release"
+  done
+  rm -rf "$work"
+}

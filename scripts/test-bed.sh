@@ -127,10 +127,10 @@ get_rig() {
 
 # Gives root's test user an account and a copy of root's Rust.
 prepare_test_user() {
-  mkdir -p "$bed"/{home,cache,cache-tuned}
+  mkdir -p "$bed"/{home,cache,cache-{tuned,oldest,newest}}
   [[ -n $test_user ]] || return 0
   id "$test_user" &>/dev/null || useradd --system --home-dir "$bed/home" "$test_user"
-  chown "$test_user:" "$bed"/{home,cache,cache-tuned}
+  chown "$test_user:" "$bed"/{home,cache,cache-{tuned,oldest,newest}}
   local sysroot
   sysroot=$(rustc --print sysroot)
   if ! cmp -s "$sysroot/bin/rustc" "$tools/rustup/toolchains/${sysroot##*/}/bin/rustc"; then
@@ -173,9 +173,7 @@ as_user() {
 
 # Builds the tuned kernel, unless its inputs are unchanged, into the cache that is kept for it.
 get_tuned_kernel() {
-  install_packages flex bison bc libelf-dev xz-utils
-  say "Building the tuned kernel"
-  kernel-config/build --keep-source --output "$tools/tuned.bzImage"
+  build_tuned_kernel "$tools/tuned.bzImage"
   as_user install -C -D "$tools/tuned.bzImage" "$bed/cache-tuned/vmtool/kernel/tuned.bzImage"
 }
 

@@ -29,6 +29,7 @@ mod host_only;
 mod images;
 mod init;
 mod kept;
+mod kernels;
 mod library;
 mod lifecycle;
 mod machine;

@@ -29,13 +29,19 @@ fn cargo_install_gives_one_binary_from_a_path_and_from_git() {
     }
 }
 
-#[test]
-fn the_tarball_has_the_binary_its_manual_completions_and_notices() {
+/// Returns a fresh user who has unpacked the release tarball into `~/.local`.
+fn user_of_the_tarball() -> Project {
     let project = fresh_user(|project| project.outside("home/.local/bin").display().to_string());
     project.host(&format!(
         "mkdir ~/.local; tar -xf {}/vmtool-*-linux.tar.gz -C ~/.local --strip-components=1",
         source("packages")
     ));
+    project
+}
+
+#[test]
+fn the_tarball_has_the_binary_its_manual_completions_and_notices() {
+    let project = user_of_the_tarball();
     assert_exec_undo_and_pi_work(&project);
     assert!(project.host("MANWIDTH=200 man vmtool-exec").contains("--allow-host"));
     let complete = "COMP_WORDS=(vmtool exec --allow-h); COMP_CWORD=2; _vmtool vmtool --allow-h exec; echo $COMPREPLY";
@@ -44,6 +50,43 @@ fn the_tarball_has_the_binary_its_manual_completions_and_notices() {
         "--allow-host\n"
     );
     project.host("grep -q '^tokio .*: MIT' ~/.local/share/doc/vmtool/THIRD-PARTY");
+}
+
+#[test]
+fn the_tarball_boots_its_own_kernel_on_a_host_without_apt() {
+    let project = user_of_the_tarball();
+    // The link shows that the kernel is found beside the binary itself.
+    project.host("mkdir ../bin; ln -s ~/.local/bin/vmtool $(command -v qemu-system-x86_64 sh uname) ../bin");
+    let without_apt =
+        |arguments: &[&str]| run(project.command("vmtool").env("PATH", project.outside("bin")).args(arguments)).ok();
+    let release = without_apt(&["exec", "--", "uname", "-r"]);
+    assert!(without_apt(&["setup"]).starts_with("kernel: tuned "));
+    let config = project.read("../home/.local/share/doc/vmtool/kernel/config");
+    assert!(config.contains(&format!(" {} Kernel Configuration", release.trim())), "{release}");
+}
+
+#[test]
+fn the_tarball_offers_the_source_of_its_kernel() {
+    let project = user_of_the_tarball();
+    let listing = project.host(&format!(
+        "cd ~/.local/share/doc/vmtool/kernel; source=$(ls {}/*-kernel-source.tar)
+         grep -q 'GNU GENERAL PUBLIC LICENSE' GPL-2.0; grep -qF $(basename $source) SOURCE-OFFER
+         grep -q $(sha256sum < $source | cut -d' ' -f1) SOURCE-OFFER
+         tar -xOf $source --wildcards '*/config' | cmp - config; tar -tf $source",
+        source("packages")
+    ));
+    assert!(["/linux.tar.", "/build", "/vmtool.fragment"].iter().all(|name| listing.contains(name)), "{listing}");
+}
+
+#[test]
+fn the_tarball_needs_no_newer_glibc_than_its_readme_says() {
+    let project = user_of_the_tarball();
+    // A weak symbol may be missing, but the loader insists on each version that is not marked as weak.
+    let needed = project.host(
+        "readelf --version-info ~/.local/bin/vmtool | sed -n 's/.*Name: GLIBC_\\([0-9.]*\\) *Flags: none.*/\\1/p' | sort -V | tail -n 1",
+    );
+    let readme = project.read("../home/.local/share/doc/vmtool/README.md");
+    assert!(readme.contains(&format!("glibc {} or later", needed.trim())), "it needs glibc {needed}");
 }
 
 #[test]

@@ -37,6 +37,7 @@ pub fn gather(settings: &Settings, git: &GitSettings, writable: &[&Path]) -> Rul
         .filter(|path| path.is_symlink());
 
     let mut host_files: Vec<PathBuf> = (std::env::current_exe().ok().into_iter().chain(path_in_variable("VMTOOL_BIN")))
+        .chain(vmtool_store::kernel::shipped_kernel_path())
         .chain(on_path)
         .chain(extension)
         .chain(user.private_paths())

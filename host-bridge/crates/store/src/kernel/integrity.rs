@@ -9,6 +9,7 @@ use vmtool_base::checksum::Checksum;
 use vmtool_base::stored;
 use vmtool_trace::OrTrace;
 
+use super::source::FileStamp;
 use super::{ELF_FILE, MANIFEST_FILE, unpack};
 use crate::arch::KERNEL_FILE;
 
@@ -39,6 +40,15 @@ pub fn damaged_files(folder: &Path) -> Vec<String> {
         Ok(None) => check_without_checksums(folder),
         Err(_) => vec![CHECKSUMS_FILE.to_owned()],
     }
+}
+
+/// Returns a digest of the recorded checksums, which tell kernels apart, and of the files' stamps, which show a later
+/// change.
+pub fn fingerprint(folder: &Path) -> String {
+    let stamps: BTreeMap<_, _> =
+        file_names(folder).into_iter().map(|name| (name.clone(), FileStamp::of(&folder.join(name)))).collect();
+    let checksums = fs::read(folder.join(CHECKSUMS_FILE)).unwrap_or_default();
+    stored::sha256_hex(&[checksums, format!("{stamps:?}").into_bytes()].concat())
 }
 
 /// Extracts the ELF kernel from the cached bzImage again, if it is the only `damaged` file. This needs no download.
@@ -79,4 +89,38 @@ fn file_names(folder: &Path) -> Vec<String> {
     names
         .filter(|name| name.ends_with(".ko") || [ELF_FILE, KERNEL_FILE, MANIFEST_FILE].contains(&name.as_str()))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    /// Returns a kernel's folder with one module. All its files have the same modification time.
+    fn folder_with(module: &str) -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, content) in [(ELF_FILE, "kernel"), ("fuse.ko", module)] {
+            let file = folder.path().join(name);
+            fs::write(&file, content).unwrap();
+            fs::File::open(file).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        }
+        record_checksums(folder.path()).unwrap();
+        folder
+    }
+
+    #[test]
+    fn the_fingerprint_tells_apart_modules_of_one_size_and_time() {
+        let [first, same, other] = ["one", "one", "two"].map(|module| fingerprint(folder_with(module).path()));
+        assert_eq!(first, same);
+        assert_ne!(first, other);
+    }
+
+    #[test]
+    fn the_fingerprint_changes_when_the_kernel_is_written_to() {
+        let folder = folder_with("one");
+        let before = fingerprint(folder.path());
+        fs::write(folder.path().join(ELF_FILE), "damage").unwrap();
+        assert_ne!(fingerprint(folder.path()), before);
+    }
 }

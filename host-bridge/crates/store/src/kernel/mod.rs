@@ -1,14 +1,18 @@
-//! The guest's kernel, which is kept unpacked in the cache. It is the tuned kernel if that has been built, and
-//! otherwise a stock one.
+//! The guest's kernel, which is kept unpacked in the cache. It is one that the user has chosen, or else the tuned kernel
+//! if there is one, or else a stock one.
 
+mod custom;
+mod error;
+mod inspect;
 mod integrity;
 mod modules;
+mod source;
 mod stock;
 mod unpack;
+mod version;
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -17,58 +21,24 @@ use vmtool_settings::BaseSettings;
 use vmtool_trace::OrTrace;
 
 use crate::{CachePolicy, arch};
+pub use custom::KernelCandidate;
+pub use error::{CacheDamage, CacheMiss, KernelError};
 use modules::{Module, ModuleSet};
+pub use source::shipped_kernel_path;
+use source::{FileStamp, Source};
 use stock::StockKernel;
+use unpack::KernelImage;
 
 /// The version of the cache's format. A cached kernel with another version is created again.
 const FORMAT: u32 = 2;
 const MANIFEST_FILE: &str = "kernel.json";
 const ELF_FILE: &str = "vmlinux";
 
-/// Why no kernel can be prepared.
-#[derive(Debug, thiserror::Error)]
-pub enum KernelError {
-    #[error("cannot keep a kernel in {}; make that folder writable, or set XDG_CACHE_HOME", .0.display())]
-    Cache(PathBuf, #[source] io::Error),
-    #[error("cannot use the tuned kernel {}; build it again with kernel-config/build, or remove it", .0.display())]
-    Tuned(PathBuf, #[source] io::Error),
-    #[error(
-        "found no kernel for the guest. The host's kernel cannot be used: {host}. The distribution's kernel could not be fetched or used: {distribution}. \
-        Fix one of these problems and run 'vmtool setup', or build a kernel with kernel-config/build"
-    )]
-    NoStock { host: io::Error, distribution: io::Error },
-}
-
-/// Why there is no cached kernel to boot.
-pub enum CacheMiss {
-    /// No kernel is cached, or the cached one is out of date or lacks a module that the settings need.
-    Absent,
-    Damaged(CacheDamage),
-}
-
-/// The files of a cached kernel that fail their checksums.
-#[derive(Debug, thiserror::Error)]
-#[error("the cached kernel in {} is damaged ({})", folder.display(), vmtool_base::text::one_line(&files.join(", ")))]
-pub struct CacheDamage {
-    folder: PathBuf,
-    files: Vec<String>,
-}
-
-/// A file's size, and the seconds and nanoseconds of its modification time. It changes when the file is rebuilt.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-struct FileStamp(u64, i64, i64);
-
-impl FileStamp {
-    fn of(file: &Path) -> Option<Self> {
-        fs::metadata(file).ok().map(|stat| Self(stat.len(), stat.mtime(), stat.mtime_nsec()))
-    }
-}
-
 /// A kernel in the cache. It is stored as `kernel.json`, beside the files that it describes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Kernel {
     format: u32,
-    /// The stock kernel's release, or `tuned`.
+    /// The kernel's release, or `tuned`.
     pub name: String,
     /// For the tuned kernel, the stamp of the file that it was unpacked from.
     unpacked_from: Option<FileStamp>,
@@ -89,23 +59,50 @@ pub struct Kernel {
 impl Kernel {
     /// Returns the kernel that a VM would boot, if it is in the cache. All its files are read and verified.
     pub fn cached(settings: &BaseSettings) -> Result<Self, CacheMiss> {
-        let cache = cache_folder(settings);
-        let tuned_stamp = FileStamp::of(&cache.join(arch::TUNED_KERNEL_FILE));
-        let folder = kernel_folder(&cache, tuned_stamp);
+        Self::read_cache(&Source::choose(&cache_folder(settings)), settings, integrity::damaged_files)
+    }
+
+    /// Returns the same kernel as [`Self::cached`], but reads only its manifest. Its files may be damaged, so this is
+    /// for a start that does not use them, such as one from a snapshot.
+    pub fn cached_unverified(settings: &BaseSettings) -> Option<Self> {
+        Self::read_cache(&Source::choose(&cache_folder(settings)), settings, |_| Vec::new()).ok()
+    }
+
+    fn read_cache(
+        source: &Source,
+        settings: &BaseSettings,
+        damaged_files: fn(&Path) -> Vec<String>,
+    ) -> Result<Self, CacheMiss> {
+        let folder = source.folder(&cache_folder(settings));
         let manifest = fs::read(folder.join(MANIFEST_FILE)).map_err(|_| CacheMiss::Absent)?;
-        let files = integrity::damaged_files(&folder);
+        let files = damaged_files(&folder);
         if !files.is_empty() {
             return Err(CacheMiss::Damaged(CacheDamage { folder, files }));
         }
         let kernel = Self { folder, ..serde_json::from_slice(&manifest).map_err(|_| CacheMiss::Absent)? };
-        let is_current = kernel.format == FORMAT && kernel.unpacked_from == tuned_stamp;
+        let is_current = kernel.format == FORMAT && kernel.unpacked_from == source.stamp();
         if is_current && kernel.has_module_files(settings) { Ok(kernel) } else { Err(CacheMiss::Absent) }
+    }
+
+    /// Returns a hexadecimal digest that changes whenever the kernel or one of its modules is replaced or written to.
+    /// It reads none of them.
+    pub fn fingerprint(&self) -> String {
+        integrity::fingerprint(&self.folder)
     }
 
     /// Returns the cached kernel. It is created first if it is missing or damaged, or if `policy` asks for that.
     pub fn obtain(settings: &BaseSettings, policy: CachePolicy, progress: &dyn Fn(&str)) -> Result<Self, KernelError> {
+        Self::obtain_from(&Source::choose(&cache_folder(settings)), settings, policy, progress)
+    }
+
+    fn obtain_from(
+        source: &Source,
+        settings: &BaseSettings,
+        policy: CachePolicy,
+        progress: &dyn Fn(&str),
+    ) -> Result<Self, KernelError> {
         let cached = || match policy {
-            CachePolicy::Reuse => Self::cached(settings),
+            CachePolicy::Reuse => Self::read_cache(source, settings, integrity::damaged_files),
             CachePolicy::Refresh => Err(CacheMiss::Absent),
         };
         if let Ok(kernel) = cached() {
@@ -115,30 +112,37 @@ impl Kernel {
         let cache_error = |error| KernelError::Cache(cache.clone(), error);
         let _lock = stored::lock_folder(&cache).map_err(cache_error)?;
         // Another process may have created the kernel while this one waited for the lock.
-        match cached() {
+        let miss = match cached() {
             Ok(kernel) => return Ok(kernel),
-            Err(CacheMiss::Absent) => {}
-            Err(CacheMiss::Damaged(damage)) => {
-                progress(&format!("{damage}; making it again"));
-                if integrity::repair_in_place(&damage.folder, &damage.files)
-                    && let Ok(kernel) = cached()
-                {
-                    return Ok(kernel);
-                }
+            Err(miss) => miss,
+        };
+        if let CacheMiss::Damaged(damage) = &miss {
+            progress(&format!("{damage}; making it again"));
+            if integrity::repair_in_place(&damage.folder, &damage.files)
+                && let Ok(kernel) = cached()
+            {
+                return Ok(kernel);
             }
         }
 
-        // The name is fixed, so that the next run removes whatever a killed run has left.
-        let work = cache.join("partial");
-        stored::remove_folder(&work).ok_or_trace("remove an unfinished kernel");
-        fs::create_dir(&work).map_err(cache_error)?;
-        let result = Self::create(settings, &cache, &work, progress).and_then(|kernel| {
-            let folder = kernel_folder(&cache, kernel.unpacked_from);
-            stored::remove_folder(&folder).ok_or_trace("remove the old kernel");
-            fs::rename(&kernel.folder, &folder).map_err(cache_error)?;
-            tracing::debug!(name = kernel.name, ?folder, "cached a kernel");
-            Ok(Self { folder, ..kernel })
-        });
+        let work = empty_work_folder(&cache).map_err(cache_error)?;
+        let folder = work.join("kernel");
+        let unpack_tuned =
+            |file| Self::write(&folder, "tuned", KernelImage::read(file)?, ModuleSet::BUILT_IN, source.stamp());
+        let created = match source {
+            // The file that it came from is not read again unasked, since a guest may have changed it since.
+            Source::Custom => Err(KernelError::Custom(match (policy, miss) {
+                (CachePolicy::Reuse, CacheMiss::Absent) if settings.image().is_some() => {
+                    "has no erofs driver, which --image needs"
+                }
+                (CachePolicy::Reuse, _) => "is damaged",
+                (CachePolicy::Refresh, _) => "cannot be fetched again",
+            })),
+            Source::Built(file, _) => unpack_tuned(file).map_err(|error| KernelError::Tuned(file.clone(), error)),
+            Source::Shipped(file, _) => unpack_tuned(file).map_err(|error| KernelError::Shipped(file.clone(), error)),
+            Source::Stock => Self::create_stock(settings, &folder, &work, progress),
+        };
+        let result = created.and_then(|kernel| kernel.move_to(source.folder(&cache)).map_err(cache_error));
         stored::remove_folder(&work).ok_or_trace("remove the kernel's work folder");
         result
     }
@@ -153,7 +157,16 @@ impl Kernel {
     /// Opens the file to boot. The kvm machine always boots the ELF file. QEMU needs a PVH entry point for that, and
     /// otherwise gets the compressed file.
     pub fn open(&self, for_qemu: bool) -> io::Result<File> {
-        File::open(self.folder.join(if for_qemu && !self.has_pvh_entry { arch::KERNEL_FILE } else { ELF_FILE }))
+        if !for_qemu || self.has_pvh_entry {
+            return File::open(self.folder.join(ELF_FILE));
+        }
+        File::open(self.folder.join(arch::KERNEL_FILE)).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => io::Error::other(format!(
+                "QEMU cannot boot an uncompressed kernel that lacks CONFIG_PVH; give 'vmtool setup --kernel' its {}",
+                arch::KERNEL_FILE
+            )),
+            _ => error,
+        })
     }
 
     /// Whether the folder has every module that a VM with these settings needs.
@@ -162,26 +175,19 @@ impl Kernel {
         modules.iter().chain(&self.balloon_modules).all(|name| self.folder.join(name).is_file())
     }
 
-    /// Creates a kernel's folder inside `work`, from the tuned kernel if there is one, else from the host's, else from
-    /// the distribution's.
-    fn create(
+    /// Creates a kernel's `folder` from the host's kernel, or else from the distribution's, which is downloaded to `work`.
+    fn create_stock(
         settings: &BaseSettings,
-        cache: &Path,
+        folder: &Path,
         work: &Path,
         progress: &dyn Fn(&str),
     ) -> Result<Self, KernelError> {
-        let folder = work.join("kernel");
-        let tuned = cache.join(arch::TUNED_KERNEL_FILE);
-        if let Some(stamp) = FileStamp::of(&tuned) {
-            let unpacked = Self::unpack_into(&folder, "tuned", &tuned, ModuleSet::BUILT_IN, Some(stamp));
-            return unpacked.map_err(|error| KernelError::Tuned(tuned, error));
-        }
         let unpack_stock = |stock: StockKernel| {
             let modules = modules::needed(&stock.modules_folder)?;
             if settings.image().is_some() && modules.for_images.is_none() {
                 return Err(io::Error::other("it has no erofs driver, which --image needs"));
             }
-            Self::unpack_into(&folder, &stock.release, &stock.vmlinuz, modules, None)
+            Self::write(folder, &stock.release, KernelImage::read(&stock.vmlinuz)?, modules, None)
         };
         let mut failures = Vec::new();
         for installed in stock::installed(Path::new("/"), &rustix::system::uname().release().to_string_lossy()) {
@@ -196,16 +202,14 @@ impl Kernel {
         fetched.map_err(|distribution| KernelError::NoStock { host, distribution })
     }
 
-    /// Writes the kernel in both forms, its modules, its manifest and its checksums to `folder`.
-    fn unpack_into(
+    /// Writes the kernel, its modules, its manifest and its checksums to `folder`.
+    fn write(
         folder: &Path,
         name: &str,
-        vmlinuz_path: &Path,
+        KernelImage { elf, compressed }: KernelImage,
         ModuleSet { required, for_images, for_balloon }: ModuleSet,
         unpacked_from: Option<FileStamp>,
     ) -> io::Result<Self> {
-        let vmlinuz = fs::read(vmlinuz_path)?;
-        let elf = unpack::extract_elf(&vmlinuz)?;
         let file_names = |modules: &[Module]| modules.iter().map(|module| module.file_name.clone()).collect();
         let kernel = Self {
             format: FORMAT,
@@ -222,10 +226,20 @@ impl Kernel {
             fs::write(folder.join(module.file_name), module.content)?;
         }
         fs::write(folder.join(ELF_FILE), elf)?;
-        fs::write(folder.join(arch::KERNEL_FILE), vmlinuz)?;
+        if let Some(compressed) = compressed {
+            fs::write(folder.join(arch::KERNEL_FILE), compressed)?;
+        }
         fs::write(folder.join(MANIFEST_FILE), serde_json::to_vec(&kernel)?)?;
         integrity::record_checksums(folder)?;
         Ok(kernel)
+    }
+
+    /// Moves the kernel to `folder`, in place of the one that is there. The caller holds the cache's lock.
+    fn move_to(self, folder: PathBuf) -> io::Result<Self> {
+        stored::remove_folder(&folder).ok_or_trace("remove the old kernel");
+        fs::rename(&self.folder, &folder)?;
+        tracing::debug!(name = self.name, ?folder, "cached a kernel");
+        Ok(Self { folder, ..self })
     }
 }
 
@@ -233,7 +247,10 @@ fn cache_folder(settings: &BaseSettings) -> PathBuf {
     settings.user().cache().join("kernel")
 }
 
-/// Returns the folder of the tuned kernel if there is a stamp of one, and otherwise that of the stock kernel.
-fn kernel_folder(cache: &Path, tuned_stamp: Option<FileStamp>) -> PathBuf {
-    cache.join(if tuned_stamp.is_some() { "tuned" } else { "stock" })
+/// Creates the folder in which a kernel is prepared. The caller holds the cache's lock.
+fn empty_work_folder(cache: &Path) -> io::Result<PathBuf> {
+    // The name is fixed, so that the next run removes whatever a killed run has left.
+    let work = cache.join("partial");
+    stored::remove_folder(&work).ok_or_trace("remove an unfinished kernel");
+    fs::create_dir(&work).map(|()| work)
 }

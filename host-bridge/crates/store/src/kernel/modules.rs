@@ -1,10 +1,11 @@
-//! Selects the modules that a stock kernel needs in the guest, and orders them so that each comes after its
+//! Selects the modules that a kernel needs in the guest, and orders them so that each comes after its
 //! dependencies.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use vmtool_base::text;
 use vmtool_trace::OrTrace;
 
 use super::unpack;
@@ -38,29 +39,36 @@ pub struct ModuleSet {
 impl ModuleSet {
     /// The set for a kernel that has every driver built in.
     pub const BUILT_IN: Self = Self { required: Vec::new(), for_images: Some(Vec::new()), for_balloon: Vec::new() };
+
+    /// Fails if one of the modules was built for another kernel than `release`, which would refuse to load it.
+    pub fn check_release(&self, release: &str) -> io::Result<()> {
+        for Module { file_name, content } in
+            self.required.iter().chain(self.for_images.iter().flatten()).chain(&self.for_balloon)
+        {
+            let magic = module_info(content, "vermagic=");
+            if let Some(other) = magic.split_whitespace().next().filter(|other| *other != release) {
+                return Err(io::Error::other(format!(
+                    "it is Linux {release}, but {file_name} was built for {}",
+                    text::excerpt(other)
+                )));
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Reads the modules that the guest needs from `folder`, which is a `/lib/modules/<release>`.
 pub fn needed(folder: &Path) -> io::Result<ModuleSet> {
     let built_in = fs::read_to_string(folder.join("modules.builtin"))?;
-    let mut selector = ModuleSelector {
-        satisfied: built_in.lines().filter_map(|line| module_name(Path::new(line))).collect(),
-        files: HashMap::new(),
-        selected: Vec::new(),
-    };
+    let satisfied = built_in.lines().filter_map(|line| module_name(Path::new(line))).collect();
+    let mut selector = ModuleSelector { satisfied, ..ModuleSelector::default() };
     selector.index(&folder.join("kernel"))?;
-    let optional: Vec<_> = OPTIONAL_MODULES.into_iter().filter(|name| selector.files.contains_key(*name)).collect();
-    for name in optional.into_iter().chain(REQUIRED_MODULES) {
-        selector.select(name)?;
-    }
-    let required = std::mem::take(&mut selector.selected);
-    let for_images = selector.select_extra("erofs");
-    let for_balloon = selector.select_extra("virtio_balloon").unwrap_or_default();
-    Ok(ModuleSet { required, for_images, for_balloon })
+    selector.select_all()
 }
 
 /// Resolves the dependencies of modules, as `modprobe` does.
-struct ModuleSelector {
+#[derive(Default)]
+pub struct ModuleSelector {
     /// The names of the modules that are built in or have been selected.
     satisfied: HashSet<String>,
     /// The file of each available module, by its name.
@@ -72,7 +80,7 @@ struct ModuleSelector {
 impl ModuleSelector {
     /// Finds the module files below `folder`. `modules.dep` is not used, because a package that is not installed has
     /// none.
-    fn index(&mut self, folder: &Path) -> io::Result<()> {
+    pub fn index(&mut self, folder: &Path) -> io::Result<()> {
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
             if entry.file_type()?.is_dir() {
@@ -84,16 +92,38 @@ impl ModuleSelector {
         Ok(())
     }
 
+    /// Takes the drivers with these names to be built in, unless a module of that name has been found.
+    pub fn assume_built_in<'n>(&mut self, names: impl Iterator<Item = &'n str>) {
+        self.satisfied.extend(names.filter(|name| !self.files.contains_key(*name)).map(str::to_owned));
+    }
+
+    /// Returns the names of the required drivers that are neither built in nor among the modules.
+    pub fn missing_drivers(&self) -> impl Iterator<Item = &'static str> {
+        REQUIRED_MODULES.into_iter().filter(|name| !self.satisfied.contains(*name) && !self.files.contains_key(*name))
+    }
+
+    /// Reads all the modules that a guest can use.
+    pub fn select_all(mut self) -> io::Result<ModuleSet> {
+        let optional: Vec<_> = OPTIONAL_MODULES.into_iter().filter(|name| self.files.contains_key(*name)).collect();
+        for name in optional.into_iter().chain(REQUIRED_MODULES) {
+            self.select(name)?;
+        }
+        let required = std::mem::take(&mut self.selected);
+        let for_images = self.select_extra("erofs");
+        let for_balloon = self.select_extra("virtio_balloon").unwrap_or_default();
+        Ok(ModuleSet { required, for_images, for_balloon })
+    }
+
     /// Selects the module `name` after its dependencies, unless it is built in or selected already.
     fn select(&mut self, name: &str) -> io::Result<()> {
         if !self.satisfied.insert(name.to_owned()) {
             return Ok(());
         }
-        let file = self.files.get(name).ok_or_else(|| io::Error::other(format!("it has no {name} driver")))?;
-        let content = unpack::decompress(&fs::read(file)?)?;
-        // The `.modinfo` section holds `key=value` strings that end with NUL.
-        let depends = content.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"depends="));
-        let dependencies = String::from_utf8_lossy(depends.unwrap_or_default()).replace('-', "_");
+        let missing = || io::Error::other(format!("it has no {} driver", text::excerpt(name)));
+        let file = self.files.get(name).ok_or_else(missing)?;
+        let unreadable = |error| io::Error::other(format!("cannot read {}: {error}", file.display()));
+        let content = fs::read(file).and_then(|bytes| unpack::decompress(&bytes)).map_err(unreadable)?;
+        let dependencies = module_info(&content, "depends=").replace('-', "_");
         for dependency in dependencies.split(',').filter(|name| !name.is_empty()) {
             self.select(dependency)?;
         }
@@ -110,9 +140,17 @@ impl ModuleSelector {
     }
 }
 
+/// Returns the value that follows `key` in a module's `.modinfo` section, which holds `key=value` strings that end with
+/// NUL. It is empty if there is none.
+fn module_info(module: &[u8], key: &str) -> String {
+    let value = module.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(key.as_bytes()));
+    String::from_utf8_lossy(value.unwrap_or_default()).into_owned()
+}
+
 /// Returns the name of the module in a file such as `virtio-ring.ko.xz`, with `_` for `-` as the kernel writes it.
 fn module_name(file: &Path) -> Option<String> {
-    Some(file.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
+    let (name, compression) = file.file_name()?.to_str()?.split_once(".ko")?;
+    ["", ".gz", ".xz", ".zst"].contains(&compression).then(|| name.replace('-', "_"))
 }
 
 #[cfg(test)]

@@ -7,8 +7,7 @@ use std::{fs, io};
 use vmtool_base::helper;
 use vmtool_settings::BaseSettings;
 
-/// The first Linux version that can kill a cgroup and has everything that the file server relies on.
-const MIN_VERSION: [u32; 2] = [5, 15];
+use super::version::{check_version, version_numbers};
 
 const MODULE_FOLDERS: [&str; 2] = ["lib/modules", "usr/lib/modules"];
 
@@ -20,15 +19,15 @@ pub struct StockKernel {
     pub modules_folder: PathBuf,
 }
 
+/// Finds the modules of the kernel `release` in the file tree at `root`.
+pub fn find_modules(root: &Path, release: &str) -> Option<PathBuf> {
+    MODULE_FOLDERS.map(|folder| root.join(folder).join(release)).into_iter().find(|folder| folder.is_dir())
+}
+
 /// Finds the kernel `release` in the file tree at `root`.
 fn find_in_tree(root: &Path, release: &str) -> io::Result<StockKernel> {
-    if version_numbers(release)[..] < MIN_VERSION[..] {
-        return Err(io::Error::other(format!("Linux {release} is older than {}.{}", MIN_VERSION[0], MIN_VERSION[1])));
-    }
-    let modules_folder = MODULE_FOLDERS
-        .map(|folder| root.join(folder).join(release))
-        .into_iter()
-        .find(|folder| folder.is_dir())
+    check_version(release)?;
+    let modules_folder = find_modules(root, release)
         .ok_or_else(|| io::Error::other(format!("Linux {release} has no folder in /lib/modules")))?;
     let vmlinuz = [modules_folder.join("vmlinuz"), root.join(format!("boot/vmlinuz-{release}"))]
         .into_iter()
@@ -145,11 +144,6 @@ fn choose_packages(known: &str, needs_erofs: bool) -> Option<KernelPackages> {
         .filter(|part| known.lines().any(|name| name == part))
         .collect();
     Some(KernelPackages { release: release.to_owned(), packages })
-}
-
-/// Returns the numbers in a release such as `6.8.0-31-generic`, by which releases can be compared.
-fn version_numbers(release: &str) -> Vec<u32> {
-    release.split(|character: char| !character.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
 }
 
 #[cfg(test)]

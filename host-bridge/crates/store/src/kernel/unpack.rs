@@ -1,6 +1,8 @@
 //! Decompresses kernels and modules. This happens once on the host, so that no boot has to do it.
 
+use std::fs;
 use std::io::{self, Read};
+use std::path::Path;
 
 use crate::arch;
 
@@ -13,12 +15,42 @@ fn le32_at(bytes: &[u8], offset: usize) -> Option<usize> {
     Some(u32::from_le_bytes(*bytes.get(offset..)?.first_chunk()?) as usize)
 }
 
+/// A kernel in the forms that the machines boot.
+pub struct KernelImage {
+    pub elf: Vec<u8>,
+    /// The compressed file that the ELF kernel was in, unless it came by itself.
+    pub compressed: Option<Vec<u8>>,
+}
+
+impl KernelImage {
+    /// Reads a kernel file, which is compressed or a plain ELF file.
+    pub fn read(file: &Path) -> io::Result<Self> {
+        if !fs::metadata(file)?.is_file() {
+            return Err(malformed("it is not a regular file"));
+        }
+        let bytes = fs::read(file)?;
+        if !bytes.starts_with(b"\x7fELF") {
+            return Ok(Self { elf: extract_elf(&bytes)?, compressed: Some(bytes) });
+        }
+        if !arch::is_native_elf(&bytes) {
+            return Err(malformed("it is built for another processor"));
+        }
+        if !is_complete_elf(&bytes) {
+            return Err(malformed("it is truncated"));
+        }
+        Ok(Self { elf: bytes, compressed: None })
+    }
+}
+
 /// Returns the ELF kernel that is compressed inside a kernel file.
 pub fn extract_elf(file: &[u8]) -> io::Result<Vec<u8>> {
     let payload =
         arch::compressed_kernel(file).ok_or_else(|| malformed(&format!("it is not {}", arch::KERNEL_FORMAT)))?;
     let elf = decompress(payload)?;
-    if elf.starts_with(b"\x7fELF") { Ok(elf) } else { Err(malformed("it is compressed in an unknown way")) }
+    if !elf.starts_with(b"\x7fELF") {
+        return Err(malformed("it is compressed with none of gzip, xz, zstd and LZ4"));
+    }
+    if arch::is_native_elf(&elf) { Ok(elf) } else { Err(malformed("it is built for another processor")) }
 }
 
 /// Whether `bytes` look like a 64-bit ELF file that is not truncated. The section header table comes last, so it must
@@ -73,7 +105,7 @@ mod tests {
 
     #[test]
     fn finds_the_elf_under_each_compression() {
-        let elf = [&b"\x7fELF"[..], &[7; 5000]].concat();
+        let elf = arch::elf_file_with(&[7; 5000]);
         let size = u32::try_from(elf.len()).unwrap().to_le_bytes();
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         gzip.write_all(&elf).unwrap();
@@ -83,6 +115,20 @@ mod tests {
         for payload in [gzip.finish().unwrap(), zstd, lz4] {
             assert_eq!(extract_elf(&arch::kernel_file_with(&[&payload[..], &size].concat())).unwrap(), elf);
         }
+    }
+
+    #[test]
+    fn refuses_an_elf_file_that_is_truncated_or_for_another_processor() {
+        let error_for = |bytes: &[u8]| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&file, bytes).unwrap();
+            KernelImage::read(file.path()).err().unwrap().to_string()
+        };
+        let mut elf = arch::elf_file_with(b"kernel");
+        assert_eq!(error_for(&elf[..elf.len() - 1]), "it is truncated");
+        // This is `e_machine`.
+        elf[18] += 1;
+        assert_eq!(error_for(&elf), "it is built for another processor");
     }
 
     #[test]
