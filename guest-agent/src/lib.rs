@@ -15,6 +15,7 @@ mod ports;
 mod probe;
 mod process;
 mod refresh;
+mod scratch_trim;
 mod service;
 pub mod sudo;
 mod sys;

@@ -28,6 +28,7 @@ use crate::memory::IdleTimer;
 use crate::mutex::lock;
 use crate::process::{self, ChildStdio, CommandRunner, OutputReader, Terminal};
 use crate::refresh::{Refresher, RootRefresher};
+use crate::scratch_trim::ScratchTrimmer;
 use crate::tools::{self, BashOutcome, BashOutput, ToolContext};
 use crate::{clock, copy_in, list_ahead, ports, probe, worktrees};
 
@@ -48,6 +49,7 @@ pub struct Service {
     /// The terminal of each running `exec` call that has one, by the call's id.
     terminals: Mutex<HashMap<u64, Arc<Terminal>>>,
     idle_timer: Mutex<IdleTimer>,
+    scratch_trimmer: Mutex<ScratchTrimmer>,
     guest_folders: GuestFolders,
     disks: Disks,
 }
@@ -63,6 +65,7 @@ impl Service {
             running_calls: Mutex::default(),
             terminals: Mutex::default(),
             idle_timer: Mutex::default(),
+            scratch_trimmer: ScratchTrimmer::new(disks.scratch_root.clone()).into(),
             setup,
             disks,
         })
@@ -315,6 +318,7 @@ impl AgentServer for Service {
 
     async fn heartbeat(&self, now: SystemTime, wants_ports: bool) -> RpcResult<Heartbeat> {
         clock::catch_up(now);
+        lock(&self.scratch_trimmer).trim_if_due();
         let has_no_call = lock(&self.running_calls).is_empty();
         if has_no_call {
             lock(&self.idle_timer).reclaim_if_due();

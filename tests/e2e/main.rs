@@ -11,6 +11,7 @@ mod committed_secrets;
 mod conformance;
 mod cost;
 mod debugger;
+mod disk_space;
 mod environment;
 mod error_kinds;
 mod exec;

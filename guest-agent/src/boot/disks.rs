@@ -5,6 +5,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -26,6 +27,8 @@ const TRIM_CHUNK_BYTES: u64 = 1 << 30;
 
 /// The mounted disks.
 pub struct Disks {
+    /// The root folder of the scratch disk.
+    pub scratch_root: Arc<File>,
     writable_root: File,
     is_kept: bool,
 }
@@ -48,7 +51,8 @@ impl Disks {
         }
         let writable_mount = if setup.is_kept { KEPT_MOUNT } else { SCRATCH_MOUNT };
         let writable_root = File::open(writable_mount).context("open the disk")?;
-        Ok(Self { writable_root, is_kept: setup.is_kept })
+        let scratch_root = File::open(SCRATCH_MOUNT).context("open the scratch disk")?.into();
+        Ok(Self { scratch_root, writable_root, is_kept: setup.is_kept })
     }
 
     /// Returns the root folder of the disk that commands write to: the kept disk if there is one, else

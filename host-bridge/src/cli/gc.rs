@@ -25,7 +25,8 @@ pub fn run(GcArguments { all, workspace }: GcArguments, user: User) -> Exit {
     let own = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
     let others = store.trim_others();
     let freed_from_pulls = vmtool_store::image::ImageStore::of(&user).sweep()?;
-    let freed = own.freed_bytes + others.freed_bytes + freed_from_pulls + ForkStore::sweep_all(&user);
+    let freed_from_cache = freed_from_pulls + vmtool_store::disk::remove_templates(&user);
+    let freed = own.freed_bytes + others.freed_bytes + freed_from_cache + ForkStore::sweep_all(&user);
     let [freed, here, elsewhere] = [freed, own.kept_bytes, others.kept_bytes].map(mebibytes);
     let hint = match (own.kept_bytes, all) {
         (0, _) => "",

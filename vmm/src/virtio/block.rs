@@ -74,7 +74,7 @@ impl Block {
                 self.file.sync_data()?;
                 Ok(VIRTIO_BLK_S_OK)
             }
-            (VIRTIO_BLK_T_DISCARD, DiskMode::Persistent) => self.discard(chain),
+            (VIRTIO_BLK_T_DISCARD, DiskMode::Scratch | DiskMode::Persistent) => self.discard(chain),
             (VIRTIO_BLK_T_GET_ID, _) => {
                 let mut serial = self.spec.serial.clone().into_bytes();
                 serial.resize(data_length.min(VIRTIO_BLK_ID_BYTES as usize), 0);
@@ -135,7 +135,7 @@ impl VirtioDevice for Block {
         info.features |= 1 << VIRTIO_BLK_F_SEG_MAX;
         info.features |= match self.spec.mode {
             DiskMode::ReadOnly => 1 << VIRTIO_BLK_F_RO,
-            DiskMode::Scratch => 0,
+            DiskMode::Scratch => 1 << VIRTIO_BLK_F_DISCARD,
             DiskMode::Persistent => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
         };
         // This is `struct virtio_blk_config`. The fields of features that we do not offer are zero.
@@ -220,7 +220,9 @@ mod tests {
 
     #[test]
     fn a_discard_clears_only_its_range() {
-        assert_eq!(discard(DiskMode::Persistent, 1, 2, 0), (OK, vec![1, 0, 0, 1]));
+        for mode in [DiskMode::Scratch, DiskMode::Persistent] {
+            assert_eq!(discard(mode, 1, 2, 0), (OK, vec![1, 0, 0, 1]));
+        }
     }
 
     #[test]

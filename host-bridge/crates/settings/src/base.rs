@@ -12,8 +12,8 @@ use crate::host_tools;
 use crate::image_name::ImageName;
 use crate::layers::Layered;
 use crate::policy::Policy;
+use crate::vm_size::{HostResources, VmSize};
 
-const MAX_DEFAULT_MEMORY_MIB: u64 = 4096;
 const DEFAULT_DISK: Size = Size::from_mib(32 << 10);
 
 /// The part of the settings that does not need a workspace. It is enough to fetch a kernel or an image, to run the host's
@@ -23,7 +23,7 @@ pub struct BaseSettings {
     config: Config,
     env: EnvPolicy,
     policy: Policy,
-    memory: Size,
+    host: HostResources,
     guest_dirs: Vec<PathBuf>,
     guest_controlled: Vec<PathBuf>,
     notices: Vec<String>,
@@ -37,13 +37,11 @@ impl BaseSettings {
         workspace: Option<&Path>,
         mounts: &[Mount],
     ) -> Result<Self, SettingsError> {
-        let host_memory = rustix::system::sysinfo();
-        let half_of_host_mib = ((host_memory.totalram * u64::from(host_memory.mem_unit)) >> 20) / 2;
         let writable_mounts = mounts.iter().filter(|mount| mount.writable).map(|mount| mount.host.as_path());
         Ok(Self {
             env: EnvPolicy::new(&config.env, &explicit_env, &user.env),
             policy: Policy::new(config.policy.clone())?,
-            memory: config.memory.unwrap_or(Size::from_mib(half_of_host_mib.min(MAX_DEFAULT_MEMORY_MIB))),
+            host: HostResources::detect(),
             guest_dirs: host_tools::outermost(config.guest_dirs.iter().cloned().collect()),
             guest_controlled: workspace.into_iter().chain(writable_mounts).map(Path::to_owned).collect(),
             notices,
@@ -62,14 +60,14 @@ impl BaseSettings {
         self.config.backend.unwrap_or_default()
     }
 
-    /// The number of vCPUs, if the user has chosen one. The default depends on the machine.
-    pub fn cpus(&self) -> Option<u8> {
-        self.config.cpus
+    /// The VM's processors and memory. Their defaults depend on whether its processors are emulated.
+    pub fn vm_size(&self, is_emulated: bool) -> VmSize {
+        self.host.size_vm(self.config.cpus, self.config.memory, is_emulated)
     }
 
-    /// The guest's memory.
-    pub fn memory(&self) -> Size {
-        self.memory
+    /// The number of vCPUs, if the user has chosen one.
+    pub fn cpus(&self) -> Option<u8> {
+        self.config.cpus
     }
 
     /// The size of the scratch disk and of a new kept disk.

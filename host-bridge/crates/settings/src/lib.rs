@@ -21,6 +21,7 @@ pub mod project_tools;
 mod remote;
 mod settings;
 pub mod tool_settings;
+mod vm_size;
 pub mod workdir;
 mod workspace;
 
@@ -31,4 +32,5 @@ pub use layers::undo_config;
 pub use options::{ForkName, Options};
 pub use remote::{Placement, RemoteRequest, RemoteSettings};
 pub use settings::{Purpose, Settings};
+pub use vm_size::VmSize;
 pub use workspace::find_workspace;

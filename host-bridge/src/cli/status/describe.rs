@@ -77,6 +77,7 @@ fn describe(
     }
     let guard = settings.guard().clone();
     let undo_limits = settings.undo().limits();
+    let size = settings.vm_size(matches!(machine, Some(MachineKind::Qemu(_))));
     Ok(Status {
         version: env!("CARGO_PKG_VERSION"),
         can_run: problems.is_empty(),
@@ -123,10 +124,10 @@ fn describe(
         }),
         confinement: confinement(machine),
         limits: Limits {
-            cpus: settings.cpus().or(machine.map(machine::default_cpus)),
-            memory_bytes: settings.memory().bytes(),
+            cpus: settings.cpus().or(machine.map(|_| size.cpus)),
+            memory_bytes: size.memory.bytes(),
             disk_bytes: settings.disk().bytes(),
-            processes: settings.memory().bytes() / MEMORY_PER_PROCESS,
+            processes: size.memory.bytes() / MEMORY_PER_PROCESS,
         },
         warnings: Vec::new(),
         probes: None,

@@ -28,7 +28,7 @@ pub fn qemu_command(program: &Path, spec: &VmSpec, parts: &MachineParts, ram: &F
     for (DiskSpec { serial, mode }, file) in &parts.disks {
         let options = match mode {
             DiskMode::ReadOnly => "readonly=on",
-            DiskMode::Scratch => "cache=unsafe,werror=report",
+            DiskMode::Scratch => "cache=unsafe,discard=unmap,werror=report",
             DiskMode::Persistent => "cache=writeback,discard=unmap,werror=report",
         };
         let path = path_of(file);

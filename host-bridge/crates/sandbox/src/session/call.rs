@@ -149,7 +149,7 @@ impl ActiveCall<'_> {
             notes.push(Note::OutOfProcesses);
         }
         if resources.out_of_memory {
-            notes.push(Note::OutOfMemory(context.settings.memory()));
+            notes.push(Note::OutOfMemory(context.settings.vm_size(vm.machine == "qemu").memory));
         }
         if scope == DenialScope::Command {
             notes.extend(context.stored_paths.after_command(&vm).await);

@@ -202,9 +202,10 @@ fn prepare(
         frames,
     };
     stopwatch.lap("take the kept disk and build the RAM disk");
+    let size = machine::size(settings, &machine);
     let spec = VmSpec {
-        cpus: settings.cpus().unwrap_or_else(|| machine::default_cpus(&machine)),
-        memory_mib: u32::try_from(settings.memory().bytes() >> 20).map_err(io::Error::other)?,
+        cpus: size.cpus,
+        memory_mib: u32::try_from(size.memory.bytes() >> 20).map_err(io::Error::other)?,
         disks: disk_specs,
         root: FileSystemSpec { tag: ROOT_TAG.to_owned(), shares: vec![plan.root()] },
         mounts: FileSystemSpec { tag: MOUNTS_TAG.to_owned(), shares: plan.shares.clone() },

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use vmtool_settings::BaseSettings;
 use vmtool_settings::config::Backend;
+use vmtool_settings::{BaseSettings, VmSize};
 use vmtool_vmm::control::MachineKind;
 use vmtool_vmm::{KvmUnavailable, QEMU_PACKAGE, QEMU_PROGRAM};
 
@@ -58,14 +58,9 @@ pub fn name(machine: &MachineKind) -> &'static str {
     }
 }
 
-/// Returns the number of vCPUs that a VM gets without `--cpus`.
-pub fn default_cpus(machine: &MachineKind) -> u8 {
-    let cores = std::thread::available_parallelism().map_or(1, |count| u8::try_from(count.get()).unwrap_or(u8::MAX));
-    match machine {
-        MachineKind::Kvm => cores.min(8),
-        // Emulated processors spend much of their time keeping in step, and the devices need a core as well.
-        MachineKind::Qemu(_) => (cores - 1).clamp(1, 2),
-    }
+/// Returns the processors and the memory that a VM gets on `machine`.
+pub fn size(settings: &BaseSettings, machine: &MachineKind) -> VmSize {
+    settings.vm_size(matches!(machine, MachineKind::Qemu(_)))
 }
 
 #[cfg(test)]

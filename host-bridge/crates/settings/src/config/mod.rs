@@ -45,7 +45,7 @@ pub use undo::UndoConfig;
 use crate::image_name::ImageName;
 
 const MAX_CPUS: u8 = 64;
-const MIN_MEMORY: Size = Size::from_mib(128);
+pub(crate) const MIN_MEMORY: Size = Size::from_mib(128);
 const MIN_DISK: Size = Size::from_mib(64);
 /// The longest wait that a JavaScript timer can hold, and so Pi's own limit.
 const MAX_TIMEOUT_SECONDS: f64 = 2_147_483.0;

@@ -104,7 +104,7 @@ pub struct Options {
     /// The number of virtual CPUs
     #[arg(long, value_name = "N", value_parser = config::parse_cpus, help_heading = MACHINE)]
     cpus: Option<u8>,
-    /// The VM's memory, such as 2G [default: half of the host's, up to 4G]
+    /// The VM's memory, such as 2G [default: 1G for each CPU and at least 4G, within half of the host's]
     #[arg(long, value_name = "SIZE", value_parser = config::parse_memory, help_heading = MACHINE)]
     memory: Option<Size>,
     /// The size of the scratch disk and of a new kept disk. Both take only the space that is used [default: 32G]
