@@ -20,6 +20,14 @@ pub fn sync(host_time: SystemTime) {
     }
 }
 
+/// Whether the clock is so far from the host's that a file tool, which runs no process, needs [`sync`] first.
+pub fn is_far_from(host_time: SystemTime) -> bool {
+    match SystemTime::now().duration_since(host_time) {
+        Ok(lead) => lead >= MAX_LEAD,
+        Err(lag) => lag.duration() > MAX_LAG,
+    }
+}
+
 /// Moves the clock forward if it is more than [`MAX_LAG`] behind the host's.
 ///
 /// It never moves the clock back, because a busy guest may receive the host's time late.

@@ -4,6 +4,7 @@
 
 mod account;
 mod boot;
+mod calls;
 mod clock;
 mod copy_in;
 mod guest_folders;
@@ -19,6 +20,7 @@ mod scratch_trim;
 mod service;
 pub mod sudo;
 mod sys;
+mod tool_stream;
 pub mod tools;
 mod worktrees;
 

@@ -18,19 +18,20 @@ use vmtool_protocol::guest::{
     TerminalEvent,
 };
 use vmtool_protocol::setup::{SHARES, Setup};
-use vmtool_protocol::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
+use vmtool_protocol::tool::{BashArgs, ToolResult};
 use vmtool_trace::OrTrace;
 
 use crate::account::Account;
 use crate::boot::{Booted, Disks};
+use crate::calls::Calls;
 use crate::guest_folders::GuestFolders;
-use crate::memory::IdleTimer;
 use crate::mutex::lock;
 use crate::process::{self, ChildStdio, CommandRunner, OutputReader, Terminal};
 use crate::refresh::{Refresher, RootRefresher};
 use crate::scratch_trim::ScratchTrimmer;
-use crate::tools::{self, BashOutcome, BashOutput, ToolContext};
-use crate::{clock, copy_in, list_ahead, ports, probe, worktrees};
+use crate::tool_stream::ToolServer;
+use crate::tools::{BashOutcome, BashOutput};
+use crate::{clock, copy_in, list_ahead, ports, probe, sys, worktrees};
 
 /// How long a shutdown waits for processes and calls to end. One that is stuck in the kernel must not keep the kept
 /// disk from being flushed.
@@ -41,14 +42,13 @@ const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// The state that the agent's methods share.
 pub struct Service {
     setup: Setup,
-    runner: CommandRunner,
+    runner: Arc<CommandRunner>,
     refresher: Refresher,
-    root_refresher: RootRefresher,
-    /// The token that cancels each running call, by the call's id.
-    running_calls: Mutex<HashMap<u64, CancellationToken>>,
+    root_refresher: Arc<RootRefresher>,
+    calls: Arc<Calls>,
+    tool_server: Arc<ToolServer>,
     /// The terminal of each running `exec` call that has one, by the call's id.
     terminals: Mutex<HashMap<u64, Arc<Terminal>>>,
-    idle_timer: Mutex<IdleTimer>,
     scratch_trimmer: Mutex<ScratchTrimmer>,
     guest_folders: GuestFolders,
     disks: Disks,
@@ -57,14 +57,19 @@ pub struct Service {
 impl Service {
     /// Mounts the guest's own folders and prepares to run commands. It must be called inside the runtime.
     pub fn new(Booted { setup, disks, root_refresher }: Booted, account: Account) -> io::Result<Self> {
+        let guest_folders = GuestFolders::mount(&setup, disks.writable_root())?;
+        let runner = Arc::new(CommandRunner::new(account)?);
+        let root_refresher = Arc::new(root_refresher);
+        let calls = Arc::<Calls>::default();
+        let prepare = prepare_from_tool_thread(root_refresher.clone(), runner.clone());
         Ok(Self {
-            guest_folders: GuestFolders::mount(&setup, disks.writable_root())?,
-            runner: CommandRunner::new(account)?,
+            tool_server: ToolServer::new(&setup, calls.clone(), prepare).into(),
+            guest_folders,
+            runner,
             refresher: Refresher::open(SHARES)?,
             root_refresher,
-            running_calls: Mutex::default(),
+            calls,
             terminals: Mutex::default(),
-            idle_timer: Mutex::default(),
             scratch_trimmer: ScratchTrimmer::new(disks.scratch_root.clone()).into(),
             setup,
             disks,
@@ -79,16 +84,11 @@ impl Service {
         work: impl AsyncFnOnce(CancellationToken) -> io::Result<T>,
     ) -> RpcResult<T> {
         let start = Instant::now();
-        clock::sync(call.now);
         tracing::debug!(id = call.id, %method, "call arrived");
-        self.root_refresher.catch_up(|| self.runner.is_idle()).ok_or_trace("finish refreshing the root");
-        let cancel = CancellationToken::new();
-        lock(&self.running_calls).insert(call.id, cancel.clone());
-
-        let result = work(cancel).await;
-
-        lock(&self.running_calls).remove(&call.id);
-        lock(&self.idle_timer).restart();
+        prepare_for_call(call.now, &self.root_refresher, &self.runner);
+        let running = self.calls.begin(call.id);
+        let result = work(running.cancel.clone()).await;
+        drop(running);
         tracing::debug!(
             id = call.id,
             %method,
@@ -98,25 +98,6 @@ impl Service {
             "call ended"
         );
         result.map_err(rpc_error)
-    }
-
-    /// Runs a file tool on a blocking thread, which has the user's ids.
-    async fn run_file_tool<Args: Send + 'static>(
-        &self,
-        method: &'static str,
-        call: Call,
-        target: String,
-        args: Args,
-        tool: fn(&ToolContext, &Args) -> ToolResult,
-    ) -> RpcResult<ToolResult> {
-        let workspace = self.setup.workdir.clone().into();
-        let workspace_alias = self.setup.host_workspace.clone().into();
-        let home = self.setup.user.home.clone().into();
-        self.run_call(method, call, async move |cancel| {
-            let context = ToolContext { target: target.into(), workspace, workspace_alias, home, cancel };
-            Ok(tokio::task::spawn_blocking(move || tool(&context, &args)).await?)
-        })
-        .await
     }
 
     /// Runs the `bash` tool, which collects the command's merged output in the guest.
@@ -156,6 +137,25 @@ impl Service {
 
     fn terminal(&self, id: u64) -> Option<Arc<Terminal>> {
         lock(&self.terminals).get(&id).cloned()
+    }
+}
+
+/// Brings the guest's clock and root up to date. Only root may call this.
+fn prepare_for_call(host_time: SystemTime, root_refresher: &RootRefresher, runner: &CommandRunner) {
+    clock::sync(host_time);
+    root_refresher.catch_up(|| runner.is_idle()).ok_or_trace("finish refreshing the root");
+}
+
+/// Returns [`prepare_for_call`] for a thread that has the user's ids. In the rare case that there is anything to do, it has
+/// the runtime's thread do that.
+fn prepare_from_tool_thread(root_refresher: Arc<RootRefresher>, runner: Arc<CommandRunner>) -> impl Fn(SystemTime) {
+    let runtime = tokio::runtime::Handle::current();
+    move |host_time| {
+        if clock::is_far_from(host_time) || root_refresher.is_behind() {
+            let (root_refresher, runner) = (root_refresher.clone(), runner.clone());
+            let prepared = runtime.spawn(async move { prepare_for_call(host_time, &root_refresher, &runner) });
+            runtime.block_on(prepared).ok_or_trace("prepare for a file tool");
+        }
     }
 }
 
@@ -223,28 +223,12 @@ impl AgentServer for Service {
         Ok(probe::run(probe, self.setup.network.gateway).await)
     }
 
-    async fn read(&self, call: Call, target: String, args: ReadArgs) -> RpcResult<ToolResult> {
-        self.run_file_tool("read", call, target, args, tools::read).await
-    }
-
-    async fn write(&self, call: Call, target: String, args: WriteArgs) -> RpcResult<ToolResult> {
-        self.run_file_tool("write", call, target, args, tools::write).await
-    }
-
-    async fn edit(&self, call: Call, target: String, args: EditArgs) -> RpcResult<ToolResult> {
-        self.run_file_tool("edit", call, target, args, tools::edit).await
-    }
-
-    async fn grep(&self, call: Call, target: String, args: GrepArgs) -> RpcResult<ToolResult> {
-        self.run_file_tool("grep", call, target, args, tools::grep).await
-    }
-
-    async fn find(&self, call: Call, target: String, args: FindArgs) -> RpcResult<ToolResult> {
-        self.run_file_tool("find", call, target, args, tools::find).await
-    }
-
-    async fn ls(&self, call: Call, target: String, args: LsArgs) -> RpcResult<ToolResult> {
-        self.run_file_tool("ls", call, target, args, tools::ls).await
+    async fn serve_tools(&self, port: u32) -> RpcResult<()> {
+        let stream = sys::connect_to_host(port).and_then(|stream| stream.into_std()).map_err(rpc_error)?;
+        let server = self.tool_server.clone();
+        // The blocking threads have the user's ids.
+        tokio::task::spawn_blocking(move || server.serve(&stream).ok_or_trace("serve the file tools"));
+        Ok(())
     }
 
     async fn bash(&self, call: Call, context: ProcessContext, args: BashArgs) -> RpcResult<Finished<ToolResult>> {
@@ -286,9 +270,7 @@ impl AgentServer for Service {
     }
 
     async fn cancel(&self, id: u64) -> RpcResult<()> {
-        if let Some(token) = lock(&self.running_calls).get(&id) {
-            token.cancel();
-        }
+        self.calls.cancel(id);
         Ok(())
     }
 
@@ -319,11 +301,8 @@ impl AgentServer for Service {
     async fn heartbeat(&self, now: SystemTime, wants_ports: bool) -> RpcResult<Heartbeat> {
         clock::catch_up(now);
         lock(&self.scratch_trimmer).trim_if_due();
-        let has_no_call = lock(&self.running_calls).is_empty();
-        if has_no_call {
-            lock(&self.idle_timer).reclaim_if_due();
-        }
-        let is_idle = has_no_call && self.runner.is_idle();
+        self.calls.reclaim_memory_if_idle();
+        let is_idle = self.calls.is_empty() && self.runner.is_idle();
         let listening = if wants_ports && !is_idle { ports::listening() } else { BTreeSet::new() };
         Ok(Heartbeat { listening, is_idle })
     }
@@ -335,11 +314,9 @@ impl AgentServer for Service {
     async fn shut_down(&self) -> RpcResult<()> {
         // Processes must exit before the flush, because that is when their mapped pages are written back. File tools
         // must return too, so that none is cut off in the middle of a write.
+        self.calls.cancel_all();
         let end_calls = async {
-            while !(self.runner.is_idle() && lock(&self.running_calls).is_empty()) {
-                for token in lock(&self.running_calls).values() {
-                    token.cancel();
-                }
+            while !(self.runner.is_idle() && self.calls.is_empty()) {
                 process::kill_all_commands();
                 tokio::time::sleep(EXIT_POLL_INTERVAL).await;
             }

@@ -13,7 +13,7 @@ use jsonrpsee::proc_macros::rpc;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
-use crate::tool::{BashArgs, EditArgs, FindArgs, GrepArgs, LsArgs, ReadArgs, ToolResult, WriteArgs};
+use crate::tool::{BashArgs, ToolCall, ToolResult};
 
 /// A command's whole environment.
 pub type Environment = BTreeMap<String, String>;
@@ -192,7 +192,26 @@ pub struct Heartbeat {
     pub is_idle: bool,
 }
 
-/// The agent's methods. In the file tools, `target` is the guest path that the arguments' `path` stands for.
+/// A request on a stream that `serve_tools` has opened.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToolRequest {
+    /// Runs any tool but `bash`.
+    Run {
+        /// The call, which `cancel` can abort even before this request has arrived.
+        call: Call,
+        /// The guest path that the arguments' `path` stands for.
+        target: String,
+        /// The tool and its arguments.
+        tool: ToolCall,
+    },
+    /// Does nothing, and gets an empty result.
+    Ping,
+}
+
+/// The result of a [`ToolRequest`], or why the agent has none.
+pub type ToolReply = Result<ToolResult, String>;
+
+/// The agent's methods.
 #[rpc(client, server)]
 pub trait Agent {
     /// Waits until the guest is ready, and returns the path of its shell.
@@ -203,29 +222,10 @@ pub trait Agent {
     #[method(name = "probe")]
     async fn probe(&self, probe: Probe) -> RpcResult<String>;
 
-    /// The read tool.
-    #[method(name = "read")]
-    async fn read(&self, call: Call, target: String, args: ReadArgs) -> RpcResult<ToolResult>;
-
-    /// The write tool.
-    #[method(name = "write")]
-    async fn write(&self, call: Call, target: String, args: WriteArgs) -> RpcResult<ToolResult>;
-
-    /// The edit tool.
-    #[method(name = "edit")]
-    async fn edit(&self, call: Call, target: String, args: EditArgs) -> RpcResult<ToolResult>;
-
-    /// The grep tool.
-    #[method(name = "grep")]
-    async fn grep(&self, call: Call, target: String, args: GrepArgs) -> RpcResult<ToolResult>;
-
-    /// The find tool.
-    #[method(name = "find")]
-    async fn find(&self, call: Call, target: String, args: FindArgs) -> RpcResult<ToolResult>;
-
-    /// The ls tool.
-    #[method(name = "ls")]
-    async fn ls(&self, call: Call, target: String, args: LsArgs) -> RpcResult<ToolResult>;
+    /// Connects to the host's vsock port `port`, and from then on answers each line of [`ToolRequest`] there with a line
+    /// of [`ToolReply`].
+    #[method(name = "serveTools")]
+    async fn serve_tools(&self, port: u32) -> RpcResult<()>;
 
     /// The bash tool.
     #[method(name = "bash")]

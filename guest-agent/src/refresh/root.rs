@@ -31,9 +31,14 @@ impl RootRefresher {
         self.forget_names(is_idle)
     }
 
+    /// Whether [`Self::catch_up`] has anything to do.
+    pub fn is_behind(&self) -> bool {
+        self.has_old_names.load(Ordering::Relaxed)
+    }
+
     /// Finishes an earlier refresh, as far as the processes that held it up have ended.
     pub fn catch_up(&self, is_idle: impl FnOnce() -> bool) -> Result<()> {
-        if self.has_old_names.load(Ordering::Relaxed) { self.forget_names(is_idle()) } else { Ok(()) }
+        if self.is_behind() { self.forget_names(is_idle()) } else { Ok(()) }
     }
 
     fn forget_names(&self, is_idle: bool) -> Result<()> {

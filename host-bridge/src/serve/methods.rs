@@ -139,6 +139,10 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
     module.register_async_method("unstable/requestCounts", |_, context, _| async move {
         context.serve(|_| context.session.request_counts()).await
     })?;
+    module.register_async_method("unstable/ping", |_, context, _| async move {
+        let session = &context.session;
+        context.serve(|cancel| async move { session.ping(&cancel).await }).await
+    })?;
     super::history::register(&mut module)?;
     super::review::register(&mut module)?;
     Ok(module)

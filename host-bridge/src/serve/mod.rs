@@ -17,7 +17,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
-use vmtool_base::{output, shutdown, text};
+use vmtool_base::{output, shutdown, stdio_socket, text};
 use vmtool_protocol::server::{self, Outbox};
 use vmtool_protocol::session::Notice;
 use vmtool_sandbox::session::Session;
@@ -60,7 +60,7 @@ pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
 
     let connection = CancellationToken::new();
     let methods = methods::all(RpcContext::new(session.clone(), connection.clone()), outbox.clone())?;
-    let mut running = server::serve_until(methods, tokio::io::stdin(), outbox, shutdown::requested()).await;
+    let mut running = server::serve_until(methods, stdio_socket::stdin(), outbox, shutdown::requested()).await;
     let last_calls_timeout = async {
         boot.await.ok_or_trace("wait for the first boot");
         tokio::time::sleep(LAST_CALLS_TIMEOUT).await;

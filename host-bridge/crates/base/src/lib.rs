@@ -8,6 +8,7 @@ pub mod names;
 pub mod output;
 pub mod prompts;
 pub mod shutdown;
+pub mod stdio_socket;
 pub mod stored;
 pub mod sync;
 pub mod task;

@@ -60,7 +60,7 @@ pub async fn failed() {
 
 /// Returns an async writer to standard output whose failures are remembered.
 pub fn stdout() -> impl AsyncWrite + Send + Unpin + 'static {
-    CheckedWriter { writer: tokio::io::stdout(), stream: Stream::Stdout }
+    CheckedWriter { writer: crate::stdio_socket::stdout(), stream: Stream::Stdout }
 }
 
 /// Returns an async writer to standard error whose failures are remembered.

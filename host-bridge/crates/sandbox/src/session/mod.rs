@@ -29,6 +29,7 @@ use vmtool_base::prompts::{Notify, Prompts};
 use vmtool_base::sync::lock;
 use vmtool_base::task::blocking;
 use vmtool_base::{shutdown, text};
+use vmtool_protocol::guest::ToolRequest;
 use vmtool_protocol::session::Info;
 use vmtool_protocol::setup::WORKSPACE;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
@@ -49,7 +50,7 @@ use crate::lifecycle::{AcquireError, Lifecycle};
 use crate::network::{Network, NetworkError};
 use crate::note::{Loss, Note};
 use crate::probes::Finding;
-use crate::vm::machine;
+use crate::vm::{Vm, machine, new_call};
 use call::CallContext;
 use exposed::ExposedPaths;
 use journal_tracker::JournalTracker;
@@ -240,6 +241,17 @@ impl Session {
     /// Returns how many FUSE requests of each kind the workspace's server has had.
     pub async fn request_counts(&self) -> Result<BTreeMap<String, u64>, SessionError> {
         Ok(self.context.lifecycle.acquire().await?.ask_vmm(control::CountRequests).await?)
+    }
+
+    /// Makes an empty round trip to the guest, which is the least that a file tool can cost. It is not logged, and does not
+    /// bring a running VM up to date.
+    pub async fn ping(&self, cancel: &CancellationToken) -> Result<(), SessionError> {
+        let ping = async |vm: &Vm| tools::ask_file_tools(vm, new_call(), ToolRequest::Ping, cancel).await;
+        match self.context.lifecycle.current() {
+            Some(vm) => ping(&vm).await?,
+            None => ping(&*self.context.lifecycle.acquire().await?).await?,
+        };
+        Ok(())
     }
 
     /// Describes the session as it is, without waiting for a VM or starting one.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
-use vmtool_protocol::guest::{AgentClient, Environment, Finished};
+use vmtool_protocol::guest::{AgentClient, Call, Environment, Finished, ToolRequest};
 use vmtool_protocol::tool::{BashArgs, ToolCall, ToolResult};
 use vmtool_settings::Settings;
 use vmtool_settings::workdir::Caller;
@@ -16,7 +16,7 @@ use vmtool_vmm::control::RefuseHolding;
 use super::call::{self, Access, BLOCKED_EXIT_CODE, CallContext};
 use super::denials::DenialScope;
 use super::error::SessionError;
-use crate::vm::new_call;
+use crate::vm::{Vm, VmError, new_call};
 
 /// Runs a session's tool calls.
 #[derive(Default)]
@@ -96,23 +96,17 @@ impl ToolRunner {
             active.vm.ask_vmm(RefuseHolding(unheld.clone())).await?;
         }
         let is_search = matches!(tool, ToolCall::Grep(_));
-        let agent = &active.vm.agent;
         let call = new_call();
-        let request = async {
-            let result = match tool {
-                ToolCall::Bash(args) => {
-                    return agent.bash(call, active.process_context(None, Environment::new()), args).await;
-                }
-                ToolCall::Read(args) => agent.read(call, target, args).await,
-                ToolCall::Write(args) => agent.write(call, target, args).await,
-                ToolCall::Edit(args) => agent.edit(call, target, args).await,
-                ToolCall::Grep(args) => agent.grep(call, target, args).await,
-                ToolCall::Find(args) => agent.find(call, target, args).await,
-                ToolCall::Ls(args) => agent.ls(call, target, args).await,
-            };
-            result.map(|result| Finished { result, resources: Default::default() })
+        let finished = match tool {
+            ToolCall::Bash(args) => {
+                let request = active.vm.agent.bash(call, active.process_context(None, Environment::new()), args);
+                active.vm.supervise(call, timeout, cancel, request).await
+            }
+            tool => {
+                let result = ask_file_tools(&active.vm, call, ToolRequest::Run { call, target, tool }, cancel).await;
+                result.map(|result| Finished { result, resources: Default::default() })
+            }
         };
-        let finished = active.vm.supervise(call, timeout, cancel, request).await;
         if unheld.is_some() {
             // If this fails, the VM has gone.
             active.vm.ask_vmm(RefuseHolding(None)).await.ok_or_trace("let changes be held again");
@@ -133,6 +127,19 @@ impl ToolRunner {
         }
         Ok(result)
     }
+}
+
+/// Sends `request` on one of the VM's tool streams, and returns its result.
+pub async fn ask_file_tools(
+    vm: &Vm,
+    call: Call,
+    request: ToolRequest,
+    cancel: &CancellationToken,
+) -> Result<ToolResult, VmError> {
+    let Some(slot) = cancel.run_until_cancelled(vm.tool_streams.reserve()).await else {
+        return Ok(ToolResult::error("Operation aborted"));
+    };
+    vm.supervise(call, None, cancel, slot.call(&vm.agent, vm.offer_stream(), request)).await
 }
 
 /// Returns the host path for a tool's guest path, if a change to it could be held.

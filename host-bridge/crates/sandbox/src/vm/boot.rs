@@ -125,6 +125,7 @@ impl Vm {
             path_mappings: plan.path_mappings(),
             tracked: plan.tracked.map(|tracked| Arc::new(tracked.into())),
             copied: Default::default(),
+            tool_streams: Default::default(),
             shell,
             image_env,
             kept_disk,

@@ -5,6 +5,7 @@ mod initrd;
 pub mod machine;
 mod process;
 mod stop;
+mod tool_streams;
 mod view;
 mod vmm_control;
 
@@ -43,6 +44,7 @@ pub use view::ShareView;
 use crate::network::ports::GuestDialer;
 use crate::plan::TrackedFiles;
 use stop::{StopHandle, VmParts};
+use tool_streams::ToolStreams;
 use vmm_control::VmmControl;
 
 /// How long the agent gets to end a call that is cancelled or out of time, before the whole VM is ended instead.
@@ -99,6 +101,8 @@ pub struct Vm {
     pub machine: &'static str,
     /// The JSON-RPC connection to its agent.
     pub agent: Arc<Client>,
+    /// The streams on which its agent serves the file tools.
+    pub tool_streams: ToolStreams,
     /// The path of the guest's shell.
     pub shell: String,
     /// The environment that its image defines, if it runs one.
