@@ -49,6 +49,7 @@ mod recipes;
 mod released;
 mod remote;
 mod report;
+mod self_test;
 mod serve;
 mod slow;
 mod stops;

@@ -21,6 +21,7 @@ mod reference;
 mod remote_end;
 mod review;
 mod run;
+mod self_test;
 mod setup;
 mod status;
 mod tool;
@@ -72,6 +73,8 @@ enum CliCommand {
     Init(init::InitArguments),
     /// Show whether this host can run a VM, what the VM would see, and which sessions are live
     Status(status::StatusArguments),
+    /// Check that this host's VM and all its devices work, and measure their speed
+    SelfTest(self_test::SelfTestArguments),
     /// Run one command in a throw-away VM, or in the VM of a live session
     Exec(exec::ExecArguments),
     /// Run an interactive program, such as a whole coding agent, in a VM
@@ -194,6 +197,7 @@ fn run(command: CliCommand, name: &str) -> Exit {
         CliCommand::Setup(arguments) => setup::run(arguments, user),
         CliCommand::Init(arguments) => init::run(arguments, user),
         CliCommand::Status(arguments) => status::run(arguments, user),
+        CliCommand::SelfTest(arguments) => self_test::run(arguments, user),
         CliCommand::Exec(arguments) => exec::run(arguments, user),
         CliCommand::Run(arguments) => run::program(arguments, user),
         CliCommand::Shell(arguments) => run::shell(arguments, user),

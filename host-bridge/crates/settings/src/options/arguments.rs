@@ -30,7 +30,7 @@ impl Options {
     }
 
     /// Parses the result of [`Self::to_arguments`], which another release may have made. The error is one line.
-    pub(crate) fn from_arguments(arguments: &[String]) -> Result<Self, String> {
+    pub fn from_arguments(arguments: &[String]) -> Result<Self, String> {
         let words = ["vmtool"].into_iter().chain(arguments.iter().map(String::as_str));
         match CommandLine::try_parse_from(words) {
             Ok(parsed) => Ok(parsed.options),
