@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, StatxTimestamp};
 
@@ -129,11 +130,13 @@ pub(crate) fn open_beneath(folder: BorrowedFd<'_>, path: &Path) -> Result<OwnedF
 }
 
 /// The folder `/proc/self/fd`, which is the only way to act on exactly the file that an `O_PATH` descriptor names.
-pub(crate) struct ProcFds(OwnedFd);
+#[derive(Clone)]
+pub(crate) struct ProcFds(Arc<OwnedFd>);
 
 impl ProcFds {
     pub fn open() -> Result<Self> {
-        fs::open("/proc/self/fd", OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(Self)
+        fs::open("/proc/self/fd", OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+            .map(|folder| Self(folder.into()))
     }
 
     /// Opens `file` again with `flags`. The caller must know that it is a regular file or a folder.

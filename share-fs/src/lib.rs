@@ -5,6 +5,7 @@
 //! - `guard` refuses to read secrets, and to write files that the host would run later.
 //! - An [`overlay`] takes changes that must not reach the share's folder yet.
 //! - The [`journal`] saves what each change destroys, so that it can be undone.
+//! - The `scheduler` moves slow work out of the server's lock, so that one request does not stall the others.
 //!
 //! The guest caches every reply indefinitely. [`Server::take_changes`] tells it what the host has changed.
 
@@ -23,7 +24,9 @@ mod name;
 mod options;
 mod os_text;
 pub mod overlay;
+mod scheduler;
 mod server;
+mod task;
 mod transport;
 mod tree;
 pub mod wire;
@@ -32,7 +35,9 @@ pub use guard::{AGENT_FILES, Denial, Rule, Rules, SecretAccess, SecretState, Sec
 pub use layer::{ContentFilter, ContentRules, FolderRule, Layer, Operation, Original, ReadOnly, View};
 pub use local_share::LocalShare;
 pub use options::{Options, ReplayGroups};
-pub use server::Server;
+pub use scheduler::Wait;
+pub use server::{Progress, Server, SlowRequest};
+pub use task::SlowWork;
 pub use transport::{Reply, Request};
 pub use tree::{Degraded, FileKind, HostChange, HostChangeKind, ListAhead, Share, ShareError};
 

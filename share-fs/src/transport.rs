@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use rustix::io::ReadWriteFlags;
+
 /// The bytes of one request, consumed from the front.
 pub trait Request: io::Read {
     /// Returns how many bytes are left.
@@ -21,7 +23,15 @@ pub trait Reply {
     fn write_at(&mut self, at: usize, bytes: &[u8]) -> io::Result<()>;
 
     /// Reads up to `length` bytes of `file`, starting at `offset`, into the buffer at position `at`.
-    fn read_from_file(&mut self, at: usize, file: BorrowedFd<'_>, offset: u64, length: usize) -> io::Result<usize>;
+    /// `flags` are those of `preadv2`.
+    fn read_from_file(
+        &mut self,
+        at: usize,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        length: usize,
+        flags: ReadWriteFlags,
+    ) -> io::Result<usize>;
 }
 
 impl Request for &[u8] {
@@ -31,8 +41,7 @@ impl Request for &[u8] {
 
     fn write_to_file(&mut self, file: BorrowedFd<'_>, offset: Option<u64>, length: usize) -> io::Result<usize> {
         let data = self.get(..length).ok_or(io::ErrorKind::UnexpectedEof)?;
-        let flags =
-            if offset.is_some() { rustix::io::ReadWriteFlags::empty() } else { rustix::io::ReadWriteFlags::APPEND };
+        let flags = if offset.is_some() { ReadWriteFlags::empty() } else { ReadWriteFlags::APPEND };
         Ok(rustix::io::pwritev2(file, &[io::IoSlice::new(data)], offset.unwrap_or(0), flags)?)
     }
 }
@@ -47,8 +56,15 @@ impl Reply for Vec<u8> {
         Ok(())
     }
 
-    fn read_from_file(&mut self, at: usize, file: BorrowedFd<'_>, offset: u64, length: usize) -> io::Result<usize> {
-        Ok(rustix::io::pread(file, window(self, at, length)?, offset)?)
+    fn read_from_file(
+        &mut self,
+        at: usize,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        length: usize,
+        flags: ReadWriteFlags,
+    ) -> io::Result<usize> {
+        Ok(rustix::io::preadv2(file, &mut [io::IoSliceMut::new(window(self, at, length)?)], offset, flags)?)
     }
 }
 

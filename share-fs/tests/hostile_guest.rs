@@ -163,6 +163,7 @@ proptest! {
         while !input.is_spent() {
             requests::send_one(&mut guest, &mut input);
         }
+        guest.finish_background();
         prop_assert_eq!(snapshot(&host.path("")), before);
     }
 

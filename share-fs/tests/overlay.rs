@@ -16,6 +16,7 @@ use vmtool_share_fs::{Options, Rules};
 
 use hostile::guest::{Guest, options};
 use hostile::host::{Host, snapshot};
+use hostile::requests::QUICK_SIZES;
 use model::{Action, Mount, actions, describe_folder, describe_view};
 
 fn fill(root: &Path, names: [&str; 3]) {
@@ -88,6 +89,7 @@ fn compare(kind: OverlayKind, calls: &[Vec<Action>]) {
         if number % 2 == 1 {
             mount = fixture.mount();
         }
+        mount.0.server.set_quick_size(QUICK_SIZES[number % QUICK_SIZES.len()]);
         for action in call {
             fixture.act(&mut mount, action);
         }
@@ -110,6 +112,7 @@ fn undo(kind: OverlayKind, calls: &[Vec<Action>], destinations: &[usize]) {
     let mut views = Vec::new();
     for call in calls {
         mount.0.server.switch_owner(owner(views.len()), &[]);
+        mount.0.server.set_quick_size(QUICK_SIZES[views.len() % QUICK_SIZES.len()]);
         views.push(fixture.view());
         for action in call {
             fixture.act(&mut mount, action);

@@ -65,13 +65,17 @@ fn run_and_undo(bytes: &[u8], destinations: &[usize]) {
     let tree = || describe(&share, &mut HashMap::new());
     let mut guest = Guest::new(&host, Vec::new(), Options { watch_budget: 0, descriptor_budget: 256, ..options() });
     guest.server.start_journal(steps.path(), u64::MAX, owner(0)).unwrap();
+    guest.server.set_quick_size(Input(bytes).pick(requests::QUICK_SIZES));
     let mut trees_before = Vec::new();
     for part in bytes.chunks(bytes.len().div_ceil(CALLS)) {
+        // Slow requests other than writes in flight carry over into the next call.
+        guest.settle();
         guest.server.switch_owner(owner(trees_before.len()), &[]);
         trees_before.push(tree());
         let input = &mut Input(part);
         while !input.is_spent() {
-            match input.below(4) {
+            match input.below(6) {
+                4.. => requests::advance_one(&mut guest, input),
                 0 => requests::create_then_move(&mut guest, input, || ()),
                 _ => {
                     requests::send_one(&mut guest, input);
@@ -79,6 +83,7 @@ fn run_and_undo(bytes: &[u8], destinations: &[usize]) {
             }
         }
     }
+    guest.finish_background();
     guest.server.end_step();
 
     for destination in destinations {

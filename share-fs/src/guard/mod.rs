@@ -6,6 +6,7 @@
 mod committed;
 mod disk;
 mod edit;
+mod first_scan;
 #[cfg(test)]
 mod fixture;
 mod folded_path;
@@ -22,6 +23,7 @@ mod status;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
@@ -38,8 +40,10 @@ pub use status::{SecretState, SecretStatus};
 
 use crate::Result;
 use crate::host::{Identity, ProcFds, Stat};
+use crate::task::Task;
 use disk::GuardDisk;
 use edit::NewName;
+use first_scan::FirstScan;
 use folded_path::FoldedPath;
 use git::Repositories;
 use preview::Preview;
@@ -47,9 +51,6 @@ use protected::Protected;
 use rules::{Patterns, Violation};
 use secrets::Secrets;
 
-/// How many names of each share the first scan visits.
-/// It looks for repositories and secrets that are linked from elsewhere.
-const INITIAL_SCAN_LIMIT: usize = 200_000;
 /// The most denials that are kept for one call.
 const MAX_DENIALS: usize = 64;
 /// The most stand-ins that are reported.
@@ -78,6 +79,8 @@ pub(crate) enum OpenWriters {
     Keep,
     /// A rule may have come to apply to one of them. They must be closed, so that their next writes are checked.
     Recheck,
+    /// Like [`Self::Recheck`], but a rule can have come to apply only to the files with these inode numbers.
+    RecheckFiles(Vec<u64>),
 }
 
 /// Whether the user's exceptions (`allow-write` patterns and approvals) can lift a violation.
@@ -99,7 +102,7 @@ struct Approval {
 
 /// Decides which reads and edits the guest may make, and records the refusals.
 pub(crate) struct Guard {
-    disk: GuardDisk,
+    disk: Arc<GuardDisk>,
     rules: Rules,
     allow_write: Patterns,
     protected: Protected,
@@ -111,7 +114,8 @@ pub(crate) struct Guard {
     denials: Vec<Denial>,
     /// The stand-ins that have been reported among the denials, since their files were last open to the guest.
     reported_stand_ins: HashMap<PathBuf, StandInKind>,
-    has_scanned: bool,
+    /// The first scan, until its findings have been taken in.
+    first_scan: Option<Arc<Task<FirstScan>>>,
     /// When all repositories were last invalidated.
     last_rescan: Instant,
     /// The longest that a check of the repositories has taken since then.
@@ -120,19 +124,20 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub fn new(rules: Rules, roots: Vec<ShareRoot>, proc_fds: ProcFds) -> Result<Self, ignore::Error> {
-        let disk = GuardDisk { roots, proc_fds };
+        let disk = Arc::new(GuardDisk { roots, proc_fds });
         let all: Vec<_> = disk.roots.iter().map(|root| FoldedPath::new(&root.path)).collect();
         let writable: Vec<_> = disk.writable_roots().map(FoldedPath::new).collect();
+        let secrets = Secrets::new(&rules, &all)?;
         Ok(Self {
+            first_scan: Some(Task::new(FirstScan { disk: disk.clone(), patterns: secrets.patterns.clone() })),
             allow_write: Patterns::new(&rules.allow_write, &writable)?,
             protected: Protected::new(&rules, &disk, &writable)?,
-            secrets: Secrets::new(&rules, &all)?,
+            secrets,
             repositories: Repositories::default(),
             approvals: Vec::new(),
             tool_target: None,
             denials: Vec::new(),
             reported_stand_ins: HashMap::new(),
-            has_scanned: false,
             last_rescan: Instant::now(),
             rescan_cost: Duration::ZERO,
             disk,
@@ -140,29 +145,20 @@ impl Guard {
         })
     }
 
-    /// Scans the shares for repositories and secrets, unless that has been done. Every check calls it first.
-    pub fn scan_shares(&mut self) {
-        if std::mem::replace(&mut self.has_scanned, true) {
-            return;
+    /// Returns the first scan of the shares, if a check would still have to wait for it.
+    pub fn unfinished_scan(&self) -> Option<&Arc<Task<FirstScan>>> {
+        self.first_scan.as_ref().filter(|scan| !scan.is_done())
+    }
+
+    /// Takes in the findings of the first scan, and runs that if nobody has. Every check calls it first.
+    fn scan_shares(&mut self) {
+        let Some(scan) = self.first_scan.take() else { return };
+        for marker in &scan.result().markers {
+            self.repositories.note_name(marker);
         }
-        let start = Instant::now();
-        let is_object_store = |folder: &Path| folder.ends_with(".git/objects");
-        // The first share is the workspace.
-        // Other read-only shares are skipped, since they can be huge and cannot be changed.
-        for (_, root) in self.disk.roots.iter().enumerate().filter(|(index, root)| *index == 0 || root.is_writable) {
-            self.disk.walk_bounded(
-                &root.path,
-                INITIAL_SCAN_LIMIT,
-                |folder| !is_object_store(folder),
-                |found| {
-                    self.repositories.note_name(&found.path);
-                    if found.kind != FileType::Directory {
-                        self.secrets.note_secret_name(&found.path);
-                    }
-                },
-            );
+        for name in &scan.result().secret_names {
+            self.secrets.note_secret_name(name);
         }
-        tracing::debug!("the guard scanned the shares in {:?}", start.elapsed());
     }
 
     /// Drops what the guard has cached about the disk, since the host may have changed it.
@@ -294,8 +290,12 @@ impl Guard {
             self.secrets.note_created(&self.disk, path, stat);
         }
         let changes_names = matches!(edit, Edit::Rename { .. } | Edit::Link { .. });
-        Ok(if changes_names || self.repositories.has_pending_scans() {
+        // A folder or a symlink can give other files new paths.
+        let moves_only_files = new_names.iter().all(|new_name| new_name.kind == FileType::RegularFile);
+        Ok(if self.repositories.has_pending_scans() || (changes_names && !moves_only_files) {
             OpenWriters::Recheck
+        } else if changes_names {
+            OpenWriters::RecheckFiles(new_names.iter().map(|new_name| new_name.inode).collect())
         } else {
             OpenWriters::Keep
         })

@@ -35,7 +35,7 @@ pub(crate) enum Exposure {
 
 /// The rules for secrets, and what is known about the files that they match.
 pub(super) struct Secrets {
-    patterns: SecretPatterns,
+    pub patterns: Arc<SecretPatterns>,
     /// The files of the host that lie in a share. Some of them are hidden from the guest.
     host_files: Vec<PathBuf>,
     /// The secrets that the user has opened, each by a path without symlinks.
@@ -63,7 +63,7 @@ struct Aliases {
 impl Secrets {
     pub fn new(rules: &Rules, roots: &[FoldedPath]) -> Result<Self, ignore::Error> {
         Ok(Self {
-            patterns: SecretPatterns::new(rules, roots)?,
+            patterns: SecretPatterns::new(rules, roots)?.into(),
             host_files: rules.host_files.clone(),
             opened: HashMap::new(),
             committed: CommittedFiles::default(),

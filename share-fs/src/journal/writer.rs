@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::fs::{self, AtFlags, Dir, Mode, OFlags};
@@ -15,6 +17,7 @@ use vmtool_trace::OrTrace;
 use super::line::Position;
 use super::record::{END, Heading, RECORDS, StepEnd, step_name};
 use crate::host::{self, BirthTime};
+use crate::task::{Job, Task};
 
 /// How long the record of a deletion may wait for a sync.
 const SYNC_DELAY: Duration = Duration::from_secs(1);
@@ -37,16 +40,43 @@ pub fn create_in(folder: impl AsFd, name: &str) -> io::Result<File> {
     Ok(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?.into())
 }
 
+/// Makes a step's records survive a power cut, as far as they were written when it was made.
+pub(crate) struct SyncRecords {
+    records: Arc<File>,
+    /// The step's folder and the journal's, which hold the names that lead to the records.
+    folders: [Arc<OwnedFd>; 2],
+    /// The last ticket that this sync honours.
+    ticket: u64,
+    synced_ticket: Arc<AtomicU64>,
+}
+
+impl Job for SyncRecords {
+    type Output = crate::Result<()>;
+
+    fn run(&self) -> Self::Output {
+        fs::fdatasync(&self.records)?;
+        if self.synced_ticket.load(Ordering::Acquire) == 0 {
+            self.folders.iter().try_for_each(fs::fsync)?;
+        }
+        self.synced_ticket.fetch_max(self.ticket, Ordering::Release);
+        Ok(())
+    }
+}
+
 /// The step that is being written. Its `records` file stays locked, which tells readers that the step is open.
 pub struct StepWriter {
     pub number: u64,
-    pub folder: OwnedFd,
-    records: File,
+    pub folder: Arc<OwnedFd>,
+    records: Arc<File>,
     /// The end of the complete lines in `records`.
     pub position: Position,
     pub heading: Heading,
-    /// Whether the names of the step's folder and of `records` have been synced.
-    is_name_synced: bool,
+    /// Each record that needs a sync gets the next ticket, starting at 1. This is the last one that was issued.
+    last_ticket: u64,
+    /// The last ticket whose record has been synced.
+    synced_ticket: Arc<AtomicU64>,
+    /// The latest sync, which all requests share whose tickets it honours.
+    last_sync: Weak<Task<SyncRecords>>,
     /// When the records must be synced, if a sync is pending.
     sync_due: Option<Instant>,
     /// The space that the step's saved content takes.
@@ -72,15 +102,17 @@ impl StepWriter {
             number = number.checked_add(1).ok_or(errno)?;
         }
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let folder = fs::openat(journal, step_name(number), flags, Mode::empty())?;
+        let folder = Arc::new(fs::openat(journal, step_name(number), flags, Mode::empty())?);
         let start = || {
             let mut step = Self {
                 number,
-                records: create_in(&folder, RECORDS)?,
-                folder: folder.try_clone()?,
+                records: create_in(&folder, RECORDS)?.into(),
+                folder: folder.clone(),
                 position: Position::default(),
                 heading: heading.clone(),
-                is_name_synced: false,
+                last_ticket: 0,
+                synced_ticket: Arc::default(),
+                last_sync: Weak::new(),
                 sync_due: None,
                 saved_bytes: 0,
             };
@@ -119,25 +151,48 @@ impl StepWriter {
         Ok(())
     }
 
-    /// Makes the records so far survive a power cut.
-    pub fn sync(&mut self, journal: BorrowedFd<'_>) -> io::Result<()> {
-        self.records.sync_data()?;
-        if !self.is_name_synced {
-            fs::fsync(&self.folder)?;
-            fs::fsync(journal)?;
+    /// Returns a ticket that the next sync honours.
+    pub fn issue_ticket(&mut self) -> u64 {
+        self.last_ticket += 1;
+        self.last_ticket
+    }
+
+    pub fn is_synced(&self, ticket: u64) -> bool {
+        self.synced_ticket.load(Ordering::Acquire) >= ticket
+    }
+
+    /// Returns a sync that honours `ticket`, unless one has done so.
+    pub(crate) fn sync_for(&mut self, ticket: u64, journal: &Arc<OwnedFd>) -> Option<Arc<Task<SyncRecords>>> {
+        if self.is_synced(ticket) {
+            return None;
         }
-        self.is_name_synced = true;
+        if let Some(shared) = self.last_sync.upgrade().filter(|sync| sync.job.ticket >= ticket) {
+            return Some(shared);
+        }
+        let sync = Task::new(SyncRecords {
+            records: self.records.clone(),
+            folders: [self.folder.clone(), journal.clone()],
+            ticket: self.last_ticket,
+            synced_ticket: self.synced_ticket.clone(),
+        });
+        self.last_sync = Arc::downgrade(&sync);
         self.sync_due = None;
-        Ok(())
+        Some(sync)
     }
 
     /// Schedules a sync within [`SYNC_DELAY`], so that one sync serves many records.
     pub fn sync_soon(&mut self) {
+        self.issue_ticket();
         self.sync_due.get_or_insert_with(|| Instant::now() + SYNC_DELAY);
     }
 
-    pub fn sync_if_due(&mut self, journal: BorrowedFd<'_>) -> io::Result<()> {
-        if self.sync_due.is_some_and(|due| due <= Instant::now()) { self.sync(journal) } else { Ok(()) }
+    /// Returns the sync that has to precede the step's end, if one has to.
+    pub(crate) fn pending_sync(&mut self, journal: &Arc<OwnedFd>) -> Option<Arc<Task<SyncRecords>>> {
+        self.sync_for(self.last_ticket, journal)
+    }
+
+    pub fn is_sync_due(&self) -> bool {
+        self.sync_due.is_some_and(|due| due <= Instant::now())
     }
 
     /// Updates the modification time of `records`.
@@ -157,10 +212,10 @@ impl StepWriter {
     }
 
     /// Writes the step's end and releases its lock. `finished` is stored in [`StepEnd::finished`].
-    pub fn end(mut self, journal: BorrowedFd<'_>, finished: bool) -> io::Result<()> {
+    pub fn end(mut self, journal: &Arc<OwnedFd>, finished: bool) -> io::Result<()> {
         const PARTIAL_END: &str = "end.partial";
-        if self.sync_due.is_some() {
-            self.sync(journal)?;
+        if let Some(sync) = self.pending_sync(journal) {
+            (*sync.result())?;
         }
         let records = Some(self.position.lines - 1);
         let call = Some(self.heading.owner.call.clone());

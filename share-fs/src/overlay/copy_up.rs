@@ -1,6 +1,7 @@
 //! Copies lower files to the upper tree, so that they can be changed. None of this changes the view.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::view::LowerFile;
 use super::{Entry, Overlay, trees};
 use crate::Result;
 use crate::files::{self, TemporaryAccess, errno_of};
-use crate::host::{self, Stat};
+use crate::host::{self, ProcFds, Stat};
 
 /// The name in `tmp/` of a copy that is not in place yet.
 const COPY: &str = "copy";
@@ -79,6 +80,19 @@ impl Overlay {
 
     /// Copies the file at `path` to the upper tree, unless it is there. For a folder, its entries are not copied.
     pub(crate) fn copy_up(&self, path: &Path) -> Result<Entry> {
+        self.copy_up_using(path, None)
+    }
+
+    /// Gives the empty file `copy` all that a copy-up takes from the regular file `source`, and syncs it.
+    pub(crate) fn fill_copy(proc_fds: &ProcFds, source: &File, copy: &File, stat: &Stat) -> Result<()> {
+        files::copy(source, copy, stat.stamp.size, || ()).map_err(errno_of)?;
+        trees::copy_attributes(proc_fds, copy.as_fd(), stat)?;
+        fs::fsync(copy)
+    }
+
+    /// Like [`Self::copy_up`]. `prepared` is a file without a name that [`Self::fill_copy`] has filled, with the attributes
+    /// of its source. It is used if that is still the file at `path`.
+    pub(crate) fn copy_up_using(&self, path: &Path, prepared: Option<(&File, &Stat)>) -> Result<Entry> {
         let _lock = self.lock_for_change()?;
         let entry = self.find(path)?;
         let Some(lower) = entry.only_lower() else { return Ok(entry) };
@@ -88,18 +102,25 @@ impl Overlay {
         }
         self.upper_folder(split(path)?.0)?;
         self.place(path, |temporary, name| {
-            let copy = self.copy_lower(lower, (temporary, name))?;
-            // Without the sync, a power cut could leave an empty file, which a merge would take for a change.
-            if lower.stat.identity.kind() == FileType::RegularFile {
-                fs::fsync(files::reopen(&self.0.proc_fds, &copy, OFlags::RDONLY).map_err(errno_of)?)?;
-            }
+            let is_current = |source: &Stat| (source.identity, source.stamp) == (lower.stat.identity, lower.stat.stamp);
+            let copy = match prepared {
+                Some((copy, source)) if is_current(source) && self.0.proc_fds.link(copy, temporary, name).is_ok() => {
+                    host::open_beneath(temporary, name.as_ref())?
+                }
+                _ => self.copy_lower(lower, (temporary, name))?,
+            };
             self.record_base(lower, copy.as_fd(), Keep::Content).map(|()| copy)
         })?;
         self.find(path)
     }
 
     fn copy_lower(&self, lower: &LowerFile, to: (BorrowedFd<'_>, &OsStr)) -> Result<OwnedFd> {
-        trees::copy_file(&self.0.proc_fds, (lower.file.as_fd(), &lower.stat), trees::Source::Host, to)
+        let copy = trees::copy_file(&self.0.proc_fds, (lower.file.as_fd(), &lower.stat), trees::Source::Host, to)?;
+        // Without the sync, a power cut could leave an empty file, which a merge would take for a change.
+        if lower.stat.identity.kind() == FileType::RegularFile {
+            fs::fsync(files::reopen(&self.0.proc_fds, &copy, OFlags::RDONLY).map_err(errno_of)?)?;
+        }
+        Ok(copy)
     }
 
     /// Like [`Self::copy_up`], for a file whose attributes are about to change. Returns the upper file.

@@ -112,7 +112,8 @@ impl Log {
         self.lines > 1
     }
 
-    pub fn sync(&self) -> Result<()> {
-        self.file.as_ref().map_or(Ok(()), |(file, _)| fs::fdatasync(file))
+    /// Returns another descriptor of the log, once that has been opened.
+    pub fn duplicate_file(&self) -> Result<Option<File>> {
+        self.file.as_ref().map(|(file, _)| file.try_clone().map_err(errno_of)).transpose()
     }
 }

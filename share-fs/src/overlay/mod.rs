@@ -356,7 +356,17 @@ impl Overlay {
 
     /// Makes the deletions and moves so far survive a power cut.
     pub(crate) fn sync_log(&self) -> Result<()> {
-        self.memory().log.sync()
+        self.log_file()?.map_or(Ok(()), fs::fdatasync)
+    }
+
+    /// Returns the file that [`Self::sync_log`] syncs.
+    pub(crate) fn log_file(&self) -> Result<Option<File>> {
+        self.memory().log.duplicate_file()
+    }
+
+    /// Returns the folder in which copies are made before they are moved into place.
+    pub(crate) fn temporary_folder(&self) -> &File {
+        &self.0.temporary
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {

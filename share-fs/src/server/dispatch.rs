@@ -1,4 +1,4 @@
-//! Routes each FUSE request to the tree, and writes its reply. Every byte of a request is untrusted.
+//! Routes each FUSE request to the tree. Every byte of a request is untrusted.
 //!
 //! OPEN, OPENDIR, CREATE, FLUSH and the extended attributes are answered with `ENOSYS`, after which Linux stops
 //! sending them. Opening and closing a file then costs no request at all.
@@ -6,22 +6,22 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use rustix::fs::{AtFlags, RenameFlags, SeekFrom};
+use rustix::fs::{AtFlags, FallocateFlags, RenameFlags, SeekFrom};
 use rustix::io::Errno;
-use zerocopy::IntoBytes;
 
 use super::Server;
 use super::decode::{read_name, read_strings, read_struct};
 use super::encode::{self, BODY_OFFSET, ReplyBody};
+use super::slow_io::{Handled, SlowIo};
 use crate::name::Name;
-use crate::tree::{ListingEntry, NewFile, SyncScope};
-use crate::wire::{self, InHeader, OutHeader, init_flag, opcode};
+use crate::tree::{ContentChange, ListingEntry, NewFile, SyncScope};
+use crate::wire::{self, InHeader, init_flag, opcode};
 use crate::{Reply, Request, Result};
 
 /// The most bytes in one read or write.
 const MAX_IO: u32 = 1 << 20;
 /// The most bytes that one COPY_FILE_RANGE copies.
-/// The server handles nothing else meanwhile, so large copies are made in parts.
+/// The end of a call waits for it, so large copies are made in parts.
 const MAX_COPY: u64 = 64 << 20;
 
 /// Returns the most pages in one request, for a guest that speaks this minor version of the protocol.
@@ -33,55 +33,81 @@ fn max_pages(minor: u32, is_below_overlayfs: bool) -> u16 {
 }
 
 impl Server {
-    /// Serves one request and returns the length of its reply.
-    /// That is 0 if it takes no reply, or if the buffer is too small for one.
-    pub fn handle(&mut self, request: &mut impl Request, reply: &mut impl Reply) -> usize {
-        let Ok(header) = read_struct::<InHeader>(request) else { return 0 };
-        let opcode_name = opcode::name(header.opcode);
-        *self.request_counts.entry(opcode_name).or_default() += 1;
-        let outcome = self.dispatch(&header, request, reply);
-        tracing::trace!("{opcode_name} on node {}: {:?}", header.nodeid, outcome.as_ref().map(|_| ()));
-        let (error, body_length) = match outcome {
-            Ok(ReplyBody::NoReply) => return 0,
-            Ok(ReplyBody::InPlace(length)) => (0, length),
-            Ok(ReplyBody::Bytes(bytes)) => match reply.write_at(BODY_OFFSET, &bytes) {
-                Ok(()) => (0, bytes.len()),
-                Err(_) => (-libc::EINVAL, 0),
-            },
-            Err(errno) => {
-                self.tree.note_failure(errno);
-                (-errno.raw_os_error(), 0)
-            }
-        };
-        let length = BODY_OFFSET + body_length;
-        let header = OutHeader { len: u32::try_from(length).unwrap_or(u32::MAX), error, unique: header.unique };
-        if reply.write_at(0, header.as_bytes()).is_ok() { length } else { 0 }
-    }
-
-    fn dispatch(&mut self, header: &InHeader, request: &mut impl Request, reply: &mut impl Reply) -> Result<ReplyBody> {
-        match header.opcode {
-            opcode::INIT => self.init(read_struct(request)?),
-            opcode::DESTROY | opcode::RELEASE => Ok(ReplyBody::EMPTY),
-            opcode::INTERRUPT => Ok(ReplyBody::NoReply),
+    pub(super) fn dispatch(
+        &mut self,
+        header: &InHeader,
+        request: &mut impl Request,
+        reply: &mut impl Reply,
+    ) -> Result<Handled> {
+        let body = match header.opcode {
+            opcode::INIT => self.init(read_struct(request)?)?,
+            opcode::DESTROY | opcode::RELEASE => ReplyBody::EMPTY,
+            opcode::INTERRUPT => ReplyBody::NoReply,
             opcode::FORGET => {
                 self.tree.forget(header.nodeid, read_struct(request)?);
-                Ok(ReplyBody::NoReply)
+                ReplyBody::NoReply
             }
             opcode::BATCH_FORGET => {
                 for _ in 0..read_struct::<wire::BatchForgetIn>(request)?.count {
                     let forget: wire::ForgetOne = read_struct(request)?;
                     self.tree.forget(forget.nodeid, forget.nlookup);
                 }
-                Ok(ReplyBody::NoReply)
+                ReplyBody::NoReply
             }
-            opcode::SYNCFS => self.tree.sync_file_systems().map(|()| ReplyBody::EMPTY),
-            _ if header.nodeid == wire::ROOT_ID => self.handle_root_request(header, request),
-            _ if self.is_replay(header) => self.handle_replay_request(header, request),
+            opcode::SYNCFS => return Ok(Handled::Started(SlowIo::Sync(self.tree.start_sync_of_file_systems()?))),
+            _ if header.nodeid == wire::ROOT_ID => self.handle_root_request(header, request)?,
+            _ if self.is_replay(header) => self.handle_replay_request(header, request)?,
+            // Of these, only the attributes of a regular file depend on the guard, and the tree waits for it then.
+            opcode::LOOKUP | opcode::GETATTR | opcode::READLINK | opcode::STATFS => {
+                self.handle_node_request(header, request)?
+            }
+            _ => {
+                self.tree.wait_for_guard()?;
+                return self.handle_guarded_request(header, request, reply);
+            }
+        };
+        Ok(Handled::Answered(body))
+    }
+
+    /// Handles a request that may need a decision of the guard's.
+    fn handle_guarded_request(
+        &mut self,
+        header: &InHeader,
+        request: &mut impl Request,
+        reply: &mut impl Reply,
+    ) -> Result<Handled> {
+        match header.opcode {
             opcode::READ | opcode::WRITE | opcode::READDIR | opcode::READDIRPLUS => {
                 self.handle_io_request(header, request, reply)
             }
-            _ => self.handle_node_request(header, request),
+            opcode::FSYNC | opcode::FSYNCDIR => {
+                let args: wire::FsyncIn = read_struct(request)?;
+                let is_fdatasync = args.fsync_flags & wire::FSYNC_FDATASYNC != 0;
+                let scope = if is_fdatasync { SyncScope::Data } else { SyncScope::All };
+                Ok(Handled::Started(SlowIo::Sync(self.tree.start_sync(header.nodeid, scope)?)))
+            }
+            opcode::FALLOCATE => {
+                let wire::FallocateIn { mode, offset, length, .. } = read_struct(request)?;
+                let mode = FallocateFlags::from_bits(mode).ok_or(Errno::OPNOTSUPP)?;
+                self.change_content(header.nodeid, ContentChange::Allocate { mode, offset, length }, request)
+            }
+            opcode::COPY_FILE_RANGE => {
+                let args: wire::CopyFileRangeIn = read_struct(request)?;
+                let length = usize::try_from(args.len.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
+                let source = self.tree.copy_source(header.nodeid)?;
+                let change = ContentChange::Copy { source, from: args.off_in, to: args.off_out, length };
+                self.change_content(args.nodeid_out, change, request)
+            }
+            _ => self.handle_node_request(header, request).map(Handled::Answered),
         }
+    }
+
+    fn change_content(&mut self, node: u64, change: ContentChange, request: &mut impl Request) -> Result<Handled> {
+        if let Some(write) = self.tree.start_write(node, &change)? {
+            return Ok(Handled::Started(SlowIo::Write(write, change)));
+        }
+        let size = self.tree.change_content(node, &change, request)?;
+        Ok(Handled::Answered(ReplyBody::changed(&change, size)))
     }
 
     /// Negotiates the protocol's features.
@@ -113,7 +139,7 @@ impl Server {
         }))
     }
 
-    /// Handles a request about a node in a share, other than reading, writing and listing.
+    /// Handles a request about a node in a share, other than those that move data.
     fn handle_node_request(&mut self, header: &InHeader, request: &mut impl Request) -> Result<ReplyBody> {
         let tree = &mut self.tree;
         let node = header.nodeid;
@@ -155,15 +181,6 @@ impl Server {
                 let flags = RenameFlags::from_bits_retain(flags);
                 tree.rename((node, &Name::new(&old)?), (newdir, &Name::new(&new)?), flags).map(done)
             }
-            opcode::FSYNC | opcode::FSYNCDIR => {
-                let args: wire::FsyncIn = read_struct(request)?;
-                let is_fdatasync = args.fsync_flags & wire::FSYNC_FDATASYNC != 0;
-                tree.sync(node, if is_fdatasync { SyncScope::Data } else { SyncScope::All }).map(done)
-            }
-            opcode::FALLOCATE => {
-                let args: wire::FallocateIn = read_struct(request)?;
-                tree.allocate(node, args.mode, args.offset, args.length).map(done)
-            }
             opcode::LSEEK => {
                 let args: wire::LseekIn = read_struct(request)?;
                 let position = match args.whence.cast_signed() {
@@ -172,11 +189,6 @@ impl Server {
                     _ => return Err(Errno::INVAL),
                 };
                 tree.seek(node, position).map(|offset| ReplyBody::of(&offset))
-            }
-            opcode::COPY_FILE_RANGE => {
-                let args: wire::CopyFileRangeIn = read_struct(request)?;
-                let length = usize::try_from(args.len.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
-                tree.copy((node, args.off_in), (args.nodeid_out, args.off_out), length).map(ReplyBody::written)
             }
             _ => Err(Errno::NOSYS),
         }
@@ -188,7 +200,7 @@ impl Server {
         header: &InHeader,
         request: &mut impl Request,
         reply: &mut impl Reply,
-    ) -> Result<ReplyBody> {
+    ) -> Result<Handled> {
         let io: wire::IoIn = read_struct(request)?;
         let size = io.size as usize;
         let room = if header.opcode == opcode::WRITE {
@@ -201,13 +213,20 @@ impl Server {
         }
         match header.opcode {
             opcode::READ => {
-                self.tree.read(header.nodeid)?.read_into(reply, BODY_OFFSET, io.offset, size).map(ReplyBody::InPlace)
+                let content = self.tree.read(header.nodeid)?;
+                match self.tree.read_quickly((header.nodeid, &content), (reply, BODY_OFFSET), io.offset, size)? {
+                    Some(count) => Ok(Handled::Answered(ReplyBody::InPlace(count))),
+                    None => {
+                        self.tree.scheduler.leave_device_thread()?;
+                        Ok(Handled::Started(SlowIo::Read { content, offset: io.offset, size }))
+                    }
+                }
             }
             opcode::WRITE => {
                 // An append ignores the guest's offset, since the host may have made the file longer.
                 let appends = io.flags & libc::O_APPEND.cast_unsigned() != 0 && io.rw_flags & wire::WRITE_CACHE == 0;
                 let offset = (!appends).then_some(io.offset);
-                self.tree.write(header.nodeid, offset, size, request).map(ReplyBody::written)
+                self.change_content(header.nodeid, ContentChange::Write { offset, size }, request)
             }
             _ => {
                 let plus = header.opcode == opcode::READDIRPLUS;
@@ -217,7 +236,10 @@ impl Server {
                 let listed = self.tree.list(header.nodeid, io.offset, plus, size, cost, append);
                 // Entries that were looked up must reach the guest even after an error, or it would never
                 // send FORGET for them.
-                if bytes.is_empty() { listed.map(|()| ReplyBody::EMPTY) } else { Ok(ReplyBody::Bytes(bytes)) }
+                if bytes.is_empty() {
+                    listed?;
+                }
+                Ok(Handled::Answered(ReplyBody::Bytes(bytes)))
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::tree::{ListingEntry, NodeEntry};
+use crate::tree::{ContentChange, ListingEntry, NodeEntry};
 use crate::wire;
 
 /// Where a reply's body begins, after its header.
@@ -40,8 +40,12 @@ impl ReplyBody {
         Self::of(&wire::AttrOut { attr_valid: CACHE_TIMEOUT_SECONDS, attr, ..Default::default() })
     }
 
-    pub fn written(size: usize) -> Self {
-        Self::of(&wire::WriteOut { size: u32::try_from(size).unwrap_or(u32::MAX), padding: 0 })
+    /// The reply to `change`, which has written `size` bytes.
+    pub fn changed(change: &ContentChange, size: usize) -> Self {
+        match change {
+            ContentChange::Allocate { .. } => Self::EMPTY,
+            _ => Self::of(&wire::WriteOut { size: u32::try_from(size).unwrap_or(u32::MAX), padding: 0 }),
+        }
     }
 }
 

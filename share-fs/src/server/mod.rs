@@ -3,18 +3,29 @@
 mod decode;
 mod dispatch;
 mod encode;
+mod progress;
 mod replay;
 mod root;
+mod slow_io;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
+
+pub use progress::{Progress, SlowRequest};
 
 use crate::guard::Guard;
 use crate::journal::{JournalReport, Owner, Recorder, StepOutcome};
 use crate::tree::Tree;
-use crate::{Degraded, Denial, HostChange, ListAhead, Options, Result, SecretAccess, SecretStatus, Share, ShareError};
+use crate::{
+    Degraded, Denial, HostChange, ListAhead, Options, Result, SecretAccess, SecretStatus, Share, ShareError, SlowWork,
+    Wait,
+};
 
 /// Serves shares as the folders `0`, `1`, ... of one file system.
+///
+/// Threads share it behind a lock. Apart from [`Self::tick`], the methods that control it expect that no write is in
+/// flight, which [`Self::pause_writes`] brings about.
 pub struct Server {
     tree: Tree,
     options: Options,
@@ -39,11 +50,25 @@ impl Server {
         self.tree.suggest_listing()
     }
 
-    /// Runs the guard's first scan of the shares, so that the guest does not have to wait for it later.
-    pub fn prepare_guard(&mut self) {
-        if let Some(guard) = self.tree.guard() {
-            guard.scan_shares();
-        }
+    /// Returns the guard's first scan of the shares, unless that is done. Requests that need the guard wait for it.
+    pub fn guard_scan(&mut self) -> Option<Arc<dyn SlowWork>> {
+        Some(self.tree.guard()?.unfinished_scan()?.clone())
+    }
+
+    /// Returns the sync of the journal that [`Self::tick`] would make now or, with `is_step_ending`, the one that the end
+    /// of the step would. Running it beforehand keeps that wait out of the lock.
+    pub fn journal_sync(&mut self, is_step_ending: bool) -> Option<Arc<dyn SlowWork>> {
+        Some(self.tree.journal()?.pending_sync(is_step_ending)?)
+    }
+
+    /// Returns a wait for the writes in flight, if there are any. No further one starts until it is dropped.
+    pub fn pause_writes(&self) -> Option<Wait> {
+        self.tree.scheduler.pause_writes()
+    }
+
+    /// Sets the most bytes that are read, written or copied under the lock. With a small value, tests reach the slow paths.
+    pub fn set_quick_size(&mut self, bytes: u64) {
+        self.tree.scheduler.set_quick_size(bytes);
     }
 
     /// Lets the guest change the guarded host path `path`.

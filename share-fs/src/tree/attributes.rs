@@ -64,6 +64,7 @@ impl Tree {
 
     pub fn getattr(&mut self, id: NodeId) -> Result<wire::Attr> {
         let stat = self.stat(id)?;
+        self.wait_for_guard_to_show(|| Some(stat.identity.kind()))?;
         let stat = self.shown_stat(id, stat);
         Ok(self.attr(id, &stat))
     }

@@ -15,23 +15,33 @@ use rustix::time::{ClockId, clock_gettime};
 use vmtool_trace::OrTrace;
 
 use super::descriptors::PinnedFd;
+use super::prepared_copy::Destination;
 use super::watcher::OwnChange;
 use super::{NodeId, Tree};
 use crate::files;
 use crate::files::errno_of;
 use crate::hard_links::names_by_inode;
-use crate::host::{self, Stat, Timestamp};
+use crate::host::{self, ProcFds, Stat, Timestamp};
 use crate::journal::xattrs;
 use crate::name::Name;
+use crate::task::{Job, Task};
 use crate::{Operation, Result};
 
-/// The paths of a share's files by inode number.
-/// It stays valid for each file that has not been linked or renamed since.
-pub(super) struct HardLinkIndex {
-    share: usize,
+/// Finds the paths of a share's files by inode number.
+/// The result stays valid for each file that has not been linked or renamed since.
+pub(super) struct HardLinkWalk {
+    root: PathBuf,
     /// When the walk began. A file with a later change time may have other names.
     started: Timestamp,
-    names: HashMap<u64, Vec<PathBuf>>,
+}
+
+impl Job for HardLinkWalk {
+    type Output = HashMap<u64, Vec<PathBuf>>;
+
+    fn run(&self) -> Self::Output {
+        tracing::debug!("walking {:?} to find hard links", self.root);
+        names_by_inode(std::slice::from_ref(&self.root))
+    }
 }
 
 impl Tree {
@@ -49,7 +59,7 @@ impl Tree {
         }
         let mut names = self.writable_names(share, &stat, self.nodes.paths(id));
         if names.len() < links {
-            let indexed = self.indexed_names(share, &stat);
+            let indexed = self.indexed_names(share, &stat)?;
             names.extend(self.writable_names(share, &stat, indexed));
         }
         match names.len() {
@@ -84,38 +94,44 @@ impl Tree {
 
     /// Returns the paths in the share that have the file's inode number.
     /// The share is walked again if the index is out of date.
-    pub(super) fn indexed_names(&mut self, share: usize, stat: &Stat) -> Vec<PathBuf> {
-        let root = self.shares[share].share.path.clone();
-        let names_in = |index: &HardLinkIndex| {
-            let paths = index.names.get(&stat.identity.inode).into_iter().flatten();
-            paths.filter_map(|path| Some(path.strip_prefix(&root).ok()?.to_owned())).collect::<Vec<_>>()
+    pub(super) fn indexed_names(&mut self, share: usize, stat: &Stat) -> Result<Vec<PathBuf>> {
+        let open = &self.shares[share];
+        let root = &open.share.path;
+        let names_in = |walk: &Arc<Task<HardLinkWalk>>| {
+            let paths = self.scheduler.result_of(walk)?.get(&stat.identity.inode).into_iter().flatten();
+            Ok(paths.filter_map(|path| Some(path.strip_prefix(root).ok()?.to_owned())).collect::<Vec<_>>())
         };
-        if let Some(index) = &self.hard_link_index
-            && index.share == share
-            && stat.stamp.ctime < index.started
-        {
-            let names = names_in(index);
+        let earlier = self.hard_link_index.clone().or_else(|| self.hard_link_walk.upgrade());
+        if let Some(walk) = earlier.filter(|walk| walk.job.root == *root && stat.stamp.ctime < walk.job.started) {
+            let names = names_in(&walk)?;
             // Moving a folder changes the paths in it, but not the times of its files.
-            let open = &self.shares[share];
             let identity_at = |path| host::open_beneath(open.root.as_fd(), path).and_then(|file| open.stat(file));
             if names.iter().all(|path| identity_at(path).is_ok_and(|found| found.identity == stat.identity)) {
-                return names;
+                return Ok(names);
             }
         }
-        tracing::debug!("walking {root:?} to find hard links");
         let now = clock_gettime(ClockId::RealtimeCoarse);
         let started = (now.tv_sec, now.tv_nsec.try_into().unwrap_or(0));
-        names_in(self.hard_link_index.insert(HardLinkIndex {
-            share,
-            started,
-            names: names_by_inode(std::slice::from_ref(&root)),
-        }))
+        let walk = Task::new(HardLinkWalk { root: root.clone(), started });
+        self.hard_link_walk = Arc::downgrade(&walk);
+        // The next attempt would not trust a walk that began so soon after the file's last change.
+        if stat.stamp.ctime >= started {
+            walk.result();
+        }
+        names_in(self.hard_link_index.insert(walk))
     }
 
     /// Puts one copy of the file under all of `names`.
     /// It is not journalled, since content, mode and times stay the same.
     fn copy_up(&mut self, id: NodeId, file: &OwnedFd, stat: &Stat, names: &BTreeSet<PathBuf>) -> Result<()> {
         let share = self.nodes.get(id)?.share;
+        let mut prepared = None;
+        if let Some(parent) = names.first().and_then(|path| path.parent())
+            && self.scheduler.is_slow(stat.stamp.size)
+        {
+            let folder = host::open_beneath(self.shares[share].root.as_fd(), parent)?;
+            prepared = self.prepared_copy((file, stat), (Destination::Share(share), folder), fill_copy)?;
+        }
         tracing::debug!("copying {:?}, which has a hard link outside its share", names.first());
         let temporary = OsString::from(format!(".vmtool-copy-{}-{}", std::process::id(), stat.identity.inode));
         let temporary_name = Name::new(temporary.as_encoded_bytes())?;
@@ -130,16 +146,16 @@ impl Tree {
                 let made = match &copy {
                     Some(copy) => tree.proc_fds.link(copy, &folder, &temporary),
                     None => {
-                        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
-                        let new = File::from(fs::openat(&folder, &temporary, flags, Mode::RUSR | Mode::WUSR)?);
-                        let filled = tree.fill_copy(&source, &new, stat);
-                        match filled.and_then(|()| host::open_beneath(folder.as_fd(), temporary.as_ref())) {
-                            Ok(named) => {
-                                copy = Some(named);
-                                Ok(())
+                        let filled = match prepared.take() {
+                            Some(new) if tree.proc_fds.link(&new, &folder, &temporary).is_ok() => Ok(()),
+                            _ => {
+                                let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+                                let new = File::from(fs::openat(&folder, &temporary, flags, Mode::RUSR | Mode::WUSR)?);
+                                fill_copy(&tree.proc_fds, &source, &new, stat)
                             }
-                            Err(errno) => Err(errno),
-                        }
+                        };
+                        let named = filled.and_then(|()| host::open_beneath(folder.as_fd(), temporary.as_ref()));
+                        named.map(|named| copy = Some(named))
                     }
                 };
                 let name = path.file_name().unwrap_or_default();
@@ -162,19 +178,18 @@ impl Tree {
             Ok(())
         })
     }
+}
 
-    /// Gives the empty file `copy` the content, extended attributes, group, permissions and times of `source`.
-    fn fill_copy(&self, source: &File, copy: &File, stat: &Stat) -> Result<()> {
-        files::copy(source, copy, stat.stamp.size, || ()).map_err(errno_of)?;
-        if let Some(xattrs) = xattrs::read(source) {
-            xattrs::restore(copy, &xattrs).map_err(errno_of)?;
-        }
-        // This fails if we are not in the file's group.
-        fs::chownat(copy, "", None, Some(Gid::from_raw(stat.gid)), AtFlags::EMPTY_PATH)
-            .ok_or_trace("set a copy's group");
-        // We own the copy, so it must not keep the set-id bits.
-        self.proc_fds.chmod(copy, stat.mode & 0o777)?;
-        let time = |(seconds, nanoseconds): Timestamp| Timespec { tv_sec: seconds, tv_nsec: nanoseconds.into() };
-        fs::futimens(copy, &Timestamps { last_access: time(stat.atime), last_modification: time(stat.stamp.mtime) })
+/// Gives the empty file `copy` the content, extended attributes, group, permissions and times of `source`.
+fn fill_copy(proc_fds: &ProcFds, source: &File, copy: &File, stat: &Stat) -> Result<()> {
+    files::copy(source, copy, stat.stamp.size, || ()).map_err(errno_of)?;
+    if let Some(xattrs) = xattrs::read(source) {
+        xattrs::restore(copy, &xattrs).map_err(errno_of)?;
     }
+    // This fails if we are not in the file's group.
+    fs::chownat(copy, "", None, Some(Gid::from_raw(stat.gid)), AtFlags::EMPTY_PATH).ok_or_trace("set a copy's group");
+    // We own the copy, so it must not keep the set-id bits.
+    proc_fds.chmod(copy, stat.mode & 0o777)?;
+    let time = |(seconds, nanoseconds): Timestamp| Timespec { tv_sec: seconds, tv_nsec: nanoseconds.into() };
+    fs::futimens(copy, &Timestamps { last_access: time(stat.atime), last_modification: time(stat.stamp.mtime) })
 }

@@ -23,6 +23,7 @@ impl Tree {
     /// Looks up `name` in the folder `parent`, and counts one more reference by the guest to its node.
     pub fn lookup(&mut self, parent: NodeId, name: &Name) -> Result<NodeEntry> {
         let folder = self.locate_folder(parent)?;
+        self.wait_for_guard_to_show(|| Some(self.shown_entry(&folder, name)?.identity.kind()))?;
         let entry = self.lookup_in(&folder, name)?;
         if FileType::from_raw_mode(entry.attr.mode) == FileType::RegularFile && !self.nodes.get(parent)?.listed {
             self.stat_walk.note_lookup(folder.share, &folder.path);

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::nodes::Storage;
@@ -19,6 +20,19 @@ const DELETED: &[u8] = b" (deleted)";
 impl Tree {
     pub fn guard(&mut self) -> Option<&mut Guard> {
         self.guard.as_mut()
+    }
+
+    /// Defers the request until the guard's first scan is done.
+    pub fn wait_for_guard(&self) -> Result<()> {
+        let scan = self.guard.as_ref().and_then(Guard::unfinished_scan);
+        scan.map_or(Ok(()), |scan| self.scheduler.result_of(scan).map(drop))
+    }
+
+    /// Like [`Self::wait_for_guard`], for a request that shows the attributes of a file of the type that `kind` returns.
+    /// Only those of a regular file depend on the guard, so a share can be mounted during the scan.
+    pub(super) fn wait_for_guard_to_show(&self, kind: impl FnOnce() -> Option<FileType>) -> Result<()> {
+        let is_scanning = self.guard.as_ref().and_then(Guard::unfinished_scan).is_some();
+        if is_scanning && kind() == Some(FileType::RegularFile) { self.wait_for_guard() } else { Ok(()) }
     }
 
     /// Returns the guard, if there is one and it applies to this share.
@@ -53,11 +67,18 @@ impl Tree {
     /// Checks `edit` with the guard, if one applies to the share.
     pub(super) fn check_guard(&mut self, share: usize, edit: Edit<'_>) -> Result<()> {
         let Some(guard) = self.guard_of(share) else { return Ok(()) };
+        // A write in flight is not checked again, so the edit must be judged after it has landed.
         match guard.check_edit(edit)? {
-            OpenWriters::Keep => {}
-            OpenWriters::Recheck => self.close_writers(),
+            OpenWriters::Keep => Ok(()),
+            OpenWriters::Recheck => {
+                self.close_writers();
+                self.scheduler.wait_for_all_writes()
+            }
+            OpenWriters::RecheckFiles(inodes) => {
+                self.close_writers();
+                self.scheduler.wait_for_writes_to(|file| inodes.contains(&file.inode))
+            }
         }
-        Ok(())
     }
 
     /// Returns a node's current host path and attributes. For a deleted file, it is the last path that it had.

@@ -19,6 +19,7 @@ impl Tree {
 
     pub fn set_journal(&mut self, mut journal: Recorder) {
         journal.views = self.overlays().into_iter().map(|(_, overlay)| overlay).collect();
+        journal.scheduler = self.scheduler.clone();
         self.journal = Some(journal);
     }
 
@@ -94,7 +95,7 @@ impl Tree {
         let share = self.nodes.get(id)?.share;
         let own_stat = self.shares[share].stat(file)?;
         let stat = if own_stat.identity.is_folder() { self.stat(id)? } else { own_stat };
-        if self.journal.as_mut().is_some_and(|journal| journal.covers(&stat, from)) {
+        if self.journal.as_mut().map_or(Ok(true), |journal| journal.covers(&stat, from))? {
             return Ok(());
         }
         let path = self.locate(id).map_or_else(

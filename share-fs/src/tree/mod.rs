@@ -20,31 +20,38 @@ mod overlay_listing;
 mod overlay_moves;
 mod overlay_upkeep;
 mod polling;
+mod prepared_copy;
 mod stand_ins;
 mod stat_walk;
 mod storage;
+mod syncing;
 mod watcher;
+mod writing;
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 pub use changes::{FileKind, HostChange, HostChangeKind};
-pub(crate) use data::{Content, SyncScope};
+pub(crate) use data::Content;
 pub(crate) use listing::ListingEntry;
 pub(crate) use new_file::NewFile;
 pub(crate) use nodes::NodeId;
 pub use stat_walk::ListAhead;
+pub(crate) use syncing::{Flush, SyncScope};
 pub use watcher::Degraded;
+pub(crate) use writing::{ContentChange, WriteInFlight};
 
 use crate::guard::{Guard, ShareRoot};
 use crate::host::{self, BirthTime, ProcFds, Stat};
 use crate::journal::Recorder;
 use crate::overlay::{Entry, Overlay, OverlaySpec};
+use crate::scheduler::Scheduler;
+use crate::task::{Task, TasksByFile};
 use crate::{Layer, Operation, Options, Result, Rules, wire};
 use descriptors::{DescriptorCache, PinnedFd};
 use nodes::NodeTable;
@@ -131,7 +138,11 @@ pub(crate) struct Tree {
     guard: Option<Guard>,
     secret_nodes: SecretNodes,
     journal: Option<Recorder>,
-    hard_link_index: Option<copy_up::HardLinkIndex>,
+    pub scheduler: Scheduler,
+    hard_link_index: Option<Arc<Task<copy_up::HardLinkWalk>>>,
+    /// The latest walk, for as long as a request waits for it.
+    hard_link_walk: Weak<Task<copy_up::HardLinkWalk>>,
+    prepared_copies: TasksByFile<prepared_copy::PrepareCopy>,
     stat_walk: StatWalk,
     overlay_notes: OverlayNotes,
     listings: Listings,
@@ -151,7 +162,10 @@ impl Tree {
             guard: None,
             secret_nodes: SecretNodes::default(),
             journal: None,
+            scheduler: Scheduler::default(),
             hard_link_index: None,
+            hard_link_walk: Weak::new(),
+            prepared_copies: TasksByFile::default(),
             stat_walk: StatWalk::default(),
             overlay_notes: OverlayNotes::default(),
             listings: Listings::default(),

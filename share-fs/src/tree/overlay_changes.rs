@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::new_file::{eexist_to_estale, make};
 use super::nodes::Storage;
+use super::prepared_copy::Destination;
 use super::storage::Found;
 use super::watcher::OwnChange;
 use super::{LocatedNode, NewFile, NodeEntry, NodeId, Tree};
@@ -250,9 +251,14 @@ impl Tree {
         let mut others = Vec::new();
         if has_other_names && overlay.spec().is_fork() {
             others.extend(id.into_iter().flat_map(|id| self.nodes.paths(id)));
-            others.extend(self.indexed_names(share, &lower.stat).iter().map(|name| overlay.path_in_view(name)));
+            others.extend(self.indexed_names(share, &lower.stat)?.iter().map(|name| overlay.path_in_view(name)));
         }
-        let copy = overlay.copy_up(path)?.into_file()?;
+        let mut prepared = None;
+        if lower.stat.identity.kind() == FileType::RegularFile {
+            let destination = (Destination::Overlay(share), overlay.temporary_folder());
+            prepared = self.prepared_copy((&lower.file, &lower.stat), destination, Overlay::fill_copy)?;
+        }
+        let copy = overlay.copy_up_using(path, prepared.as_deref().zip(Some(&lower.stat)))?.into_file()?;
         for other in self.writable_names(share, &lower.stat, others) {
             // A name that the guard protects keeps the original.
             if overlay.git_folder_of(&other).is_none()

@@ -16,6 +16,7 @@ use crate::guard::Edit;
 use crate::host::Stat;
 use crate::name::Name;
 use crate::overlay::Overlay;
+use crate::scheduler::Attempt;
 use crate::wire::{SetattrIn, fattr};
 
 const CHUNK_SIZE: usize = 256 << 10;
@@ -45,6 +46,9 @@ impl Tree {
         if !is_copyable || stat.stamp.size > MAX_SIZE || flags.contains(RenameFlags::EXCHANGE) {
             return Err(Errno::XDEV);
         }
+        // The steps below cannot be attempted again, so none of them may be deferred.
+        self.scheduler.wait_for_all_writes()?;
+        self.scheduler.set_attempt(Attempt::Blocking);
         let moved = self.lookup_in(from.folder, from.name)?.id;
         let temporary_name = Name::new(format!(".vmtool-move-{}-{moved}", std::process::id()).as_bytes())?;
         let temporary = Place { name: &temporary_name, ..to };

@@ -43,8 +43,12 @@ impl OverlayNotes {
 
     /// Remembers that the guest knows this version of the file at `path`, if that is a git index of a fork.
     pub fn note_index_version(&mut self, overlay: &Overlay, share: usize, path: &Path, stat: &Stat) {
-        if overlay.is_index(path) && self.index_versions.len() < MAX_REMEMBERED {
-            self.index_versions.insert((share, path.to_owned()), stat.stamp);
+        if !overlay.is_index(path) {
+            return;
+        }
+        let key = (share, path.to_owned());
+        if self.index_versions.len() < MAX_REMEMBERED || self.index_versions.contains_key(&key) {
+            self.index_versions.insert(key, stat.stamp);
         }
     }
 }
@@ -139,10 +143,12 @@ impl Tree {
     /// The lock file of a fork does not keep out the host's git. Without this check, the fork would pair the old index
     /// with the new `HEAD`, and its next commit would revert the user's. Git fails as it does when another holds the lock.
     pub(super) fn check_index_is_current(&mut self, overlay: &Overlay, share: usize, path: &Path) -> Result<()> {
-        let Some(known) = self.overlay_notes.index_versions.remove(&(share, path.to_owned())) else { return Ok(()) };
+        let key = (share, path.to_owned());
+        let Some(known) = self.overlay_notes.index_versions.get(&key).copied() else { return Ok(()) };
         overlay.drop_outdated_indexes()?;
         match overlay.find_optional(path)? {
             Some(index) if index.upper.is_none() && index.stat.stamp.content_differs(&known) => {
+                self.overlay_notes.index_versions.remove(&key);
                 self.refresh_name(share, path);
                 Err(Errno::BUSY)
             }

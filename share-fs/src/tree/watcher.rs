@@ -96,6 +96,8 @@ pub(super) struct Watcher {
     pub polled: HashSet<NodeId>,
     /// Events by watched node and name. Without a name, they are about the node itself.
     pub pending: HashMap<(NodeId, Option<Name>), PendingEvents>,
+    /// The node of each write in flight. Its events count as our own until that has ended.
+    pub being_written: Vec<NodeId>,
     /// Whether events were dropped, so that everything must be polled once.
     pub lost_events: bool,
     pub degraded: HashSet<Degraded>,
@@ -112,9 +114,15 @@ impl Watcher {
             is_remote_device: HashMap::new(),
             polled: HashSet::new(),
             pending: HashMap::new(),
+            being_written: Vec::new(),
             lost_events: false,
             degraded: strict.then_some(Degraded::Strict).into_iter().collect(),
         }
+    }
+
+    /// Returns whether `device` is known to hold a network or FUSE file system.
+    pub fn is_remote(&self, device: u64) -> bool {
+        self.is_remote_device.get(&device) == Some(&true)
     }
 
     /// Starts to follow a node, with inotify or else by polling. Returns false if it was followed already.
@@ -188,7 +196,10 @@ impl Watcher {
             }
             let name = event.file_name().and_then(|name| Name::new(name.to_bytes()).ok());
             for &watched in self.nodes_of_watch.get(&event.wd()).into_iter().flatten() {
-                if !own.explains(nodes, watched, name.as_ref(), flags) {
+                let in_flight = OwnChange { nodes: &self.being_written, ..OwnChange::default() };
+                let is_own = own.explains(nodes, watched, name.as_ref(), flags)
+                    || (flags == ReadFlags::MODIFY && in_flight.explains(nodes, watched, name.as_ref(), flags));
+                if !is_own {
                     let unseen = PendingEvents { first: flags, all: flags };
                     self.pending.entry((watched, name.clone())).or_insert(unseen).all |= flags;
                 }
@@ -207,8 +218,15 @@ impl Tree {
         self.watcher.drain(&self.nodes, OwnChange::default());
         self.poll_before_own_change(own);
         let result = change(self);
+        if !self.scheduler.is_deferred() {
+            self.end_own_change(own);
+        }
+        result
+    }
+
+    /// Discards the events of a change that has just been made, and takes the new stamps.
+    pub(super) fn end_own_change(&mut self, own: OwnChange<'_>) {
         self.watcher.drain(&self.nodes, own);
         self.restamp_after_own_change(own);
-        result
     }
 }

@@ -1,5 +1,6 @@
 //! A harness with a hostile guest and a host that keeps moving folders, which the tests and the fuzzer share.
 //!
+//! Slow requests stay unfinished while later ones are served, and advance one step at a time.
 //! It reads any bytes as a list of steps, and prints each step if `VMTOOL_FUZZ_TRACE` is set.
 #![allow(clippy::unwrap_used, reason = "a harness fails by panicking")]
 
@@ -44,6 +45,7 @@ pub fn fuse_requests(input: &[u8]) {
     };
     trace(format_args!("{options:?}"));
     let mut guest = Guest::with_overlay(&host, Vec::new(), overlay, options);
+    guest.server.set_quick_size(input.pick(requests::QUICK_SIZES));
     let share = host.path("share");
     let forked = || (overlay == Some(OverlayKind::Fork)).then(|| host::snapshot(&share));
     let mut untouched = forked();
@@ -53,7 +55,11 @@ pub fn fuse_requests(input: &[u8]) {
         }
     };
     while !input.is_spent() {
-        match input.below(32) {
+        match input.below(40) {
+            32.. => {
+                requests::advance_one(&mut guest, input);
+                check_guard();
+            }
             0..22 => {
                 guest.group = if input.below(32) == 31 { input.pick(&guest::REPLAY_GROUPS) } else { 0 };
                 if requests::send_one(&mut guest, input) {
@@ -68,6 +74,7 @@ pub fn fuse_requests(input: &[u8]) {
             }
             _ => {
                 trace(format_args!("end of a call"));
+                guest.settle();
                 guest.server.tick();
                 guest.server.end_call();
                 guest.server.take_changes(input.below(2) == 1);
@@ -75,6 +82,7 @@ pub fn fuse_requests(input: &[u8]) {
             }
         }
     }
+    guest.finish_background();
     drop(guest);
     if let Some(kind) = overlay {
         // Whatever the guest has done, the overlay can be opened, listed and deleted.

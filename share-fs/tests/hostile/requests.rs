@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use vmtool_share_fs::wire::{self, fattr, opcode};
 use zerocopy::IntoBytes;
 
-use super::guest::Guest;
+use super::guest::{Guest, Sent};
 use super::input::Input;
 use super::trace;
 
@@ -48,7 +48,18 @@ const OPCODES: &[u32] = &[
     opcode::COPY_FILE_RANGE,
 ];
 
-/// Sends one request, and returns whether the server accepted it.
+/// The sizes from which the server moves data outside its lock. Small ones let small requests take those paths.
+pub const QUICK_SIZES: &[u64] = &[0, u64::MAX, 0, 8];
+
+/// Advances one of the slow requests in the background, if there is one.
+pub fn advance_one(guest: &mut Guest, input: &mut Input<'_>) {
+    if let Some(index) = usize::from(input.any::<u8>()).checked_rem(guest.background.len()) {
+        trace(format_args!("slow request {index} advances"));
+        guest.advance_one(index);
+    }
+}
+
+/// Sends one request, and returns false if the server refused it.
 pub fn send_one(guest: &mut Guest, input: &mut Input<'_>) -> bool {
     let (opcode, (node, body)) = if input.below(16) == 15 {
         let opcode = input.below(56).into();
@@ -58,15 +69,16 @@ pub fn send_one(guest: &mut Guest, input: &mut Input<'_>) -> bool {
         let opcode = input.pick(OPCODES);
         (opcode, well_formed(opcode, guest, input))
     };
-    send(guest, opcode, node, &body)
+    send(guest, opcode, node, &body, input.any())
 }
 
 /// Creates a file or a symlink, possibly in new folders, and then moves it or its folder.
 ///
 /// Single random requests would seldom line up like that. It calls `check` after each request that is accepted.
 pub fn create_then_move(guest: &mut Guest, input: &mut Input<'_>, check: impl Fn()) {
+    let steps = input.any();
     let send = |guest: &mut Guest, opcode, node, body: &[&[u8]]| {
-        if send(guest, opcode, node, &body.concat()) {
+        if send(guest, opcode, node, &body.concat(), steps) {
             check();
         }
     };
@@ -93,10 +105,24 @@ pub fn create_then_move(guest: &mut Guest, input: &mut Input<'_>, check: impl Fn
     send(guest, opcode::RENAME2, start, &[rename.as_bytes(), &first_name, &name(input)]);
 }
 
-fn send(guest: &mut Guest, opcode: u32, node: u64, body: &[u8]) -> bool {
-    let outcome = guest.send(opcode, node, &[body]).map(drop);
+/// Sends a request. If that is slow, `choice` says whether it is finished, or after how many steps it is left in the
+/// background.
+fn send(guest: &mut Guest, opcode: u32, node: u64, body: &[u8], choice: u8) -> bool {
+    let mut sent = guest.begin(opcode, node, &[body]);
+    let steps = choice % 16;
+    for _ in 0..steps {
+        let Sent::Pending(pending) = sent else { break };
+        sent = guest.advance(pending);
+    }
+    let outcome = match sent {
+        Sent::Pending(pending) if steps < 10 => {
+            guest.background.push(pending);
+            None
+        }
+        _ => Some(guest.finish(sent).map(drop)),
+    };
     trace(format_args!("{} {node} {} gid {}: {outcome:?}", opcode::name(opcode), body.escape_ascii(), guest.group));
-    outcome.is_ok()
+    outcome.is_none_or(|outcome| outcome.is_ok())
 }
 
 /// Returns the node and the body of a well-formed request with this opcode.

@@ -41,6 +41,7 @@ fn execute(servers: &FileServers, command: VmmCommand) -> serde_json::Result<Vec
         }
         VmmCommand::EndCall(EndCall) => encode_reply::<EndCall>(lock_mounts(servers).end_call()),
         VmmCommand::SetJournalOwner(SetJournalOwner { owner, running }) => {
+            servers.mounts.server.run_unlocked(|server| server.journal_sync(true));
             encode_reply::<SetJournalOwner>(lock_mounts(servers).switch_owner(owner, &running))
         }
         VmmCommand::ExpectChanges(ExpectChanges(owner)) => {
@@ -59,6 +60,7 @@ fn execute(servers: &FileServers, command: VmmCommand) -> serde_json::Result<Vec
             encode_reply::<TakeWrittenFiles>(servers.written_files.take())
         }
         VmmCommand::InspectSecret(InspectSecret(path)) => {
+            servers.mounts.server.run_unlocked(Server::guard_scan);
             encode_reply::<InspectSecret>(lock_mounts(servers).inspect_secret(&path))
         }
         VmmCommand::OpenSecret(OpenSecret(path, access)) => {
@@ -81,13 +83,14 @@ fn encode_reply<R: VmmRequest>(reply: R::Reply) -> serde_json::Result<Vec<String
 /// Locks the server of `mounts`, and has it close the files that the guest has written and bring its journal
 /// up to date.
 fn lock_mounts(servers: &FileServers) -> MutexGuard<'_, Server> {
-    let mut server = servers.mounts.server();
+    servers.mounts.server.run_unlocked(|server| server.journal_sync(false));
+    let mut server = servers.mounts.server.lock();
     server.tick();
     server
 }
 
 fn take_changes(servers: &FileServers, poll: bool) -> HostChanges {
-    let mut root = servers.root.server();
+    let mut root = servers.root.server.lock();
     let mut root_changes = root.take_changes(poll);
     let mut degraded: BTreeSet<_> = root.degraded().collect();
     drop(root);
@@ -101,7 +104,7 @@ fn take_changes(servers: &FileServers, poll: bool) -> HostChanges {
     let private_folder = find_private_folder(&root_changes).as_deref().map(text);
     let replaced_root_part = replaced_parts.first().map(|part| text(part));
 
-    let replaced_share = servers.mounts.replaced_folder().map(text);
+    let replaced_share = servers.mounts.server.replaced_folder().map(text);
     let mut mounts = lock_mounts(servers);
     degraded.extend(mounts.degraded());
     HostChanges {

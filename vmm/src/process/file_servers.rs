@@ -21,6 +21,8 @@ const RESERVED_DESCRIPTORS: u64 = 384;
 /// How long to busy-poll for an emulated guest's next request. This is about how long it takes to send one
 /// after a reply.
 const QEMU_BUSY_POLL: Duration = Duration::from_micros(300);
+/// The same for a guest on a real processor, where it is also about what a kick and a wake-up cost.
+const KVM_BUSY_POLL: Duration = Duration::from_micros(50);
 
 /// The VM's two virtio-fs devices, each with its file server.
 pub struct FileServers {
@@ -57,7 +59,7 @@ impl FileServers {
         if let Some(JournalSpec { folder, budget }) = &spec.journal {
             // This owner gets the changes that come before the first call.
             let boot = Owner { call: format!("boot:{}", std::process::id()), label: "boot".to_owned() };
-            mounts.server().start_journal(folder, *budget, boot)?;
+            mounts.server.lock().start_journal(folder, *budget, boot)?;
         }
 
         let root_options = Options {
@@ -95,11 +97,15 @@ fn watch_budget() -> usize {
     limit / 4
 }
 
-/// Returns how long the devices busy-poll. They do so only under QEMU, and only if the host has more cores
-/// than the guest.
+/// Returns the longest that the devices busy-poll. They do not if that would take a core that the guest needs.
 fn busy_poll_duration(spec: &VmSpec) -> Duration {
-    let has_spare_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > spec.cpus.into());
-    if has_spare_core && matches!(spec.machine, MachineKind::Qemu(_)) { QEMU_BUSY_POLL } else { Duration::ZERO }
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get());
+    match spec.machine {
+        MachineKind::Qemu(_) if cores > spec.cpus.into() => QEMU_BUSY_POLL,
+        // The poll is short, and gives way to any vCPU that wants its core.
+        MachineKind::Kvm if cores > 1 => KVM_BUSY_POLL,
+        _ => Duration::ZERO,
+    }
 }
 
 /// `last_layer` makes one more layer for each share.

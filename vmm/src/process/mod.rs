@@ -54,7 +54,7 @@ fn run() -> io::Result<()> {
     stopwatch.lap("receive the spec");
 
     let servers = FileServers::open(&spec)?;
-    let mounts = servers.mounts.clone();
+    let mounts = servers.mounts.server.clone();
     stopwatch.lap("open the shares");
 
     let parts = MachineParts {
@@ -78,7 +78,9 @@ fn run() -> io::Result<()> {
     // The guard takes a while to scan a large workspace. It has its own thread, so that the control thread can notice
     // meanwhile if the bridge goes away.
     let guarded = mounts.clone();
-    std::thread::Builder::new().name("guard".to_owned()).spawn(move || guarded.server().prepare_guard())?;
+    std::thread::Builder::new()
+        .name("guard".to_owned())
+        .spawn(move || guarded.run_unlocked(vmtool_share_fs::Server::guard_scan))?;
     supervisor.spawn("control", move || commands::serve(&servers, lines, &socket))?;
     stopwatch.lap("start the threads");
 

@@ -74,10 +74,22 @@ impl<'m> GuestBuffers<'m> {
         offset: Option<u64>,
         length: usize,
     ) -> io::Result<usize> {
+        self.read_with_flags(at, file, offset, length, 0)
+    }
+
+    /// Like [`Self::read_from_file`], with the `flags` of `preadv2`.
+    pub fn read_with_flags(
+        &self,
+        at: usize,
+        file: BorrowedFd<'_>,
+        offset: Option<u64>,
+        length: usize,
+        flags: i32,
+    ) -> io::Result<usize> {
         let (iovecs, count) = self.iovecs(at, length)?;
         let offset = raw_offset(offset)?;
         // SAFETY: each iovec lies in guest memory that stays mapped for `'m` and to which no reference exists.
-        check_byte_count(unsafe { libc::preadv2(file.as_raw_fd(), iovecs.as_ptr(), count, offset, 0) })
+        check_byte_count(unsafe { libc::preadv2(file.as_raw_fd(), iovecs.as_ptr(), count, offset, flags) })
     }
 
     /// Writes up to the first `length` bytes to `file` without consuming them, and returns how many it wrote.

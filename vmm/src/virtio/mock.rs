@@ -119,6 +119,11 @@ impl MockDriver {
         self.device.process(&self.memory, &mut self.device_queues)
     }
 
+    /// Has the device complete the requests that it has taken, as it does before a reset.
+    pub fn drain(&mut self) -> Result<(), QueueError> {
+        self.device.drain(&self.memory, &mut self.device_queues)
+    }
+
     /// Takes the next chain from the used ring, and returns what the device wrote to it.
     pub fn pop_used(&mut self, queue: usize) -> Option<Vec<u8>> {
         let state = &mut self.driver_queues[queue];

@@ -17,6 +17,7 @@ pub mod vsock;
 mod worker;
 
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
@@ -79,5 +80,15 @@ pub trait VirtioDevice: Send {
     /// Returns a descriptor that becomes readable when the host has work for the device, if the device has one.
     fn host_events(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// Returns how soon [`Self::process`] must be called again even if nothing happens, if it must.
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Completes every request that the device has taken but not completed. It then no longer touches guest memory.
+    fn drain(&mut self, _memory: &GuestRam, _queues: &mut [Virtqueue]) -> Result<(), QueueError> {
+        Ok(())
     }
 }

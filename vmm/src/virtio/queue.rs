@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
+use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
-use vm_memory::GuestMemoryBackend;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::Interrupt;
 use super::buffers::GuestBuffers;
@@ -38,9 +38,35 @@ pub struct DescriptorChain<'m> {
     pub writable: GuestBuffers<'m>,
 }
 
-impl DescriptorChain<'_> {
-    fn empty(head: u16) -> Self {
-        Self { head, readable: GuestBuffers::default(), writable: GuestBuffers::default() }
+impl<'m> DescriptorChain<'m> {
+    fn new(head: u16, descriptors: &[Descriptor], memory: &'m GuestRam) -> Self {
+        let empty = || Self { head, readable: GuestBuffers::default(), writable: GuestBuffers::default() };
+        if descriptors.len() > MAX_CHAIN_LENGTH {
+            return empty();
+        }
+        let mut chain = empty();
+        for descriptor in descriptors {
+            let buffers = if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
+            for slice in memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
+                let Ok(slice) = slice else { return empty() };
+                buffers.push(slice);
+            }
+        }
+        chain
+    }
+}
+
+/// A request that can move to another thread. It keeps guest memory mapped, and has its own copy of the descriptors.
+pub struct OwnedChain {
+    head: u16,
+    descriptors: Vec<Descriptor>,
+    memory: GuestRam,
+}
+
+impl OwnedChain {
+    /// Returns the request's buffers, from their start.
+    pub fn buffers(&self) -> DescriptorChain<'_> {
+        DescriptorChain::new(self.head, &self.descriptors, &self.memory)
     }
 }
 
@@ -52,8 +78,8 @@ pub struct Virtqueue {
     has_new_used: bool,
     /// How much of [`CHAIN_BUDGET`] is spent.
     chains_popped: usize,
-    /// How long [`Self::serve_all`] polls for a further request after each one.
-    pub busy_poll: Duration,
+    /// The descriptors of the chain that was taken last.
+    last_descriptors: Vec<Descriptor>,
 }
 
 impl Virtqueue {
@@ -62,7 +88,7 @@ impl Virtqueue {
         if !ring.is_valid(memory) {
             return Err(QueueError::OutsideMemory);
         }
-        Ok(Self { ring, interrupt, has_new_used: false, chains_popped: 0, busy_poll: Duration::ZERO })
+        Ok(Self { ring, interrupt, has_new_used: false, chains_popped: 0, last_descriptors: Vec::new() })
     }
 
     /// Like [`Self::new`], for the size, addresses and position that a transport has collected in `state`.
@@ -101,18 +127,32 @@ impl Virtqueue {
         }
         let Some(descriptors) = descriptors else { return Ok(None) };
         self.chains_popped += 1;
-        let mut chain = DescriptorChain::empty(descriptors.head_index());
-        for (index, descriptor) in descriptors.enumerate() {
-            if index >= MAX_CHAIN_LENGTH {
-                return Ok(Some(DescriptorChain::empty(chain.head)));
-            }
-            let buffers = if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
-            for slice in memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
-                let Ok(slice) = slice else { return Ok(Some(DescriptorChain::empty(chain.head))) };
-                buffers.push(slice);
-            }
+        let head = descriptors.head_index();
+        self.last_descriptors.clear();
+        self.last_descriptors.extend(descriptors.take(MAX_CHAIN_LENGTH + 1));
+        Ok(Some(DescriptorChain::new(head, &self.last_descriptors, memory)))
+    }
+
+    /// Returns how many requests the driver claims to have waiting.
+    pub fn waiting(&self, memory: &GuestRam) -> Result<u16, QueueError> {
+        Ok(self.ring.avail_idx(memory, Ordering::Acquire)?.0.wrapping_sub(self.ring.next_avail()))
+    }
+
+    /// Asks the driver not to kick until `count` requests are waiting. That kick can be missed, so the caller must also
+    /// look after some time. The next [`Self::pop`] that finds the queue empty asks for every kick again.
+    pub fn postpone_kick(&mut self, memory: &GuestRam, count: u16) -> Result<(), QueueError> {
+        if !self.ring.event_idx_enabled() {
+            return Ok(());
         }
-        Ok(Some(chain))
+        // The `avail_event` field follows the used ring's flags, index and entries.
+        let address = GuestAddress(self.ring.used_ring() + 4 + 8 * u64::from(self.ring.size()));
+        let index = self.ring.next_avail().wrapping_add(count).wrapping_sub(1);
+        memory.store(index.to_le(), address, Ordering::Relaxed).map_err(|_| QueueError::OutsideMemory)
+    }
+
+    /// Makes the chain that was taken last independent of this thread. Requests can be completed in any order.
+    pub fn keep(&self, chain: DescriptorChain<'_>, memory: &GuestRam) -> OwnedChain {
+        OwnedChain { head: chain.head, descriptors: self.last_descriptors.clone(), memory: memory.clone() }
     }
 
     /// Gives back the chain that was taken last, so that the next [`Self::pop`] returns it again.
@@ -149,19 +189,6 @@ impl Virtqueue {
             let written = serve(&mut chain);
             self.add_used(memory, &chain, written)?;
             self.notify_driver(memory)?;
-            self.poll_for_request(memory)?;
-        }
-        Ok(())
-    }
-
-    /// Polls the available ring until it has a request, for at most [`Self::busy_poll`].
-    ///
-    /// The driver has not been asked to kick yet. If its next request comes at once, that saves it a VM exit, and saves
-    /// this thread a sleep.
-    fn poll_for_request(&self, memory: &GuestRam) -> Result<(), QueueError> {
-        let deadline = Instant::now() + self.busy_poll;
-        while Instant::now() < deadline && self.ring.avail_idx(memory, Ordering::Acquire)?.0 == self.ring.next_avail() {
-            std::thread::yield_now();
         }
         Ok(())
     }

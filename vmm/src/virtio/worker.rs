@@ -55,7 +55,7 @@ impl DeviceWorker {
         Ok(())
     }
 
-    /// Stops the device once it has finished its current pass, and returns its queues. An inactive device has none.
+    /// Stops the device once it has completed every request that it has taken, and returns its queues. An inactive device has none.
     pub fn stop(&mut self) -> Vec<Virtqueue> {
         let Some(WorkerThread { stop_event, handle }) = self.thread.take() else { return Vec::new() };
         rustix::io::write(stop_event, &1u64.to_ne_bytes()).ok_or_trace("signal a device to stop");
@@ -82,7 +82,9 @@ fn run_event_loop(
 
         // No kick will come for requests that a queue's budget has left waiting, so in that case the poll
         // must not block.
-        let timeout = queues.iter().any(Virtqueue::is_budget_exhausted).then_some(Timespec::default());
+        let has_work = queues.iter().any(Virtqueue::is_budget_exhausted);
+        let timeout =
+            if has_work { Some(Timespec::default()) } else { device.timeout().and_then(|it| it.try_into().ok()) };
         let sources = [stop_event.as_fd()].into_iter().chain(kicks.iter().map(AsFd::as_fd)).chain(device.host_events());
         let mut sources: Vec<_> = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
         match event::poll(&mut sources, timeout.as_ref()) {
@@ -93,7 +95,7 @@ fn run_event_loop(
         let mut readiness = sources.iter().map(|source| !source.revents().is_empty());
         let should_stop = readiness.next() == Some(true);
         if should_stop {
-            return Ok(());
+            return device.drain(memory, queues).map_err(io::Error::other);
         }
         for (kick, is_ready) in kicks.iter().zip(readiness) {
             if is_ready {

@@ -44,7 +44,7 @@ pub(super) struct Repositories {
 }
 
 /// Returns the folder that could be a repository because it contains `path`.
-fn repository_marked_by(path: &Path) -> Option<&Path> {
+pub(super) fn repository_marked_by(path: &Path) -> Option<&Path> {
     path.parent().filter(|_| FoldedPath::is_named(path, &MARKERS))
 }
 

@@ -3,6 +3,7 @@
 //! The file server uses it for the guest's changes, and an undo for its own.
 
 mod content;
+mod jobs;
 mod names;
 mod refs;
 
@@ -22,9 +23,11 @@ pub(crate) use names::NameChange;
 
 use super::now_millis;
 use super::record::{FileState, Heading, Owner, Record, VERSION};
-use super::writer::StepWriter;
+use super::writer::{StepWriter, SyncRecords};
 use crate::host::{Identity, ProcFds, Stat};
 use crate::overlay::{Overlay, Views, join};
+use crate::scheduler::{DEFERRED, Scheduler};
+use crate::task::Task;
 
 /// How often `After` records are flushed during continuous writing, which bounds what a kill can lose.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
@@ -102,6 +105,8 @@ struct TrackedFile {
     is_new: bool,
     /// Whether its attributes are saved. For a folder whose entries have changed, only the time is.
     covers_attributes: bool,
+    /// The ticket of the sync that must precede any change, or 0 if none must.
+    sync_ticket: u64,
 }
 
 /// How much of the journal one call has used.
@@ -116,7 +121,7 @@ struct CallUsage {
 
 /// Writes the steps of a journal.
 pub(crate) struct Recorder {
-    journal: OwnedFd,
+    journal: Arc<OwnedFd>,
     proc_fds: ProcFds,
     /// The most bytes that one call may take.
     budget: u64,
@@ -139,6 +144,8 @@ pub(crate) struct Recorder {
     packed: Option<refs::PackedRefs>,
     /// The overlays through which the recorded paths are seen.
     pub views: Views,
+    pub scheduler: Scheduler,
+    tasks: jobs::ContentTasks,
     report: JournalReport,
 }
 
@@ -147,7 +154,7 @@ impl Recorder {
     /// `undoes` is the range of steps that is taken back, if this is for an undo.
     pub fn new(journal: &Path, budget: u64, owner: Owner, undoes: Option<(u64, u64)>) -> io::Result<Self> {
         Ok(Self {
-            journal: fs::open(journal, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?,
+            journal: fs::open(journal, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into(),
             proc_fds: ProcFds::open()?,
             budget,
             owner,
@@ -163,6 +170,8 @@ impl Recorder {
             linked_files: HashMap::new(),
             packed: None,
             views: Views::default(),
+            scheduler: Scheduler::default(),
+            tasks: jobs::ContentTasks::default(),
             report: JournalReport::default(),
         })
     }
@@ -198,7 +207,7 @@ impl Recorder {
         self.report.bytes += step.bytes();
         // A step that lacks its last records gets no end, so that it is treated like one that was killed.
         if is_flushed {
-            step.end(self.journal.as_fd(), outcome == StepOutcome::Finished).ok_or_trace("end a step of the journal");
+            step.end(&self.journal, outcome == StepOutcome::Finished).ok_or_trace("end a step of the journal");
         }
         self.forget_tracked_files();
     }
@@ -207,6 +216,7 @@ impl Recorder {
     fn forget_tracked_files(&mut self) {
         self.tracked = HashMap::new();
         self.after_states = HashMap::new();
+        self.tasks.forget_step();
     }
 
     /// Flushes and syncs the records, and ends the step if another writer has started a later one.
@@ -214,12 +224,17 @@ impl Recorder {
     /// Call it at short intervals. The order of changes between sessions is only as exact as that interval.
     pub fn tick(&mut self) {
         self.flush().ok_or_trace("flush the journal");
-        if let Some(step) = &mut self.step {
-            step.sync_if_due(self.journal.as_fd()).ok_or_trace("sync the journal");
+        if let Some(sync) = self.pending_sync(false) {
+            sync.result().ok_or_trace("sync the journal");
         }
-        if self.tracked.len() > MAX_TRACKED_FILES || self.has_later_step() {
+        if (self.tracked.len() > MAX_TRACKED_FILES || self.has_later_step()) && !self.scheduler.has_writes_in_flight() {
             self.end_step(StepOutcome::Finished);
         }
+    }
+
+    /// Returns the sync that a tick would make now or, with `is_step_ending`, the one that the step's end would.
+    pub fn pending_sync(&mut self, is_step_ending: bool) -> Option<Arc<Task<SyncRecords>>> {
+        self.step.as_mut().filter(|step| is_step_ending || step.is_sync_due())?.pending_sync(&self.journal)
     }
 
     /// Returns whether another writer has started a step after the current one.
@@ -227,14 +242,18 @@ impl Recorder {
         self.step.as_ref().is_some_and(|step| step.has_successor(self.journal.as_fd()))
     }
 
-    /// Ends the step at once if this file may have been changed in a later one, so that its changes stay in order.
-    fn end_step_if_out_of_order(&mut self, stat: &Stat) {
-        let Some(start) = self.step.as_ref().map(|step| step.heading.time) else { return };
+    /// Keeps the changes of a file in order, by waiting for the writes to it that are in flight.
+    /// It also ends the step at once if the file may have been changed in a later one.
+    fn keep_in_order(&mut self, stat: &Stat) -> crate::Result<()> {
+        self.scheduler.wait_for_writes_to(|file| file == stat.identity)?;
+        let Some(start) = self.step.as_ref().map(|step| step.heading.time) else { return Ok(()) };
         // File times come from a coarser clock, so they are compared to the second.
         let is_recent = stat.stamp.ctime.0.unsigned_abs() + 1 >= start / 1000;
         if is_recent && self.current_tracked(stat).is_none() && self.has_later_step() {
+            self.scheduler.wait_for_all_writes()?;
             self.end_step(StepOutcome::Finished);
         }
+        Ok(())
     }
 
     /// Shows that the step's writer is still making changes. See [`StepWriter::heartbeat`].
@@ -324,6 +343,9 @@ impl Recorder {
     ///
     /// That is `EIO` unless the disk is full, since any other code would seem to be about the guest's own file.
     fn refuse(&mut self, error: &io::Error) -> Errno {
+        if self.scheduler.is_deferred() {
+            return DEFERRED;
+        }
         tracing::debug!("the journal refused a change: {error}");
         self.report.refusal = Some(error.to_string());
         Errno::from_io_error(error).filter(|errno| matches!(*errno, Errno::NOSPC | Errno::DQUOT)).unwrap_or(Errno::IO)
@@ -343,6 +365,7 @@ impl Recorder {
 
     /// Notes a file's state after any change of ours, for an `After` or a `Restamped` record.
     pub fn note_changed(&mut self, stat: &Stat) {
+        self.tasks.forget_file(stat.identity);
         match self.tracked.get_mut(&stat.identity) {
             Some(tracked) => {
                 tracked.state = stat.into();

@@ -70,18 +70,21 @@ impl Recorder {
         let touched =
             folders.iter().map(|(_, stat)| *stat).chain(name_change.file_refs().map(|file_ref| file_ref.stat));
         for stat in touched {
-            self.end_step_if_out_of_order(stat);
+            self.keep_in_order(stat)?;
         }
         let written = self.write_ahead(|recorder| {
             for (path, stat) in folders {
                 recorder.record_folder(path, stat)?;
             }
             let position = recorder.step()?.position;
-            let number = recorder.next_number();
+            let reserved = name_change.victim().and_then(|victim| recorder.reserved_number(victim.stat));
+            let number = reserved.unwrap_or_else(|| recorder.next_number());
             let appended =
                 recorder.build_record(name_change, number).and_then(|record| recorder.step()?.append([record]));
             if let Err(error) = appended {
-                recorder.discard_content(name_change, number);
+                if !recorder.scheduler.is_deferred() {
+                    recorder.discard_content(name_change, number);
+                }
                 return Err(error);
             }
             Ok((position, number))
@@ -121,7 +124,8 @@ impl Recorder {
         let run = self.next_number();
         let state = stat.into();
         self.step()?.append([Record::Entered { path: path.into(), run, before: state }])?;
-        let tracked = TrackedFile { run, state, unsaved_length: 0, is_new: false, covers_attributes: false };
+        let tracked =
+            TrackedFile { run, state, unsaved_length: 0, is_new: false, covers_attributes: false, sync_ticket: 0 };
         self.tracked.insert(stat.identity, tracked);
         Ok(())
     }
@@ -195,6 +199,7 @@ impl Recorder {
             // Many changes save no content, and then there is no such file.
             fs::unlinkat(&step.folder, number.to_string(), AtFlags::empty()).ok();
             self.linked_files.remove(&victim.stat.identity);
+            self.tasks.forget_file(victim.stat.identity);
         }
     }
 
@@ -207,6 +212,7 @@ impl Recorder {
                 unsaved_length: 0,
                 is_new: true,
                 covers_attributes: true,
+                sync_ticket: 0,
             };
             self.tracked.insert(stat.identity, tracked);
             self.note_changed(stat);

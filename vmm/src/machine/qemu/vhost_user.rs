@@ -81,7 +81,7 @@ impl Backend {
     /// Stops the device, and saves each queue's position so that it can continue from there.
     fn stop(&mut self) {
         for (vring, queue) in self.vrings.iter_mut().zip(self.worker.stop()) {
-            // Requests are completed in order, so the two indexes are equal.
+            // A stopped device has completed every request that it took, so the two indexes are equal.
             vring.state.next_avail = queue.next_avail();
             vring.state.next_used = queue.next_avail();
         }

@@ -164,7 +164,8 @@ fn process_and_check(
     let mut allowed = raw_queue.writable_ranges(memory, position);
     allowed.push(raw_queue.used_range());
     queue.reset_budget();
-    if device.process(memory, std::slice::from_mut(queue)).is_err() || queue.is_budget_exhausted() {
+    let processed = device.process(memory, std::slice::from_mut(queue));
+    if processed.and(device.drain(memory, std::slice::from_mut(queue))).is_err() || queue.is_budget_exhausted() {
         return ControlFlow::Break(());
     }
     // One request can rewrite the descriptors of the next, so the check is valid only for a single request.
