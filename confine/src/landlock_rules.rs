@@ -55,8 +55,8 @@ pub fn vmm_ruleset(allowed: &[AllowedFile<&Path>]) -> io::Result<RulesetCreated>
     Ok(ruleset)
 }
 
-/// Creates QEMU's ruleset, which allows its installation, the kernel and the disks. `program` must be canonical.
-pub fn qemu_ruleset(program: &Path, kernel: &File, disks: &[AllowedFile<&File>]) -> io::Result<RulesetCreated> {
+/// Creates QEMU's ruleset, which allows its installation and the `allowed` files. `program` must be canonical.
+pub fn qemu_ruleset(program: &Path, allowed: &[AllowedFile<&File>]) -> io::Result<RulesetCreated> {
     // The program is at PREFIX/bin/NAME.
     let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
     let mut installation = Vec::from(QEMU_SYSTEM_PATHS.map(PathBuf::from));
@@ -65,9 +65,8 @@ pub fn qemu_ruleset(program: &Path, kernel: &File, disks: &[AllowedFile<&File>])
 
     let mut ruleset = empty_ruleset()?
         .add_rules(path_beneath_rules(installation, AccessFs::from_read(TARGET_ABI)))
-        .and_then(|ruleset| ruleset.add_rule(PathBeneath::new(kernel, AccessFs::ReadFile)))
         .map_err(io::Error::other)?;
-    for AllowedFile { target, is_writable } in disks {
+    for AllowedFile { target, is_writable } in allowed {
         let access = if *is_writable { AccessFs::ReadFile | AccessFs::WriteFile } else { AccessFs::ReadFile.into() };
         ruleset = ruleset.add_rule(PathBeneath::new(*target, access)).map_err(io::Error::other)?;
     }

@@ -29,6 +29,11 @@ pub fn confine_vmm(allowed: &[AllowedFile<&Path>], qemu_pid: Option<u32>) -> io:
     seccompiler::apply_filter(&seccomp::vmm_filter(qemu_pid)?).map_err(io::Error::other)
 }
 
+/// Limits the calling thread to running a vCPU. It can no longer open or read a file, or start a thread.
+pub fn confine_vcpu_thread() -> io::Result<()> {
+    seccompiler::apply_filter(&seccomp::vcpu_filter()?).map_err(io::Error::other)
+}
+
 /// Limits this process to the descriptors that it has or is passed. It must have only one thread.
 ///
 /// Afterwards it cannot open a file or a socket, or start a thread or a program.
@@ -70,6 +75,25 @@ mod tests {
             assert!(UnixDatagram::unbound().is_err());
             assert!(Command::new("/bin/true").status().is_err());
         });
+    }
+
+    #[test]
+    fn a_vcpu_thread_cannot_do_what_the_rest_of_the_vmm_can() {
+        let folder = tempfile::tempdir().unwrap();
+        let share = folder.path().to_owned();
+        fs::write(share.join("f"), "content").unwrap();
+        let abilities = on_new_thread(move || {
+            confine_vmm(&[AllowedFile { target: share.as_path(), is_writable: true }], None).unwrap();
+            let open = File::open(share.join("f")).unwrap();
+            let abilities = || {
+                let can_read = std::os::unix::fs::FileExt::read_at(&open, &mut [0], 0).is_ok();
+                [File::open(share.join("f")).is_ok(), can_read, std::thread::Builder::new().spawn(|| {}).is_ok()]
+            };
+            let before = abilities();
+            confine_vcpu_thread().unwrap();
+            [before, abilities()]
+        });
+        assert_eq!(abilities, [[true; 3], [false; 3]]);
     }
 
     #[test]

@@ -14,18 +14,17 @@ use rustix::process::Signal;
 use crate::landlock_rules::{AllowedFile, landlock_is_available, qemu_ruleset};
 use crate::seccomp::qemu_filter;
 
-/// Starts QEMU with no network, and with access to no files but its own installation, the kernel and the disks.
+/// Starts QEMU with no network, and with access to no files but its own installation and the `allowed` ones.
 ///
 /// QEMU inherits the `inherited` descriptors, and is killed when the calling thread ends. This process must have only
 /// one thread.
 pub fn spawn_qemu(
     mut command: Command,
     inherited: &[BorrowedFd<'_>],
-    kernel: &File,
-    disks: &[AllowedFile<&File>],
+    allowed: &[AllowedFile<&File>],
 ) -> io::Result<Child> {
     let program = Path::new(command.get_program()).canonicalize()?;
-    let mut ruleset = if landlock_is_available() { Some(qemu_ruleset(&program, kernel, disks)?) } else { None };
+    let mut ruleset = if landlock_is_available() { Some(qemu_ruleset(&program, allowed)?) } else { None };
     let filter = qemu_filter()?;
 
     for descriptor in inherited {

@@ -43,14 +43,27 @@ pub fn vmm_filter(qemu_pid: Option<u32>) -> io::Result<BpfProgram> {
     let sets_nonblocking = argument_rule(1, SeccompCmpOp::Eq, libc::FIONBIO)?;
     allowed.insert(libc::SYS_ioctl, vec![is_kvm_ioctl, sets_nonblocking]);
 
-    // It may start and name threads, but not start processes.
+    // It may start and name threads and give them stricter filters, but not start processes.
     let clone_thread = libc::CLONE_THREAD.unsigned_abs().into();
     allowed.insert(libc::SYS_clone, vec![argument_rule(0, SeccompCmpOp::MaskedEq(clone_thread), clone_thread)?]);
-    let set_name = libc::PR_SET_NAME.unsigned_abs().into();
-    allowed.insert(libc::SYS_prctl, vec![argument_rule(0, SeccompCmpOp::Eq, set_name)?]);
+    let options = [libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS].map(|option| option.unsigned_abs().into());
+    allowed.insert(libc::SYS_prctl, argument_is_one_of(0, &options)?);
+    allowed.insert(libc::SYS_seccomp, argument_is_one_of(1, &[0])?);
 
     if let Some(pid) = qemu_pid {
         allowed.insert(libc::SYS_kill, vec![argument_rule(0, SeccompCmpOp::Eq, pid.into())?]);
+    }
+    compile_allowlist(allowed)
+}
+
+/// Builds the filter of a vCPU's thread, which applies on top of the VMM's.
+pub fn vcpu_filter() -> io::Result<BpfProgram> {
+    let mut allowed = with_any_arguments(arch::VCPU_SYSTEM_CALLS);
+    allowed.insert(libc::SYS_ioctl, argument_is_one_of(1, &arch::VCPU_IOCTLS)?);
+    allowed.insert(libc::SYS_tgkill, argument_is_one_of(0, &[std::process::id().into()])?);
+    for call in [libc::SYS_mmap, libc::SYS_mprotect] {
+        let is_not_executable = argument_rule(2, SeccompCmpOp::MaskedEq(libc::PROT_EXEC.unsigned_abs().into()), 0)?;
+        allowed.insert(call, vec![is_not_executable]);
     }
     compile_allowlist(allowed)
 }
@@ -71,6 +84,10 @@ fn base_allowlist() -> io::Result<SystemCallRules> {
 
 fn with_any_arguments(calls: &[i64]) -> SystemCallRules {
     calls.iter().map(|call| (*call, Vec::new())).collect()
+}
+
+fn argument_is_one_of(index: u8, values: &[u64]) -> io::Result<Vec<SeccompRule>> {
+    values.iter().map(|value| argument_rule(index, SeccompCmpOp::Eq, *value)).collect()
 }
 
 /// Builds a rule that compares the low 32 bits of the argument at `index` with `value`.

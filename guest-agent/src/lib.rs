@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use vmtool_protocol::guest::AgentServer;
 use vmtool_protocol::server::{self, Outbox};
-use vmtool_protocol::setup::CONTROL_PORT;
+use vmtool_protocol::socket::into_tokio;
 
 use account::Account;
 
@@ -42,7 +42,7 @@ pub fn run() -> ! {
 }
 
 fn boot_and_serve() -> Result<(), Box<dyn Error>> {
-    let booted = boot::boot()?;
+    let (booted, control) = boot::boot()?;
     let account = Account::from_setup(&booted.setup);
     sys::set_home(&booted.setup.user.home);
     // The runtime's main thread stays root. Its blocking threads run the file tools, so they switch to the user.
@@ -55,7 +55,7 @@ fn boot_and_serve() -> Result<(), Box<dyn Error>> {
         .build()?;
     let served = runtime.block_on(async {
         let service = service::Service::new(booted, account)?;
-        let (reader, writer) = sys::connect_to_host(CONTROL_PORT)?.into_split();
+        let (reader, writer) = into_tokio(control)?.into_split();
         server::serve(service.into_rpc(), reader, Outbox::start(writer).0).await;
         Ok(())
     });

@@ -15,6 +15,11 @@ use tokio::net::UnixStream;
 ///
 /// The socket is returned as a `UnixStream`, because it is read and written in the same way.
 pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
+    vmtool_protocol::socket::into_tokio(connect_to_host_blocking(port)?)
+}
+
+/// Like [`connect_to_host`], for use outside the runtime.
+pub fn connect_to_host_blocking(port: u32) -> io::Result<std::os::unix::net::UnixStream> {
     const SO_VM_SOCKETS_CONNECT_TIMEOUT: i32 = 6;
     let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     // The default of two seconds is too short for a busy host.
@@ -41,7 +46,7 @@ pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
         // SAFETY: the pointer and length describe `address`, which outlives the call.
         check(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length_of(&address)) })
     })?;
-    vmtool_protocol::socket::into_tokio(socket.into())
+    Ok(socket.into())
 }
 
 /// Runs `work` with `signal` blocked in the calling thread, and unblocks it afterwards.
@@ -158,6 +163,23 @@ pub fn trim(folder: BorrowedFd<'_>, start: u64, length: u64) -> io::Result<()> {
     let mut range = [start, length, min_extent_length];
     // SAFETY: the request reads and writes a `struct fstrim_range`, which is these three numbers.
     check(unsafe { libc::ioctl(folder.as_raw_fd(), FITRIM, range.as_mut_ptr()) })
+}
+
+/// Mixes `entropy` into the kernel's pool, and makes the random number generator start again from that pool.
+pub fn reseed_random_numbers(device: BorrowedFd<'_>, entropy: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct RandPoolInfo {
+        entropy_bits: i32,
+        size: i32,
+        bytes: [u8; 32],
+    }
+    let info = RandPoolInfo { entropy_bits: 256, size: 32, bytes: entropy };
+    // SAFETY: the request reads the two numbers, and as many bytes after them as `size` says.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
+    // SAFETY: the request ignores its argument.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG, 0) })
 }
 
 /// Takes one of the first processor's debug registers until the descriptor is closed, with a watchpoint that is never

@@ -1,13 +1,19 @@
-//! What the agent needs to boot. It travels in the initial RAM disk, so no round trip delays the start.
+//! What the agent needs to boot.
+//!
+//! The initial RAM disk holds only the [`Startup`], so that one snapshot of a guest serves every project. The [`Setup`]
+//! comes first on the [`CONTROL_PORT`], as its length in four little-endian bytes and then its JSON.
 
 use std::net::Ipv4Addr;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
 
-/// The file in the RAM disk that holds the [`Setup`].
-pub const SETUP_FILE: &str = "setup.json";
+/// The file in the RAM disk that holds the [`Startup`].
+pub const STARTUP_FILE: &str = "startup.json";
+/// The line that the agent prints on the console when the guest can be saved as a snapshot.
+pub const SNAPSHOT_READY_LINE: &str = "vmtool agent: ready for the snapshot";
 /// The virtio-fs tag of the host's tools, whose share 0 becomes the root's lower layer.
 pub const ROOT_TAG: &str = "tools";
 /// The virtio-fs tag of the workspace and the other mounts.
@@ -43,13 +49,24 @@ pub mod replay_group {
     pub const DROP_PAGES: u32 = u32::MAX - 7;
 }
 
-/// The description of the guest that the agent sets up.
+/// What the agent does before it can talk to the host.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Setup {
+pub struct Startup {
     /// Files in the RAM disk to load as kernel modules, in order.
     pub modules: Vec<String>,
     /// The balloon driver's modules, which are loaded after the boot.
     pub balloon_modules: Vec<String>,
+    /// Whether to print the [`SNAPSHOT_READY_LINE`] then, and to wait for a line on the console before using any device.
+    pub is_for_snapshot: bool,
+}
+
+/// The description of the guest that the agent sets up.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Setup {
+    /// Random bytes, which make this guest's random numbers differ from those of others from the same snapshot.
+    pub entropy: [u8; 32],
+    /// The host's time.
+    pub now: SystemTime,
     /// The host's user, who is recreated in the guest.
     pub user: User,
     /// Whether commands run as the guest's root instead.

@@ -52,6 +52,7 @@ mod report;
 mod self_test;
 mod serve;
 mod slow;
+mod snapshots;
 mod stops;
 mod system;
 mod terminal;

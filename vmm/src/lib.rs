@@ -8,12 +8,15 @@ pub mod control;
 mod machine;
 mod pinned_folder;
 pub mod process;
+mod ram;
+mod snapshot;
 mod supervisor;
 mod virtio;
 mod written_files;
 
-pub use arch::{QEMU_PACKAGE, QEMU_PROGRAM};
+pub use arch::{QEMU_PACKAGE, QEMU_PROGRAM, host_processor_model};
 pub use machine::kvm::{KvmUnavailable, check_kvm};
+pub use machine::make_snapshot;
 #[cfg(feature = "fuzzing")]
 pub use virtio::fuzzing::{descriptor_chains, vsock_packets};
 

@@ -29,3 +29,16 @@ pub const VMM_SYSTEM_CALLS: &[i64] = &[
     // Starting a device, its timer, and waiting for QEMU to exit
     SYS_eventfd2, SYS_timerfd_settime, SYS_wait4,
 ];
+
+/// The system calls that a vCPU's thread may make.
+#[rustfmt::skip]
+pub const VCPU_SYSTEM_CALLS: &[i64] = &[
+    // The console and its interrupt, traces, and messages to other threads
+    SYS_write, SYS_futex, SYS_sched_yield, SYS_clock_gettime,
+    // The allocator, signals, and the end of the thread
+    SYS_munmap, SYS_mremap, SYS_madvise, SYS_brk, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
+    SYS_restart_syscall, SYS_getpid, SYS_gettid, SYS_close, SYS_exit, SYS_exit_group,
+];
+
+/// The ioctls that a vCPU's thread may make: `KVM_RUN`, and `KVM_GET_REGS` to say where a guest has crashed.
+pub const VCPU_IOCTLS: [u64; 2] = [0xae80, 0x8090_ae81];

@@ -36,8 +36,6 @@ pub struct Disks {
 impl Disks {
     /// Mounts the scratch disk, the kept disk if there is one, and the base layer.
     pub fn mount(setup: &Setup) -> Result<Self, BootError> {
-        mount_file_system("devtmpfs", "dev", "/dev", "")?;
-        mount_file_system("sysfs", "sys", "/sys", "")?;
         // The disks are created as sparse files, so their inode tables are already zero.
         let options = "noinit_itable,no_prefetch_block_bitmaps";
         mount_file_system("ext4", &find_device(SCRATCH_DISK)?, SCRATCH_MOUNT, &format!("{options},nobarrier"))?;

@@ -7,15 +7,17 @@ mod mounts;
 mod network;
 mod root;
 mod shares;
+mod startup;
 mod user_files;
 #[cfg(target_arch = "x86_64")]
 mod watchpoints;
 
-use std::fs::{self, File};
+use std::fs;
+use std::os::unix::net::UnixStream;
 
 use rustix::process::{Resource, Rlimit};
 use rustix::system::{self, RebootCommand};
-use vmtool_protocol::setup::{SETUP_FILE, Setup};
+use vmtool_protocol::setup::Setup;
 use vmtool_trace::{OrTrace, Stopwatch};
 
 pub use disks::Disks;
@@ -23,7 +25,7 @@ use error::{BootContext, BootError};
 use user_files::HOST_NAME;
 
 use crate::refresh::{Refresher, RootRefresher};
-use crate::{kernel_modules, memory, sudo};
+use crate::{memory, sudo};
 
 const MAX_OPEN_FILES: u64 = 65_536;
 
@@ -34,24 +36,10 @@ pub struct Booted {
     pub root_refresher: RootRefresher,
 }
 
-/// Builds the guest that the RAM disk's [`SETUP_FILE`] describes, and moves the agent into its root.
-pub fn boot() -> Result<Booted, BootError> {
+/// Builds the guest that the host describes, and moves the agent into its root. Also returns the connection to the host.
+pub fn boot() -> Result<(Booted, UnixStream), BootError> {
+    let startup::Started { setup, control, balloon_modules } = startup::run()?;
     let mut stopwatch = Stopwatch::start("boot");
-    let setup_json = fs::read(SETUP_FILE).context("read the set-up")?;
-    let setup: Setup = serde_json::from_slice(&setup_json).context("parse the set-up")?;
-    if let Some(level) = &setup.trace_level {
-        vmtool_trace::start_relayed(level).map_err(std::io::Error::other).context("start tracing")?;
-    }
-    stopwatch.lap("read the set-up");
-
-    for module in &setup.modules {
-        File::open(module).and_then(kernel_modules::load).context(format_args!("load {module}"))?;
-    }
-    // These are opened here because the RAM disk is out of reach by the time they are loaded.
-    let balloon_modules =
-        setup.balloon_modules.iter().filter_map(|path| File::open(path).ok_or_trace("open a balloon module")).collect();
-    stopwatch.lap("load the kernel modules");
-
     let disks = Disks::mount(&setup)?;
     let lower_layer = Refresher::open(disks::TOOLS_MOUNT).context("open the root's lower layer")?;
     stopwatch.lap("mount the disks");
@@ -85,7 +73,7 @@ pub fn boot() -> Result<Booted, BootError> {
     }
     memory::load_balloon_later(balloon_modules);
     stopwatch.lap("configure the system");
-    Ok(Booted { setup, disks, root_refresher: RootRefresher::new(lower_layer) })
+    Ok((Booted { setup, disks, root_refresher: RootRefresher::new(lower_layer) }, control))
 }
 
 /// Sets the host name, the kernel's tunables, and the limit and umask that commands inherit.

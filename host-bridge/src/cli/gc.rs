@@ -5,6 +5,7 @@ use vmtool_base::user::User;
 use vmtool_share_fs::journal::Limits;
 use vmtool_store::fork::ForkStore;
 use vmtool_store::journal::JournalStore;
+use vmtool_store::snapshot::SnapshotStore;
 
 use super::workspace::WorkspaceArgument;
 use super::{Exit, print};
@@ -25,7 +26,8 @@ pub fn run(GcArguments { all, workspace }: GcArguments, user: User) -> Exit {
     let own = store.trim(if all { Limits { max_bytes: 0, ..limits } } else { limits })?;
     let others = store.trim_others();
     let freed_from_pulls = vmtool_store::image::ImageStore::of(&user).sweep()?;
-    let freed_from_cache = freed_from_pulls + vmtool_store::disk::remove_templates(&user);
+    let snapshots = SnapshotStore::of(&user);
+    let freed_from_cache = freed_from_pulls + vmtool_store::disk::remove_templates(&user) + snapshots.sweep();
     let freed = own.freed_bytes + others.freed_bytes + freed_from_cache + ForkStore::sweep_all(&user);
     let [freed, here, elsewhere] = [freed, own.kept_bytes, others.kept_bytes].map(mebibytes);
     let hint = match (own.kept_bytes, all) {
@@ -34,6 +36,9 @@ pub fn run(GcArguments { all, workspace }: GcArguments, user: User) -> Exit {
         (_, false) => " 'vmtool gc --all' deletes this workspace's journal.",
     };
     print(&format!("Freed {freed}. Undo journals keep {here} for this workspace, and {elsewhere} for others.{hint}"))?;
+    if let kept @ 1.. = snapshots.size() {
+        print(&format!("Snapshots that were used in the last day keep {}.", mebibytes(kept)))?;
+    }
     for forks in ForkStore::all(&user).into_iter().filter(|forks| !forks.workspace.exists()) {
         let folder = text::one_line(&forks.workspace.to_string_lossy());
         print(&format!(

@@ -165,6 +165,7 @@ fn run_as_helper() -> Option<ExitCode> {
             let restored = terminal::restore_after_parent().ok_or_trace("restore the terminal");
             restored.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }),
+        (helper::SNAPSHOT_ROLE, Some(request)) => Box::new(move || vmtool_sandbox::vm::snapshot::helper_main(&request)),
         (helper::JANITOR_ROLE, Some(socket)) => Box::new(move || {
             registry::clean_up_after_session(socket.as_ref());
             ExitCode::SUCCESS

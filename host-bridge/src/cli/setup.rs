@@ -7,6 +7,7 @@ use std::{fs, io};
 use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_sandbox::vm::machine;
+use vmtool_sandbox::vm::snapshot::SnapshotRecipe;
 use vmtool_settings::{BaseSettings, Options, Settings};
 use vmtool_store::kernel::{Kernel, KernelCandidate, KernelError};
 use vmtool_store::{CachePolicy, disk};
@@ -41,7 +42,14 @@ pub fn run(arguments: SetupArguments, user: User) -> Exit {
     };
     print(&format!("kernel: {} (in {})", kernel.name, kernel.folder.display()))?;
     disk::find_mke2fs(&settings)?;
-    print(&format!("machine: {}", machine::name(&machine::choose(&settings, &print_notice)?)))?;
+    let machine = machine::choose(&settings, &print_notice)?;
+    print(&format!("machine: {}", machine::name(&machine)))?;
+    if let Some(recipe) = SnapshotRecipe::new(&settings, &machine::spec(&settings, machine)?, &kernel) {
+        match recipe.make() {
+            Ok(()) => print("snapshot: ready")?,
+            Err(error) => print_notice(&format!("VMs will boot cold, because no snapshot could be made: {error}")),
+        }
+    }
     Ok(0)
 }
 
@@ -68,6 +76,10 @@ fn boot_once(settings: &BaseSettings, candidate: &KernelCandidate, machine: &str
     for variable in ["XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"] {
         command.env(variable, folder.join(variable));
     }
+    // A snapshot would be made in the background, after this folder has gone.
+    let config = folder.join("XDG_CONFIG_HOME/vmtool");
+    fs::create_dir_all(&config)?;
+    fs::write(config.join("config.toml"), "snapshot = false\n")?;
     command.args(["exec", "--backend", machine, "--cpus", "1", "--memory", "512M", "--workspace"]).arg(workspace);
     let output = command.args(["--", "true"]).output()?;
     if output.status.success() {

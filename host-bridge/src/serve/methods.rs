@@ -143,6 +143,9 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
         let session = &context.session;
         context.serve(|cancel| async move { session.ping(&cancel).await }).await
     })?;
+    module.register_async_method("unstable/exitCounts", |_, context, _| async move {
+        context.serve(|_| context.session.exit_counts()).await
+    })?;
     super::history::register(&mut module)?;
     super::review::register(&mut module)?;
     Ok(module)

@@ -10,11 +10,11 @@ pub enum SetupError {
     #[error("KVM refused the model-specific register {0:#x}; use --backend qemu, and report this")]
     Msr(u32),
     #[error("cannot map the guest's memory; try a smaller --memory")]
-    Memory(#[from] vm_memory::mmap::FromRangesError),
+    Memory(#[source] io::Error),
     #[error("cannot load the kernel; run 'vmtool setup --force'")]
     Kernel(#[from] linux_loader::loader::Error),
     #[error("the kernel and its RAM disk do not fit in the guest; try a larger --memory")]
     NoRoom(#[from] vm_memory::GuestMemoryError),
-    #[error("cannot set up a device")]
-    Device(#[from] io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }

@@ -59,6 +59,10 @@ pub struct OpenSecret(pub PathBuf, pub SecretAccess);
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CountRequests;
 
+/// Asks how often the vCPUs have left KVM for this process, for each reason. The qemu machine's reply is empty.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CountExits;
+
 /// Defines [`VmmCommand`], and implements [`VmmRequest`] for each `request => reply` pair.
 macro_rules! commands {
     ($($request:ident => $reply:ty,)*) => {
@@ -95,6 +99,7 @@ commands! {
     InspectSecret => SecretStatus,
     OpenSecret => (),
     CountRequests => BTreeMap<String, u64>,
+    CountExits => BTreeMap<String, u64>,
 }
 
 /// What the host has changed in the shares.

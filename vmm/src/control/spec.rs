@@ -1,8 +1,9 @@
-//! The description of a VM, which the bridge sends once when the VMM starts.
+//! The description of a VM, which the bridge sends in two steps when the VMM starts.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -10,12 +11,67 @@ use vmtool_confine::fd_passing;
 use vmtool_share_fs::overlay::OverlaySpec;
 use vmtool_share_fs::{ContentFilter, ContentRules, Layer, ReadOnly, ReplayGroups, Rules, Share, View};
 
-/// The open files and sockets that a VM is built from. They are passed as descriptors, so none needs a name on disk.
-pub struct VmFiles {
+/// The machine, without its devices.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MachineSpec {
+    /// What runs the guest's instructions.
+    pub kind: MachineKind,
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// The size of its RAM in MiB.
+    pub memory_mib: u32,
+}
+
+impl MachineSpec {
+    pub(crate) fn memory_size(&self) -> usize {
+        (self.memory_mib as usize) << 20
+    }
+
+    /// Sends the machine's description and what it starts from.
+    pub fn send(&self, source: &BootSource, mut socket: &UnixStream) -> io::Result<()> {
+        let json = serde_json::to_vec(&(self, matches!(source, BootSource::Snapshot(_))))?;
+        socket.write_all(&[&json.len().to_ne_bytes()[..], &json].concat())?;
+        match source {
+            BootSource::Kernel(KernelFiles { kernel, initrd }) => {
+                fd_passing::send(socket, &[0], &[kernel.as_fd(), initrd.as_fd()])
+            }
+            BootSource::Snapshot(file) => fd_passing::send(socket, &[0], &[file.as_fd()]),
+        }
+    }
+
+    pub(crate) fn receive(mut socket: &UnixStream) -> io::Result<(Self, BootSource)> {
+        let mut length = [0; size_of::<usize>()];
+        socket.read_exact(&mut length)?;
+        let mut json = vec![0; usize::from_ne_bytes(length)];
+        socket.read_exact(&mut json)?;
+        let (spec, is_snapshot) = serde_json::from_slice(&json)?;
+        if is_snapshot {
+            let [file] = fd_passing::receive(socket, &mut [0])?;
+            return Ok((spec, BootSource::Snapshot(file.into())));
+        }
+        let [kernel, initrd] = fd_passing::receive(socket, &mut [0])?.map(File::from);
+        Ok((spec, BootSource::Kernel(KernelFiles { kernel, initrd })))
+    }
+}
+
+/// What a guest starts from.
+pub enum BootSource {
+    /// A cold boot.
+    Kernel(KernelFiles),
+    /// A file from [`crate::make_snapshot`], which was made with the same [`MachineSpec`].
+    Snapshot(File),
+}
+
+/// The files of a cold boot.
+pub struct KernelFiles {
     /// The kernel, as an ELF file. The qemu machine needs either an ELF file with a PVH entry point, or a bzImage.
     pub kernel: File,
     /// The initial RAM disk.
     pub initrd: File,
+}
+
+/// The open files and sockets behind a VM's devices. They are passed as descriptors, so none needs a name on disk.
+pub struct VmFiles {
     /// The backing file of each disk in [`VmSpec::disks`], in the same order.
     pub disks: Vec<File>,
     /// The socket on which the bridge offers vsock streams; see [`vmtool_confine::stream_offers`].
@@ -28,7 +84,7 @@ impl VmFiles {
     /// Passes the files over `socket`. The first message holds the number of disks, and each disk follows in its own.
     pub fn send(&self, socket: impl AsFd) -> io::Result<()> {
         let disk_count = u8::try_from(self.disks.len()).map_err(io::Error::other)?;
-        let files = [self.kernel.as_fd(), self.initrd.as_fd(), self.stream_offers.as_fd(), self.frames.as_fd()];
+        let files = [self.stream_offers.as_fd(), self.frames.as_fd()];
         fd_passing::send(&socket, &[disk_count], &files)?;
         for disk in &self.disks {
             fd_passing::send(&socket, &[0], &[disk.as_fd()])?;
@@ -38,13 +94,13 @@ impl VmFiles {
 
     pub(crate) fn receive(socket: impl AsFd) -> io::Result<Self> {
         let mut disk_count = [0];
-        let [kernel, initrd, stream_offers, frames] = fd_passing::receive(&socket, &mut disk_count)?;
+        let [stream_offers, frames] = fd_passing::receive(&socket, &mut disk_count)?;
         let mut disks = Vec::new();
         for _ in 0..disk_count[0] {
             let [disk] = fd_passing::receive(&socket, &mut [0])?;
             disks.push(disk.into());
         }
-        Ok(Self { kernel: kernel.into(), initrd: initrd.into(), disks, stream_offers, frames })
+        Ok(Self { disks, stream_offers, frames })
     }
 }
 
@@ -77,15 +133,11 @@ pub enum MachineKind {
     Qemu(PathBuf),
 }
 
-/// The settings of a VM.
+/// The settings of a VM's devices.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct VmSpec {
     /// The machine that runs it.
     pub machine: MachineKind,
-    /// The number of vCPUs.
-    pub cpus: u8,
-    /// The size of its RAM in MiB.
-    pub memory_mib: u32,
     /// Its disks.
     pub disks: Vec<DiskSpec>,
     /// The file system that becomes the guest's root.

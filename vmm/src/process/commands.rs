@@ -14,19 +14,21 @@ use vmtool_share_fs::{FileKind, HostChange, HostChangeKind, Server};
 
 use super::file_servers::FileServers;
 use crate::control::{
-    Approve, CountRequests, EndCall, ExpectChanges, HostChanges, InspectSecret, OpenSecret, RefuseHolding,
+    Approve, CountExits, CountRequests, EndCall, ExpectChanges, HostChanges, InspectSecret, OpenSecret, RefuseHolding,
     SetJournalOwner, TakeWrittenFiles, VmmCommand, VmmRequest,
 };
+use crate::machine::ExitCounts;
 
 /// Carries out the command on each of `lines` and writes its reply to `socket`, until the bridge closes the socket.
 pub fn serve(
     servers: &FileServers,
+    exits: Option<&ExitCounts>,
     lines: impl Iterator<Item = io::Result<String>>,
     mut socket: &UnixStream,
 ) -> io::Result<()> {
     for line in lines {
         let command = serde_json::from_str(&line?)?;
-        for reply in execute(servers, command)? {
+        for reply in execute(servers, exits, command)? {
             socket.write_all((reply + "\n").as_bytes())?;
         }
     }
@@ -34,7 +36,7 @@ pub fn serve(
 }
 
 /// Carries out a command, and returns the lines of its reply.
-fn execute(servers: &FileServers, command: VmmCommand) -> serde_json::Result<Vec<String>> {
+fn execute(servers: &FileServers, exits: Option<&ExitCounts>, command: VmmCommand) -> serde_json::Result<Vec<String>> {
     match command {
         VmmCommand::TakeChanges { poll } => {
             take_changes(servers, poll).into_parts().iter().map(serde_json::to_string).collect()
@@ -66,6 +68,9 @@ fn execute(servers: &FileServers, command: VmmCommand) -> serde_json::Result<Vec
         VmmCommand::OpenSecret(OpenSecret(path, access)) => {
             lock_mounts(servers).open_secret(&path, access);
             encode_reply::<OpenSecret>(())
+        }
+        VmmCommand::CountExits(CountExits) => {
+            encode_reply::<CountExits>(exits.map(ExitCounts::by_reason).unwrap_or_default())
         }
         VmmCommand::CountRequests(CountRequests) => {
             let mounts = lock_mounts(servers);

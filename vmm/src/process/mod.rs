@@ -16,7 +16,7 @@ use vmtool_confine::AllowedFile;
 use vmtool_share_fs::overlay::OverlayKind;
 use vmtool_trace::Stopwatch;
 
-use crate::control::{VmFiles, VmSpec};
+use crate::control::{MachineSpec, VmFiles, VmSpec};
 use crate::machine::{self, MachineParts};
 use crate::supervisor::Supervisor;
 use crate::virtio::vsock::Vsock;
@@ -47,27 +47,31 @@ fn run() -> io::Result<()> {
     leave_signals_to_bridge()?;
 
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let VmFiles { kernel, initrd, disks, stream_offers, frames } = VmFiles::receive(&socket)?;
+    let (machine_spec, source) = MachineSpec::receive(&socket)?;
+    stopwatch.lap("receive the machine's spec");
+    let loaded = machine::load(&machine_spec, source)?;
+    stopwatch.lap("load the guest");
+
+    let VmFiles { disks, stream_offers, frames } = VmFiles::receive(&socket)?;
     let mut lines = BufReader::new(socket.try_clone()?).lines();
     let spec_line = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
     let spec: VmSpec = serde_json::from_str(&spec_line)?;
-    stopwatch.lap("receive the spec");
+    stopwatch.lap("receive the devices' spec");
 
     let servers = FileServers::open(&spec)?;
     let mounts = servers.mounts.server.clone();
     stopwatch.lap("open the shares");
 
     let parts = MachineParts {
-        kernel,
-        initrd,
         disks: spec.disks.iter().cloned().zip(disks).collect(),
         file_systems: [servers.root.clone(), servers.mounts.clone()],
         vsock: Vsock::new(stream_offers)?,
+        net: spec.net,
         frames,
     };
     let (supervisor, outcomes) = Supervisor::new();
-    let mut machine = machine::create(&spec, parts, &supervisor)?;
-    stopwatch.lap("create the machine");
+    let mut machine = loaded.attach(parts, &supervisor)?;
+    stopwatch.lap("attach the devices");
 
     let allowed = allowed_paths(&spec, &servers.root_parts);
     let allowed = allowed.iter().map(|file| AllowedFile { target: &*file.target, is_writable: file.is_writable });
@@ -81,7 +85,8 @@ fn run() -> io::Result<()> {
     std::thread::Builder::new()
         .name("guard".to_owned())
         .spawn(move || guarded.run_unlocked(vmtool_share_fs::Server::guard_scan))?;
-    supervisor.spawn("control", move || commands::serve(&servers, lines, &socket))?;
+    let exits = machine.exit_counts();
+    supervisor.spawn("control", move || commands::serve(&servers, exits.as_deref(), lines, &socket))?;
     stopwatch.lap("start the threads");
 
     let outcome = outcomes.recv().map_err(io::Error::other)?;

@@ -15,6 +15,8 @@ use rustix::process::Signal;
 pub const VMM_ROLE: &str = "__vmm";
 /// The first argument that makes this binary run as the egress process.
 pub const EGRESS_ROLE: &str = "__egress";
+/// The first argument that makes this binary make a snapshot.
+pub const SNAPSHOT_ROLE: &str = "__snapshot";
 /// The first argument that makes this binary remove a session's socket when the session dies.
 pub const JANITOR_ROLE: &str = "__janitor";
 /// The first argument that makes this binary restore the terminal when its parent dies.

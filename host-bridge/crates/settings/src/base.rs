@@ -95,6 +95,11 @@ impl BaseSettings {
         self.config.caches != Some(false)
     }
 
+    /// Whether a VM starts from a snapshot when there is one.
+    pub fn uses_snapshots(&self) -> bool {
+        self.config.snapshot != Some(false)
+    }
+
     /// Whether the guest may only read the workspace.
     pub fn read_only(&self) -> bool {
         self.config.read_only == Some(true)

@@ -1,4 +1,4 @@
-//! What vmtool keeps on disk: images, kernels, disks, audit logs, journals and forks.
+//! What vmtool keeps on disk: images, kernels, snapshots, disks, audit logs, journals and forks.
 #![allow(missing_docs, reason = "its items are public only to vmtool's other crates")]
 
 mod arch;
@@ -15,6 +15,7 @@ pub mod journal;
 pub mod kept;
 pub mod kernel;
 pub mod merge;
+pub mod snapshot;
 
 pub use held_overlay::{create_held_overlay, held_overlay};
 

@@ -15,6 +15,7 @@ use vmtool_vmm::control::MachineKind;
 
 use super::model::{Confinement, Guarded, Limits, Packages, Shared, Status, Undo};
 use super::network::NetworkStatus;
+use super::snapshot::SnapshotStatus;
 
 /// Describes what a VM in the settings' workspace would get.
 pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
@@ -88,6 +89,7 @@ fn describe(
             _ => vmtool_vmm::check_kvm().err().map(|why| why.to_string()),
         },
         kernel: None,
+        snapshot: SnapshotStatus::of(settings, machine),
         config_file: user.config_file(),
         workspace: None,
         fork: None,

@@ -5,6 +5,7 @@ mod model;
 mod network;
 mod render;
 mod report;
+mod snapshot;
 
 use std::error::Error;
 use std::sync::Arc;

@@ -11,6 +11,7 @@ use vmtool_settings::pi_on_host::Warning;
 use vmtool_settings::tool_settings::CarriedFile;
 
 use super::network::NetworkStatus;
+use super::snapshot::SnapshotStatus;
 
 /// All that `vmtool status` reports. Programs read this, so fields may only be added.
 #[derive(Serialize)]
@@ -25,6 +26,7 @@ pub struct Status {
     pub kvm_unavailable: Option<String>,
     /// The kernel's name. It is null until the kernel has been fetched, and while it is damaged.
     pub kernel: Option<String>,
+    pub snapshot: SnapshotStatus,
     pub config_file: PathBuf,
     /// It is null if the folder would be refused, and `notices` then says why.
     pub workspace: Option<PathBuf>,

@@ -28,6 +28,7 @@ pub(super) fn render(status: &Status) -> String {
         ("Machine", machine_rows(status)),
         ("Problems", status.problems.iter().flat_map(|problem| problem.lines()).map(str::to_owned).collect()),
         ("Kernel", vec![kernel.to_owned()]),
+        ("Snapshot", status.snapshot.rows()),
         ("Config", vec![status.config_file.display().to_string()]),
         ("Shared", status.shared.iter().map(shared_row).collect()),
         ("Fork", fork_rows(status)),

@@ -1,7 +1,4 @@
 //! The guest kernel's command line.
-#![allow(unsafe_code, reason = "reading the time-stamp counter")]
-
-use std::time::{Duration, Instant};
 
 /// The command line for both machines.
 ///
@@ -29,32 +26,8 @@ pub const KERNEL_COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci
 ///   TSC that really is unstable, for which the guest has kvmclock instead.
 /// - `tsc_early_khz`: an emulated guest reads the host's TSC. If the kernel has to calibrate that against emulated
 ///   timers, it sometimes fails and hangs.
-pub fn qemu_kernel_command_line() -> String {
-    format!("{KERNEL_COMMAND_LINE} init_on_alloc=1 norandmaps tsc=reliable tsc_early_khz={}", measure_tsc_khz())
-}
-
-fn measure_tsc_khz() -> u128 {
-    let (start_time, start_tsc) = sample_clock_and_tsc();
-    std::thread::sleep(Duration::from_millis(5));
-    let (end_time, end_tsc) = sample_clock_and_tsc();
-    u128::from(end_tsc.wrapping_sub(start_tsc)) * 1_000_000 / (end_time - start_time).as_nanos()
-}
-
-/// Reads the clock and the TSC at the same moment. The thread can be preempted between the two, so this keeps the
-/// fastest of several attempts.
-fn sample_clock_and_tsc() -> (Instant, u64) {
-    let attempt = || {
-        let time = Instant::now();
-        // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
-        let tsc = unsafe { std::arch::x86_64::_rdtsc() };
-        (time.elapsed(), time, tsc)
-    };
-    let mut fastest = attempt();
-    for _ in 0..8 {
-        fastest = fastest.min(attempt());
-    }
-    let (_, time, tsc) = fastest;
-    (time, tsc)
+pub fn qemu_kernel_command_line(tsc_khz: u32) -> String {
+    format!("{KERNEL_COMMAND_LINE} init_on_alloc=1 norandmaps tsc=reliable tsc_early_khz={tsc_khz}")
 }
 
 #[cfg(test)]
@@ -64,6 +37,6 @@ mod tests {
     #[test]
     fn only_an_emulated_guest_is_told_to_trust_the_tsc() {
         assert!(!KERNEL_COMMAND_LINE.contains("tsc="));
-        assert!(qemu_kernel_command_line().contains(" tsc=reliable "));
+        assert!(qemu_kernel_command_line(1).contains(" tsc=reliable "));
     }
 }

@@ -16,7 +16,9 @@ const LEAF_HYBRID_CORE_TYPE: u32 = 0x1a;
 const LEAF_TILES: u32 = 0x1d;
 const LEAF_TILE_MULTIPLIER: u32 = 0x1e;
 const LEAF_EXTENDED_TOPOLOGY_V2: u32 = 0x1f;
+const LEAF_KVM_FEATURES: u32 = 0x4000_0001;
 const LEAF_EXTENDED_FEATURES: u32 = 0x8000_0001;
+const LEAF_POWER_MANAGEMENT: u32 = 0x8000_0007;
 const LEAF_SIZE_IDENTIFIERS: u32 = 0x8000_0008;
 const LEAF_AMD_CACHE_PROPERTIES: u32 = 0x8000_001d;
 const LEAF_AMD_EXTENDED_APIC_ID: u32 = 0x8000_001e;
@@ -35,6 +37,8 @@ const FEATURES_EDX_HTT: u32 = 1 << 28;
 const EXTENDED_FEATURES_ECX_SVM: u32 = 1 << 2;
 const EXTENDED_FEATURES_ECX_PERFCTR_CORE: u32 = 1 << 23;
 const STRUCTURED_0_ECX_WAITPKG: u32 = 1 << 5;
+const STRUCTURED_0_ECX_CET_SS: u32 = 1 << 7;
+const STRUCTURED_0_EDX_CET_IBT: u32 = 1 << 20;
 const STRUCTURED_0_EDX_HYBRID: u32 = 1 << 15;
 /// AMX-BF16, AMX-TILE and AMX-INT8.
 const STRUCTURED_0_EDX_AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
@@ -43,6 +47,8 @@ const STRUCTURED_1_EDX_AMX_COMPLEX: u32 = 1 << 8;
 // The numbers of AMX's two XSAVE components. Each is a bit in sub-leaf 0 of leaf 0xD, and has a sub-leaf of its own.
 const XSAVE_TILECFG: u32 = 17;
 const XSAVE_TILEDATA: u32 = 18;
+/// The bits of CET's two XSAVE components, in sub-leaf 1 of leaf 0xD.
+const XSAVE_1_ECX_CET: u32 = 1 << 11 | 1 << 12;
 
 // The level types of leaf 0xB.
 const LEVEL_TYPE_INVALID: u32 = 0;
@@ -77,6 +83,19 @@ impl CpuidTemplate {
             self.patch(entry, apic_id);
         }
         Ok(cpuid)
+    }
+
+    /// Lists the words that say which features KVM supports. They are the same on every core of a host, unlike those that
+    /// describe the topology and the caches.
+    pub fn feature_words(&self) -> Vec<u32> {
+        let words = |entry: &kvm_cpuid_entry2| match entry.function {
+            LEAF_FEATURES | LEAF_EXTENDED_FEATURES | LEAF_XSAVE => vec![entry.eax, entry.ecx, entry.edx],
+            LEAF_STRUCTURED_FEATURES => vec![entry.eax, entry.ebx, entry.ecx, entry.edx],
+            LEAF_KVM_FEATURES | LEAF_SIZE_IDENTIFIERS => vec![entry.eax, entry.ebx],
+            LEAF_POWER_MANAGEMENT => vec![entry.edx],
+            _ => Vec::new(),
+        };
+        self.supported.as_slice().iter().flat_map(words).collect()
     }
 
     /// Returns how many bits of an APIC id number the cores.
@@ -142,6 +161,7 @@ impl CpuidTemplate {
 /// - Nested virtualisation and the performance counters would only give it more to attack.
 /// - AMX needs a permission that we do not ask for. Without it, Linux 5.17 to 6.3 offer TILECFG but not TILEDATA, and a
 ///   guest that enables just one of them faults.
+/// - Control-flow enforcement (CET) has state that a snapshot does not hold.
 /// - WAITPKG would let an idle vCPU keep its host core busy.
 /// - A vCPU moves between the host's cores, so it has no fixed core type on a hybrid processor.
 fn hide_features(entry: &mut kvm_cpuid_entry2) {
@@ -149,14 +169,15 @@ fn hide_features(entry: &mut kvm_cpuid_entry2) {
         (LEAF_FEATURES, _) => entry.ecx &= !(FEATURES_ECX_VMX | FEATURES_ECX_PDCM),
         (LEAF_EXTENDED_FEATURES, _) => entry.ecx &= !(EXTENDED_FEATURES_ECX_SVM | EXTENDED_FEATURES_ECX_PERFCTR_CORE),
         (LEAF_STRUCTURED_FEATURES, 0) => {
-            entry.ecx &= !STRUCTURED_0_ECX_WAITPKG;
-            entry.edx &= !(STRUCTURED_0_EDX_AMX | STRUCTURED_0_EDX_HYBRID);
+            entry.ecx &= !(STRUCTURED_0_ECX_WAITPKG | STRUCTURED_0_ECX_CET_SS);
+            entry.edx &= !(STRUCTURED_0_EDX_AMX | STRUCTURED_0_EDX_HYBRID | STRUCTURED_0_EDX_CET_IBT);
         }
         (LEAF_STRUCTURED_FEATURES, 1) => {
             entry.eax &= !STRUCTURED_1_EAX_AMX_FP16;
             entry.edx &= !STRUCTURED_1_EDX_AMX_COMPLEX;
         }
         (LEAF_XSAVE, 0) => entry.eax &= !(1 << XSAVE_TILECFG | 1 << XSAVE_TILEDATA),
+        (LEAF_XSAVE, 1) => entry.ecx &= !XSAVE_1_ECX_CET,
         (LEAF_XSAVE, XSAVE_TILECFG | XSAVE_TILEDATA)
         | (LEAF_TILES | LEAF_TILE_MULTIPLIER | LEAF_HYBRID_CORE_TYPE, _)
         | (LEAF_PERFORMANCE_MONITORING | LEAF_AMD_PERFORMANCE_MONITORING, _) => {
@@ -173,8 +194,8 @@ mod tests {
     /// A leaf, a sub-leaf, and the values of EAX, EBX, ECX and EDX.
     type Row = (u32, u32, [u32; 4]);
 
-    /// Returns a function that reads the CPUID of vCPU 2 of 3, on a host whose KVM supports `rows`.
-    fn guest_of(rows: &[Row]) -> impl Fn(u32, u32) -> [u32; 4] + use<> {
+    /// Returns the template for three vCPUs, on a host whose KVM supports `rows`.
+    fn template(rows: &[Row]) -> CpuidTemplate {
         let entry = |&(function, index, [eax, ebx, ecx, edx]): &Row| kvm_cpuid_entry2 {
             function,
             index,
@@ -185,7 +206,12 @@ mod tests {
             ..Default::default()
         };
         let supported = CpuId::from_entries(&rows.iter().map(entry).collect::<Vec<_>>()).unwrap();
-        let cpuid = CpuidTemplate { supported, has_tsc_deadline_timer: true, vcpu_count: 3 }.for_vcpu(2).unwrap();
+        CpuidTemplate { supported, has_tsc_deadline_timer: true, vcpu_count: 3 }
+    }
+
+    /// Returns a function that reads the CPUID of the last of those vCPUs.
+    fn guest_of(rows: &[Row]) -> impl Fn(u32, u32) -> [u32; 4] + use<> {
+        let cpuid = template(rows).for_vcpu(2).unwrap();
         move |function, index| {
             let entry = cpuid.as_slice().iter().find(|entry| (entry.function, entry.index) == (function, index));
             entry.map_or([0; 4], |entry| [entry.eax, entry.ebx, entry.ecx, entry.edx])
@@ -223,9 +249,25 @@ mod tests {
         ]);
         assert_eq!(guest(0x1, 0), [0x0009_0672, 0x0204_0800, 0xf7fa_3203, 0x1f8b_fbff]);
         assert_eq!(guest(0x4, 3)[0], 0x0800_8163);
-        assert_eq!(guest(0x7, 0), [2, 0x219c_07ab, 0x1840_078c, 0xac00_4410]);
+        assert_eq!(guest(0x7, 0), [2, 0x219c_07ab, 0x1840_070c, 0xac00_4410]);
         assert_eq!([guest(0xa, 0), guest(0x1a, 0), guest(0x1f, 1)], [[0; 4]; 3]);
         assert_eq!(guest(0xb, 1), [2, 3, 0x201, 2]);
+    }
+
+    #[test]
+    fn a_processor_with_cet_shows_none_of_it() {
+        let guest = guest_of(&[(0x7, 0, [0, 0, 0x84, 0x0010_0010]), (0xd, 1, [0xf, 0, 0x1800, 0])]);
+        assert_eq!([guest(0x7, 0), guest(0xd, 1)], [[0, 0, 0x4, 0x10], [0xf, 0, 0, 0]]);
+    }
+
+    #[test]
+    fn the_feature_words_change_with_a_feature_but_not_with_the_core_that_is_asked() {
+        let words = |apic_id: u32, cache, features| {
+            let rows = [(0x1, 0, [1, apic_id << 24, 2, 3]), (0x4, 0, [cache; 4]), (0x7, 0, [0, features, 0, 0])];
+            template(&rows).feature_words()
+        };
+        assert_eq!(words(0, 0x121, 0x20), words(16, 0x122, 0x20));
+        assert_ne!(words(0, 0x121, 0x20), words(0, 0x121, 0));
     }
 
     #[test]

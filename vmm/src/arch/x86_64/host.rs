@@ -1,6 +1,7 @@
 //! What the kvm machine needs from an x86-64 host.
 
 use kvm_ioctls::Cap;
+use serde::{Deserialize, Serialize};
 
 /// The flags in `/proc/cpuinfo` for Intel VT-x and AMD-V.
 pub const VIRTUALISATION_FLAGS: [&str; 2] = ["vmx", "svm"];
@@ -10,8 +11,22 @@ pub const HARDWARE_KVM_MODULES: [&str; 2] = ["kvm_intel", "kvm_amd"];
 /// crash the host.
 pub const SOFTWARE_KVM_MODULE: &str = "kvm_pvm";
 /// The KVM capabilities that the kvm machine uses.
-pub const REQUIRED_KVM_CAPABILITIES: [Cap; 5] =
-    [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory, Cap::ExtCpuid];
+pub const REQUIRED_KVM_CAPABILITIES: [Cap; 6] =
+    [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory, Cap::ReadonlyMem, Cap::ExtCpuid];
+
+/// What a guest has learnt about its host during the boot, and relies on from then on.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HostTraits {
+    /// The CPUID words that list the guest's features. It is empty if they do not depend on the host.
+    pub features: Vec<u32>,
+    /// The rate of the time-stamp counter (TSC).
+    pub tsc_khz: u32,
+}
+
+/// Returns the family, model and stepping of the host's processor, as CPUID encodes them.
+pub fn host_processor_model() -> u32 {
+    std::arch::x86_64::__cpuid(1).eax
+}
 
 /// Whether `cpuinfo`, the text of `/proc/cpuinfo`, shows one of the [`VIRTUALISATION_FLAGS`].
 pub fn has_hardware_virtualisation(cpuinfo: &str) -> bool {

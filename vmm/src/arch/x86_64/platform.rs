@@ -6,11 +6,11 @@
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow;
-use std::os::fd::AsFd;
 use std::sync::{Mutex, MutexGuard};
 
 use kvm_ioctls::{VcpuExit, VmFd};
-use vm_superio::serial::NoEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 use vmtool_trace::OrTrace;
@@ -35,8 +35,27 @@ impl Trigger for SerialInterrupt {
     }
 }
 
-/// A 16550 UART that writes to this process's standard output.
+/// A 16550 UART.
 type Console = Serial<SerialInterrupt, NoEvents, File>;
+
+/// The registers of the console's UART.
+#[derive(Serialize, Deserialize)]
+pub struct ConsoleState(#[serde(with = "SerialStateFields")] SerialState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct SerialStateFields {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
 
 /// The platform devices, which all vCPUs share.
 pub struct Platform {
@@ -44,14 +63,30 @@ pub struct Platform {
 }
 
 impl Platform {
-    /// Creates the interrupt controllers in KVM, and connects the serial console to them.
-    pub fn new(vm: &VmFd) -> Result<Self, SetupError> {
+    /// Creates the interrupt controllers in KVM, and connects a serial console to them that writes to `output`.
+    pub fn new(vm: &VmFd, output: File) -> Result<Self, SetupError> {
         vm.set_tss_address(layout::KVM_TSS_START)?;
         vm.create_irq_chip()?;
         let irqfd = EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC)?;
         vm.register_irqfd(&irqfd, layout::COM1_IRQ)?;
-        let output = io::stdout().as_fd().try_clone_to_owned()?.into();
         Ok(Self { console: Mutex::new(Serial::new(SerialInterrupt(irqfd), output)) })
+    }
+
+    pub(super) fn save_console(&self) -> io::Result<ConsoleState> {
+        Ok(ConsoleState(self.lock_console()?.state()))
+    }
+
+    pub(super) fn restore_console(&self, ConsoleState(state): &ConsoleState) -> io::Result<()> {
+        let mut console = self.lock_console()?;
+        let interrupt = SerialInterrupt(console.interrupt_evt().0.try_clone()?);
+        let output = console.writer().try_clone()?;
+        *console = Serial::from_state(state, interrupt, NoEvents, output).map_err(io::Error::other)?;
+        Ok(())
+    }
+
+    /// Gives the guest `input` on its console.
+    pub fn type_on_console(&self, input: &[u8]) -> io::Result<()> {
+        self.lock_console()?.enqueue_raw_bytes(input).map(drop).map_err(io::Error::other)
     }
 
     /// Handles a vCPU exit that is not an MMIO access. Returns `Break` if the guest has powered off.

@@ -1,10 +1,9 @@
-//! Sets a vCPU's initial registers and MSRs. The names of bits and registers are those of the Intel SDM.
+//! Sets a vCPU's initial registers. The names of bits and registers are those of the Intel SDM.
 
-use kvm_bindings::{Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 
 use super::layout;
-use crate::arch::SetupError;
 
 /// The global descriptor table that the boot protocol asks for: a flat 64-bit code segment at [`BOOT_CS`], and a flat
 /// data segment at [`BOOT_DS`].
@@ -33,37 +32,6 @@ const EFER_LMA: u64 = 1 << 10;
 /// A reserved bit that must be set.
 const RFLAGS_FIXED: u64 = 1 << 1;
 
-const IA32_MTRR_DEF_TYPE: u32 = 0x2ff;
-const MTRR_ENABLE: u64 = 1 << 11;
-const MTRR_TYPE_WRITE_BACK: u64 = 6;
-const IA32_MISC_ENABLE: u32 = 0x1a0;
-const MISC_ENABLE_FAST_STRINGS: u64 = 1 << 0;
-
-/// Sets the MSRs that firmware would have set.
-pub fn set_boot_msrs(vcpu: &VcpuFd) -> Result<(), SetupError> {
-    let list = |entries: &[kvm_msr_entry]| Msrs::from_entries(entries).map_err(|_| kvm_ioctls::Error::new(libc::E2BIG));
-    let mut at_reset = list(&[kvm_msr_entry { index: IA32_MISC_ENABLE, ..Default::default() }])?;
-    let count = vcpu.get_msrs(&mut at_reset)?;
-    check_count(at_reset.as_slice(), count)?;
-    let entries = boot_msrs(at_reset.as_slice()[0].data);
-    check_count(&entries, vcpu.set_msrs(&list(&entries)?)?)
-}
-
-/// Returns the MSRs that make memory cached by default, and turn on fast string instructions.
-///
-/// The other bits of `misc_enable` are kept. Two of them say that BTS and PEBS are unavailable.
-fn boot_msrs(misc_enable: u64) -> [kvm_msr_entry; 2] {
-    [
-        kvm_msr_entry { index: IA32_MTRR_DEF_TYPE, data: MTRR_ENABLE | MTRR_TYPE_WRITE_BACK, reserved: 0 },
-        kvm_msr_entry { index: IA32_MISC_ENABLE, data: misc_enable | MISC_ENABLE_FAST_STRINGS, reserved: 0 },
-    ]
-}
-
-/// Fails unless KVM has handled all of `entries`. It stops at the first that it refuses, and reports only the `count` so far.
-fn check_count(entries: &[kvm_msr_entry], count: usize) -> Result<(), SetupError> {
-    entries.get(count).map_or(Ok(()), |refused| Err(SetupError::Msr(refused.index)))
-}
-
 /// Puts the boot processor in long mode at `entry_point`, in the state that Linux's 64-bit boot protocol requires.
 pub fn set_boot_registers(vcpu: &VcpuFd, entry_point: u64) -> Result<(), kvm_ioctls::Error> {
     let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
@@ -89,20 +57,4 @@ pub fn set_boot_registers(vcpu: &VcpuFd, entry_point: u64) -> Result<(), kvm_ioc
         rflags: RFLAGS_FIXED,
         ..Default::default()
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_bits_that_kvm_has_set_in_misc_enable_are_kept() {
-        assert_eq!(boot_msrs(0x1800).map(|msr| (msr.index, msr.data)), [(0x2ff, 0x806), (0x1a0, 0x1801)]);
-    }
-
-    #[test]
-    fn an_msr_that_kvm_refuses_is_named() {
-        assert!(check_count(&boot_msrs(0), 2).is_ok());
-        assert!(check_count(&boot_msrs(0), 1).unwrap_err().to_string().contains("0x1a0"));
-    }
 }

@@ -1,37 +1,27 @@
 //! The virtio-mmio transport, version 2: the registers through which a driver finds and sets up a device.
 //!
-//! The guest may write any value to any register, in any order.
+//! The guest may write any value to any register, in any order. Its reads never get here: the transport lists the values
+//! of its registers, and the bus keeps a copy of them in the guest's address space.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_NEEDS_RESET};
 use virtio_bindings::virtio_mmio::*;
 use virtio_queue::QueueState;
-use vmm_sys_util::eventfd::EventFd;
-use vmtool_trace::OrTrace;
 
+use super::workers::WorkerHandle;
 use crate::GuestRam;
-use crate::virtio::{DeviceWorker, FEATURE_EVENT_IDX, Interrupt, MAX_QUEUE_SIZE, Virtqueue};
+use crate::virtio::{FEATURE_EVENT_IDX, Interrupt, MAX_QUEUE_SIZE, Virtqueue};
 
 const MAGIC_VALUE: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
 const VENDOR_ID: u32 = u32::from_le_bytes(*b"vmtl");
 
-/// A device's interrupt: its `InterruptStatus` register, and the irqfd that raises its line.
-struct MmioInterrupt {
-    status: AtomicU32,
-    irqfd: EventFd,
-}
-
-impl Interrupt for MmioInterrupt {
-    fn signal(&self) {
-        self.status.fetch_or(VIRTIO_MMIO_INT_VRING, Ordering::SeqCst);
-        self.irqfd.write(1).ok_or_trace("signal a device's irqfd");
-    }
-}
+/// The offsets and values of the registers of a slot without a device. Linux skips a slot whose device id is 0.
+pub const EMPTY_SLOT_REGISTERS: [(u32, u32); 3] =
+    [(VIRTIO_MMIO_MAGIC_VALUE, MAGIC_VALUE), (VIRTIO_MMIO_VERSION, VERSION), (VIRTIO_MMIO_VENDOR_ID, VENDOR_ID)];
 
 /// The values that the driver has written since the last reset.
 #[derive(Default)]
@@ -46,47 +36,50 @@ struct Registers {
 
 /// One device behind its virtio-mmio registers.
 pub struct MmioTransport {
-    worker: DeviceWorker,
+    worker: WorkerHandle,
     memory: GuestRam,
-    /// The ioeventfd of each queue. KVM signals it when the driver writes `QueueNotify`, so that write never gets here.
-    kicks: Vec<Arc<OwnedFd>>,
-    interrupt: Arc<MmioInterrupt>,
+    /// The ioeventfd that KVM signals when the driver writes `QueueNotify`, so that write never gets here.
+    kick: Arc<OwnedFd>,
+    interrupt: Arc<dyn Interrupt>,
     registers: Registers,
 }
 
 impl MmioTransport {
-    pub fn new(worker: DeviceWorker, memory: GuestRam, kicks: Vec<Arc<OwnedFd>>, irqfd: EventFd) -> Self {
-        let interrupt = Arc::new(MmioInterrupt { status: AtomicU32::new(0), irqfd });
-        let mut transport = Self { worker, memory, kicks, interrupt, registers: Registers::default() };
+    pub fn new(worker: WorkerHandle, memory: GuestRam, kick: Arc<OwnedFd>, interrupt: Arc<dyn Interrupt>) -> Self {
+        let mut transport = Self { worker, memory, kick, interrupt, registers: Registers::default() };
         transport.reset();
         transport
     }
 
-    /// Handles the guest's read of a register or of the configuration space. An unknown register reads as zero.
-    pub fn read(&mut self, offset: u32, data: &mut [u8]) {
+    /// Lists the offsets and values of the registers that never change, with the configuration space.
+    pub fn constant_registers(&self) -> impl Iterator<Item = (u32, u32)> {
         let info = &self.worker.info;
-        if let Some(config_offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            info.read_config(config_offset as usize, data);
-            return;
-        }
-        let queue = self.registers.queues.get(self.registers.queue_sel as usize);
-        let value = match offset {
-            VIRTIO_MMIO_MAGIC_VALUE => MAGIC_VALUE,
-            VIRTIO_MMIO_VERSION => VERSION,
-            VIRTIO_MMIO_DEVICE_ID => info.id,
-            VIRTIO_MMIO_VENDOR_ID => VENDOR_ID,
-            VIRTIO_MMIO_DEVICE_FEATURES => get_word(info.features, self.registers.device_features_sel),
-            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size.into()),
-            VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
-            VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt.status.load(Ordering::SeqCst),
-            VIRTIO_MMIO_STATUS => self.registers.status,
+        let registers = [
+            (VIRTIO_MMIO_DEVICE_ID, info.id),
+            // The only cause of an interrupt is a used buffer, and a driver that finds none just returns.
+            (VIRTIO_MMIO_INTERRUPT_STATUS, VIRTIO_MMIO_INT_VRING),
             // A length of all ones says that there is no shared memory region.
-            VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
-            _ => 0,
-        };
-        for (target, byte) in data.iter_mut().zip(value.to_le_bytes()) {
-            *target = byte;
-        }
+            (VIRTIO_MMIO_SHM_LEN_LOW, u32::MAX),
+            (VIRTIO_MMIO_SHM_LEN_HIGH, u32::MAX),
+        ];
+        let config = (0..info.config.len()).step_by(size_of::<u32>()).map(|offset| {
+            let mut word = [0; size_of::<u32>()];
+            info.read_config(offset, &mut word);
+            u32::from_le_bytes(word)
+        });
+        let config_offsets = (VIRTIO_MMIO_CONFIG..).step_by(size_of::<u32>());
+        EMPTY_SLOT_REGISTERS.into_iter().chain(registers).chain(config_offsets.zip(config))
+    }
+
+    /// Lists the offsets and values of the registers that a write can change. All others read as zero.
+    pub fn variable_registers(&self) -> [(u32, u32); 4] {
+        let queue = self.registers.queues.get(self.registers.queue_sel as usize);
+        [
+            (VIRTIO_MMIO_DEVICE_FEATURES, get_word(self.worker.info.features, self.registers.device_features_sel)),
+            (VIRTIO_MMIO_QUEUE_NUM_MAX, queue.map_or(0, |queue| queue.max_size.into())),
+            (VIRTIO_MMIO_QUEUE_READY, queue.is_some_and(|queue| queue.ready).into()),
+            (VIRTIO_MMIO_STATUS, self.registers.status),
+        ]
     }
 
     /// Handles the guest's write to a register. It is ignored if the register is unknown, or the write is not
@@ -101,9 +94,6 @@ impl MmioTransport {
                 set_word(&mut registers.driver_features, registers.driver_features_sel, value);
             }
             VIRTIO_MMIO_QUEUE_SEL => registers.queue_sel = value,
-            VIRTIO_MMIO_INTERRUPT_ACK => {
-                self.interrupt.status.fetch_and(!value, Ordering::SeqCst);
-            }
             VIRTIO_MMIO_STATUS if value == 0 => self.reset(),
             VIRTIO_MMIO_STATUS => self.set_status(value),
             _ => {
@@ -116,7 +106,6 @@ impl MmioTransport {
 
     fn reset(&mut self) {
         self.worker.stop();
-        self.interrupt.status.store(0, Ordering::SeqCst);
         let queue_count = self.worker.info.served_queues + self.worker.info.unused_queues;
         let queues = vec![QueueState { max_size: MAX_QUEUE_SIZE, ..QueueState::default() }; queue_count];
         self.registers = Registers { queues, ..Registers::default() };
@@ -142,7 +131,8 @@ impl MmioTransport {
             let state = QueueState { event_idx_enabled, ..*state };
             queues.push(Virtqueue::from_state(state, &self.memory, self.interrupt.clone()).map_err(io::Error::other)?);
         }
-        self.worker.start(self.memory.clone(), queues, self.kicks.clone())
+        self.worker.start(self.memory.clone(), queues, self.kick.clone());
+        Ok(())
     }
 }
 
@@ -178,31 +168,49 @@ fn set_word(target: &mut u64, index: u32, word: u32) {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use vm_memory::GuestAddress;
+    use std::sync::mpsc;
+    use std::time::Duration;
 
+    use proptest::prelude::*;
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::super::workers::WorkerManager;
     use super::*;
+    use crate::virtio::DeviceWorker;
     use crate::virtio::fuzzing::fixed_seed_config;
     use crate::virtio::rng::Rng;
 
     /// The status that a driver ends with: ACKNOWLEDGE, DRIVER, DRIVER_OK and FEATURES_OK.
     const STATUS_LIVE: u32 = 15;
 
-    fn transport() -> MmioTransport {
-        let memory = GuestRam::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
-        let device = DeviceWorker::new(Box::new(Rng), crate::supervisor::Supervisor::new().0);
-        MmioTransport::new(device, memory, Vec::new(), EventFd::new(0).unwrap())
+    struct CountedInterrupt(mpsc::Sender<()>);
+
+    impl Interrupt for CountedInterrupt {
+        fn signal(&self) {
+            // Most tests drop the receiver.
+            self.0.send(()).ok();
+        }
     }
 
-    fn read(transport: &mut MmioTransport, offset: u32) -> u32 {
-        let mut data = [0; 4];
-        transport.read(offset, &mut data);
-        u32::from_le_bytes(data)
+    /// Returns the transport of an rng device, and a receiver that gets a message for each interrupt.
+    fn transport() -> (MmioTransport, mpsc::Receiver<()>) {
+        let memory = GuestRam::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap();
+        let worker = DeviceWorker::new(Box::new(Rng), crate::supervisor::Supervisor::new().0);
+        let (manager, mut handles) = WorkerManager::new(vec![worker]);
+        std::thread::spawn(|| manager.run());
+        let kick = rustix::event::eventfd(0, rustix::event::EventfdFlags::NONBLOCK).unwrap();
+        let (sender, interrupts) = mpsc::channel();
+        (MmioTransport::new(handles.remove(0), memory, kick.into(), Arc::new(CountedInterrupt(sender))), interrupts)
+    }
+
+    fn read(transport: &MmioTransport, offset: u32) -> u32 {
+        let mut registers = transport.constant_registers().chain(transport.variable_registers());
+        registers.find(|(at, _)| *at == offset).map_or(0, |(_, value)| value)
     }
 
     #[test]
     fn a_queue_outside_memory_fails_the_device() {
-        let mut transport = transport();
+        let (mut transport, _) = transport();
         for (offset, value) in [
             (VIRTIO_MMIO_QUEUE_NUM, 8),
             (VIRTIO_MMIO_QUEUE_DESC_HIGH, 1),
@@ -211,7 +219,7 @@ mod tests {
         ] {
             transport.write(offset, &value.to_le_bytes());
         }
-        assert_eq!(read(&mut transport, VIRTIO_MMIO_STATUS), STATUS_LIVE | VIRTIO_CONFIG_S_NEEDS_RESET);
+        assert_eq!(read(&transport, VIRTIO_MMIO_STATUS), STATUS_LIVE | VIRTIO_CONFIG_S_NEEDS_RESET);
     }
 
     /// Writes that start the device on a valid queue, which random ones would hardly ever do.
@@ -235,19 +243,22 @@ mod tests {
 
         #[test]
         fn a_reset_recovers_from_any_writes(writes in writes()) {
-            let mut transport = transport();
+            let (mut transport, interrupts) = transport();
             for (offset, value) in writes {
                 transport.write(offset, &value.to_le_bytes());
-                read(&mut transport, offset);
             }
             transport.write(VIRTIO_MMIO_STATUS, &[0; 4]);
-            prop_assert_eq!(read(&mut transport, VIRTIO_MMIO_STATUS), 0);
-            prop_assert_eq!(read(&mut transport, VIRTIO_MMIO_QUEUE_NUM_MAX), u32::from(MAX_QUEUE_SIZE));
+            prop_assert_eq!(read(&transport, VIRTIO_MMIO_STATUS), 0);
+            prop_assert_eq!(read(&transport, VIRTIO_MMIO_QUEUE_NUM_MAX), u32::from(MAX_QUEUE_SIZE));
+            // The ring offers descriptor 0, and whatever the earlier activations did to the memory is undone.
+            transport.memory.write_slice(&[0; 0x1000], GuestAddress(0)).unwrap();
+            transport.memory.write_obj(1u16, GuestAddress(0x102)).unwrap();
+            interrupts.try_iter().for_each(drop);
             for (offset, value) in SET_UP {
                 transport.write(offset, &value.to_le_bytes());
             }
-            prop_assert_eq!(read(&mut transport, VIRTIO_MMIO_STATUS), STATUS_LIVE);
-            prop_assert_eq!(transport.worker.stop().len(), 1);
+            prop_assert_eq!(read(&transport, VIRTIO_MMIO_STATUS), STATUS_LIVE);
+            prop_assert!(interrupts.recv_timeout(Duration::from_secs(10)).is_ok());
         }
     }
 }

@@ -1,60 +1,77 @@
 //! The kvm machine. It has only vCPUs, RAM, a serial console and virtio-mmio devices.
-#![allow(unsafe_code, reason = "handing memory and eventfds to KVM")]
 
 mod access;
+mod bus;
 mod mmio;
 mod retries;
+mod snapshot;
+mod vcpu_loop;
+mod vm;
+mod workers;
 
+use std::fs::File;
 use std::io;
-use std::ops::ControlFlow;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
-use kvm_bindings::kvm_userspace_memory_region;
-use kvm_ioctls::{IoEventAddress, Kvm, VcpuExit, VcpuFd, VmFd};
-use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use kvm_ioctls::VcpuFd;
+use vmtool_trace::Stopwatch;
 
-pub use access::{KvmUnavailable, check_kvm, open_kvm};
+pub use access::{KvmUnavailable, check_kvm};
+pub use snapshot::make_snapshot;
 
-use super::{Machine, MachineParts};
-use crate::GuestRam;
-use crate::arch::{self, MmioSlot, Platform, SetupError};
-use crate::control::VmSpec;
+use super::console::RESUME_INPUT;
+use super::interface::{ExitCounts, LoadedGuest, Machine, MachineParts};
+use crate::arch::{MachineState, SetupError};
+use crate::control::{BootSource, MachineSpec};
+use crate::ram::RamMapping;
+use crate::snapshot::Snapshot;
 use crate::supervisor::Supervisor;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::block::Block;
 use crate::virtio::net::Net;
 use crate::virtio::rng::Rng;
 use crate::virtio::{DeviceWorker, VirtioDevice};
-use mmio::MmioTransport;
-use retries::{RunRetries, retry_if_interrupted};
+use bus::Bus;
+use vm::KvmVm;
+use workers::WorkerManager;
 
-/// A VM on KVM, with its kernel loaded.
-pub(crate) struct KvmMachine {
-    bus: Arc<Bus>,
-    /// The vCPUs, until each moves to its own thread.
-    vcpus: Vec<VcpuFd>,
+/// A VM on KVM whose guest is loaded.
+pub struct KvmGuest(KvmVm);
+
+impl KvmGuest {
+    pub fn load(spec: &MachineSpec, source: BootSource) -> Result<Self, SetupError> {
+        let mut stopwatch = Stopwatch::start("load");
+        let kvm = access::open_kvm().map_err(io::Error::other)?;
+        let console = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        let mut ram = RamMapping::anonymous(spec.memory_size()).map_err(SetupError::Memory)?;
+        match source {
+            BootSource::Kernel(files) => {
+                let vm = KvmVm::new(&kvm, spec, ram, console)?;
+                stopwatch.lap("create the VM");
+                vm.load_kernel(files)?;
+                stopwatch.lap("load the kernel");
+                Ok(Self(vm))
+            }
+            BootSource::Snapshot(file) => {
+                let snapshot = Snapshot::<MachineState>::open(file).map_err(io::Error::other)?;
+                stopwatch.lap("read the snapshot's index");
+                snapshot.load_memory(ram.bytes_mut()).map_err(io::Error::other)?;
+                stopwatch.lap("load the memory");
+                let vm = KvmVm::new(&kvm, spec, ram, console)?;
+                stopwatch.lap("create the VM");
+                let state = snapshot.state_for(&vm.host).map_err(io::Error::other)?;
+                state.restore(&vm.fd, &vm.vcpus, &vm.platform)?;
+                vm.platform.type_on_console(RESUME_INPUT)?;
+                stopwatch.lap("restore the machine");
+                Ok(Self(vm))
+            }
+        }
+    }
 }
 
-/// The devices that every vCPU can reach. It also keeps the VM and its memory alive while any vCPU runs.
-struct Bus {
-    _vm: VmFd,
-    _memory: GuestRam,
-    platform: Platform,
-    /// The virtio devices, by the index of their [`MmioSlot`].
-    transports: Vec<Mutex<MmioTransport>>,
-}
-
-impl KvmMachine {
-    pub fn new(kvm: &Kvm, spec: &VmSpec, mut parts: MachineParts, supervisor: &Supervisor) -> Result<Self, SetupError> {
-        let vm = retry_if_interrupted(|| kvm.create_vm())?;
-        let memory = GuestRam::from_ranges(&arch::ram_ranges(spec.memory_mib))?;
-        // Memory goes first. Once the interrupt controller exists, KVM waits out a grace period for each memory slot.
-        register_memory(&vm, &memory)?;
-        let platform = Platform::new(&vm)?;
-
+impl LoadedGuest for KvmGuest {
+    fn attach(self: Box<Self>, parts: MachineParts, supervisor: &Supervisor) -> io::Result<Box<dyn Machine>> {
         let [root, mounts] = parts.file_systems;
         let mut devices: Vec<Box<dyn VirtioDevice>> = vec![
             Box::new(Rng),
@@ -62,22 +79,25 @@ impl KvmMachine {
             Box::new(root),
             Box::new(mounts),
             Box::new(parts.vsock),
-            Box::new(Net::new(spec.net, parts.frames)?),
+            Box::new(Net::new(parts.net, parts.frames)?),
         ];
         for (disk, file) in parts.disks {
             devices.push(Box::new(Block::new(disk, file)?));
         }
-        let slots: Vec<_> = MmioSlot::all().take(devices.len()).collect();
-        let mut transports = Vec::new();
-        for (device, slot) in devices.into_iter().zip(&slots) {
-            let worker = DeviceWorker::new(device, supervisor.clone());
-            transports.push(Mutex::new(attach_device(&vm, &memory, worker, slot)?));
-        }
-
-        let entry_point = arch::load_kernel(&memory, &mut parts.kernel, &mut parts.initrd, spec.cpus, &slots)?;
-        let vcpus = arch::create_vcpus(kvm, &vm, spec.cpus, entry_point)?;
-        Ok(Self { bus: Arc::new(Bus { _vm: vm, _memory: memory, platform, transports }), vcpus })
+        let workers = devices.into_iter().map(|device| DeviceWorker::new(device, supervisor.clone()));
+        let (manager, handles) = WorkerManager::new(workers.collect());
+        let (bus, vcpus) = Bus::new(self.0, handles).map_err(io::Error::other)?;
+        Ok(Box::new(KvmMachine { bus: Arc::new(bus), vcpus, manager: Some(manager) }))
     }
+}
+
+/// A VM on KVM with its devices.
+struct KvmMachine {
+    bus: Arc<Bus>,
+    /// The vCPUs, until each moves to its own thread.
+    vcpus: Vec<VcpuFd>,
+    /// The manager of the devices' threads, until it moves to its own thread.
+    manager: Option<WorkerManager>,
 }
 
 impl Machine for KvmMachine {
@@ -85,10 +105,20 @@ impl Machine for KvmMachine {
         None
     }
 
+    fn exit_counts(&self) -> Option<Arc<ExitCounts>> {
+        Some(self.bus.exit_counts.clone())
+    }
+
     fn start(&mut self, supervisor: &Supervisor) -> io::Result<()> {
-        for vcpu in self.vcpus.drain(..) {
+        for mut vcpu in self.vcpus.drain(..) {
             let bus = self.bus.clone();
-            supervisor.spawn("vcpu", move || bus.run_vcpu(vcpu))?;
+            supervisor.spawn("vcpu", move || {
+                vmtool_confine::confine_vcpu_thread()?;
+                vcpu_loop::run(&mut vcpu, &bus, || false)
+            })?;
+        }
+        if let Some(manager) = self.manager.take() {
+            supervisor.spawn("devices", move || manager.run())?;
         }
         Ok(())
     }
@@ -96,93 +126,5 @@ impl Machine for KvmMachine {
     fn stop(&mut self) -> io::Result<()> {
         // The vCPUs are threads of this process, and end with it.
         Ok(())
-    }
-}
-
-/// Gives each region of `memory` to KVM as a memory slot, and asks the host to back it with huge pages.
-fn register_memory(vm: &VmFd, memory: &GuestRam) -> Result<(), SetupError> {
-    for (slot, region) in (0..).zip(memory.iter()) {
-        // SAFETY: this is advice about a mapping that we own, and changes none of its content.
-        unsafe { libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_HUGEPAGE) };
-        let region = kvm_userspace_memory_region {
-            slot,
-            guest_phys_addr: region.start_addr().0,
-            memory_size: region.len(),
-            userspace_addr: region.as_ptr() as u64,
-            flags: 0,
-        };
-        // SAFETY: the regions do not overlap, and `Bus` keeps them mapped while any vCPU runs.
-        unsafe { vm.set_user_memory_region(region) }?;
-    }
-    Ok(())
-}
-
-/// Puts a device in `slot`, with an ioeventfd for each queue's notifications and an irqfd for its interrupt.
-fn attach_device(
-    vm: &VmFd,
-    memory: &GuestRam,
-    worker: DeviceWorker,
-    slot: &MmioSlot,
-) -> Result<MmioTransport, SetupError> {
-    let notify_register = IoEventAddress::Mmio((slot.address + VIRTIO_MMIO_QUEUE_NOTIFY).into());
-    let mut kicks = Vec::new();
-    for queue_index in (0u32..).take(worker.info.served_queues) {
-        let kick = new_eventfd()?;
-        vm.register_ioevent(&kick, &notify_register, queue_index)?;
-        // SAFETY: `into_raw_fd` has just given up the only ownership of this descriptor.
-        kicks.push(Arc::new(unsafe { OwnedFd::from_raw_fd(kick.into_raw_fd()) }));
-    }
-    let irqfd = new_eventfd()?;
-    vm.register_irqfd(&irqfd, slot.irq)?;
-    Ok(MmioTransport::new(worker, memory.clone(), kicks, irqfd))
-}
-
-fn new_eventfd() -> io::Result<EventFd> {
-    EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)
-}
-
-impl Bus {
-    /// Runs one vCPU until the guest powers off.
-    fn run_vcpu(&self, mut vcpu: VcpuFd) -> io::Result<()> {
-        let mut retries = RunRetries::default();
-        loop {
-            let outcome = match vcpu.run() {
-                Ok(exit) => self.handle_exit(exit),
-                Err(error) => {
-                    retries.allow(error)?;
-                    continue;
-                }
-            };
-            retries = RunRetries::default();
-            match outcome {
-                Ok(ControlFlow::Continue(())) => {}
-                Ok(ControlFlow::Break(())) => return Ok(()),
-                Err(error) => return Err(io::Error::other(format!("{error} at {}", arch::describe_position(&vcpu)))),
-            }
-        }
-    }
-
-    fn handle_exit(&self, exit: VcpuExit<'_>) -> io::Result<ControlFlow<()>> {
-        match exit {
-            VcpuExit::MmioRead(address, data) => {
-                data.fill(0);
-                if let Some((mut transport, offset)) = self.transport_at(address) {
-                    transport.read(offset, data);
-                }
-            }
-            VcpuExit::MmioWrite(address, data) => {
-                if let Some((mut transport, offset)) = self.transport_at(address) {
-                    transport.write(offset, data);
-                }
-            }
-            other => return self.platform.handle_exit(other),
-        }
-        Ok(ControlFlow::Continue(()))
-    }
-
-    /// Locks the device whose registers include `address`, and returns it with the offset of that address.
-    fn transport_at(&self, address: u64) -> Option<(MutexGuard<'_, MmioTransport>, u32)> {
-        let (index, offset) = MmioSlot::locate(address)?;
-        Some((self.transports.get(index)?.lock().ok()?, offset))
     }
 }

@@ -7,11 +7,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::arch;
-use crate::control::{DiskMode, DiskSpec, NetSpec, VmSpec};
-use crate::machine::MachineParts;
+use crate::control::{DiskMode, DiskSpec, KernelFiles, MachineSpec, NetSpec};
+use crate::machine::interface::MachineParts;
 
-/// Builds the command that starts QEMU, with everything but the vhost-user devices. `ram` is the guest's memory.
-pub fn qemu_command(program: &Path, spec: &VmSpec, parts: &MachineParts, ram: &File) -> Command {
+/// Builds the command that starts QEMU, without a guest or any virtio device. `ram` is the guest's memory.
+pub fn qemu_command(program: &Path, spec: &MachineSpec, ram: &File) -> Command {
     let mut command = Command::new(program);
     command.env_clear().stdin(Stdio::null());
     command.args(["-accel", "tcg", "-cpu", arch::QEMU_CPU, "-smp", &spec.cpus.to_string()]);
@@ -22,9 +22,22 @@ pub fn qemu_command(program: &Path, spec: &VmSpec, parts: &MachineParts, ram: &F
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"]);
     command.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
     command.args(["-global", "virtio-mmio.force-legacy=false"]);
-    command.args(["-kernel", &path_of(&parts.kernel), "-initrd", &path_of(&parts.initrd)]);
-    command.args(["-append", &arch::qemu_kernel_command_line()]);
+    command
+}
 
+/// Makes QEMU boot a kernel, on a host whose time-stamp counter runs at `tsc_khz`.
+pub fn add_kernel(command: &mut Command, files: &KernelFiles, tsc_khz: u32) {
+    command.args(["-kernel", &path_of(&files.kernel), "-initrd", &path_of(&files.initrd)]);
+    command.args(["-append", &arch::qemu_kernel_command_line(tsc_khz)]);
+}
+
+/// Makes QEMU serve QMP on `socket`.
+pub fn add_monitor(command: &mut Command, socket: &UnixStream) {
+    command.args(["-chardev", &format!("socket,id=qmp,fd={}", socket.as_raw_fd()), "-mon", "chardev=qmp,mode=control"]);
+}
+
+/// Adds the devices that QEMU provides itself.
+pub fn add_built_in_devices(command: &mut Command, parts: &MachineParts) {
     for (DiskSpec { serial, mode }, file) in &parts.disks {
         let options = match mode {
             DiskMode::ReadOnly => "readonly=on",
@@ -37,19 +50,20 @@ pub fn qemu_command(program: &Path, spec: &VmSpec, parts: &MachineParts, ram: &F
     }
     command.args(["-device", "virtio-rng-device", "-device", "virtio-balloon-device,free-page-reporting=on"]);
 
-    let NetSpec { mac, mtu } = spec.net;
+    let NetSpec { mac, mtu } = parts.net;
     let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
     command.args(["-netdev", &format!("socket,id=link,fd={}", parts.frames.as_raw_fd())]);
     command.args(["-device", &format!("virtio-net-device,netdev=link,mac={mac},host_mtu={mtu}")]);
-    command
 }
 
-/// Adds a vhost-user device whose back end is at the other end of `socket`. `device` is QEMU's name for
-/// it, with options.
-pub fn add_vhost_user_device(command: &mut Command, device: &str, socket: &UnixStream) {
+/// Adds a vhost-user device whose back end is at the other end of `socket`, and returns its id. `device` is QEMU's name
+/// for it, with options.
+pub fn add_vhost_user_device(command: &mut Command, device: &str, socket: &UnixStream) -> String {
     let descriptor = socket.as_raw_fd();
+    let id = format!("vhost{descriptor}");
     command.args(["-chardev", &format!("socket,id=socket{descriptor},fd={descriptor}")]);
-    command.args(["-device", &format!("{device},chardev=socket{descriptor}")]);
+    command.args(["-device", &format!("{device},id={id},chardev=socket{descriptor}")]);
+    id
 }
 
 /// Returns a path by which QEMU can open `file`, which it must inherit.

@@ -15,6 +15,7 @@ mod tracked;
 mod user_files;
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use vmtool_base::user::canonical_so_far;
 use vmtool_egress::control::{GATEWAY_ADDRESS, GUEST_ADDRESS};
@@ -26,7 +27,6 @@ use vmtool_settings::host_tools::{Cache, CacheFinder, HostTools};
 use vmtool_settings::project_tools::ProjectTools;
 use vmtool_settings::workdir::Caller;
 use vmtool_share_fs::Rules;
-use vmtool_store::kernel::Kernel;
 use vmtool_vmm::control::ShareSpec;
 
 pub use git_config::GitLogin;
@@ -302,7 +302,7 @@ impl SharePlan {
     }
 
     /// Returns the agent's instructions. `is_kept` says whether the VM has a kept disk. It blocks.
-    pub fn guest_setup(&self, settings: &Settings, kernel: &Kernel, is_kept: bool) -> Setup {
+    pub fn guest_setup(&self, settings: &Settings, entropy: [u8; 32], is_kept: bool) -> Setup {
         let is_at_host_path = self
             .mounts
             .iter()
@@ -310,8 +310,8 @@ impl SharePlan {
         let files =
             user_files::collect(settings, &self.git).into_iter().filter(|(path, _)| !path.starts_with(WORKSPACE));
         Setup {
-            modules: kernel.modules(settings).unwrap_or_default(),
-            balloon_modules: kernel.balloon_modules.clone(),
+            entropy,
+            now: SystemTime::now(),
             user: settings.user().for_guest(),
             as_root: settings.as_root(),
             allows_sudo: settings.allows_sudo(),

@@ -254,6 +254,11 @@ impl Session {
         Ok(())
     }
 
+    /// Counts the exits of the VM's processors to the VMM, by their reason. The qemu machine has none.
+    pub async fn exit_counts(&self) -> Result<BTreeMap<String, u64>, SessionError> {
+        Ok(self.context.lifecycle.acquire().await?.ask_vmm(control::CountExits).await?)
+    }
+
     /// Describes the session as it is, without waiting for a VM or starting one.
     pub async fn info(&self) -> Info {
         let vm = self.context.lifecycle.current();

@@ -1,121 +1,138 @@
-//! Boots a VM: it prepares the shares, the disks and the kernel, starts the helper processes, and waits for the agent.
+//! Starts a VM, from a snapshot if there is one: it starts the helper processes, and waits for the agent.
 
+use std::collections::HashSet;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
-use tokio::sync::watch;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{oneshot, watch};
 use vmtool_base::prompts::Notify;
+use vmtool_base::sync::lock;
 use vmtool_base::task::blocking;
+use vmtool_base::text;
 use vmtool_confine::stream_offers;
-use vmtool_egress::control::{GUEST_MAC, MTU};
-use vmtool_protocol::guest::{AgentClient, Environment};
-use vmtool_protocol::setup::{
-    CONTROL_PORT, IMAGE_DISK, KEPT_DISK, MOUNTS_TAG, ROOT_TAG, SCRATCH_DISK, Setup, replay_group,
-};
+use vmtool_protocol::client::Client;
+use vmtool_protocol::guest::AgentClient;
+use vmtool_protocol::setup::{CONTROL_PORT, Setup};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::{client, frame};
 use vmtool_settings::Settings;
-use vmtool_share_fs::ReplayGroups;
-use vmtool_store::fork::{self, Fork, ForkError};
-use vmtool_store::image::{Image, ImageError, Progress};
-use vmtool_store::kept::{self, BaseRoot, KeptDiskError};
-use vmtool_store::kernel::{Kernel, KernelError};
-use vmtool_store::{CachePolicy, disk};
+use vmtool_store::image::Image;
 use vmtool_trace::{OrTrace, Stopwatch};
-use vmtool_vmm::control::{DiskMode, DiskSpec, FileSystemSpec, JournalSpec, MachineKind, NetSpec, VmFiles, VmSpec};
+use vmtool_vmm::control::{VmFiles, VmSpec};
 
+use super::boot_error::BootError;
+use super::prepare::{Origin, Prepared, prepare};
 use super::process::VmmProcess;
 use super::stop::{StopHandle, VmParts};
 use super::vmm_control::VmmControl;
-use super::{Vm, initrd, machine, new_call};
+use super::{Vm, machine, new_call};
 use crate::network::{EgressProcess, Network};
 use crate::plan::SharePlan;
 
-/// How long a boot may take. It is far more than even emulation on a busy host needs.
+/// How long a cold boot may take. It is far more than even emulation on a busy host needs.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
-
-/// Why no VM could be started.
-#[derive(Debug, thiserror::Error)]
-pub enum BootError {
-    #[error(transparent)]
-    Machine(#[from] machine::MachineError),
-    #[error(transparent)]
-    Kernel(#[from] KernelError),
-    #[error(transparent)]
-    Disk(#[from] disk::DiskError),
-    #[error(transparent)]
-    Image(#[from] ImageError),
-    #[error(transparent)]
-    Kept(#[from] KeptDiskError),
-    #[error(transparent)]
-    Fork(#[from] ForkError),
-    #[error(
-        "{} is shared with the VM, but is gone or now leads through a symlink; put it back, or start a new session", .0.display()
-    )]
-    ShareGone(PathBuf),
-    #[error("cannot start the VM")]
-    Start(#[from] io::Error),
-    #[error("the VM stopped while booting {0}")]
-    Stopped(String),
-    #[error("the VM did not boot within {} seconds and was stopped {}", BOOT_TIMEOUT.as_secs(), .0)]
-    Hung(String),
-}
+/// How long a start from a snapshot may take, before the guest is booted cold instead.
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Vm {
     /// Starts the egress process and the VMM, and returns when the guest's agent answers.
+    ///
+    /// If a start from a snapshot fails in any way, the snapshot is deleted and the guest boots cold. After a cold boot, a
+    /// snapshot is made in the background.
     pub async fn boot(settings: Arc<Settings>, network: Arc<Network>, notify: Notify) -> Result<Self, BootError> {
-        let mut stopwatch = Stopwatch::start("boot");
-        let (stream_offers, vmms_stream_offers) = stream_offers::offer_channel()?;
-        let (egress, frames) = EgressProcess::start(network.clone()).await?;
-        stopwatch.lap("start the egress process");
-        let authority = egress.authority.clone();
-        let disk_name = settings.keep().cloned();
-        let mut placeholders = Environment::new();
-        network.secrets.insert_placeholders(&mut placeholders);
-        let prepared = blocking(move || {
-            let add_network_files = |plan: &SharePlan, image: Option<&Image>, setup: &mut Setup| {
-                plan.install_user_settings(&settings, network.secrets.credentials(), setup);
-                network.trust.install(authority.as_ref(), &settings, plan, image, setup)
+        let notify = without_repeats(notify);
+        let (mut origin, mut outcome) = Self::start(&settings, &network, &notify, true).await?;
+        let mut restore_failure = None;
+        if let (Origin::Snapshot(recipe), Err(error)) = (&origin, &outcome) {
+            let reason = text::one_line(&error.to_string());
+            tracing::warn!(reason, "cannot start from the snapshot, so the guest boots cold");
+            let entry = recipe.entry.clone();
+            blocking(move || entry.remove()).await;
+            restore_failure = Some(reason);
+            (origin, outcome) = Self::start(&settings, &network, &notify, false).await?;
+        }
+        // If the cold boot has failed too, the snapshot was not to blame.
+        let vm = outcome?;
+        if let Origin::Kernel(Some(recipe)) = origin {
+            let make = move || {
+                if let Some(reason) = restore_failure {
+                    recipe.entry.record_failure(&reason);
+                }
+                recipe.make_in_background();
             };
-            prepare(&settings, [vmms_stream_offers, frames], add_network_files, &*notify)
-        });
-        let Prepared { mut spec, files, plan, fork, image_env, is_kept } = prepared.await?;
-        spec.guard_rules.placeholders = placeholders;
-        stopwatch.lap("prepare the shares, disks and kernel");
-        let kept_disk = disk_name.filter(|_| is_kept);
-        let reset_hint = kept_disk
-            .as_ref()
-            .map(|name| format!("\nIf the kept disk's content is the cause, 'vmtool disk reset {name}' empties it."));
+            drop(tokio::task::spawn_blocking(make));
+        }
+        Ok(vm)
+    }
 
-        let agent = Arc::new(client::connect(into_tokio(stream_offers::offer_stream(&stream_offers, CONTROL_PORT)?)?));
+    /// Makes one attempt. The outer error comes from the preparation, and the inner one from a VM that has been started.
+    async fn start(
+        settings: &Arc<Settings>,
+        network: &Arc<Network>,
+        notify: &Notify,
+        may_restore: bool,
+    ) -> Result<(Origin, Result<Self, BootError>), BootError> {
+        let mut stopwatch = Stopwatch::start("boot");
         let (process, control) = VmmProcess::start()?;
-        files.send(&control)?;
-        drop(files);
-        let mut control = into_tokio(control)?;
         stopwatch.lap("start the VMM");
-        let greet = async {
-            let spec = serde_json::to_string(&spec).ok_or_trace("serialise the VM's specification")?;
-            frame::write(&mut control, spec).await.ok_or_trace("send the VM's specification")?;
-            agent.hello(new_call()).await.ok_or_trace("greet the agent")
+
+        let (send_authority, authority) = oneshot::channel();
+        let preparing = {
+            let (settings, network, notify) = (settings.clone(), network.clone(), notify.clone());
+            let control = control.try_clone()?;
+            blocking(move || {
+                let add_network_files = |plan: &SharePlan, image: Option<&Image>, setup: &mut Setup| {
+                    plan.install_user_settings(&settings, network.secrets.credentials(), setup);
+                    // If the egress process has not started, the boot fails anyway.
+                    let authority: Option<Vec<u8>> = authority.blocking_recv().unwrap_or_default();
+                    network.trust.install(authority.as_ref(), &settings, plan, image, setup)
+                };
+                prepare(&settings, &control, may_restore, add_network_files, &*notify)
+            })
         };
-        let shell = match tokio::time::timeout(BOOT_TIMEOUT, greet).await {
-            Ok(Some(shell)) => vmtool_base::text::excerpt(&shell),
-            Ok(None) => {
-                return Err(BootError::Stopped(process.end().await + reset_hint.as_deref().unwrap_or_default()));
+        let starting_egress = async {
+            let started = EgressProcess::start(network.clone()).await?;
+            // The preparation may have failed already.
+            send_authority.send(started.0.authority.clone()).ok();
+            io::Result::Ok(started)
+        };
+        let (prepared, egress) = tokio::join!(preparing, starting_egress);
+        let (egress, frames) = egress?;
+        let Prepared { origin, machine, mut spec, disks, setup, plan, fork, image_env } = prepared?;
+        network.secrets.insert_placeholders(&mut spec.guard_rules.placeholders);
+        stopwatch.lap("start the egress process, and prepare the guest, shares and disks");
+
+        let kept_disk = settings.keep().filter(|_| setup.is_kept).cloned();
+        let (stream_offers, vmms_stream_offers) = stream_offers::offer_channel()?;
+        let to_agent = stream_offers::offer_stream(&stream_offers, CONTROL_PORT)?;
+        let files = VmFiles { disks, stream_offers: vmms_stream_offers, frames };
+        let is_restored = matches!(origin, Origin::Snapshot(_));
+        let limit = if is_restored { RESTORE_TIMEOUT } else { BOOT_TIMEOUT };
+        let (control, agent, shell) = match tokio::time::timeout(limit, greet(control, files, &spec, to_agent, setup))
+            .await
+        {
+            Ok(Some(greeted)) => greeted,
+            failure => {
+                let (mut report, ()) = tokio::join!(process.end(), egress.end());
+                if let Some(name) = kept_disk.filter(|_| !is_restored) {
+                    report +=
+                        &format!("\nIf the kept disk's content is the cause, 'vmtool disk reset {name}' empties it.");
+                }
+                let error = if failure.is_ok() { BootError::Stopped(report) } else { BootError::Hung(limit, report) };
+                return Ok((origin, Err(error)));
             }
-            Err(_) => return Err(BootError::Hung(process.end().await + reset_hint.as_deref().unwrap_or_default())),
         };
         stopwatch.lap("boot the guest");
-        let machine = machine::name(&spec.machine);
-        tracing::info!(machine, cpus = spec.cpus, memory_mib = spec.memory_mib, "a VM has booted");
+        let (cpus, memory_mib, machine) = (machine.cpus, machine.memory_mib, machine::name(&machine.kind));
+        tracing::info!(machine, cpus, memory_mib, from_snapshot = is_restored, "a VM has booted");
 
         let parts = Arc::new(VmParts { agent: agent.clone(), process, egress, dirty_marker: Arc::default() });
         let stop_handle = StopHandle::new(parts.clone());
         let is_busy = watch::Sender::new(true);
-        Ok(Self {
+        let vm = Self {
             machine,
             control: VmmControl::start(control, agent.clone(), is_busy.subscribe(), stop_handle.clone()),
             is_busy,
@@ -134,118 +151,44 @@ impl Vm {
             stream_offers,
             parts,
             stop_handle,
-        })
+        };
+        Ok((origin, Ok(vm)))
     }
 }
 
-/// All that the VMM needs to start, and what the bridge keeps of the preparation.
-struct Prepared {
-    spec: VmSpec,
+/// Gives the VMM its devices and the agent its set-up, and waits for the agent to answer.
+///
+/// Returns the VMM's control socket, the agent's client and the guest's shell, or `None` if the VM has stopped.
+async fn greet(
+    control: UnixStream,
     files: VmFiles,
-    plan: SharePlan,
-    fork: Option<Fork>,
-    image_env: Option<Environment>,
-    is_kept: bool,
+    spec: &VmSpec,
+    to_agent: UnixStream,
+    mut setup: Setup,
+) -> Option<(tokio::net::UnixStream, Arc<Client>, String)> {
+    let send = async {
+        files.send(&control)?;
+        drop(files);
+        let mut control = into_tokio(control)?;
+        frame::write(&mut control, serde_json::to_string(spec)?).await?;
+        setup.now = SystemTime::now();
+        let json = serde_json::to_vec(&setup)?;
+        let length = u32::try_from(json.len()).map_err(io::Error::other)?;
+        let mut to_agent = into_tokio(to_agent)?;
+        to_agent.write_all(&[&length.to_le_bytes()[..], &json].concat()).await?;
+        io::Result::Ok((control, Arc::new(client::connect(to_agent))))
+    };
+    let (control, agent) = send.await.ok_or_trace("send the VM's specification and set-up")?;
+    let shell = agent.hello(new_call()).await.ok_or_trace("greet the agent")?;
+    Some((control, agent, text::excerpt(&shell)))
 }
 
-/// Does the blocking part of a boot. `add_network_files` adds the certificates, and the settings files that may hold
-/// placeholders, to the agent's instructions.
-fn prepare(
-    settings: &Settings,
-    [stream_offers, frames]: [OwnedFd; 2],
-    add_network_files: impl FnOnce(&SharePlan, Option<&Image>, &mut Setup),
-    notify: &dyn Fn(&str),
-) -> Result<Prepared, BootError> {
-    let mut stopwatch = Stopwatch::start("prepare");
-    check_shares(settings)?;
-    let machine = machine::choose(settings, notify)?;
-    let pull = |name| Image::obtain(name, settings, CachePolicy::Reuse, &Progress::in_lines(notify));
-    let image = settings.image().map(pull).transpose()?;
-    stopwatch.lap("choose the machine and the image");
-    // Verifying the kernel reads all of it, so that runs beside other work.
-    let (verified, mut plan, scratch_disk) = std::thread::scope(|scope| {
-        let verifying = std::thread::Builder::new().spawn_scoped(scope, || Kernel::cached(settings).ok());
-        let plan = SharePlan::new(settings);
-        let scratch_disk = disk::create_scratch(settings);
-        let thread = verifying.ok_or_trace("start the thread that verifies the kernel");
-        (thread.and_then(|thread| thread.join().ok()?), plan, scratch_disk)
-    });
-    let kernel = match verified {
-        Some(kernel) => kernel,
-        None => Kernel::obtain(settings, CachePolicy::Reuse, notify)?,
-    };
-    stopwatch.lap("plan the shares, format the scratch disk and verify the kernel");
-    let fork = plan.attach_overlays(settings)?;
-    let take =
-        |name| kept::KeptDiskStore::of(settings.user()).acquire(name, BaseRoot::of(image.as_ref()), settings, notify);
-    let kept_disk = settings.keep().map(take).transpose()?.flatten();
-    let is_kept = kept_disk.is_some();
-    for notice in &plan.notices {
-        notify(notice);
-    }
-    let mut setup = plan.guest_setup(settings, &kernel, is_kept);
-    add_network_files(&plan, image.as_ref(), &mut setup);
-    let (image_env, image_disk) = image.map(|image| (image.record.env, image.disk)).unzip();
-    let disks = [
-        (SCRATCH_DISK, DiskMode::Scratch, Some(scratch_disk?)),
-        (KEPT_DISK, DiskMode::Persistent, kept_disk),
-        (IMAGE_DISK, DiskMode::ReadOnly, image_disk),
-    ];
-    let (disk_specs, disks) = disks
-        .into_iter()
-        .filter_map(|(serial, mode, file)| Some((DiskSpec { serial: serial.to_owned(), mode }, file?)))
-        .unzip();
-    let files = VmFiles {
-        kernel: kernel.open(matches!(machine, MachineKind::Qemu(_)))?,
-        initrd: initrd::build(&kernel, &setup)?,
-        disks,
-        stream_offers,
-        frames,
-    };
-    stopwatch.lap("take the kept disk and build the RAM disk");
-    let size = machine::size(settings, &machine);
-    let spec = VmSpec {
-        cpus: size.cpus,
-        memory_mib: u32::try_from(size.memory.bytes() >> 20).map_err(io::Error::other)?,
-        disks: disk_specs,
-        root: FileSystemSpec { tag: ROOT_TAG.to_owned(), shares: vec![plan.root()] },
-        mounts: FileSystemSpec { tag: MOUNTS_TAG.to_owned(), shares: plan.shares.clone() },
-        strict_sync: settings.strict_sync(),
-        guard_rules: plan.guard_rules(settings),
-        replay_groups: ReplayGroups {
-            create: replay_group::CREATE,
-            remove_file: replay_group::REMOVE_FILE,
-            remove_folder: replay_group::REMOVE_FOLDER,
-            drop_pages: replay_group::DROP_PAGES,
-        },
-        net: NetSpec { mac: GUEST_MAC, mtu: MTU },
-        journal: prepare_journal(settings, &plan, notify),
-        machine,
-    };
-    Ok(Prepared { spec, files, plan, fork, image_env, is_kept })
-}
-
-/// Checks that each shared path is still canonical, as it was when the session began. A symlink that has appeared since
-/// could be an earlier guest's.
-fn check_shares(settings: &Settings) -> Result<(), BootError> {
-    match settings.shared_paths().find(|path| !path.canonicalize().is_ok_and(|real| real == *path)) {
-        Some(gone) => Err(BootError::ShareGone(gone.to_owned())),
-        None => Ok(()),
-    }
-}
-
-/// Prepares the undo journal, unless undo is off or no share is writable. If the state folder cannot be used at all,
-/// the user is told, and the VM runs without a journal.
-fn prepare_journal(settings: &Settings, plan: &SharePlan, notify: &dyn Fn(&str)) -> Option<JournalSpec> {
-    let mut roots = plan.shares.iter().filter(|share| share.writable).map(|share| share.path.clone()).peekable();
-    if roots.peek().is_none() || !settings.undo().is_enabled() {
-        return None;
-    }
-    let store = fork::journal_for(settings);
-    let limits = settings.undo().limits();
-    if let Err(error) = store.prepare(roots, limits) {
-        notify(&format!("this session's calls cannot be undone: {}", vmtool_base::text::describe(&error)));
-        return None;
-    }
-    Some(JournalSpec { folder: store.steps_folder(), budget: limits.max_bytes })
+/// Passes each notice on only once, since a second attempt would repeat those of the first.
+fn without_repeats(notify: Notify) -> Notify {
+    let given = Mutex::new(HashSet::new());
+    Arc::new(move |notice| {
+        if lock(&given).insert(notice.to_owned()) {
+            notify(notice);
+        }
+    })
 }

@@ -1,21 +1,27 @@
-//! Builds the initial RAM disk in memory for each boot. It holds the agent, its instructions and the kernel's modules.
+//! Builds the initial RAM disk in memory. It holds the agent and the kernel's modules, and nothing about a project.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use vmtool_protocol::setup::{SETUP_FILE, Setup};
+use vmtool_protocol::setup::{STARTUP_FILE, Startup};
 use vmtool_store::kernel::Kernel;
+use vmtool_vmm::control::{KernelFiles, MachineKind};
 
 /// The agent's static binary, which `build.rs` compiles.
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
+/// Returns the files with which `machine` boots `kernel`.
+pub fn kernel_files(kernel: &Kernel, startup: &Startup, machine: &MachineKind) -> io::Result<KernelFiles> {
+    Ok(KernelFiles { kernel: kernel.open(matches!(machine, MachineKind::Qemu(_)))?, initrd: build(kernel, startup)? })
+}
+
 /// Returns the RAM disk as an uncompressed cpio archive in a memfd.
-pub fn build(kernel: &Kernel, setup: &Setup) -> io::Result<File> {
+fn build(kernel: &Kernel, startup: &Startup) -> io::Result<File> {
     let mut archive = File::from(memfd_create("initrd", MemfdFlags::CLOEXEC)?);
     append(&mut archive, "init", AGENT)?;
-    append(&mut archive, SETUP_FILE, &serde_json::to_vec(setup)?)?;
-    for module in setup.modules.iter().chain(&setup.balloon_modules) {
+    append(&mut archive, STARTUP_FILE, &serde_json::to_vec(startup)?)?;
+    for module in startup.modules.iter().chain(&startup.balloon_modules) {
         append(&mut archive, module, &fs::read(kernel.folder.join(module))?)?;
     }
     append(&mut archive, "TRAILER!!!", &[])?;

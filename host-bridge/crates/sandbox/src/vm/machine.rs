@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use vmtool_settings::config::Backend;
 use vmtool_settings::{BaseSettings, VmSize};
-use vmtool_vmm::control::MachineKind;
+use vmtool_vmm::control::{MachineKind, MachineSpec};
 use vmtool_vmm::{KvmUnavailable, QEMU_PACKAGE, QEMU_PROGRAM};
 
 /// Why the machine that the settings ask for cannot run.
@@ -48,6 +48,13 @@ fn decide(
             Ok(qemu)
         }),
     }
+}
+
+/// Describes the machine of a VM with these settings.
+pub fn spec(settings: &BaseSettings, kind: MachineKind) -> std::io::Result<MachineSpec> {
+    let size = size(settings, &kind);
+    let memory_mib = u32::try_from(size.memory.bytes() >> 20).map_err(std::io::Error::other)?;
+    Ok(MachineSpec { cpus: size.cpus, memory_mib, kind })
 }
 
 /// Returns the machine's name, as `--backend` takes it.

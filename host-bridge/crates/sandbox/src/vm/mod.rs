@@ -1,9 +1,12 @@
 //! One running VM. Nothing that it answers is trusted, and it may not answer at all.
 
 mod boot;
+mod boot_error;
 mod initrd;
 pub mod machine;
+mod prepare;
 mod process;
+pub mod snapshot;
 mod stop;
 mod tool_streams;
 mod view;
@@ -37,7 +40,7 @@ use vmtool_store::kept;
 use vmtool_trace::OrTrace;
 use vmtool_vmm::control::VmmRequest;
 
-pub use boot::BootError;
+pub use boot_error::BootError;
 pub use stop::{StopCause, StopReport};
 pub use view::ShareView;
 

@@ -18,8 +18,8 @@ use super::{Backend, Config, Workdir, parse_cpus, parse_disk, parse_memory, pars
 /// The version of the file format that this release reads.
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, workdir, caches, sudo, mounts, toolchains, image, guest-dirs, remote, projects, env, guard, policy, \
-    network, secrets, undo";
+    strict-sync, workdir, caches, snapshot, sudo, mounts, toolchains, image, guest-dirs, remote, projects, env, guard, \
+    policy, network, secrets, undo";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const WORKDIRS: [(&str, Workdir); 3] =
     [("auto", Workdir::Auto), ("workspace", Workdir::Workspace), ("host", Workdir::Host)];
@@ -50,6 +50,7 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, ParseError> {
             "strict-sync" => config.strict_sync = Some(entry.boolean()?),
             "workdir" => config.workdir = Some(entry.one_of(&WORKDIRS)?),
             "caches" => config.caches = Some(entry.boolean()?),
+            "snapshot" => config.snapshot = Some(entry.boolean()?),
             "sudo" => config.sudo = Some(entry.boolean()?),
             "mounts" => config.mounts = entry.list(|item| parse_mount(item, home))?,
             "toolchains" => config.toolchains = entry.list(|item| item.path(home))?,

@@ -25,6 +25,7 @@ impl Config {
             strict_sync: self.strict_sync.or(base.strict_sync),
             workdir: self.workdir.or(base.workdir),
             caches: self.caches.or(base.caches),
+            snapshot: self.snapshot.or(base.snapshot),
             sudo: self.sudo.or(base.sudo),
             mounts: [base.mounts, self.mounts].concat(),
             toolchains: [base.toolchains, self.toolchains].concat(),

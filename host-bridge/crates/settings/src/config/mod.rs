@@ -105,6 +105,8 @@ pub struct Config {
     pub workdir: Option<Workdir>,
     /// Whether the guest sees the host's package caches.
     pub caches: Option<bool>,
+    /// Whether a VM starts from a snapshot when there is one.
+    pub snapshot: Option<bool>,
     /// Whether the guest's user may become root with `sudo` and `su`.
     pub sudo: Option<bool>,
     /// A command's time limit in seconds.

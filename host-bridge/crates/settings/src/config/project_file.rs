@@ -57,6 +57,7 @@ impl ProjectFile {
             ("read-only", full.read_only != tightening.read_only),
             ("strict-sync", full.strict_sync != tightening.strict_sync),
             ("caches", full.caches != tightening.caches),
+            ("snapshot", full.snapshot != tightening.snapshot),
             ("sudo", full.sudo != tightening.sudo),
             ("mounts", !full.mounts.is_empty()),
             ("toolchains", !full.toolchains.is_empty()),
@@ -83,8 +84,9 @@ impl ProjectFile {
     ///
     /// Each key that is kept is named here, so a new key needs approval by default.
     pub fn tightening_config(&self) -> Config {
-        let Config { backend, root, read_only, strict_sync, workdir, caches, sudo, env, guard, policy, .. } =
-            self.config.clone();
+        let Config {
+            backend, root, read_only, strict_sync, workdir, caches, snapshot, sudo, env, guard, policy, ..
+        } = self.config.clone();
         Config {
             backend: backend.filter(|backend| *backend == Backend::Kvm),
             root: root.filter(|is_root| !is_root),
@@ -93,6 +95,7 @@ impl ProjectFile {
             // Both paths of the workspace are always there, so this key opens nothing.
             workdir,
             caches: caches.filter(|is_on| !is_on),
+            snapshot: snapshot.filter(|is_on| !is_on),
             sudo: sudo.filter(|is_on| !is_on),
             env: EnvConfig { mode: env.mode, deny: env.deny, ..EnvConfig::default() },
             guard: GuardConfig {

@@ -27,6 +27,7 @@ fn every_key_is_read_despite_bom_and_crlf() {
         root = false
         workdir = "host"
         caches = false
+        snapshot = false
         sudo = false
         toolchains = ["/data/sdk", "~"]
         image = "~/image.tar"
@@ -68,6 +69,7 @@ fn every_key_is_read_despite_bom_and_crlf() {
         root: Some(false),
         workdir: Some(Workdir::Host),
         caches: Some(false),
+        snapshot: Some(false),
         sudo: Some(false),
         toolchains: vec!["/data/sdk".into(), "/home/ada".into()],
         guard: GuardConfig {

@@ -154,6 +154,11 @@ impl Kernel {
         Some([&self.modules, for_image].concat())
     }
 
+    /// Returns the file names of the modules that any VM may need to boot, in load order.
+    pub fn all_boot_modules(&self) -> Vec<String> {
+        [&self.modules, self.image_modules.as_deref().unwrap_or_default()].concat()
+    }
+
     /// Opens the file to boot. The kvm machine always boots the ELF file. QEMU needs a PVH entry point for that, and
     /// otherwise gets the compressed file.
     pub fn open(&self, for_qemu: bool) -> io::Result<File> {
