@@ -18,6 +18,8 @@ pub use arch::{QEMU_PACKAGE, QEMU_PROGRAM, host_processor_model};
 pub use machine::kvm::{KvmUnavailable, check_kvm};
 pub use machine::make_snapshot;
 #[cfg(feature = "fuzzing")]
+pub use machine::{kvm::mmio_writes, vhost_user_messages};
+#[cfg(feature = "fuzzing")]
 pub use virtio::fuzzing::{descriptor_chains, vsock_packets};
 
 /// The guest's RAM.

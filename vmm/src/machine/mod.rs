@@ -9,6 +9,8 @@ use std::fs::File;
 use std::io;
 
 pub use interface::{ExitCounts, LoadedGuest, MachineParts};
+#[cfg(feature = "fuzzing")]
+pub use qemu::vhost_user_messages;
 
 use crate::control::{BootSource, KernelFiles, MachineKind, MachineSpec};
 

@@ -2,6 +2,8 @@
 
 mod access;
 mod bus;
+#[cfg(any(test, feature = "fuzzing"))]
+mod fuzzing;
 mod mmio;
 mod retries;
 mod snapshot;
@@ -18,6 +20,8 @@ use kvm_ioctls::VcpuFd;
 use vmtool_trace::Stopwatch;
 
 pub use access::{KvmUnavailable, check_kvm};
+#[cfg(feature = "fuzzing")]
+pub use fuzzing::mmio_writes;
 pub use snapshot::make_snapshot;
 
 use super::console::RESUME_INPUT;

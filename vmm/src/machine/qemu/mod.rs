@@ -2,6 +2,8 @@
 //! our fs and vsock devices over vhost-user.
 
 mod arguments;
+#[cfg(any(test, feature = "fuzzing"))]
+mod fuzzing;
 mod qmp;
 mod snapshot;
 mod vhost_user;
@@ -17,6 +19,8 @@ use std::sync::Arc;
 
 use vmtool_confine::AllowedFile;
 
+#[cfg(feature = "fuzzing")]
+pub use fuzzing::vhost_user_messages;
 pub use snapshot::make_snapshot;
 
 use super::interface::{ExitCounts, LoadedGuest, Machine, MachineParts};

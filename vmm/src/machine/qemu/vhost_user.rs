@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
+use rustix::fs::SealFlags;
 use vhost::vhost_user::message::*;
 use vhost::vhost_user::{BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut};
 use virtio_queue::QueueState;
@@ -17,18 +18,21 @@ use vmtool_trace::OrTrace;
 use crate::GuestRam;
 use crate::virtio::{DeviceWorker, FEATURE_EVENT_IDX, Interrupt, MAX_QUEUE_SIZE, Virtqueue};
 
-/// Serves the device in `worker` until QEMU closes the socket.
+/// Serves the device in `worker` until QEMU closes the socket or breaks the protocol, and then stops it.
 pub fn serve(worker: DeviceWorker, socket: UnixStream) -> Result<()> {
     let vrings = (0..worker.info.served_queues).map(|_| Vring::default()).collect();
     let backend = Backend { worker, vrings, acked_features: 0, memory: GuestRam::default(), regions: Vec::new() };
-    let mut handler = BackendReqHandler::from_stream(socket, Arc::new(Mutex::new(backend)));
-    loop {
+    let backend = Arc::new(Mutex::new(backend));
+    let mut handler = BackendReqHandler::from_stream(socket, backend.clone());
+    let outcome = loop {
         match handler.handle_request() {
             Ok(()) | Err(Error::SocketRetry(_)) => {}
-            Err(Error::Disconnected | Error::SocketBroken(_)) => return Ok(()),
-            Err(error) => return Err(error),
+            Err(Error::Disconnected | Error::SocketBroken(_)) => break Ok(()),
+            Err(error) => break Err(error),
         }
-    }
+    };
+    backend.lock().map_err(|_| Error::BackendInternalError)?.stop();
+    outcome
 }
 
 /// The eventfd that interrupts the guest for one vring. It is behind a lock because QEMU replaces it while
@@ -101,6 +105,14 @@ impl Backend {
     }
 }
 
+/// Fails unless `file` holds all of `region` and cannot shrink. A device would otherwise get SIGBUS on an access to it.
+fn require_backing(region: &VhostUserMemoryRegion, file: &File) -> Result<()> {
+    let is_sealed = rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+    let size = file.metadata().map_err(Error::ReqHandlerError)?.len();
+    let is_within = region.mmap_offset.checked_add(region.memory_size).is_some_and(|end| end <= size);
+    if is_sealed && is_within { Ok(()) } else { Err(Error::InvalidParam) }
+}
+
 /// Defines handlers that fail, for the requests of protocol features that we do not offer.
 macro_rules! unsupported_requests {
     ($($name:ident($($argument:ty),*) -> $output:ty;)*) => {$(
@@ -158,6 +170,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
         sorted.sort_by_key(|(region, _)| region.guest_phys_addr);
         let mut mapped = Vec::new();
         for (region, file) in sorted {
+            require_backing(region, &file)?;
             let mapping = GuestRegionMmap::new(region.mmap_region(file)?, GuestAddress(region.guest_phys_addr));
             mapped.push(mapping.ok_or(Error::InvalidParam)?);
         }

@@ -8,8 +8,8 @@ mod packets;
 mod raw_queue;
 
 pub use chains::descriptor_chains;
+pub use input::Input;
 pub use packets::vsock_packets;
-#[cfg(test)]
 pub use raw_queue::{RawQueue, descriptor};
 
 /// Configures a property test to try the same cases on every run.
