@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::{
-    AgentServer, Call, CopiedFile, ExitReason, Finished, Heartbeat, Probe, ProcessContext, Program, Refresh, Streams,
-    TerminalEvent,
+    AgentServer, Call, CopiedFile, ExitReason, Finished, Heartbeat, Probe, ProcessContext, Program, Refresh, StalePath,
+    Streams, TerminalEvent,
 };
 use vmtool_protocol::setup::{SHARES, Setup};
 use vmtool_protocol::tool::{BashArgs, ToolResult};
@@ -280,8 +280,14 @@ impl AgentServer for Service {
         self.guest_folders.ensure_mounted().map_err(rpc_error)
     }
 
-    async fn refresh_root(&self, changes: Vec<Refresh>) -> RpcResult<()> {
-        self.root_refresher.refresh(&changes, self.runner.is_idle()).map_err(|errno| rpc_error(errno.into()))
+    async fn invalidate(&self, paths: Vec<StalePath>) -> RpcResult<bool> {
+        let is_enough = self.refresher.invalidate_unless_watched(&paths);
+        self.guest_folders.ensure_mounted().map_err(rpc_error)?;
+        Ok(is_enough)
+    }
+
+    async fn refresh_root(&self, paths: Vec<StalePath>) -> RpcResult<()> {
+        self.root_refresher.refresh(&paths, self.runner.is_idle()).map_err(|errno| rpc_error(errno.into()))
     }
 
     async fn repoint_worktrees(&self, folders: Vec<String>, from: String, to: String) -> RpcResult<()> {

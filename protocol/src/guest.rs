@@ -154,6 +154,17 @@ pub enum RefreshAction {
     AnnounceAttributes,
 }
 
+/// What the guest has cached about one path in a share, and must no longer use.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct StalePath {
+    /// The path, as [`Refresh::path`] has it.
+    pub path: Bytes,
+    /// Whether its attributes, and its content or listing, are out of date.
+    pub drop_caches: bool,
+    /// The names in this folder that the host has created, removed or replaced. They are sorted, and a slash follows each.
+    pub changed_names: Bytes,
+}
+
 /// A host file that `copy_in` creates in the guest. Its content follows on a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopiedFile {
@@ -259,9 +270,14 @@ pub trait Agent {
     #[method(name = "refresh")]
     async fn refresh(&self, changes: Vec<Refresh>) -> RpcResult<()>;
 
+    /// Brings only the guest's caches up to date, which is much quicker. Returns `false` if a process watches for events,
+    /// so that `refresh` is needed after all.
+    #[method(name = "invalidate")]
+    async fn invalidate(&self, paths: Vec<StalePath>) -> RpcResult<bool>;
+
     /// Brings the guest's caches of its root up to date. This raises no events.
     #[method(name = "refreshRoot")]
-    async fn refresh_root(&self, changes: Vec<Refresh>) -> RpcResult<()>;
+    async fn refresh_root(&self, paths: Vec<StalePath>) -> RpcResult<()>;
 
     /// Rewrites the paths in the records of git worktrees and in those worktrees' `.git` files, so that they start with
     /// `to` instead of `from`. `folders` are the `worktrees` folders that hold the records.

@@ -27,6 +27,7 @@ const EVERY_KIND_OF_CHANGE: &[&str] = &[
     "mkdir many; for n in $(seq 30); do echo 1 > many/$n; mkdir many/d$n; echo 1 > many/d$n/f; done",
     "for n in $(seq 30); do echo 2 > many/$n; echo 2 > ../f; mv ../f many/d$n/f; done",
     "for n in $(seq 30); do mv many/d$n many/e$n; mv many/$n many/d$n; ln -s e$n many/$n; done",
+    "for n in $(seq 30); do rm many/$n; echo $n > many/$n; rm -r many/e$n; echo 3 > ../f; mv ../f many/d$n; done",
 ];
 
 /// Makes each change on the host while the guest's caches are warm, and checks at once that the guest sees it.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::Result;
 use rustix::mount::{MountFlags, mount_remount};
-use vmtool_protocol::guest::Refresh;
+use vmtool_protocol::guest::StalePath;
 
 use super::shares::Refresher;
 
@@ -25,9 +25,9 @@ impl RootRefresher {
         Self { lower, has_old_names: AtomicBool::new(false) }
     }
 
-    /// Applies `changes`. `is_idle` says whether every command has ended.
-    pub fn refresh(&self, changes: &[Refresh], is_idle: bool) -> Result<()> {
-        self.lower.invalidate(changes);
+    /// Invalidates `paths`. `is_idle` says whether every command has ended.
+    pub fn refresh(&self, paths: &[StalePath], is_idle: bool) -> Result<()> {
+        self.lower.invalidate(paths);
         self.forget_names(is_idle)
     }
 

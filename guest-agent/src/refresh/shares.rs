@@ -5,21 +5,27 @@
 //! events as it does for any local change.
 
 use std::ffi::OsStr;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{self, Advice, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatxFlags, Timespec, Timestamps};
+use rustix::fs::{
+    self, Advice, AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags, Timespec, Timestamps,
+};
 use rustix::io::Result;
 use rustix::process::setpriority_process;
-use vmtool_protocol::guest::{Refresh, RefreshAction};
+use vmtool_protocol::bytes::Bytes;
+use vmtool_protocol::guest::{Refresh, RefreshAction, StalePath};
 use vmtool_protocol::setup::replay_group;
 use vmtool_trace::OrTrace;
 
 use crate::sys::with_fsgid;
 
-/// The number of changes from which it pays to check for watchers. For fewer, the check costs more than it can save.
-const MIN_CHANGES_TO_CHECK_WATCHERS: usize = 24;
+/// The number of changed names in a folder from which it pays to list it.
+const MIN_NAMES_TO_LIST: usize = 3;
+/// How many entries are listed for each changed name at most. A lookup costs about as much as that many entries.
+const ENTRIES_PER_NAME: usize = 8;
 const HIGHEST_PRIORITY: i32 = -20;
 const DEFAULT_PRIORITY: i32 = 0;
 
@@ -35,40 +41,76 @@ impl Refresher {
         Ok(Self { shares: fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())? })
     }
 
-    /// Applies `changes` in order. A large batch only invalidates the caches, as long as no process watches for events.
+    /// Replays `changes` in order.
     pub fn refresh(&self, changes: &[Refresh]) {
-        // Commands keep reading stale files until this is done.
-        setpriority_process(None, HIGHEST_PRIORITY).ok_or_trace("raise the priority for a refresh");
-        let mut needs_replay = true;
-        if changes.len() >= MIN_CHANGES_TO_CHECK_WATCHERS && !any_process_watches() {
-            self.invalidate(changes);
-            // A watcher may have started in the meantime.
-            needs_replay = any_process_watches();
-        }
-        if needs_replay {
+        with_highest_priority(|| {
             for change in changes {
                 // An error means that the host has changed the path again, which the next refresh will report.
-                self.replay(path_of(change), change.action).ok();
+                self.replay(path_of(&change.path), change.action).ok();
             }
-        }
-        setpriority_process(None, DEFAULT_PRIORITY).ok_or_trace("restore the priority after a refresh");
-        tracing::trace!(changes = changes.len(), replayed = needs_replay, "refreshed the shares");
+        });
+        tracing::trace!(changes = changes.len(), "replayed the host's changes");
     }
 
-    /// Updates the caches without raising events. A replaced file takes one FUSE request this way, and ten to replay.
-    pub(super) fn invalidate(&self, changes: &[Refresh]) {
-        for same_path in changes.chunk_by(|a, b| a.path.0 == b.path.0) {
-            let path = path_of(&same_path[0]);
-            if same_path.iter().any(|change| creates_or_removes(change.action))
-                && let Ok((parent, name)) = self.open_parent(path)
-            {
-                revalidate(parent.as_fd(), name);
+    /// Updates the caches without raising events. Returns `false` if a process watches for events, and so needs a replay.
+    ///
+    /// The file server must send attributes with every part of a listing.
+    pub fn invalidate_unless_watched(&self, paths: &[StalePath]) -> bool {
+        with_highest_priority(|| {
+            if any_process_watches() {
+                return false;
             }
-            if same_path.iter().any(|change| matches!(change.action, RefreshAction::DropCaches)) {
+            for stale in paths {
                 // As in a replay, an error means that the host has changed the path again.
-                self.drop_caches(path).ok();
+                self.invalidate_path(stale, true).ok();
+            }
+            // A watcher may have started in the meantime.
+            !any_process_watches()
+        })
+    }
+
+    /// Updates the caches without raising events, by looking each changed name up.
+    pub(super) fn invalidate(&self, paths: &[StalePath]) {
+        for stale in paths {
+            self.invalidate_path(stale, false).ok();
+        }
+    }
+
+    fn invalidate_path(&self, stale: &StalePath, may_list: bool) -> Result<()> {
+        let path = path_of(&stale.path);
+        let is_dropped = stale.drop_caches && self.drop_caches(path).is_ok();
+        let mut names: Vec<_> = stale.changed_names.0.split(|byte| *byte == b'/').filter(|it| !it.is_empty()).collect();
+        if names.is_empty() {
+            return Ok(());
+        }
+        // A cached listing would not reach the file server.
+        if may_list && is_dropped && names.len() >= MIN_NAMES_TO_LIST {
+            self.list_to_revalidate(path, &mut names).ok();
+        }
+        let folder = self.open_path(path, OFlags::PATH)?;
+        for name in names {
+            revalidate(folder.as_fd(), OsStr::from_bytes(name));
+        }
+        Ok(())
+    }
+
+    /// Lists the first part of `folder`, and removes from the sorted `names` those that it has seen.
+    ///
+    /// The kernel updates its cache from each entry, and one request brings about twenty of them.
+    fn list_to_revalidate(&self, folder: &Path, names: &mut Vec<&[u8]>) -> Result<()> {
+        let folder = self.open_path(folder, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut entries = RawDir::new(&folder, &mut buffer);
+        for _ in 0..names.len() * ENTRIES_PER_NAME {
+            let Some(entry) = entries.next().transpose()? else { break };
+            if let Ok(index) = names.binary_search(&entry.file_name().to_bytes()) {
+                names.remove(index);
+            }
+            if names.is_empty() {
+                break;
             }
         }
+        Ok(())
     }
 
     /// Opens a path below the shares without following any symlink.
@@ -151,12 +193,16 @@ impl Refresher {
     }
 }
 
-fn path_of(change: &Refresh) -> &Path {
-    Path::new(OsStr::from_bytes(&change.path.0))
+fn path_of(path: &Bytes) -> &Path {
+    Path::new(OsStr::from_bytes(&path.0))
 }
 
-fn creates_or_removes(action: RefreshAction) -> bool {
-    !matches!(action, RefreshAction::DropCaches | RefreshAction::AnnounceWrite | RefreshAction::AnnounceAttributes)
+/// Runs `refresh` ahead of the commands, which keep reading stale files until it is done.
+fn with_highest_priority<T>(refresh: impl FnOnce() -> T) -> T {
+    setpriority_process(None, HIGHEST_PRIORITY).ok_or_trace("raise the priority for a refresh");
+    let result = refresh();
+    setpriority_process(None, DEFAULT_PRIORITY).ok_or_trace("restore the priority after a refresh");
+    result
 }
 
 /// Whether any command or background job holds an inotify or fanotify descriptor.

@@ -81,7 +81,8 @@ impl Frontend {
             6 | 7 => self.set_rings(input.mostly(&[0]), [(); 3].map(|()| input.mostly(OFFSETS))),
             8..11 => {
                 use FrontendReq::{GET_VRING_BASE, SET_FEATURES, SET_VRING_BASE, SET_VRING_ENABLE, SET_VRING_NUM};
-                let request = input.pick(&[SET_VRING_NUM, SET_VRING_BASE, GET_VRING_BASE, SET_VRING_ENABLE, SET_FEATURES]);
+                let request =
+                    input.pick(&[SET_VRING_NUM, SET_VRING_BASE, GET_VRING_BASE, SET_VRING_ENABLE, SET_FEATURES]);
                 self.send(request, [input.mostly(&[0]), input.mostly(NUMBERS)].as_bytes(), &[]);
             }
             11..14 => {

@@ -6,6 +6,7 @@ mod initrd;
 pub mod machine;
 mod prepare;
 mod process;
+mod refresh;
 pub mod snapshot;
 mod stop;
 mod tool_streams;

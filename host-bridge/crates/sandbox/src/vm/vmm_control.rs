@@ -15,14 +15,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 use vmtool_base::sync::lock;
 use vmtool_base::text;
-use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::frame;
-use vmtool_protocol::guest::{AgentClient, Refresh, RefreshAction};
-use vmtool_share_fs::{Degraded, FileKind, HostChange, HostChangeKind, ListAhead};
+use vmtool_protocol::guest::AgentClient;
+use vmtool_share_fs::{Degraded, HostChange, ListAhead};
 use vmtool_trace::OrTrace;
 use vmtool_vmm::control::{HostChanges, VmmCommand, VmmRequest};
 
+use super::refresh::{in_share, refresh_for, stale_batches};
 use super::stop::{StopCause, StopHandle};
 
 /// How often changes are delivered while something runs in the guest.
@@ -35,7 +35,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(400);
 /// The time between polls is also at least this multiple of a poll's duration, so that they take at most a tenth of a
 /// core.
 const POLL_REST_FACTOR: u32 = 10;
-/// The most changes in one request. The agent serves nothing else while it works through a batch.
+/// The number of changes from which the agent first tries to do without a replay. For fewer, its check for watchers costs
+/// more than that can save.
+const MIN_CHANGES_TO_INVALIDATE: usize = 24;
+/// The most changes in one replay. The agent serves nothing else while it works through a batch.
 const BATCH_SIZE: usize = 256;
 /// A guest that takes this long over one batch has hung.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(120);
@@ -180,16 +183,18 @@ impl ControlTask {
             return Err(self.stop_vm(StopCause::FolderMadePrivate(text::one_line(folder))));
         }
         *lock(&self.replaced_root_part) = report.replaced_root_part.as_deref().map(text::one_line);
-        for batch in std::mem::take(&mut report.root_changes).chunks(BATCH_SIZE) {
-            let refreshed = self.agent.refresh_root(batch.iter().map(refresh_for).collect());
-            tokio::time::timeout(REFRESH_TIMEOUT, refreshed).await?.map_err(io::Error::other)?;
+        for batch in stale_batches(&std::mem::take(&mut report.root_changes)) {
+            tokio::time::timeout(REFRESH_TIMEOUT, self.agent.refresh_root(batch)).await?.map_err(io::Error::other)?;
         }
-        if !report.changes.is_empty() {
-            tracing::trace!(count = report.changes.len(), "delivering the host's changes");
+        let changes = std::mem::take(&mut report.changes);
+        if !changes.is_empty() {
+            tracing::trace!(count = changes.len(), "delivering the host's changes");
         }
-        for batch in std::mem::take(&mut report.changes).chunks(BATCH_SIZE) {
-            let refreshed = self.agent.refresh(batch.iter().map(refresh_for).collect());
-            tokio::time::timeout(REFRESH_TIMEOUT, refreshed).await?.map_err(io::Error::other)?;
+        if changes.len() < MIN_CHANGES_TO_INVALIDATE || !self.invalidate(&changes).await? {
+            for batch in changes.chunks(BATCH_SIZE) {
+                let refreshed = self.agent.refresh(batch.iter().map(refresh_for).collect());
+                tokio::time::timeout(REFRESH_TIMEOUT, refreshed).await?.map_err(io::Error::other)?;
+            }
         }
         if let Some(ListAhead { share, path, entries }) = report.list_ahead.take() {
             let started = self.agent.list_ahead(in_share(share, &path), entries);
@@ -198,29 +203,19 @@ impl ControlTask {
         Ok(report)
     }
 
+    /// Has the agent update its caches without a replay. Returns `false` if a process in the guest needs the events.
+    async fn invalidate(&self, changes: &[HostChange]) -> io::Result<bool> {
+        for batch in stale_batches(changes) {
+            if !tokio::time::timeout(REFRESH_TIMEOUT, self.agent.invalidate(batch)).await?.map_err(io::Error::other)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Asks the VM to stop, and returns the error with which this task ends.
     fn stop_vm(&self, cause: StopCause) -> io::Error {
         self.stop.request(cause);
         io::ErrorKind::StaleNetworkFileHandle.into()
     }
-}
-
-/// Formats a path as [`Refresh::path`] has it.
-fn in_share(share: usize, path: &[u8]) -> Bytes {
-    Bytes([format!("{share}/").as_bytes(), path].concat())
-}
-
-fn refresh_for(change: &HostChange) -> Refresh {
-    let action = match change.kind {
-        HostChangeKind::Removed(FileKind::Folder) => RefreshAction::RemoveFolder,
-        HostChangeKind::Removed(_) => RefreshAction::RemoveFile,
-        HostChangeKind::Created(FileKind::File) => RefreshAction::CreateFile,
-        HostChangeKind::Created(FileKind::Folder) => RefreshAction::CreateFolder,
-        HostChangeKind::Created(FileKind::Symlink) => RefreshAction::CreateSymlink,
-        HostChangeKind::Created(FileKind::Other) => RefreshAction::CreateOther,
-        HostChangeKind::Stale => RefreshAction::DropCaches,
-        HostChangeKind::Written => RefreshAction::AnnounceWrite,
-        HostChangeKind::Attributes => RefreshAction::AnnounceAttributes,
-    };
-    Refresh { path: in_share(change.share, &change.path), action }
 }
