@@ -54,7 +54,9 @@ fn undoing_a_refresh_of_the_index_keeps_the_users_staging(project: &Project, ses
 }
 
 fn only_gc_all_drops_a_journal_that_is_within_its_limits(project: &Project, call: u64) {
-    assert!(project.run_vmtool("gc").ok().starts_with("Freed 0.0 MiB."));
+    // The shared cache has files that `gc` would count too.
+    let gc = run(project.command(&setting("VMTOOL_BIN")).env("XDG_CACHE_HOME", project.outside("cache")).arg("gc"));
+    assert!(gc.ok().starts_with("Freed 0.0 MiB."));
     assert!(project.run_vmtool("gc --all").ok().contains("keep 0.0 MiB for this workspace"));
     project.run_vmtool(&format!("undo --yes --to {call}")).refused("no longer reaches back");
 }
