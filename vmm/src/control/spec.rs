@@ -136,8 +136,6 @@ pub enum MachineKind {
 /// The settings of a VM's devices.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct VmSpec {
-    /// The machine that runs it.
-    pub machine: MachineKind,
     /// Its disks.
     pub disks: Vec<DiskSpec>,
     /// The file system that becomes the guest's root.

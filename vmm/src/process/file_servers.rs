@@ -9,7 +9,7 @@ use vmtool_share_fs::{Layer, Options, Server};
 use vmtool_trace::OrTrace;
 
 use super::root_parts::RootParts;
-use crate::control::{FileSystemSpec, JournalSpec, MachineKind, ShareSpec, VmSpec};
+use crate::control::{FileSystemSpec, JournalSpec, MachineKind, MachineSpec, ShareSpec, VmSpec};
 use crate::pinned_folder::PinnedFolder;
 use crate::virtio::fs::Fs;
 use crate::written_files::WrittenFiles;
@@ -36,12 +36,12 @@ pub struct FileServers {
 
 impl FileServers {
     /// Opens the shares in `spec`. Must be called while this process has one thread.
-    pub fn open(spec: &VmSpec) -> io::Result<Self> {
+    pub fn open(spec: &VmSpec, machine: &MachineSpec) -> io::Result<Self> {
         // The guest has already applied its own umask to the modes that it sends.
         rustix::process::umask(rustix::fs::Mode::empty());
         let descriptors = set_up_descriptor_budget()?;
         let watch_budget = watch_budget();
-        let busy_poll = busy_poll_duration(spec);
+        let busy_poll = busy_poll_duration(machine);
         tracing::debug!(descriptors, watch_budget, ?busy_poll, "file server limits");
 
         let mounts_options = Options {
@@ -98,10 +98,10 @@ fn watch_budget() -> usize {
 }
 
 /// Returns the longest that the devices busy-poll. They do not if that would take a core that the guest needs.
-fn busy_poll_duration(spec: &VmSpec) -> Duration {
+fn busy_poll_duration(machine: &MachineSpec) -> Duration {
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get());
-    match spec.machine {
-        MachineKind::Qemu(_) if cores > spec.cpus.into() => QEMU_BUSY_POLL,
+    match machine.kind {
+        MachineKind::Qemu(_) if cores > machine.cpus.into() => QEMU_BUSY_POLL,
         // The poll is short, and gives way to any vCPU that wants its core.
         MachineKind::Kvm if cores > 1 => KVM_BUSY_POLL,
         _ => Duration::ZERO,

@@ -58,7 +58,7 @@ fn run() -> io::Result<()> {
     let spec: VmSpec = serde_json::from_str(&spec_line)?;
     stopwatch.lap("receive the devices' spec");
 
-    let servers = FileServers::open(&spec)?;
+    let servers = FileServers::open(&spec, &machine_spec)?;
     let mounts = servers.mounts.server.clone();
     stopwatch.lap("open the shares");
 

@@ -103,7 +103,6 @@ pub fn prepare(
         },
         net: NetSpec { mac: GUEST_MAC, mtu: MTU },
         journal: prepare_journal(settings, &plan, notify),
-        machine: machine.kind.clone(),
     };
     stopwatch.lap("gather the guard's rules and prepare the journal");
     Ok(Prepared { origin, machine, spec, disks, setup, plan, fork, image_env })
