@@ -62,7 +62,7 @@ impl Bus {
                 bus.publish(slot.address, mmio::EMPTY_SLOT_REGISTERS)?;
                 continue;
             };
-            let register = |offset| IoEventAddress::Mmio((slot.address + offset).into());
+            let register = |offset: u32| IoEventAddress::Mmio((slot.address + offset).into());
             // A device looks at all of its queues after any kick, so they share one.
             let kick = new_eventfd()?;
             bus.vm.register_ioevent(&kick, &register(VIRTIO_MMIO_QUEUE_NOTIFY), NoDatamatch)?;

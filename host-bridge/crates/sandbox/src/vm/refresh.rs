@@ -30,24 +30,31 @@ pub fn refresh_for(change: &HostChange) -> Refresh {
     Refresh { path: in_share(change.share, &change.path), action }
 }
 
+/// What is stale of one path: its own content, and which names in it.
+#[derive(Default)]
+struct StaleParts<'c> {
+    drop_caches: bool,
+    names: Vec<&'c [u8]>,
+}
+
 /// Gathers by folder what the sorted `changes` have made stale, and returns it in batches. A folder comes before its
 /// entries.
 pub fn stale_batches(changes: &[HostChange]) -> Vec<Vec<StalePath>> {
-    let mut by_path: BTreeMap<(usize, &[u8]), (bool, Vec<&[u8]>)> = BTreeMap::new();
+    let mut by_path: BTreeMap<(usize, &[u8]), StaleParts<'_>> = BTreeMap::new();
     for HostChange { share, path, kind, .. } in changes {
         match kind {
-            HostChangeKind::Stale => by_path.entry((*share, path)).or_default().0 = true,
+            HostChangeKind::Stale => by_path.entry((*share, path)).or_default().drop_caches = true,
             HostChangeKind::Created(_) | HostChangeKind::Removed(_) => {
                 let mut parts = path.rsplitn(2, |byte| *byte == b'/');
                 let (name, folder) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-                by_path.entry((*share, folder)).or_default().1.push(name);
+                by_path.entry((*share, folder)).or_default().names.push(name);
             }
             HostChangeKind::Written | HostChangeKind::Attributes => {}
         }
     }
     let mut batches: Vec<Vec<StalePath>> = Vec::new();
     let mut room = 0;
-    for ((share, path), (mut drop_caches, mut names)) in by_path {
+    for ((share, path), StaleParts { mut drop_caches, mut names }) in by_path {
         names.dedup();
         for part in names.chunks(BATCH_SIZE - 1).chain(names.is_empty().then_some(&[][..])) {
             let changed_names = Bytes(part.iter().flat_map(|name| name.iter().chain(b"/")).copied().collect());
