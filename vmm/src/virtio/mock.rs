@@ -120,6 +120,7 @@ impl MockDriver {
     }
 
     /// Has the device complete the requests that it has taken, as it does before a reset.
+    #[cfg(test)]
     pub fn drain(&mut self) -> Result<(), QueueError> {
         self.device.drain(&self.memory, &mut self.device_queues)
     }
