@@ -21,7 +21,7 @@ fn cached_kernels(project: &Project) -> String {
 fn a_chosen_kernel_is_used_until_the_default_is_restored() {
     let (project, release) = project_with_a_kernel_to_give();
     // The name of the builder in its banner tells this kernel from the stock one.
-    project.host(r"LC_ALL=C sed -i -E 's/(Linux version [0-9][^ ]* \().../\1own/g' given/vmlinux");
+    project.host(r"LC_ALL=C sed -i -E 's/(%s version %s \().../\1own/g' given/vmlinux");
     assert!(project.run_vmtool("setup --kernel given/vmlinux --modules given").ok().contains("/custom)"));
     project.host("rm -r given");
     assert!(project.exec(&[], "cat /proc/version").ok().contains(&format!("{release} (own")));

@@ -42,7 +42,7 @@ fn damage_to_any_file_of_a_journal_is_named_and_nothing_is_changed() {
 }
 
 fn damage_to_a_step_stops_an_undo(project: &Project) {
-    let files = project.host("find ~/.local/state/vmtool/journal -path '*2/*' -type f");
+    let files = project.host("find ~/.local/state/vmtool/journal -path '*/steps/*2/*' -type f");
     assert_eq!(files.lines().count(), 5, "{files}");
     for file in files.lines() {
         let bytes = fs::read(file).unwrap();
@@ -81,7 +81,7 @@ fn what_a_power_cut_took_from_a_step_is_a_conflict_and_the_rest_can_be_forced() 
     // The end of a step, and the copy of a file that has only grown, are not synced, so a power cut can empty them.
     // The step is also dated to before the host's last boot.
     project.host(
-        "cd ~/.local/state/vmtool/journal/*/steps/*1; : > end; : > 2
+        "cd ~/.local/state/vmtool/journal/*/steps/*1; : > end; : > $(grep -lx 9 [0-9]*)
          touch -d \"-$(($(cut -d. -f1 /proc/uptime) + 60)) seconds\" records",
     );
     super::assert_conflict(&project, "", "b cannot be put back");
