@@ -105,7 +105,7 @@ def bare_machine(like: Vmtool, kernel: Path, initrd: Path) -> list[str]:
     return [
         "qemu-system-x86_64", "-accel", "kvm" if machine.name == "kvm" else "tcg", "-smp", str(machine.cpus), "-m", str(machine.memory_mib),
         "-cpu", like.emulator_option("-cpu") or "host", "-M", "microvm,acpi=on,firmware=qboot.rom", "-nodefaults", "-no-reboot", "-display", "none",
-        "-kernel", str(kernel / "vmlinux"), "-initrd", str(initrd), "-append", like.emulator_option("-append") or like.sh("cat /proc/cmdline").strip(),
+        "-kernel", str(kernel / "vmlinux"), "-initrd", str(initrd), "-append", like.sh("cat /proc/cmdline").strip(),
     ]
 
 

@@ -43,7 +43,7 @@ fn apply_deliberate_difference(id: &str, native: &mut Value) {
                 The VM reaches only the hosts that the user allows, and tokens in its environment may be placeholders \
                 that work in request headers. \
                 Secrets such as .env files are unreadable, and files that the user's machine would run, such as git \
-                hooks, are read-only; a [vmtool ...] note says when you meet such a rule, which only the user can \
+                hooks, are read-only or wait for their review; a [vmtool ...] note says when you meet such a rule, which only the user can \
                 lift.\n</sandbox>";
             let prompt = native["systemPrompt"].as_str().unwrap();
             native["systemPrompt"] = prompt.replacen("</cwd>", &format!("</cwd>\n\n{section}"), 1).into();
