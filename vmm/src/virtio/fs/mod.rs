@@ -61,7 +61,7 @@ impl Clone for Fs {
 }
 
 impl Fs {
-    /// `busy_poll` is the longest that the device polls for the next request before it sleeps.
+    /// `busy_poll` is the longest that the device polls for the next request before it sleeps, unless the host is slow.
     pub fn new(tag: String, server: Server, busy_poll: Duration) -> Self {
         Self {
             tag,
@@ -89,6 +89,7 @@ impl Fs {
             Progress::Done(length) => return queue.add_used(memory, &chain, length).map(|()| true),
             Progress::Slow(slow) => slow,
         };
+        self.poll.note_slow_request();
         let chain = queue.keep(chain, memory);
         let server = self.server.clone();
         let finish = move || Completion { length: server.finish(slow, &chain), chain };
