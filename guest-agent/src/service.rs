@@ -56,9 +56,9 @@ pub struct Service {
 
 impl Service {
     /// Mounts the guest's own folders and prepares to run commands. It must be called inside the runtime.
-    pub fn new(Booted { setup, disks, root_refresher }: Booted, account: Account) -> io::Result<Self> {
+    pub fn new(Booted { setup, disks, cgroups, root_refresher }: Booted, account: Account) -> io::Result<Self> {
         let guest_folders = GuestFolders::mount(&setup, disks.writable_root())?;
-        let runner = Arc::new(CommandRunner::new(account)?);
+        let runner = Arc::new(CommandRunner::new(account, cgroups)?);
         let root_refresher = Arc::new(root_refresher);
         let calls = Arc::<Calls>::default();
         let prepare = prepare_from_tool_thread(root_refresher.clone(), runner.clone());

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::thread;
 
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
@@ -19,6 +20,8 @@ use crate::arch::{HostTraits, PAGE_SIZE};
 const MAGIC: [u8; 8] = *b"vmtoolS1";
 /// The size of each read. It is small enough that the data is still in the processor's cache for the checksum.
 const CHUNK_SIZE: usize = 256 << 10;
+/// How many threads load the memory. Most of their time goes into clearing the new pages, which each core does for itself.
+const LOADING_THREADS: usize = 4;
 /// The largest index. A damaged trailer could otherwise ask for any amount of memory.
 const MAX_INDEX_SIZE: u32 = 16 << 20;
 /// The host's time-stamp counter may run faster or slower than it did by one part in this many. Each measurement of one
@@ -149,16 +152,49 @@ impl<S: DeserializeOwned> Snapshot<S> {
 
     /// Copies the guest's memory into `ram`, which must be all zeros, and verifies it.
     pub fn load_memory(&self, ram: &mut [u8]) -> Result<(), SnapshotError> {
-        let mut hasher = crc32fast::Hasher::new();
-        let mut position = 0;
-        for chunk in self.index.extents.iter().cloned().flat_map(chunks) {
-            let bytes = ram.get_mut(chunk).ok_or(SnapshotError::Mismatch("amount of memory"))?;
-            self.file.read_exact_at(bytes, position)?;
-            hasher.update(bytes);
-            position += bytes.len() as u64;
-        }
-        if hasher.finalize() == self.index.memory_crc32 { Ok(()) } else { Err(SnapshotError::Damaged) }
+        let mut pieces = self.pieces_of(ram).ok_or(SnapshotError::Mismatch("amount of memory"))?;
+        let pieces_per_thread = pieces.len().div_ceil(LOADING_THREADS).max(1);
+        let checksum = thread::scope(|scope| {
+            let file = &self.file;
+            let spawn = |part| thread::Builder::new().spawn_scoped(scope, move || load_pieces(file, part));
+            let threads = pieces.chunks_mut(pieces_per_thread).map(spawn).collect::<io::Result<Vec<_>>>()?;
+            let mut hasher = crc32fast::Hasher::new();
+            for thread in threads {
+                hasher.combine(&thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            }
+            io::Result::Ok(hasher.finalize())
+        })?;
+        if checksum == self.index.memory_crc32 { Ok(()) } else { Err(SnapshotError::Damaged) }
     }
+
+    /// Returns the parts of `ram` that the file fills, in order, or `None` if they do not fit.
+    fn pieces_of<'r>(&self, mut ram: &'r mut [u8]) -> Option<Vec<Piece<'r>>> {
+        let mut pieces = Vec::new();
+        let (mut ram_offset, mut file_offset) = (0, 0);
+        for chunk in self.index.extents.iter().cloned().flat_map(chunks) {
+            ram.split_off_mut(..chunk.start.checked_sub(ram_offset)?)?;
+            pieces.push(Piece { file_offset, bytes: ram.split_off_mut(..chunk.len())? });
+            ram_offset = chunk.end;
+            file_offset += chunk.len() as u64;
+        }
+        Some(pieces)
+    }
+}
+
+/// A part of the guest's RAM, and where the file has its content.
+struct Piece<'r> {
+    file_offset: u64,
+    bytes: &'r mut [u8],
+}
+
+/// Fills `pieces` from `file`, and returns their checksum.
+fn load_pieces(file: &File, pieces: &mut [Piece<'_>]) -> io::Result<crc32fast::Hasher> {
+    let mut hasher = crc32fast::Hasher::new();
+    for Piece { file_offset, bytes } in pieces {
+        file.read_exact_at(bytes, *file_offset)?;
+        hasher.update(bytes);
+    }
+    Ok(hasher)
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 mod accounts;
 mod disks;
 mod error;
+mod kernel_setup;
 mod mounts;
 mod network;
 mod root;
@@ -15,30 +16,28 @@ mod watchpoints;
 use std::fs;
 use std::os::unix::net::UnixStream;
 
-use rustix::process::{Resource, Rlimit};
 use rustix::system::{self, RebootCommand};
-use vmtool_protocol::setup::Setup;
+use vmtool_protocol::setup::{Setup, User};
 use vmtool_trace::{OrTrace, Stopwatch};
 
 pub use disks::Disks;
 use error::{BootContext, BootError};
-use user_files::HOST_NAME;
 
+use crate::process::CgroupPool;
 use crate::refresh::{Refresher, RootRefresher};
 use crate::{memory, sudo};
-
-const MAX_OPEN_FILES: u64 = 65_536;
 
 /// What the agent keeps of the boot.
 pub struct Booted {
     pub setup: Setup,
     pub disks: Disks,
+    pub cgroups: CgroupPool,
     pub root_refresher: RootRefresher,
 }
 
 /// Builds the guest that the host describes, and moves the agent into its root. Also returns the connection to the host.
 pub fn boot() -> Result<(Booted, UnixStream), BootError> {
-    let startup::Started { setup, control, balloon_modules } = startup::run()?;
+    let startup::Started { setup, control, balloon_modules, kernel_file_systems, cgroups } = startup::run()?;
     let mut stopwatch = Stopwatch::start("boot");
     let disks = Disks::mount(&setup)?;
     let lower_layer = Refresher::open(disks::TOOLS_MOUNT).context("open the root's lower layer")?;
@@ -61,37 +60,27 @@ pub fn boot() -> Result<(Booted, UnixStream), BootError> {
         stopwatch.lap("turn off hardware watchpoints");
         Ok(())
     })?;
+    kernel_file_systems.move_to_current_root()?;
     stopwatch.lap("enter the root");
 
     shares::mount(&setup)?;
     stopwatch.lap("mount the shares");
 
     disks.shorten_writeback_delay()?;
-    configure_system(&setup)?;
+    configure_user(&setup.user);
     if setup.allows_sudo {
         sudo::mount_program().context("provide sudo")?;
     }
     memory::load_balloon_later(balloon_modules);
     stopwatch.lap("configure the system");
-    Ok((Booted { setup, disks, root_refresher: RootRefresher::new(lower_layer) }, control))
+    Ok((Booted { setup, disks, cgroups, root_refresher: RootRefresher::new(lower_layer) }, control))
 }
 
-/// Sets the host name, the kernel's tunables, and the limit and umask that commands inherit.
-fn configure_system(setup: &Setup) -> Result<(), BootError> {
-    system::sethostname(HOST_NAME.as_bytes()).context("set the host name")?;
-    // With overcommit, a command that needs too much memory meets the OOM killer, which the agent can detect and
-    // report. Without it, an allocation fails, and each program reports that in its own way.
-    fs::write("/proc/sys/vm/overcommit_memory", "1").context("allow overcommitting")?;
-    // The default scales with the RAM, and a small guest's would be too low to watch a whole project.
-    fs::write("/proc/sys/fs/inotify/max_user_watches", "524288").context("allow more watches")?;
-    // Proactive compaction would wake an idle guest twice a second.
-    fs::write("/proc/sys/vm/compaction_proactiveness", "0").ok_or_trace("turn off proactive compaction");
+/// Sets the login user and the umask that commands inherit.
+fn configure_user(user: &User) {
     // `logname` and `getlogin` take the user from here. A kernel without auditing has no such file.
-    fs::write("/proc/self/loginuid", setup.user.uid.to_string()).ok_or_trace("set the login user");
-    let open_files = Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) };
-    rustix::process::setrlimit(Resource::Nofile, open_files).context("allow more open files")?;
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(setup.user.umask));
-    Ok(())
+    fs::write("/proc/self/loginuid", user.uid.to_string()).ok_or_trace("set the login user");
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(user.umask));
 }
 
 /// Ends the VM.

@@ -14,7 +14,6 @@ const INTERFACE: &str = "eth0";
 /// Brings the network up, and points the system's certificate stores at vmtool's.
 pub fn configure(setup: &Setup) -> Result<(), BootError> {
     let network = &setup.network;
-    sys::bring_interface_up("lo", 0).context("bring up the loopback interface")?;
     sys::set_address(INTERFACE, network.address).context("give the network device its address")?;
     // The egress process accepts every frame whatever its MAC address, so ARP is not needed.
     sys::bring_interface_up(INTERFACE, libc::IFF_NOARP).context("bring up the network device")?;

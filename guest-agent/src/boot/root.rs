@@ -7,7 +7,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use rustix::mount::{self, UnmountFlags};
@@ -62,8 +62,7 @@ pub fn build_and_enter(
     // The new root is moved over the old one, because a process that is only chrooted cannot create user namespaces.
     std::env::set_current_dir(NEW_ROOT).context("enter the new root")?;
     mount::mount_move(".", "/").context("move the new root")?;
-    chroot(".").context("enter the new root")?;
-    mount_kernel_file_systems()
+    chroot(".").context("enter the new root")
 }
 
 /// Whether the base layer's `/tmp` holds anything or is a symlink. A mount at `/tmp` would hide that.
@@ -116,21 +115,4 @@ fn create_temp_folder(folder: &str) -> Result<(), BootError> {
         fs::set_permissions(folder, Permissions::from_mode(0o1777))
     };
     create().context(format_args!("make {folder}"))
-}
-
-/// Mounts `/sys`, `/proc` and `/dev` in the new root, with the mounts and links that belong below them.
-fn mount_kernel_file_systems() -> Result<(), BootError> {
-    mount_file_system("sysfs", "sys", "/sys", "")?;
-    mount_file_system("proc", "proc", "/proc", "")?;
-    mount_file_system("devtmpfs", "dev", "/dev", "")?;
-    mount_file_system("devpts", "pts", "/dev/pts", "mode=620,ptmxmode=666")?;
-    mount_file_system("tmpfs", "shm", "/dev/shm", "mode=1777")?;
-    // Without `favordynmods`, which needs Linux 6.0, each command waits for an RCU grace period to join its cgroup.
-    if mount_file_system("cgroup2", "cgroup", "/sys/fs/cgroup", "favordynmods").is_err() {
-        mount_file_system("cgroup2", "cgroup", "/sys/fs/cgroup", "")?;
-    }
-    for (name, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
-        symlink(format!("/proc/self/{target}"), format!("/dev/{name}")).context(format_args!("make /dev/{name}"))?;
-    }
-    Ok(())
 }

@@ -14,7 +14,8 @@ use vmtool_protocol::setup::{CONTROL_PORT, SNAPSHOT_READY_LINE, STARTUP_FILE, Se
 use vmtool_trace::OrTrace;
 
 use super::error::{BootContext, BootError};
-use super::mounts::mount_file_system;
+use super::kernel_setup::{self, KernelFileSystems};
+use crate::process::CgroupPool;
 use crate::{clock, kernel_modules, sys};
 
 const PLATFORM_DEVICES: &str = "/sys/bus/platform/devices";
@@ -31,9 +32,11 @@ pub struct Started {
     pub control: UnixStream,
     /// These are opened early because the RAM disk is out of reach by the time they are loaded.
     pub balloon_modules: Vec<File>,
+    pub kernel_file_systems: KernelFileSystems,
+    pub cgroups: CgroupPool,
 }
 
-/// Loads the drivers, waits to be restored if the guest is for a snapshot, and receives the set-up.
+/// Loads the drivers, sets the kernel up, waits to be restored if the guest is for a snapshot, and receives the set-up.
 pub fn run() -> Result<Started, BootError> {
     let mut start = Instant::now();
     let startup: Startup =
@@ -43,8 +46,9 @@ pub fn run() -> Result<Started, BootError> {
     }
     let open = |path| File::open(path).ok_or_trace("open a balloon module");
     let balloon_modules = startup.balloon_modules.iter().filter_map(open).collect();
-    mount_file_system("devtmpfs", "dev", "/dev", "")?;
-    mount_file_system("sysfs", "sys", "/sys", "")?;
+    let kernel_file_systems = KernelFileSystems::mount()?;
+    kernel_setup::configure()?;
+    let cgroups = CgroupPool::new().context("create the commands' cgroup")?;
     let random_device = File::open("/dev/urandom").context("open /dev/urandom")?;
     if startup.is_for_snapshot {
         start = wait_for_devices().context("wait for the snapshot")?;
@@ -60,7 +64,7 @@ pub fn run() -> Result<Started, BootError> {
     }
     tracing::debug!("startup: bind the devices took={devices_took:.1?}");
     tracing::debug!("startup: receive the set-up took={:.1?}", start.elapsed() - devices_took);
-    Ok(Started { setup, control, balloon_modules })
+    Ok(Started { setup, control, balloon_modules, kernel_file_systems, cgroups })
 }
 
 /// Lets the host save the guest with no device bound, and binds the devices that it has when it is restored. Returns the

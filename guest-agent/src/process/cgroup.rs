@@ -92,7 +92,6 @@ impl CgroupPool {
         let free_memory = sysinfo.freeram * u64::from(sysinfo.mem_unit);
         let memory_limit = free_memory.saturating_sub(RESERVED_MEMORY).max(RESERVED_MEMORY);
         let process_limit = memory_limit / MEMORY_PER_PROCESS;
-        tracing::debug!(memory_limit, process_limit, "limiting the commands");
 
         let parent = Path::new(PARENT_CGROUP);
         fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids")?;

@@ -43,9 +43,9 @@ pub struct CommandRunner {
 }
 
 impl CommandRunner {
-    /// Sets up the cgroups and starts reaping. It must be called inside the runtime.
-    pub fn new(account: Account) -> io::Result<Self> {
-        Ok(Self { account, shell: find_shell(), cgroups: Mutex::new(CgroupPool::new()?), reaper: Reaper::start()? })
+    /// Starts reaping. It must be called inside the runtime.
+    pub fn new(account: Account, cgroups: CgroupPool) -> io::Result<Self> {
+        Ok(Self { account, shell: find_shell(), cgroups: Mutex::new(cgroups), reaper: Reaper::start()? })
     }
 
     /// Whether every command and background job has ended.
