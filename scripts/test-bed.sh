@@ -63,17 +63,18 @@ get_pi() {
   fi
 }
 
-get_uv() {
-  [[ -x $tools/bin/uv ]] && return
+# Gets a program that pip has as a single binary. Arguments: its name, and optionally a version.
+get_from_pip() {
+  [[ -x $tools/bin/$1 ]] && return
   install_packages python3-pip
-  python3 -m pip install --quiet --upgrade --target "$tools/uv" uv
-  install -D -t "$tools/bin" "$tools/uv/bin/uv"
+  python3 -m pip install --quiet --upgrade --target "$tools/$1" "$1${2:+==$2}"
+  install -D -t "$tools/bin" "$tools/$1/bin/$1"
 }
 
 get_recipe_tools() {
   install_packages sudo zip dpkg-dev python3-pip python3-venv pipx golang-go maven libmaven-compiler-plugin-java \
     junit5 default-jdk-headless cmake pre-commit postgresql chromium fontconfig dbus
-  get_uv
+  get_from_pip uv
   local package
   for package in pnpm@10 yarn@1 bun@1 husky@9; do
     [[ -x $tools/node/bin/${package%@*} ]] || npm install --silent --global --prefix "$tools/node" "$package"

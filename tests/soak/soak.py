@@ -95,7 +95,7 @@ class Soak:
         session, held = self.start("calls"), []
         for part in (count // 5, count - count // 5):
             each = -(-part // IN_FLIGHT)
-            in_parallel(IN_FLIGHT, IN_FLIGHT, lambda index: mixed_calls(session, f"{index}", each, self.chance(part, index)))
+            in_parallel(IN_FLIGHT, IN_FLIGHT, lambda index, part=part, each=each: mixed_calls(session, f"{index}", each, self.chance(part, index)))
             held.append(session.holdings())
         stop(session)
         summary = ", ".join(f"{name} {before} -> {held[1][name]}" for name, before in held[0].items())
