@@ -186,7 +186,7 @@ SECTIONS = {
 def describe_host(machine: str) -> str:
     processor = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")).split(": ")[1]
     is_emulated = machine == "qemu" or "QEMU TCG" in processor
-    return f"{machine} machine, {'under emulation' if is_emulated else 'on hardware virtualisation'}, with {os.cpu_count()} of {processor}"
+    return f"{machine} machine, {'under emulation' if is_emulated else 'on hardware virtualisation'}, with {len(os.sched_getaffinity(0))} of {processor}"
 
 
 def parse_options() -> argparse.Namespace:

@@ -172,8 +172,9 @@ impl Session {
     #[track_caller]
     pub fn allowed(&mut self, script: &str) -> String {
         let id = self.begin("exec", json!({"command": format!("set -e\n{script}")}));
-        let result = self.finish(id)["result"].clone();
-        assert!(result["exitCode"] == 0 && result["notes"] == json!([]), "{script}\n{}{result}", self.output(id));
+        let response = self.finish(id);
+        let result = &response["result"];
+        assert!(result["exitCode"] == 0 && result["notes"] == json!([]), "{script}\n{}{response}", self.output(id));
         self.output(id)
     }
 
