@@ -83,6 +83,9 @@ impl SnapshotRecipe {
         if mode == Mode::Detach {
             rustix::process::setsid()?;
             rustix::process::nice(BACKGROUND_NICENESS).ok_or_trace("lower the priority");
+            // Most desktop kernels share the processors out by session, and a niceness then counts only within one.
+            let niceness = BACKGROUND_NICENESS.to_string();
+            std::fs::write("/proc/self/autogroup", niceness).ok_or_trace("lower the session's priority");
             return self.helper(Mode::Background)?.spawn().map(drop);
         }
         let Some(writer) = self.entry.lock(mode == Mode::Foreground)? else { return Ok(()) };
