@@ -53,7 +53,9 @@ fn the_first_start_leaves_a_snapshot_whose_clones_share_no_randomness_and_have_t
     let project = project_with("");
     project.write("file", "only in the workspace");
     assert_eq!(status(&project)["state"], "absent");
-    let options = ["--cpus", "2", "--memory", "512M", "--env", "MARKER=only in the session"];
+    // Under QEMU 7.2 a boot with several processors now and then panics, and this test boots twice.
+    let cpus = if setting("VMTOOL_TEST_BACKEND") == "kvm" { "2" } else { "1" };
+    let options = ["--cpus", cpus, "--memory", "512M", "--env", "MARKER=only in the session"];
     exec(&project, &options, false, "cat file");
     wait_for_snapshot(&project);
 
@@ -64,7 +66,7 @@ fn the_first_start_leaves_a_snapshot_whose_clones_share_no_randomness_and_have_t
 
     // `/etc/hostname` is written during the boot, before any call has set the clock.
     let script = "head -c 16 /dev/urandom | od -An -tx8; cat /proc/sys/kernel/random/boot_id; stat -c %Y /etc/hostname
-        taskset -c 0 sleep 0.01; taskset -c 1 sleep 0.01";
+        taskset -c 0 sleep 0.01; taskset -c $(($(nproc) - 1)) sleep 0.01";
     let [first, second] = [(); 2].map(|()| {
         let before = seconds_now();
         let lines: Vec<_> = exec(&project, &options, true, script).lines().map(str::to_owned).collect();
