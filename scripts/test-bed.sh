@@ -112,6 +112,20 @@ get_debian_root() {
   mv "$tools/images/partial" "$tools/images/debian.tar"
 }
 
+# Gets an image with Docker, Compose and Podman, one with a database, and the Docker of the host's release. The daemons in
+# them must only ever run inside a VM.
+get_container_tools() {
+  local folder=$tools/containers
+  [[ -e $folder/complete ]] && return
+  install_packages mmdebstrap debian-archive-keyring umoci iptables python3-pip
+  say "Making the images for the tests of containers"
+  rm -rf "$folder"
+  mkdir -p "$folder/host/bin"
+  (cd "$folder" && "$repository/tests/containers/make")
+  chmod -R a+rX "$folder"
+  touch "$folder/complete"
+}
+
 # Unpacks the QEMU of a Debian release, such as trixie, into $tools/qemu-RELEASE.
 get_qemu() {
   [[ -e $tools/qemu-$1 ]] && return

@@ -1,9 +1,11 @@
 //! Loads the modules of a stock kernel, skipping the signature check and BTF parsing because they slow the boot.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read};
 
 use memchr::memmem;
+use rustix::io::Errno;
 use rustix::system::{finit_module, init_module};
 
 /// The marker at the end of a signed module. The kernel checks the signature only if it is present. The host chose the
@@ -22,6 +24,14 @@ pub fn load(mut file: File) -> io::Result<()> {
         finit_module(file, c"", 0)?;
     }
     Ok(())
+}
+
+/// Like [`load`], for a module in memory.
+pub fn load_content(module: &[u8], parameters: &CStr) -> Result<(), Errno> {
+    match init_module(hide_signature_and_btf(&mut module.to_vec()), parameters) {
+        Err(Errno::KEYREJECTED | Errno::PERM) => init_module(module, parameters),
+        loaded => loaded,
+    }
 }
 
 /// Renames the `.BTF` section to `_BTF`, and returns the module without its signature marker.

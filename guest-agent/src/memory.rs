@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use vmtool_trace::OrTrace;
 
-use crate::kernel_modules;
+use crate::{kernel_modules, process};
 
 /// How long after the boot the balloon driver is loaded. A VM that ends sooner is spared the time that this takes.
 const BALLOON_DELAY: Duration = Duration::from_secs(30);
@@ -57,8 +57,7 @@ fn reclaim_page_cache() {
     let cached_kib: u64 = cache_lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum();
     if let Some(excess_kib) = cached_kib.checked_sub(RETAINED_CACHE_KIB) {
         tracing::debug!(excess_kib, "reclaiming the page cache");
-        // This reclaims the least recently used pages first. It needs Linux 5.19.
-        fs::write("/sys/fs/cgroup/memory.reclaim", format!("{excess_kib}K")).ok_or_trace("reclaim the page cache");
+        process::reclaim_memory(excess_kib).ok_or_trace("reclaim the page cache");
         // The balloon reports only large free blocks, which compaction creates.
         fs::write("/proc/sys/vm/compact_memory", "1").ok_or_trace("compact memory");
     }

@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::error::{ErrorKind, failure};
 use vmtool_protocol::guest::{
-    AgentServer, Call, CopiedFile, ExitReason, Finished, Heartbeat, Probe, ProcessContext, Program, Refresh, StalePath,
-    Streams, TerminalEvent,
+    AgentServer, Call, CopiedFile, DockerSetup, ExitReason, Finished, Heartbeat, Probe, ProcessContext, Program,
+    Refresh, StalePath, Streams, TerminalEvent,
 };
 use vmtool_protocol::setup::{SHARES, Setup};
 use vmtool_protocol::tool::{BashArgs, ToolResult};
@@ -31,7 +31,7 @@ use crate::refresh::{Refresher, RootRefresher};
 use crate::scratch_trim::ScratchTrimmer;
 use crate::tool_stream::ToolServer;
 use crate::tools::{BashOutcome, BashOutput};
-use crate::{clock, copy_in, list_ahead, ports, probe, sys, worktrees};
+use crate::{clock, containers, copy_in, host_services, list_ahead, ports, probe, sys, worktrees};
 
 /// How long a shutdown waits for processes and calls to end. One that is stuck in the kernel must not keep the kept
 /// disk from being flushed.
@@ -58,6 +58,9 @@ impl Service {
     /// Mounts the guest's own folders and prepares to run commands. It must be called inside the runtime.
     pub fn new(Booted { setup, disks, cgroups, root_refresher }: Booted, account: Account) -> io::Result<Self> {
         let guest_folders = GuestFolders::mount(&setup, disks.writable_root())?;
+        if setup.has_ssh_agent {
+            host_services::relay_ssh_agent()?;
+        }
         let runner = Arc::new(CommandRunner::new(account, cgroups)?);
         let root_refresher = Arc::new(root_refresher);
         let calls = Arc::<Calls>::default();
@@ -315,6 +318,13 @@ impl AgentServer for Service {
 
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()> {
         ports::forward(port, stream).await.map_err(rpc_error)
+    }
+
+    async fn enable_docker(&self, setup: DockerSetup) -> RpcResult<Vec<String>> {
+        let disk_root = self.disks.writable_root().try_clone_to_owned();
+        disk_root
+            .and_then(|disk_root| containers::enable_docker(setup, self.runner.clone(), disk_root))
+            .map_err(rpc_error)
     }
 
     async fn shut_down(&self) -> RpcResult<()> {

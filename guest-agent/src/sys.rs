@@ -112,6 +112,12 @@ pub fn with_fsgid<T>(group: u32, work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Makes this thread's cgroup the root of a new cgroup namespace, which later threads and children inherit.
+pub fn unshare_cgroup_namespace() -> io::Result<()> {
+    // SAFETY: the call takes no pointer, and this flag leaves the table of descriptors alone.
+    check(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) })
+}
+
 /// Sets the variable `HOME`. This must be called while no other thread reads the environment.
 pub fn set_home(home: &str) {
     // SAFETY: the only other thread is the one that waits to load the balloon driver, which reads no variable.
@@ -120,7 +126,7 @@ pub fn set_home(home: &str) {
 
 /// Runs `prepare` in the child between fork and exec. It may only make system calls, and must not allocate or lock.
 pub fn pre_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
-    // SAFETY: the only caller passes a closure that neither allocates nor locks.
+    // SAFETY: the callers pass closures that neither allocate nor lock.
     unsafe { command.pre_exec(prepare) };
 }
 

@@ -203,6 +203,20 @@ pub struct Heartbeat {
     pub is_idle: bool,
 }
 
+/// The programs that the guest needs for Docker.
+pub const DOCKER_PROGRAMS: [&str; 5] = ["docker", "dockerd", "containerd", "runc", "iptables"];
+
+/// How the guest's Docker daemon is to be started.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DockerSetup {
+    /// The `PATH` on which its programs are.
+    pub path: String,
+    /// The variables that name vmtool's certificates, which containers get too.
+    pub trust_variables: Environment,
+    /// The images to get from the host before the first client is served.
+    pub images: Vec<String>,
+}
+
 /// A request on a stream that `serve_tools` has opened.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToolRequest {
@@ -300,6 +314,11 @@ pub trait Agent {
     /// Connects the host's vsock port `stream` to the server on the guest's TCP port `port`.
     #[method(name = "forward")]
     async fn forward(&self, port: u16, stream: u32) -> RpcResult<()>;
+
+    /// Listens on Docker's socket, and starts the daemon when a client connects. Returns those of the [`DOCKER_PROGRAMS`]
+    /// that the guest lacks for now.
+    #[method(name = "enableDocker")]
+    async fn enable_docker(&self, setup: DockerSetup) -> RpcResult<Vec<String>>;
 
     /// Ends every process, writes back the files that they had mapped, and flushes the kept disk. The VM can then be
     /// ended at once. It fails if the kept disk may lack something that was written to it.

@@ -7,6 +7,7 @@ pub mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 pub mod guest;
+pub mod host_service;
 pub mod server;
 pub mod session;
 pub mod setup;

@@ -28,6 +28,10 @@ pub const KEPT_DISK: &str = "kept";
 pub const IMAGE_DISK: &str = "image";
 /// Where the guest has the workspace, besides its host path.
 pub const WORKSPACE: &str = "/workspace";
+/// The guest's socket of the filter in front of the user's ssh agent.
+pub const SSH_AGENT_SOCKET: &str = "/run/vmtool/ssh-agent.sock";
+/// The guest folder that holds the trusted certificates, if those differ from the system's.
+pub const TRUST_FOLDER: &str = "/run/vmtool/trust";
 /// Patterns of the variables that the guest's sudo passes on besides its usual ones. They name the trusted certificates.
 pub const SUDO_KEPT_VARIABLES: &str = "*_CA_* *CERT* *CAINFO *_ROOTS_FILE_PATH";
 /// The guest's process limit is its memory divided by this. It is twice what a small process takes, so that a fork bomb
@@ -93,6 +97,8 @@ pub struct Setup {
     pub has_image: bool,
     /// Whether the root's upper layer is on the [`KEPT_DISK`].
     pub is_kept: bool,
+    /// Whether to listen on the [`SSH_AGENT_SOCKET`].
+    pub has_ssh_agent: bool,
     /// The subfolders of the workspace for which the guest has a separate folder (`--guest-dir`).
     pub guest_folders: Vec<GuestFolder>,
     /// The level at which the agent traces to the console, if tracing is on.

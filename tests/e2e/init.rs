@@ -171,3 +171,16 @@ mod slow {
         registry.wait().unwrap();
     }
 }
+
+#[test]
+fn a_compose_file_and_a_development_container_give_docker_and_the_images() {
+    let project = Project::default();
+    project.write("compose.yaml", "services:\n  db:\n    image: reg.test/db:1\n  other:\n    image: $OTHER\n");
+    project.write(".devcontainer/devcontainer.json", "{\n// Ours\n\"image\": \"reg.test/dev:2\",\n}");
+    project.write(".vmtool.toml", "[env]\ndeny = ['A']\n");
+    assert!(project.run_vmtool("init --yes").ok().contains("the image $OTHER (from compose.yaml) is left out"));
+    let expected = "image = \"reg.test/dev:2\"\ndocker = true\ndocker-images = [\n    \"reg.test/db:1\",\n]\n[env]\ndeny = ['A']\n";
+    assert_eq!(project.read(".vmtool.toml"), expected);
+    assert!(project.run_vmtool("status").ok().contains("the image reg.test/db:1"));
+    assert!(project.run_vmtool("init --yes").ok().contains("nothing to add"));
+}

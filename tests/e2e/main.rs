@@ -1,7 +1,7 @@
 //! Tests of the real binary and a real guest, on the machine that `scripts/test` names.
 //!
 //! A test borrows a running VM with [`vmtool_tests::shared_vm`] if it can. Scenarios that need the same special VM are
-//! functions that one test calls in order. The `slow` modules run only with `scripts/test --full`.
+//! functions that one test calls in order. The `slow` modules and `containers` run only with `scripts/test --full`.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod audit;
@@ -9,6 +9,7 @@ mod boundary;
 mod caches;
 mod committed_secrets;
 mod conformance;
+mod containers;
 mod cost;
 mod debugger;
 mod disk_space;
@@ -39,6 +40,7 @@ mod mcp;
 mod memory;
 mod merges;
 mod model;
+mod modules;
 mod mounts;
 mod network;
 mod page_reuse;
@@ -53,6 +55,7 @@ mod self_test;
 mod serve;
 mod slow;
 mod snapshots;
+mod ssh;
 mod stops;
 mod system;
 mod terminal;

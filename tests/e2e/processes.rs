@@ -103,7 +103,10 @@ fn a_guest_that_ignores_a_timeout_is_ended_by_the_host() {
     let project = Project::default();
     // The command leaves its cgroup, as only the guest's root can, so the agent cannot kill it.
     project
-        .exec(&["--root", "--timeout", "5"], "echo $$ > /sys/fs/cgroup/cgroup.procs; exec sleep 600")
+        .exec(
+            &["--root", "--timeout", "5"],
+            "cd /sys/fs/cgroup; mkdir other; echo $$ > other/cgroup.procs; exec sleep 600",
+        )
         .refused("did not end this call");
 }
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 
-use rustix::fs::CWD;
+use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::{self, MoveMountFlags};
 use rustix::process::{Resource, Rlimit};
 use vmtool_trace::OrTrace;
@@ -38,6 +38,7 @@ impl KernelFileSystems {
             let link = format!("/dev/{name}");
             symlink(format!("/proc/self/{target}"), &link).context(format_args!("make {link}"))?;
         }
+        create_static_nodes().context("make the device nodes")?;
         Ok(Self(mounts))
     }
 
@@ -50,6 +51,21 @@ impl KernelFileSystems {
         }
         Ok(())
     }
+}
+
+/// Creates the device nodes whose first use makes the kernel load their driver, and sets their usual permissions.
+fn create_static_nodes() -> std::io::Result<()> {
+    const MISC_MAJOR: u32 = 10;
+    fs::create_dir_all("/dev/net")?;
+    for (path, minor, mode) in
+        [("/dev/net/tun", 200, 0o666), ("/dev/fuse", 229, 0o666), ("/dev/loop-control", 237, 0o660)]
+    {
+        let mode = Mode::from_raw_mode(mode);
+        // A driver that is built in has made its own.
+        rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, mode, rustix::fs::makedev(MISC_MAJOR, minor)).ok();
+        rustix::fs::chmod(path, mode)?;
+    }
+    Ok(())
 }
 
 /// Sets the host name, the kernel's tunables and the limit that commands inherit, and brings the loopback interface up.

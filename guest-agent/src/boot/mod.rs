@@ -25,7 +25,7 @@ use error::{BootContext, BootError};
 
 use crate::process::CgroupPool;
 use crate::refresh::{Refresher, RootRefresher};
-use crate::{memory, sudo};
+use crate::{containers, memory, modprobe, sudo};
 
 /// What the agent keeps of the boot.
 pub struct Booted {
@@ -50,6 +50,8 @@ pub fn boot() -> Result<(Booted, UnixStream), BootError> {
         if setup.allows_sudo {
             sudo::link_if_missing().context("provide sudo")?;
         }
+        // An image may have a program of its own there.
+        modprobe::link().ok_or_trace("provide modprobe");
         stopwatch.lap("write the user's files");
         network::configure(&setup)?;
         stopwatch.lap("configure the network");
@@ -71,6 +73,8 @@ pub fn boot() -> Result<(Booted, UnixStream), BootError> {
     if setup.allows_sudo {
         sudo::mount_program().context("provide sudo")?;
     }
+    modprobe::register().context("let the kernel load modules")?;
+    containers::mount_storage(disks.writable_root(), containers::PODMAN_STORAGE).ok_or_trace("mount Podman's storage");
     memory::load_balloon_later(balloon_modules);
     stopwatch.lap("configure the system");
     Ok((Booted { setup, disks, cgroups, root_refresher: RootRefresher::new(lower_layer) }, control))

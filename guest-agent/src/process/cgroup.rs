@@ -1,18 +1,31 @@
 //! Gives each command a cgroup, through which the agent kills its whole process tree and detects OOM kills.
+//!
+//! Commands see their common parent as the root of the hierarchy. So the cgroups that a container engine makes are within
+//! the same limits.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use rustix::fs::{Mode, OFlags};
 use vmtool_protocol::setup::MEMORY_PER_PROCESS;
 use vmtool_trace::OrTrace;
 
 /// The parent of every command's cgroup. Its limits leave the agent and the kernel room to work.
-const PARENT_CGROUP: &str = "/sys/fs/cgroup/commands";
+const PARENT_CGROUP: &str = "/sys/fs/cgroup";
+/// The cgroup of the Docker daemon.
+const DAEMON_CGROUP: &str = "/sys/fs/cgroup/dockerd";
 /// How much of the free memory is withheld from commands.
 const RESERVED_MEMORY: u64 = 32 << 20;
+
+/// The cgroups in which Docker and Podman put their containers.
+const CONTAINER_PARENTS: [&str; 2] = ["docker", "libpod_parent"];
+
+/// The real root of the hierarchy, which no path leads to once the commands' parent covers it.
+static ROOT: OnceLock<File> = OnceLock::new();
 
 /// The cgroup of one command.
 ///
@@ -78,6 +91,8 @@ pub struct CgroupPool {
     parent_process_count: File,
     /// The parent's `cgroup.events`.
     parent_events: File,
+    /// The parent's `memory.events.local`.
+    parent_memory_events: File,
     /// The cgroups that were killed at the process limit. They are killed by path, which does not set `was_killed`.
     killed_at_limit: HashSet<PathBuf>,
     has_unreported_limit_kill: bool,
@@ -93,9 +108,8 @@ impl CgroupPool {
         let memory_limit = free_memory.saturating_sub(RESERVED_MEMORY).max(RESERVED_MEMORY);
         let process_limit = memory_limit / MEMORY_PER_PROCESS;
 
+        cover_root_with_parent()?;
         let parent = Path::new(PARENT_CGROUP);
-        fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids")?;
-        fs::create_dir(parent)?;
         fs::write(parent.join("cgroup.subtree_control"), "+memory +pids")?;
         fs::write(parent.join("memory.max"), memory_limit.to_string())?;
         fs::write(parent.join("pids.max"), process_limit.to_string())?;
@@ -104,13 +118,14 @@ impl CgroupPool {
             process_limit,
             parent_process_count: File::open(parent.join("pids.current"))?,
             parent_events: File::open(parent.join("cgroup.events"))?,
+            parent_memory_events: File::open(parent.join("memory.events.local"))?,
             killed_at_limit: HashSet::new(),
             has_unreported_limit_kill: false,
             released: Vec::new(),
         })
     }
 
-    /// Kills the command that has the most processes, if all commands together have reached 90% of the limit.
+    /// Kills the command or the container that has the most processes, if all commands together have reached 90% of the limit.
     ///
     /// Otherwise a fork bomb would hold every process slot forever.
     pub fn enforce_process_limit(&mut self) {
@@ -120,7 +135,7 @@ impl CgroupPool {
         }
         let count_in =
             |cgroup: &Path| File::open(cgroup.join("pids.current")).map_or(0, |file| read_counter(&file, ""));
-        if let Some(largest) = command_cgroups().max_by_key(|cgroup| count_in(cgroup)) {
+        if let Some(largest) = leaf_cgroups().into_iter().max_by_key(|cgroup| count_in(cgroup)) {
             kill_cgroup(&largest);
             tracing::debug!(process_count, "killed the command with the most processes");
             self.has_unreported_limit_kill |= self.killed_at_limit.insert(largest);
@@ -147,6 +162,17 @@ impl CgroupPool {
         Cgroup::create(Path::new(PARENT_CGROUP).join(self.created_count.to_string()))
     }
 
+    /// Returns a new cgroup for the Docker daemon.
+    pub fn acquire_for_daemon(&mut self) -> io::Result<Cgroup> {
+        self.created_count += 1;
+        Cgroup::create(format!("{DAEMON_CGROUP}-{}", self.created_count).into())
+    }
+
+    /// Returns how often all commands and containers together have run out of memory.
+    pub fn oom_count(&self) -> u64 {
+        read_counter(&self.parent_memory_events, "oom ")
+    }
+
     /// Takes back a cgroup whose command has ended.
     pub fn release(&mut self, cgroup: Cgroup) {
         self.released.push(cgroup);
@@ -158,15 +184,64 @@ impl CgroupPool {
     }
 }
 
-/// Kills every command and background job.
+/// Creates the commands' parent cgroup, makes it the root of the agent's cgroup namespace, and mounts it over the real
+/// root. The agent itself stays outside it.
+fn cover_root_with_parent() -> io::Result<()> {
+    let root = Path::new(PARENT_CGROUP);
+    let parent = root.join("commands");
+    // The controllers that only containers use are enabled later, by `delegate_all_controllers`.
+    fs::write(root.join("cgroup.subtree_control"), "+memory +pids")?;
+    fs::create_dir(&parent)?;
+    fs::write(parent.join("cgroup.procs"), "0")?;
+    crate::sys::unshare_cgroup_namespace()?;
+    fs::write(root.join("cgroup.procs"), "0")?;
+    ROOT.set(File::open(root)?).ok();
+    Ok(rustix::mount::mount_bind(&parent, root)?)
+}
+
+fn write_to_root(name: &str, value: &str) -> io::Result<()> {
+    let root = ROOT.get().ok_or(io::ErrorKind::NotFound)?;
+    let control = rustix::fs::openat(root, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    Ok(rustix::io::write(control, value.as_bytes()).map(drop)?)
+}
+
+/// Lets containers be given limits on processors and I/O too.
+pub fn delegate_all_controllers() {
+    for controller in ["+cpu", "+cpuset", "+io"] {
+        // With this controller at the root, the scheduler no longer treats each session as a group. So each command's
+        // cgroup becomes one.
+        let enable_below = |()| fs::write(Path::new(PARENT_CGROUP).join("cgroup.subtree_control"), controller);
+        write_to_root("cgroup.subtree_control", controller).and_then(enable_below).ok_or_trace("enable a controller");
+    }
+}
+
+/// Has the kernel free this much memory in the whole guest, least recently used first. It needs Linux 5.19.
+pub fn reclaim_memory(kibibytes: u64) -> io::Result<()> {
+    write_to_root("memory.reclaim", &format!("{kibibytes}K"))
+}
+
+/// Whether a process runs in a cgroup that a container engine has made.
+pub fn has_containers() -> bool {
+    let is_populated = |events: File| read_counter(&events, "populated ") != 0;
+    CONTAINER_PARENTS
+        .iter()
+        .any(|parent| File::open(format!("{PARENT_CGROUP}/{parent}/cgroup.events")).is_ok_and(is_populated))
+}
+
+/// Whether a container engine has run a container in this VM.
+pub fn has_had_containers() -> bool {
+    CONTAINER_PARENTS.iter().any(|parent| Path::new(PARENT_CGROUP).join(parent).exists())
+}
+
+/// Kills every command, background job and container.
 pub fn kill_all_commands() {
     kill_cgroup(PARENT_CGROUP.as_ref());
 }
 
-/// Returns the process ids of every command and background job.
+/// Returns the process ids of every command, background job and container.
 pub fn all_command_pids() -> Vec<String> {
     let mut pids = Vec::new();
-    for cgroup in command_cgroups() {
+    for cgroup in leaf_cgroups() {
         if let Ok(procs) = fs::read_to_string(cgroup.join("cgroup.procs")) {
             pids.extend(procs.lines().map(str::to_owned));
         }
@@ -188,8 +263,20 @@ fn read_counter(file: &File, label: &str) -> u64 {
         .unwrap_or(0)
 }
 
-/// Returns the paths of the commands' cgroups, both those in use and the released ones.
-fn command_cgroups() -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(PARENT_CGROUP).into_iter().flatten().flatten();
-    entries.filter(|entry| entry.file_type().is_ok_and(|file_type| file_type.is_dir())).map(|entry| entry.path())
+/// Returns the paths of the cgroups that can hold processes: those of commands, in use or released, and of containers.
+fn leaf_cgroups() -> Vec<PathBuf> {
+    let mut leaves = Vec::new();
+    let mut pending = vec![PathBuf::from(PARENT_CGROUP)];
+    while let Some(cgroup) = pending.pop() {
+        // A folder's link count is 2 plus the number of its subfolders.
+        if cgroup.metadata().is_ok_and(|stat| stat.nlink() <= 2) {
+            leaves.push(cgroup);
+            continue;
+        }
+        let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
+        pending.extend(
+            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+        );
+    }
+    leaves
 }

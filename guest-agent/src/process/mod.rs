@@ -8,7 +8,7 @@ mod runner;
 mod streams;
 mod terminal;
 
-pub use cgroup::{CgroupPool, all_command_pids, kill_all_commands};
+pub use cgroup::{CgroupPool, all_command_pids, delegate_all_controllers, kill_all_commands, reclaim_memory};
 pub use output::OutputReader;
 pub use runner::{CommandRunner, find_shell};
 pub use streams::{ChildStdio, connect_streams, user_pipe};

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::guest::{ExitReason, Finished, ProcessContext, Program, ResourceReport};
 
-use super::cgroup::{Cgroup, CgroupPool};
+use super::cgroup::{self, Cgroup, CgroupPool};
 use super::reaper::Reaper;
 use super::streams::ChildStdio;
 use super::terminal;
@@ -66,6 +66,7 @@ impl CommandRunner {
     ) -> io::Result<Finished<ExitReason>> {
         lock(&self.cgroups).enforce_process_limit();
         let mut cgroup = lock(&self.cgroups).acquire()?;
+        let earlier_oom_count = lock(&self.cgroups).oom_count();
         let mut exit = self.spawn(program, context, stdio, &cgroup)?;
         let timeout =
             timeout_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
@@ -88,15 +89,35 @@ impl CommandRunner {
             // This only waits until the command is reaped. Its exit code is that of the kill.
             exit.await.ok();
         }
-        let has_jobs = has_exited && !cgroup.is_empty();
+        let has_jobs = has_exited && (!cgroup.is_empty() || (!self.is_idle() && cgroup::has_containers()));
         let mut cgroups = lock(&self.cgroups);
+        // A container is in no command's cgroup.
+        let has_lost_container = cgroups.oom_count() > earlier_oom_count && cgroup::has_had_containers();
         let resources = ResourceReport {
-            out_of_memory: cgroup.ran_out_of_memory(),
+            out_of_memory: cgroup.ran_out_of_memory() || has_lost_container,
             out_of_processes: cgroups.take_limit_kill(),
             has_jobs,
         };
         cgroups.release(cgroup);
         Ok(Finished { result, resources })
+    }
+
+    /// Starts a daemon as root, in a cgroup that no command's timeout kills. Returns a future that ends when it has exited,
+    /// and has then killed whatever else is in that cgroup.
+    pub fn spawn_daemon(&self, mut command: Command) -> io::Result<impl Future<Output = ()> + use<>> {
+        let mut cgroup = lock(&self.cgroups).acquire_for_daemon()?;
+        let cgroup_procs = cgroup.clone_procs_file()?;
+        sys::pre_exec(&mut command, move || {
+            rustix::io::write(&cgroup_procs, b"0")?;
+            rustix::process::setsid()?;
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+            Ok(())
+        });
+        let exit = self.reaper.register(command.spawn()?.id(), None);
+        Ok(async move {
+            exit.await.ok();
+            cgroup.kill();
+        })
     }
 
     /// Starts a command in `cgroup`, and returns a receiver for its exit code.

@@ -2,7 +2,7 @@
 
 mod files;
 mod guest;
-mod registry;
+pub mod registry;
 mod slow;
 mod trust;
 
@@ -12,7 +12,7 @@ use vmtool_tests::{Outcome, Project, run, setting};
 const CACHE: &str = "$XDG_CACHE_HOME/vmtool/images/1";
 
 /// Returns a project with an empty image cache, and with the OCI layout from `tests/images/make` at `~/layout`.
-fn project() -> Project {
+pub fn project() -> Project {
     let mut project = Project::default();
     project.env.insert("XDG_CACHE_HOME".into(), project.outside("cache").display().to_string());
     project.host(&format!(

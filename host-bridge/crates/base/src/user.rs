@@ -104,6 +104,11 @@ impl User {
         self.private_paths().iter().map(|path| canonical_so_far(path)).collect()
     }
 
+    /// Whether `HOME` names another folder than the user's account does. OpenSSH looks only at the account.
+    pub fn has_moved_home(&self) -> bool {
+        account_field(5).is_some_and(|home| Path::new(&home) != self.home)
+    }
+
     /// Describes this user, so that the agent can create the same one in the guest.
     pub fn for_guest(&self) -> setup::User {
         setup::User {
@@ -117,13 +122,18 @@ impl User {
     }
 }
 
-/// Returns the user's name from `/etc/passwd`, or else from `USER`.
-fn login_name(env: &BTreeMap<String, String>) -> String {
+/// Returns a field, counted from 0, of the user's line in `/etc/passwd`.
+fn account_field(index: usize) -> Option<String> {
     let uid = process::geteuid().as_raw().to_string();
     let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid));
-    let name = account.and_then(|line| line.split(':').next()).or(env.get("USER").map(String::as_str));
-    name.filter(|name| !name.is_empty() && !name.contains([':', '\n'])).unwrap_or("user").to_owned()
+    let account = accounts.lines().find(|line| line.split(':').nth(2) == Some(&uid))?;
+    account.split(':').nth(index).map(str::to_owned)
+}
+
+/// Returns the user's name from `/etc/passwd`, or else from `USER`.
+fn login_name(env: &BTreeMap<String, String>) -> String {
+    let name = account_field(0).or(env.get("USER").cloned());
+    name.filter(|name| !name.is_empty() && !name.contains([':', '\n'])).unwrap_or("user".to_owned())
 }
 
 /// Replaces a leading `~` in `path` with `home`.

@@ -9,6 +9,7 @@ pub mod note;
 pub mod plan;
 pub mod probes;
 pub mod session;
+pub mod ssh;
 pub mod vm;
 
 pub use session::destination::destination;

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use vmtool_base::user::User;
+use vmtool_base::user::{User, canonical_so_far};
 
-use crate::config::{Backend, Config, DiskName, GuardConfig, Mount, NetworkConfig, Size, UndoConfig};
+use crate::config::{
+    Backend, Config, DiskName, DockerImage, GuardConfig, Mount, NetworkConfig, Size, SshConfig, UndoConfig,
+};
 use crate::env::EnvPolicy;
 use crate::error::SettingsError;
 use crate::host_tools;
@@ -130,6 +132,26 @@ impl BaseSettings {
         &self.guest_dirs
     }
 
+    /// Whether the guest has a Docker daemon.
+    pub fn has_docker(&self) -> bool {
+        self.config.has_docker()
+    }
+
+    /// Whether the user has said that the guest is to have no Docker daemon.
+    pub fn refuses_docker(&self) -> bool {
+        self.config.docker == Some(false)
+    }
+
+    /// The images that the host hands to the guest's Docker daemon.
+    pub fn docker_images(&self) -> &[DockerImage] {
+        if self.has_docker() { &self.config.docker_images } else { &[] }
+    }
+
+    /// What the user's ssh keys may do for the guest.
+    pub fn ssh(&self) -> &SshConfig {
+        &self.config.ssh
+    }
+
     /// The rules for which environment variables reach the guest.
     pub fn env(&self) -> &EnvPolicy {
         &self.env
@@ -173,6 +195,14 @@ impl BaseSettings {
     /// Prepares to run a program that the user has chosen, with a `PATH` and a current folder that no guest controls.
     pub fn host_command(&self, program: &Path) -> Command {
         host_tools::safe_command(program, &self.user.env, &self.guest_controlled)
+    }
+
+    /// Whether no guest could have written the file at `path`, or chosen where the path leads.
+    pub fn is_out_of_guests_reach(&self, path: &Path) -> bool {
+        let real = canonical_so_far(path);
+        path.is_absolute()
+            && !self.guest_controlled.iter().any(|folder| real.starts_with(folder))
+            && !self.leads_through_guest_link(path)
     }
 
     /// Whether `path` passes through a symlink that a guest could have made.

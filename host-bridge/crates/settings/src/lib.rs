@@ -17,6 +17,7 @@ mod options;
 pub mod paths;
 pub mod pi_on_host;
 pub mod policy;
+pub mod project_containers;
 pub mod project_tools;
 mod remote;
 mod settings;

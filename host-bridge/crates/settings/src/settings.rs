@@ -23,7 +23,7 @@ pub enum Purpose {
     /// A program in the user's terminal, where nobody can be asked about a host. The hosts that a `--secret` flag names
     /// are allowed, unless a rule or a mapping already covers them.
     Terminal,
-    /// A VM that only runs the probes. It gets no secret, and none of the ports or the disk that a live session may hold.
+    /// A VM that only runs the probes. It gets no secret or key, and none of the ports or the disk that a live session may hold.
     Probe,
     /// An upload or a download, which writes the workspace even if a VM may not, and uses no mount.
     Transfer,
@@ -94,6 +94,7 @@ impl Settings {
                 config.network.publish.clear();
                 config.network.secrets.clear();
                 config.keep = None;
+                config.ssh = Default::default();
                 // A check must neither create the fork nor write to the workspace in its place.
                 if fork.take().is_some() {
                     config.read_only = Some(true);

@@ -1,4 +1,4 @@
-//! `vmtool init`: works out the hosts and secrets that a project needs, and writes them to its `.vmtool.toml`.
+//! `vmtool init`: works out the hosts, secrets and images that a project needs, and writes them to its `.vmtool.toml`.
 //!
 //! The project is not trusted. Nothing in it is run, and it cannot make a credential go to any host but the one for which
 //! the user holds it.
@@ -54,7 +54,8 @@ pub fn run(InitArguments { workspace, secrets, yes }: InitArguments, user: User)
     if let Some(file) = unapproved {
         network = network.merged_with(file.full_config().network);
     }
-    let proposal = Proposal::new(&settings, network, &named_secrets);
+    let mut proposal = Proposal::new(&settings, network, &named_secrets);
+    proposal.add_containers(&settings, &existing.as_ref().map(ProjectFile::full_config).unwrap_or_default());
     let old_text = existing.as_ref().map(|file| file.text.as_str());
     let new_text = proposal.additions.apply_to(old_text.unwrap_or_default());
     let new_text = new_text.ok_or("cannot edit .vmtool.toml; add the rules and secrets to it yourself")?;

@@ -166,6 +166,10 @@ impl Timeline {
             Event::SecretOpened { path, access } => format!("the user opened the secret {path} ({access})"),
             Event::NetworkRefusal { rule, detail } => format!("denied by {rule}: {detail}"),
             Event::HostDecision { host, scope } => describe_decision(&host, &scope),
+            Event::Signature { purpose, key, subject } => match purpose.as_str() {
+                "login" => format!("signed a login as {subject} with the key {key}"),
+                _ => format!("signed {} for {purpose} with the key {key}", text::excerpt(&subject)),
+            },
             Event::Leak { probes } => format!("the VM was destroyed, as it could {}", probes.join(", ")),
             Event::Call { call, tool, arguments } => {
                 self.row_of_call.insert(format!("{}:{call}", self.session), self.rows.len());

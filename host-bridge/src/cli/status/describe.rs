@@ -5,6 +5,7 @@ use std::path::Path;
 use vmtool_protocol::setup::MEMORY_PER_PROCESS;
 use vmtool_sandbox::network::NetworkError;
 use vmtool_sandbox::plan::{SharePlan, host_view};
+use vmtool_sandbox::ssh::SshAccess;
 use vmtool_sandbox::vm::machine;
 use vmtool_settings::host_tools::{self, HostTools};
 use vmtool_settings::{BaseSettings, Settings, pi_on_host};
@@ -45,6 +46,10 @@ pub fn with_workspace(settings: &Settings) -> Result<Status, NetworkError> {
     });
     if settings.image().is_none() {
         status.notices.extend(host_tools::unseen_on_path(settings.user(), &plan.visible_in_place()));
+    }
+    match SshAccess::load(settings) {
+        Ok(ssh) => status.notices.extend(ssh.notice()),
+        Err(error) => status.notices.push(error.to_string()),
     }
     status.guarded.host_files = plan.guard_rules(settings).host_files;
     status.warnings = pi_on_host::warnings(settings.user(), Some(settings.workspace()));
@@ -105,6 +110,10 @@ fn describe(
         sudo: settings.allows_sudo(),
         keep: settings.keep().map(ToString::to_string),
         guest_dirs: settings.guest_dirs().to_vec(),
+        docker: settings.has_docker(),
+        docker_images: settings.docker_images().to_vec(),
+        ssh_sign: settings.ssh().may_sign(),
+        ssh_hosts: settings.ssh().hosts.clone(),
         hidden: host_view::hidden_paths(settings),
         dropped_env: settings.env().apply(&user.env).dropped,
         guarded: Guarded {

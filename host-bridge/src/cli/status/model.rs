@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 use vmtool_protocol::session::Info;
 use vmtool_sandbox::probes::Finding;
+use vmtool_settings::config::{DockerImage, SshHost};
 use vmtool_settings::env::DroppedVariable;
 use vmtool_settings::host_tools::{Cache, Toolchain};
 use vmtool_settings::pi_on_host::Warning;
@@ -51,6 +52,14 @@ pub struct Status {
     /// The name of the kept disk.
     pub keep: Option<String>,
     pub guest_dirs: Vec<PathBuf>,
+    /// Whether the guest has a Docker daemon.
+    pub docker: bool,
+    /// The images that the host hands to that daemon.
+    pub docker_images: Vec<DockerImage>,
+    /// Whether git may sign with the user's ssh key.
+    pub ssh_sign: bool,
+    /// The servers that the guest may log in to with the user's ssh keys.
+    pub ssh_hosts: Vec<SshHost>,
     pub hidden: Vec<PathBuf>,
     pub dropped_env: Vec<DroppedVariable>,
     pub guarded: Guarded,

@@ -36,6 +36,7 @@ pub(super) fn render(status: &Status) -> String {
         ("System", system_rows(status)),
         ("Kept", kept.collect()),
         ("Guest dirs", paths(&status.guest_dirs)),
+        ("Docker", docker_rows(status)),
         ("Toolchains", toolchains.collect()),
         ("Settings", status.settings_files.iter().map(settings_row).collect()),
         ("Caches", status.caches.iter().map(cache_row).collect()),
@@ -48,6 +49,7 @@ pub(super) fn render(status: &Status) -> String {
         ("On the host", status.warnings.iter().map(|warning| warning.message.clone()).collect()),
         ("Undo", vec![status.undo.as_ref().map_or("off".to_owned(), undo_row)]),
         ("Network", status.network.rows()),
+        ("Ssh keys", ssh_rows(status)),
         ("Env dropped", dropped_env.collect()),
         ("Notices", status.notices.clone()),
         ("Sessions", session_rows(&status.sessions)),
@@ -94,6 +96,16 @@ fn fork_rows(status: &Status) -> Vec<String> {
     });
     let existing = (!status.forks.is_empty()).then(|| format!("this workspace has: {}", status.forks.join(" ")));
     chosen.chain(existing).collect()
+}
+
+fn docker_rows(status: &Status) -> Vec<String> {
+    let daemon = status.docker.then(|| "a daemon in the VM, which starts on first use".to_owned());
+    daemon.into_iter().chain(status.docker_images.iter().map(|image| format!("the image {image}"))).collect()
+}
+
+fn ssh_rows(status: &Status) -> Vec<String> {
+    let signing = status.ssh_sign.then(|| "sign for git".to_owned());
+    signing.into_iter().chain(status.ssh_hosts.iter().map(|host| format!("log in to {host}"))).collect()
 }
 
 fn settings_row(CarriedFile { host, guest, left_out, .. }: &CarriedFile) -> String {

@@ -9,10 +9,12 @@ pub mod refusal;
 pub mod remembered;
 mod secret_names;
 mod secrets;
+mod ssh_agent;
 mod trust;
 mod upstream_proxy;
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use vmtool_base::prompts::{Notify, Prompts};
@@ -21,12 +23,16 @@ use vmtool_base::task::blocking;
 use vmtool_egress::rules::{Policy, Rule};
 use vmtool_protocol::guest::Environment;
 use vmtool_protocol::session::DecisionScope;
+use vmtool_protocol::setup::{SSH_AGENT_SOCKET, Setup};
 use vmtool_settings::Settings;
 use vmtool_store::audit::AuditLog;
 use vmtool_store::audit::record::Event;
+use vmtool_store::image::Image;
 
 pub use process::EgressProcess;
 
+use crate::plan::{GuestCredentials, SharePlan};
+use crate::ssh::{SshAccess, SshError};
 use access::HostAccess;
 use ports::PublishedPorts;
 use refusal::{Refusal, RefusalCause};
@@ -46,6 +52,8 @@ pub enum NetworkError {
     Remembered(#[from] remembered::RememberedError),
     #[error(transparent)]
     Publish(#[from] ports::PublishError),
+    #[error(transparent)]
+    Ssh(#[from] SshError),
     #[error("cannot use {0:?}: {1}")]
     Malformed(String, String),
     #[error(
@@ -64,6 +72,9 @@ pub struct Network {
     /// The names of the secrets that are JSON Web Tokens, until a note has mentioned them.
     unmentioned_tokens: Mutex<Vec<String>>,
     pub trust: TrustStore,
+    pub ssh: SshAccess,
+    /// How many signatures the user's ssh keys have made.
+    signature_count: AtomicU32,
     pub ports: PublishedPorts,
     /// Whether the egress process decrypts TLS, to insert secrets or to check methods and paths. It is fixed at the
     /// start, because a running program would not pick up a new certificate authority.
@@ -114,12 +125,19 @@ impl Network {
                 ));
             }
         }
-        let policy = Policy { rules, mappings: config.map_hosts.clone(), allows_fake_ip: config.fake_ip == Some(true) };
+        let ssh = SshAccess::load(&settings)?;
+        if let Some(notice) = ssh.notice() {
+            notify(&notice);
+        }
+        let mappings = config.map_hosts.iter().cloned().chain(ssh.mappings()).collect();
+        let policy = Policy { rules, mappings, allows_fake_ip: config.fake_ip == Some(true) };
         let secrets = Secrets::load(&settings)?;
         Ok(Self {
             access: HostAccess::new(policy).into(),
             unmentioned_tokens: secret_names::json_web_tokens(&secrets).into(),
             secrets,
+            ssh,
+            signature_count: AtomicU32::new(0),
             trust: TrustStore::load(&settings, terminates_tls),
             proxies: UpstreamProxies::new(&settings.user().env),
             resolver: Default::default(),
@@ -133,10 +151,25 @@ impl Network {
         })
     }
 
-    /// Adds the secrets' placeholders and the certificate variables to a command's environment.
+    /// Adds the certificates and the ssh settings to the agent's instructions. `authority` is that of the egress
+    /// process. It blocks.
+    pub fn install(&self, authority: Option<&Vec<u8>>, plan: &SharePlan, image: Option<&Image>, setup: &mut Setup) {
+        self.ssh.install(&self.settings, setup);
+        self.trust.install(authority, &self.settings, plan, image, setup);
+    }
+
+    /// Returns what the guest's settings files get in the place of secrets and keys.
+    pub fn guest_credentials(&self) -> GuestCredentials {
+        GuestCredentials { ssh: self.ssh.for_git(), ..self.secrets.credentials().clone() }
+    }
+
+    /// Adds the secrets' placeholders, the certificate variables and the ssh agent to a command's environment.
     pub fn prepare_environment(&self, env: &mut Environment) {
         self.trust.set_variables(env, &self.settings.user().env);
         self.secrets.insert_placeholders(env);
+        if self.ssh.has_agent() {
+            env.insert("SSH_AUTH_SOCK".to_owned(), SSH_AGENT_SOCKET.to_owned());
+        }
     }
 
     /// Returns the names of the secrets that are JSON Web Tokens, on the first call only.

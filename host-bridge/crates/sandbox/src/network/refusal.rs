@@ -5,6 +5,9 @@ use std::net::IpAddr;
 use vmtool_base::text::excerpt;
 use vmtool_egress::control::{RefusalReason, SecretUse};
 use vmtool_egress::rules::{Host, Target};
+use vmtool_ssh_filter::Refusal as FilterRefusal;
+
+use crate::ssh::keyring::SignFailure;
 
 /// A lookup, a connection or a request of the guest's that was refused.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,6 +36,53 @@ pub enum RefusalCause {
     SecretNotInserted(String, SecretUse),
     /// The egress process refused the traffic for what it holds.
     Egress(RefusalReason),
+    /// A request to the guest's ssh agent was refused. The subject says what it asked for.
+    Ssh(SshRefusal),
+}
+
+/// Why the guest's ssh agent refused a request.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SshRefusal {
+    Filter(FilterRefusal),
+    /// The request is allowed, but the key with this fingerprint did not sign.
+    Keyring(SignFailure, String),
+    /// The user has no usable key for a granted server.
+    NoLoginKeys,
+    /// The session has made as many signatures as it may.
+    TooMany,
+}
+
+impl SshRefusal {
+    /// Describes the request, in text that is safe to print.
+    pub fn subject(&self) -> String {
+        match self {
+            Self::Filter(FilterRefusal::Malformed) => "a malformed request".to_owned(),
+            Self::Filter(FilterRefusal::KeyChange) => "adding or removing a key".to_owned(),
+            Self::Filter(FilterRefusal::OtherRequest) => "a request that is not for a signature".to_owned(),
+            Self::Filter(FilterRefusal::Forwarding) => "forwarding the agent".to_owned(),
+            Self::Filter(FilterRefusal::ServerNotGranted | FilterRefusal::UnboundLogin) | Self::NoLoginKeys => {
+                "a login".to_owned()
+            }
+            Self::Filter(FilterRefusal::UserNotGranted(user)) => format!("a login as {}", excerpt(user)),
+            Self::Filter(FilterRefusal::SigningNotGranted | FilterRefusal::NotTheSigningKey) => {
+                "a signature for git".to_owned()
+            }
+            Self::Filter(FilterRefusal::Namespace(name)) => format!("a signature in the namespace {}", excerpt(name)),
+            Self::Filter(FilterRefusal::UnknownData) | Self::TooMany => "a signature".to_owned(),
+            Self::Keyring(_, key) => format!("a signature with the key {key}"),
+        }
+    }
+
+    /// Drops the text that the guest has chosen, which may be long. [`Self::subject`] has an excerpt of it.
+    pub fn without_text(self) -> Self {
+        match self {
+            Self::Filter(FilterRefusal::UserNotGranted(_)) => {
+                Self::Filter(FilterRefusal::UserNotGranted(String::new()))
+            }
+            Self::Filter(FilterRefusal::Namespace(_)) => Self::Filter(FilterRefusal::Namespace(String::new())),
+            other => other,
+        }
+    }
 }
 
 impl Refusal {
@@ -63,6 +113,7 @@ impl Refusal {
                 | RefusalReason::CompressedResponse,
             ) => "network-secret",
             RefusalCause::Egress(RefusalReason::TooManyConnections) => "network-limit",
+            RefusalCause::Ssh(_) => "ssh-agent",
         }
     }
 

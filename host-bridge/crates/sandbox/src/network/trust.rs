@@ -12,7 +12,7 @@ use vmtool_store::image::Image;
 
 use crate::plan::SharePlan;
 
-/// The guest path of all trusted certificates, as PEM.
+/// The guest path of all trusted certificates, as PEM. Like [`JAVA_STORE`], it is in the set-up's `TRUST_FOLDER`.
 const BUNDLE: &str = "/run/vmtool/trust/ca-certificates.crt";
 /// The guest path of the same certificates, as a Java key store.
 const JAVA_STORE: &str = "/run/vmtool/trust/cacerts";

@@ -2,6 +2,7 @@
 
 mod guard;
 mod network;
+mod ssh;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -40,6 +41,25 @@ pub enum Note {
     NetworkRefused(Vec<Refusal>),
     /// A command failed, and the secret of this name is a JSON Web Token, whose placeholder cannot be decoded.
     UndecodableToken(String),
+    /// Git has made a commit or a tag without the signature that the user's config asks for, for this reason.
+    Unsigned {
+        what: &'static str,
+        why: String,
+    },
+    /// A command that asks git for a signature has failed, and git cannot sign for this reason.
+    CannotSign(String),
+    /// A command that uses Docker has failed, in a VM without a daemon.
+    NoDocker,
+    /// The VM is to have a Docker daemon, and lacks these programs.
+    DockerMissing {
+        programs: String,
+        has_image: bool,
+    },
+    /// The host could not give the guest this kernel module or image.
+    NotSupplied {
+        what: String,
+        cause: String,
+    },
     /// The guest's kernel killed a process, in a VM with this much memory.
     OutOfMemory(Size),
     OutOfProcesses,
@@ -100,6 +120,11 @@ impl fmt::Display for Note {
             Self::StateDiskFull(folder) => format!("a write failed for lack of space in {} on the host, where vmtool keeps forks and held changes. The user can make room on that disk, for example with `vmtool fork rm` or `vmtool gc --all`.", text::one_line(&folder.to_string_lossy())),
             Self::NetworkRefused(group) => network::describe(group),
             Self::UndecodableToken(name) => network::describe_undecodable_token(name),
+            Self::Unsigned { what, why } => format!("the {what} is unsigned, although the user's git signs such: {why}. Tell the user before it is pushed."),
+            Self::CannotSign(why) => format!("git cannot sign in this VM: {why}."),
+            Self::NoDocker => "this VM has no Docker daemon, and the host's is never shared. The user can give it one with --docker, or `docker = true` in vmtool's config, in a new session.".to_owned(),
+            Self::DockerMissing { programs, has_image } => format!("{}.", describe_missing_docker(programs, *has_image)),
+            Self::NotSupplied { what, cause } => format!("the host could not supply {what}: {cause}."),
             Self::OutOfMemory(memory) => format!("out of memory: a process of this command was killed, as the VM has only {memory}. The user can raise that with --memory, or `memory` in vmtool's config."),
             Self::OutOfProcesses => "out of processes: the command with the most processes was killed, with its background jobs. The limit grows with --memory, or `memory` in vmtool's config.".to_owned(),
             Self::VmReplaced(replacement) => replacement.to_string(),
@@ -130,6 +155,15 @@ impl fmt::Display for Note {
         };
         write!(formatter, "[vmtool: {message}]")
     }
+}
+
+/// Says what to install for a Docker daemon. The user is told the same as the model.
+pub fn describe_missing_docker(programs: &str, has_image: bool) -> String {
+    let place = if has_image { "in the image" } else { "on the host, where their services need not run" };
+    format!(
+        "Docker cannot run in the VM, which lacks {programs}. Install Docker Engine and iptables {place}, or in the VM \
+         with sudo. On Debian 13 the packages are docker.io, docker-cli, docker-buildx and docker-compose"
+    )
 }
 
 /// Why a new VM was started, and what went with the old one. The user is told the same as the model.

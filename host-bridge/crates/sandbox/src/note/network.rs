@@ -39,6 +39,11 @@ pub fn describe(group: &[Refusal]) -> String {
 /// Returns the cause of a refusal and its cure.
 fn explain(refusal: &Refusal) -> String {
     match &refusal.cause {
+        RefusalCause::NotAllowed if refusal.subject.ends_with(":22") => format!(
+            "the VM reaches only allowed hosts. The user can allow one with {}, or with --ssh-host [USER@]HOST to log in \
+             with their keys",
+            how_to_allow(&refusal.subject)
+        ),
         RefusalCause::NotAllowed => {
             format!("the VM reaches only allowed hosts. The user can allow one with {}", how_to_allow(&refusal.subject))
         }
@@ -58,6 +63,7 @@ fn explain(refusal: &Refusal) -> String {
         }
         RefusalCause::SecretNotInserted(name, how) => explain_secret_use(name, how),
         RefusalCause::Egress(reason) => explain_egress_refusal(reason, &refusal.subject),
+        RefusalCause::Ssh(refusal) => super::ssh::explain(refusal),
     }
 }
 

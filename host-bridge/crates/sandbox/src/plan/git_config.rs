@@ -1,5 +1,5 @@
 //! Builds the guest's global git config: the user's settings that are on the allowlist, the filters that decide what a
-//! commit holds, and the logins for the git servers that have a secret.
+//! commit holds, the logins for the git servers that have a secret, and the settings for signing.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -26,6 +26,21 @@ pub struct GitLogin {
     pub login: Login,
 }
 
+/// What the user's ssh keys may do for the guest's git.
+#[derive(Clone, Default)]
+pub struct GitOverSsh {
+    /// The settings with which it signs. There are none if it cannot.
+    pub signing_settings: Vec<(String, String)>,
+    /// The names of the servers that it may log in to.
+    pub hosts: Vec<String>,
+}
+
+impl GitOverSsh {
+    fn reaches(&self, host: &str) -> bool {
+        self.hosts.iter().any(|granted| granted.eq_ignore_ascii_case(host))
+    }
+}
+
 /// The guest's config.
 #[derive(Default)]
 pub struct GuestConfig {
@@ -40,6 +55,7 @@ impl GuestConfig {
         settings: &Settings,
         git: &GitSettings,
         logins: &[GitLogin],
+        ssh: &GitOverSsh,
         is_visible: &dyn Fn(&Path) -> bool,
     ) -> Self {
         let mut config = Self::default();
@@ -56,9 +72,15 @@ impl GuestConfig {
         for name in filters {
             config.add_filter(git, name);
         }
-        config.add_rewrites(settings, git, logins);
+        config.add_rewrites(settings, git, logins, ssh);
         for login in logins {
-            config.add_login(git, login);
+            config.add_login(login);
+            if !ssh.reaches(login.server.host_str().unwrap_or_default()) {
+                config.redirect_ssh(git, &login.server);
+            }
+        }
+        for (key, value) in &ssh.signing_settings {
+            config.set(key, Some(value));
         }
         // The guest cannot tell a worktree that it does not see from one that was deleted.
         config.set("gc.worktreePruneExpire", Some("never"));
@@ -91,10 +113,12 @@ impl GuestConfig {
         self.set(&key("required"), Some("true"));
     }
 
-    /// Adds the user's rewrites that lead to HTTPS. One that leads to ssh is redirected, if that server has a login.
-    fn add_rewrites(&mut self, settings: &Settings, git: &GitSettings, logins: &[GitLogin]) {
+    /// Adds the user's rewrites that lead to HTTPS or to a granted ssh server. One that leads to another ssh server is
+    /// redirected, if that has a login.
+    fn add_rewrites(&mut self, settings: &Settings, git: &GitSettings, logins: &[GitLogin], ssh: &GitOverSsh) {
         for (base, name, prefix) in git.rewrites() {
             let base = match SshRemote::parse(base) {
+                Some(remote) if ssh.reaches(remote.host) => Some(base.to_owned()),
                 Some(remote) => (logins.iter().find(|login| remote.is_on(&login.server)))
                     .map(|login| format!("{}{}", root_of(&login.server), remote.path)),
                 None => Some(base.to_owned()).filter(|base| base.starts_with("https://")),
@@ -106,13 +130,18 @@ impl GuestConfig {
         }
     }
 
-    /// Adds a credential helper that answers with the placeholder, and sends the server's ssh addresses over HTTPS.
-    fn add_login(&mut self, git: &GitSettings, GitLogin { server, login }: &GitLogin) {
+    /// Adds a credential helper that answers with the placeholder.
+    fn add_login(&mut self, GitLogin { server, login }: &GitLogin) {
         let root = root_of(server);
         let password = format!("'password={}'", login.password.replace('\'', r"'\''"));
         let helper = format!("!f() {{ test \"$1\" != get || printf '%s\\n' {password}; }}; f");
         self.set(&format!("credential.{root}.username"), Some(&login.user));
         self.set(&format!("credential.{root}.helper"), Some(&helper));
+    }
+
+    /// Sends a server's ssh addresses over HTTPS.
+    fn redirect_ssh(&mut self, git: &GitSettings, server: &Url) {
+        let root = root_of(server);
         let host = server.host_str().unwrap_or_default();
         let usual = [format!("git@{host}:"), format!("ssh://git@{host}/")];
         let in_use = git.remotes.iter().filter_map(|address| SshRemote::parse(address));

@@ -1,5 +1,5 @@
 //! Reads the user's and the system's git config. The guest can write the repository's own config, so only the addresses
-//! of its remotes are taken from that, and they are kept apart.
+//! of its remotes and its signing settings are taken from that, and they are kept apart.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,6 +11,8 @@ use vmtool_trace::OrTrace;
 
 /// How long `git config` may stay silent. It opens the repository's config on its way, which could be a FIFO.
 const GIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The settings that say whether and how git signs.
+const SIGNING_KEYS: [&str; 4] = ["commit.gpgsign", "tag.gpgsign", "gpg.format", "user.signingkey"];
 
 /// The settings of git's system and global scopes.
 #[derive(Default)]
@@ -21,6 +23,8 @@ pub struct GitSettings {
     pub files: Vec<PathBuf>,
     /// The addresses of the repository's remotes, which are not trusted.
     pub remotes: Vec<String>,
+    /// The repository's own values of [`SIGNING_KEYS`]. The guard lets a guest do no more than turn signing off there.
+    pub repository_signing: Vec<(String, Option<String>)>,
 }
 
 impl GitSettings {
@@ -59,6 +63,8 @@ impl GitSettings {
         if ["system", "global"].contains(&scope) {
             self.files.extend(origin.strip_prefix("file:").map(|file| workspace.join(file)));
             self.entries.push((key.to_owned(), value));
+        } else if SIGNING_KEYS.contains(&key) {
+            self.repository_signing.push((key.to_owned(), value));
         } else if (key.starts_with("remote.") || key.starts_with("submodule."))
             && (key.ends_with(".url") || key.ends_with(".pushurl"))
         {
@@ -69,6 +75,17 @@ impl GitSettings {
     /// Returns the value that is in force for a key. Git lists sections and names in lower case.
     pub fn get(&self, wanted: &str) -> Option<&str> {
         self.entries.iter().rfind(|(key, _)| key == wanted)?.1.as_deref()
+    }
+
+    /// Returns the value that one of [`SIGNING_KEYS`] has in this repository. A key without a value counts as `true`.
+    pub fn signing(&self, wanted: &str) -> Option<&str> {
+        let (_, value) = self.entries.iter().chain(&self.repository_signing).rfind(|(key, _)| key == wanted)?;
+        Some(value.as_deref().unwrap_or("true"))
+    }
+
+    /// Whether one of the boolean [`SIGNING_KEYS`] is on in this repository.
+    pub fn is_signing_on(&self, key: &str) -> bool {
+        self.signing(key).is_some_and(|value| !["false", "no", "off", "0", ""].contains(&&*value.to_lowercase()))
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {

@@ -4,6 +4,7 @@ mod git_config;
 mod git_keys;
 pub mod git_remote;
 pub mod git_settings;
+mod git_signing;
 mod guard_rules;
 pub mod guest_dirs;
 pub mod host_view;
@@ -29,7 +30,8 @@ use vmtool_settings::workdir::Caller;
 use vmtool_share_fs::Rules;
 use vmtool_vmm::control::ShareSpec;
 
-pub use git_config::GitLogin;
+pub use git_config::{GitLogin, GitOverSsh};
+pub use git_signing::GitSigning;
 pub use tracked::TrackedFiles;
 pub use user_files::GuestCredentials;
 
@@ -275,6 +277,11 @@ impl SharePlan {
         Rules { hold: self.holds, ..guard_rules::gather(settings, &self.git, &writable) }
     }
 
+    /// Returns what the user's git would sign in the workspace.
+    pub fn git_signing(&self) -> GitSigning {
+        GitSigning::of(&self.git)
+    }
+
     /// Returns pairs of a host folder and a guest path at which all or part of it is visible.
     pub fn path_mappings(&self) -> Vec<(PathBuf, PathBuf)> {
         let by_number = self
@@ -325,6 +332,7 @@ impl SharePlan {
             network: setup::Network { address: GUEST_ADDRESS, gateway: GATEWAY_ADDRESS, trust_stores: Vec::new() },
             has_image: settings.image().is_some(),
             is_kept,
+            has_ssh_agent: false,
             trace_level: vmtool_trace::level().map(|level| level.to_string()),
             guest_folders: guest_dirs::for_guest(settings, &self.mounts),
         }

@@ -12,18 +12,19 @@ use vmtool_settings::tool_settings::{CarriedFile, Placeholders, ToolSettings};
 use vmtool_trace::OrTrace;
 
 use super::SharePlan;
-use super::git_config::{GitLogin, GuestConfig};
+use super::git_config::{GitLogin, GitOverSsh, GuestConfig};
 use super::git_settings::GitSettings;
 
 const MAX_IGNORE_FILE: u64 = 1 << 20;
 /// The ignore files that ripgrep and fd read in each folder above the one that they search.
 pub const IGNORE_FILES: [&str; 5] = [".gitignore", ".ignore", ".rgignore", ".fdignore", ".git/info/exclude"];
 
-/// What the guest's settings files get in the place of the session's secrets.
-#[derive(Default)]
+/// What the guest's settings files get in the place of the session's secrets and of the user's ssh keys.
+#[derive(Clone, Default)]
 pub struct GuestCredentials {
     pub placeholders: Placeholders,
     pub git_logins: Vec<GitLogin>,
+    pub ssh: GitOverSsh,
 }
 
 impl SharePlan {
@@ -32,7 +33,7 @@ impl SharePlan {
         let visible = self.visible_in_place();
         let is_visible = |path: &Path| visible.iter().any(|shown| path.starts_with(shown));
         let GuestConfig { text, left_out } =
-            GuestConfig::new(settings, &self.git, &credentials.git_logins, &is_visible);
+            GuestConfig::new(settings, &self.git, &credentials.git_logins, &credentials.ssh, &is_visible);
         let content = credentials.placeholders.in_text(&text);
         let gitconfig = settings.user().home.join(".gitconfig");
         // If GIT_CONFIG_GLOBAL is set, git reads no other global config, so the guest's goes to that path too.

@@ -16,12 +16,14 @@ use vmtool_trace::OrTrace;
 use vmtool_vmm::control;
 
 use super::denials::{DenialLog, DenialScope};
+use super::docker::DockerHint;
 use super::environment;
 use super::error::SessionError;
 use super::exposed::ExposedPaths;
 use super::journal_tracker::{JournalTracker, JournalledCall};
 use super::launcher::Launcher;
 use super::stored_paths::StoredPaths;
+use super::unsigned::SigningWatch;
 use crate::lifecycle::{Lease, Lifecycle};
 use crate::network::{CommandScope, Network};
 use crate::note::{self, Note};
@@ -54,6 +56,7 @@ pub struct CallContext {
     pub denials: Mutex<DenialLog>,
     /// The notes that go with the next call's result.
     pub pending_notes: Arc<Mutex<Vec<Note>>>,
+    pub docker_hint: DockerHint,
 }
 
 /// A call that has its VM.
@@ -67,6 +70,10 @@ pub struct ActiveCall<'c> {
     network: Option<CommandScope<'c>>,
     /// Set if the call can write.
     journalled: Option<JournalledCall<'c>>,
+    /// Set if the call may make a commit that cannot be signed.
+    signing: Option<SigningWatch>,
+    /// Whether the call runs Docker's client in a VM that has no daemon.
+    lacks_docker: bool,
 }
 
 impl CallContext {
@@ -119,11 +126,24 @@ impl CallContext {
             journalled = Some(self.journal.begin(&vm, owner, is_command).await?);
         }
         let workdir = self.settings.workdir(caller);
+        let mut signing = None;
         if is_command {
             self.stored_paths.before_command(&vm, workdir, text).await;
+            signing = SigningWatch::begin(&self.settings, &self.network.ssh, &vm, text).await;
         }
+        let lacks_docker = is_command && !self.settings.has_docker() && super::docker::runs_client(text);
         let network = if is_command { Some(self.network.begin_command()) } else { None };
-        Ok(Some(ActiveCall { context: self, vm, workdir, notes, first_denial, network, journalled }))
+        Ok(Some(ActiveCall {
+            context: self,
+            vm,
+            workdir,
+            notes,
+            first_denial,
+            network,
+            journalled,
+            signing,
+            lacks_docker,
+        }))
     }
 }
 
@@ -144,7 +164,8 @@ impl ActiveCall<'_> {
 
     /// Ends the call, adds its denials to `record`, and returns its notes.
     pub async fn end(self, resources: ResourceReport, scope: DenialScope, record: &mut CallRecord<'_>) -> Vec<String> {
-        let Self { context, vm, mut notes, first_denial, network, journalled, .. } = self;
+        let Self { context, vm, mut notes, first_denial, network, journalled, signing, lacks_docker, .. } = self;
+        let has_failed = record.outcome == CallOutcome::Error;
         if resources.out_of_processes {
             notes.push(Note::OutOfProcesses);
         }
@@ -153,6 +174,14 @@ impl ActiveCall<'_> {
         }
         if scope == DenialScope::Command {
             notes.extend(context.stored_paths.after_command(&vm).await);
+            // The host's services add theirs while the command runs.
+            notes.append(&mut lock(&context.pending_notes));
+        }
+        if let Some(signing) = signing {
+            notes.extend(signing.end(&context.settings, &vm, has_failed).await);
+        }
+        if lacks_docker && has_failed {
+            notes.extend(context.docker_hint.take());
         }
         let mut held = None;
         // A read that succeeded needs no round trip to the VMM.
@@ -182,7 +211,7 @@ impl ActiveCall<'_> {
         if let Some(network) = network {
             notes.extend(note::for_refusals(network.end()));
             // A client that decodes a placeholder fails before it sends anything, so its failure is the only sign.
-            if record.outcome == CallOutcome::Error {
+            if has_failed {
                 notes.extend(context.network.take_unmentioned_tokens().into_iter().map(Note::UndecodableToken));
             }
         }

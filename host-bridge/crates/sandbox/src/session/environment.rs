@@ -3,6 +3,7 @@
 use vmtool_protocol::guest::Environment;
 use vmtool_settings::Settings;
 
+use super::unsigned;
 use crate::network::Network;
 use crate::vm::Vm;
 
@@ -59,6 +60,7 @@ pub fn for_command(
     env.remove("SHELL");
     env.extend(explicit);
     network.prepare_environment(&mut env);
+    unsigned::override_repository(&network.ssh, vm, &mut env);
     env
 }
 

@@ -14,10 +14,11 @@ use vmtool_trace::{OrTrace, Stopwatch};
 use vmtool_vmm::control::OpenSecret;
 
 use super::error::SessionError;
-use super::{environment, heartbeat};
+use super::host_services::HostServices;
+use super::{docker, environment, heartbeat};
 use crate::lifecycle::{Boundary, VmDriver};
 use crate::network::Network;
-use crate::note::{Note, ReplaceReason, Replacement};
+use crate::note::{self, Note, ReplaceReason, Replacement};
 use crate::plan::guest_dirs;
 use crate::probes::{self, Finding};
 use crate::vm::{StopCause, Vm};
@@ -97,6 +98,13 @@ impl VmDriver for Launcher {
         for secret in opened_secrets {
             vm.ask_vmm(secret).await?;
         }
+        if self.settings.has_docker()
+            && let Some(programs) = docker::enable(&self.settings, vm, filter(&self.settings.user().env)).await?
+        {
+            let has_image = self.settings.image().is_some();
+            (self.notify)(&note::describe_missing_docker(&programs, has_image));
+            lock(&self.pending_notes).push(Note::DockerMissing { programs, has_image });
+        }
         // The guest has cached parts of the shares while it booted.
         vm.refresh().await?;
         stopwatch.lap("deliver the host's changes");
@@ -106,6 +114,14 @@ impl VmDriver for Launcher {
     fn activate(&self, vm: &Arc<Vm>, replacement: Option<&Replacement>) {
         self.network.ports.set_guest(Arc::<Vm>::downgrade(vm));
         tokio::spawn(heartbeat::run(Arc::downgrade(vm), self.network.clone()));
+        let services = HostServices {
+            settings: self.settings.clone(),
+            network: self.network.clone(),
+            notify: self.notify.clone(),
+            pending_notes: self.pending_notes.clone(),
+            mentioned: Mutex::default(),
+        };
+        services.start(vm);
         if let Some(replacement) = replacement {
             (self.notify)(&replacement.to_string());
             lock(&self.pending_notes).push(Note::VmReplaced(replacement.clone()));

@@ -6,17 +6,20 @@ mod call;
 mod command;
 mod denials;
 pub(crate) mod destination;
+mod docker;
 mod environment;
 mod error;
 pub mod exposed;
 mod heartbeat;
 pub mod held_changes;
+mod host_services;
 mod journal_tracker;
 mod journal_worker;
 mod launcher;
 mod stored_paths;
 mod terminal;
 mod tools;
+mod unsigned;
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -120,6 +123,7 @@ impl Session {
             exposed: ExposedPaths::default(),
             denials: Mutex::default(),
             pending_notes,
+            docker_hint: Default::default(),
         };
         Ok(Self { context, tools: ToolRunner::default(), notify })
     }

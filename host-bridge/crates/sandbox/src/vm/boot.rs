@@ -85,10 +85,10 @@ impl Vm {
             let control = control.try_clone()?;
             blocking(move || {
                 let add_network_files = |plan: &SharePlan, image: Option<&Image>, setup: &mut Setup| {
-                    plan.install_user_settings(&settings, network.secrets.credentials(), setup);
+                    plan.install_user_settings(&settings, &network.guest_credentials(), setup);
                     // If the egress process has not started, the boot fails anyway.
                     let authority: Option<Vec<u8>> = authority.blocking_recv().unwrap_or_default();
-                    network.trust.install(authority.as_ref(), &settings, plan, image, setup)
+                    network.install(authority.as_ref(), plan, image, setup)
                 };
                 prepare(&settings, &control, may_restore, add_network_files, &*notify)
             })
@@ -137,6 +137,7 @@ impl Vm {
             control: VmmControl::start(control, agent.clone(), is_busy.subscribe(), stop_handle.clone()),
             is_busy,
             visible_in_place: plan.visible_in_place(),
+            git_signing: plan.git_signing(),
             default_env: plan.installs.env.clone(),
             is_workspace_a_symlink: plan.is_workspace_a_symlink(),
             path_mappings: plan.path_mappings(),

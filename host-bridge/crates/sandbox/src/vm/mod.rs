@@ -32,7 +32,8 @@ use vmtool_base::user::User;
 use vmtool_protocol::client::Client;
 use vmtool_protocol::error::ErrorKind;
 use vmtool_protocol::guest::{AgentClient, Call, Environment};
-use vmtool_protocol::setup::{CONTROL_PORT, WORKSPACE};
+use vmtool_protocol::host_service::SERVICE_PORTS;
+use vmtool_protocol::setup::WORKSPACE;
 use vmtool_protocol::socket::into_tokio;
 use vmtool_settings::config::DiskName;
 use vmtool_share_fs::Degraded;
@@ -46,7 +47,7 @@ pub use stop::{StopCause, StopReport};
 pub use view::ShareView;
 
 use crate::network::ports::GuestDialer;
-use crate::plan::TrackedFiles;
+use crate::plan::{GitSigning, TrackedFiles};
 use stop::{StopHandle, VmParts};
 use tool_streams::ToolStreams;
 use vmm_control::VmmControl;
@@ -119,6 +120,8 @@ pub struct Vm {
     pub visible_in_place: Vec<PathBuf>,
     /// The variables that its commands get unless they are set already.
     pub default_env: Environment,
+    /// What the user's git would sign in the workspace.
+    pub git_signing: GitSigning,
     /// Whether `/workspace` is a symlink to the workspace's host path.
     pub is_workspace_a_symlink: bool,
     /// If the workspace is a subfolder of a checkout, the files of that checkout that this VM can see.
@@ -207,15 +210,20 @@ impl Vm {
 
     /// Offers the agent a new stream. Returns the vsock port that it can connect to, once, and our end of the stream.
     pub async fn offer_stream(&self) -> io::Result<(u32, UnixStream)> {
-        static NEXT_PORT: AtomicU32 = AtomicU32::new(CONTROL_PORT + 1);
+        static NEXT_PORT: AtomicU32 = AtomicU32::new(SERVICE_PORTS.end);
         let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
+        Ok((port, self.offer_stream_at(port).await?))
+    }
+
+    /// Lets the guest connect to the vsock port `port`, once, and returns our end of the stream.
+    pub async fn offer_stream_at(&self, port: u32) -> io::Result<UnixStream> {
         loop {
             match vmtool_confine::stream_offers::offer_stream(&self.stream_offers, port) {
                 // A burst of calls has filled the channel, which the VMM empties at once.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     tokio::time::sleep(Duration::from_millis(1)).await
                 }
-                offered => return Ok((port, into_tokio(offered?)?)),
+                offered => return into_tokio(offered?),
             }
         }
     }

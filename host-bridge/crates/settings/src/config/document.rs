@@ -12,14 +12,15 @@ use super::mount::parse_mount;
 use super::network::{parse_network, parse_secrets};
 use super::projects::parse_projects;
 use super::rules::{parse_guard, parse_policy};
+use super::ssh::parse_ssh;
 use super::undo::parse_undo;
 use super::{Backend, Config, Workdir, parse_cpus, parse_disk, parse_memory, parse_timeout};
 
 /// The version of the file format that this release reads.
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
-    strict-sync, workdir, caches, snapshot, sudo, mounts, toolchains, image, guest-dirs, remote, projects, env, guard, \
-    policy, network, secrets, undo";
+    strict-sync, workdir, caches, snapshot, sudo, mounts, toolchains, image, guest-dirs, docker, docker-images, remote, \
+    projects, env, guard, policy, network, secrets, ssh, undo";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const WORKDIRS: [(&str, Workdir); 3] =
     [("auto", Workdir::Auto), ("workspace", Workdir::Workspace), ("host", Workdir::Host)];
@@ -56,6 +57,8 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, ParseError> {
             "toolchains" => config.toolchains = entry.list(|item| item.path(home))?,
             "image" => config.image = Some(parse_image(&entry, home)?),
             "guest-dirs" => config.guest_dirs = parse_guest_dirs(&entry)?,
+            "docker" => config.docker = Some(entry.boolean()?),
+            "docker-images" => config.docker_images = entry.list(|item| item.parse_like_flag(str::parse))?,
             "projects" => config.projects = parse_projects(&entry, home)?,
             "remote" => config.remote = Some(entry.parse_like_flag(str::parse)?),
             key @ ("keep" | "remote-workspace") => {
@@ -66,6 +69,7 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, ParseError> {
             "guard" => config.guard = parse_guard(&entry)?,
             "policy" => config.policy = parse_policy(&entry)?,
             "network" => parse_network(&entry, &mut config.network)?,
+            "ssh" => config.ssh = parse_ssh(&entry)?,
             "undo" => config.undo = parse_undo(&entry)?,
             "secrets" => config.network.secrets = parse_secrets(&entry, home)?,
             key => return Err(entry.error(format!("unknown key `{key}`; the valid keys are {KEYS}"))),

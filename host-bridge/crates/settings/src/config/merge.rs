@@ -32,6 +32,8 @@ impl Config {
             image: self.image.or(base.image),
             keep: base.keep,
             guest_dirs: [base.guest_dirs, self.guest_dirs].concat(),
+            docker: self.docker.or(base.docker),
+            docker_images: [base.docker_images, self.docker_images].concat(),
             remote: base.remote,
             remote_workspace: base.remote_workspace,
             projects: base.projects,
@@ -56,6 +58,7 @@ impl Config {
                 deny_paths: [base.policy.deny_paths, self.policy.deny_paths].concat(),
             },
             network: base.network.merged_with(self.network),
+            ssh: base.ssh.merged_with(self.ssh),
             undo: base.undo.merged_with(self.undo),
         }
     }

@@ -5,6 +5,7 @@
 
 mod approval;
 mod disk_name;
+mod docker;
 mod document;
 mod entry;
 mod env;
@@ -17,6 +18,7 @@ mod project_file;
 mod projects;
 mod rules;
 mod size;
+mod ssh;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -28,6 +30,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 pub use disk_name::DiskName;
+pub use docker::DockerImage;
 pub use env::{EnvConfig, EnvMode};
 pub use guest_root::parse_guest_dir;
 pub use mount::Mount;
@@ -39,6 +42,7 @@ pub use project_file::ProjectFile;
 pub use projects::ProjectOverrides;
 pub use rules::{GuardConfig, PolicyConfig, parse_tool};
 pub use size::Size;
+pub use ssh::{SshConfig, SshHost};
 pub use transport::Transport;
 pub use undo::UndoConfig;
 
@@ -127,6 +131,10 @@ pub struct Config {
     pub keep: Option<DiskName>,
     /// The subfolders of the workspace of which the guest has its own copy.
     pub guest_dirs: Vec<PathBuf>,
+    /// Whether the guest has a Docker daemon.
+    pub docker: Option<bool>,
+    /// The images that the host hands to that daemon.
+    pub docker_images: Vec<DockerImage>,
     /// The command that reaches the remote machine, if the VM is to run there.
     pub remote: Option<Transport>,
     /// The workspace on the remote machine. It comes from a flag or from `[projects]`, never from a top-level key.
@@ -141,6 +149,8 @@ pub struct Config {
     pub policy: PolicyConfig,
     /// Where the guest may connect, and with which secrets.
     pub network: NetworkConfig,
+    /// What the user's ssh keys may do for the guest.
+    pub ssh: SshConfig,
     /// Whether calls are journalled, and the limits of the journal.
     pub undo: UndoConfig,
 }
@@ -185,6 +195,11 @@ impl Config {
             Err(source) => return Err(ConfigError::Unreadable { file: file.to_owned(), source }),
         };
         Self::parse(file, &text, home)
+    }
+
+    /// Whether the guest has a Docker daemon. Naming images for it is enough, unless `docker` is false.
+    pub(crate) fn has_docker(&self) -> bool {
+        self.docker.unwrap_or(!self.docker_images.is_empty())
     }
 
     /// Parses `text`, which is the content of `file`.

@@ -1,4 +1,4 @@
-//! Adds rules and secrets to the text of a project's file, and keeps the rest of it as the user wrote it.
+//! Adds rules, secrets and images to the text of a project's file, and keeps the rest of it as the user wrote it.
 
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, TableLike, Value};
 use vmtool_egress::rules::Rule;
@@ -8,6 +8,11 @@ use vmtool_egress::rules::Rule;
 pub struct Additions {
     pub allow_hosts: Vec<Rule>,
     pub secrets: Vec<NewSecret>,
+    /// The value for `image`.
+    pub image: Option<String>,
+    /// Whether to set `docker`.
+    pub docker: bool,
+    pub docker_images: Vec<String>,
 }
 
 /// A new `[secrets.NAME]` table. It says where the value comes from, and cannot hold the value itself.
@@ -21,7 +26,8 @@ pub struct NewSecret {
 
 impl Additions {
     pub fn is_empty(&self) -> bool {
-        self.allow_hosts.is_empty() && self.secrets.is_empty()
+        let adds_containers = self.image.is_some() || self.docker || !self.docker_images.is_empty();
+        self.allow_hosts.is_empty() && self.secrets.is_empty() && !adds_containers
     }
 
     /// Returns `text` with the additions, or `None` if it is no valid config.
@@ -31,6 +37,16 @@ impl Additions {
         }
         let body = text.trim_start_matches('\u{feff}');
         let mut document: DocumentMut = body.replace("\r\n", "\n").parse().ok()?;
+        if let Some(image) = &self.image {
+            document.insert("image", image.into());
+        }
+        if self.docker {
+            document.insert("docker", true.into());
+        }
+        for image in &self.docker_images {
+            let images = document.entry("docker-images").or_insert(Array::new().into()).as_array_mut()?;
+            push_on_new_line(images, image.clone());
+        }
         if !self.allow_hosts.is_empty() {
             let network = table_in(&mut document, "network", false)?;
             let rules = network.entry("allow-hosts").or_insert(Array::new().into()).as_array_mut()?;
@@ -80,7 +96,9 @@ mod tests {
 
     fn add_to(text: &str) -> String {
         let secret = NewSecret { name: "T".into(), git: Some("https://b.test".into()), ..NewSecret::default() };
-        Additions { allow_hosts: vec!["b.test:443".parse().unwrap()], secrets: vec![secret] }.apply_to(text).unwrap()
+        Additions { allow_hosts: vec!["b.test:443".parse().unwrap()], secrets: vec![secret], ..Additions::default() }
+            .apply_to(text)
+            .unwrap()
     }
 
     #[test]

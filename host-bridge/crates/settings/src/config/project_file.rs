@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::{Backend, Config, ConfigError, EnvConfig, GuardConfig};
+use super::{Backend, Config, ConfigError, EnvConfig, GuardConfig, SshConfig};
 
 const FILE_NAME: &str = ".vmtool.toml";
 const MAX_SIZE: u64 = 64 << 10;
@@ -63,6 +63,8 @@ impl ProjectFile {
             ("toolchains", !full.toolchains.is_empty()),
             ("image", full.image.is_some()),
             ("guest-dirs", !full.guest_dirs.is_empty()),
+            ("docker", full.docker != tightening.docker),
+            ("docker-images", !full.docker_images.is_empty()),
             ("env.allow", !full.env.allow.is_empty()),
             ("env.set", !full.env.set.is_empty()),
             ("guard.allow-write", !full.guard.allow_write.is_empty()),
@@ -75,6 +77,8 @@ impl ProjectFile {
             ("network.publish", !full.network.publish.is_empty()),
             ("network.fake-ip", full.network.fake_ip.is_some()),
             ("secrets", !full.network.secrets.is_empty()),
+            ("ssh.sign", full.ssh.sign != tightening.ssh.sign),
+            ("ssh.hosts", !full.ssh.hosts.is_empty()),
             ("undo", full.undo != tightening.undo),
         ];
         differences.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
@@ -85,7 +89,20 @@ impl ProjectFile {
     /// Each key that is kept is named here, so a new key needs approval by default.
     pub fn tightening_config(&self) -> Config {
         let Config {
-            backend, root, read_only, strict_sync, workdir, caches, snapshot, sudo, env, guard, policy, ..
+            backend,
+            root,
+            read_only,
+            strict_sync,
+            workdir,
+            caches,
+            snapshot,
+            sudo,
+            docker,
+            env,
+            guard,
+            policy,
+            ssh,
+            ..
         } = self.config.clone();
         Config {
             backend: backend.filter(|backend| *backend == Backend::Kvm),
@@ -97,6 +114,7 @@ impl ProjectFile {
             caches: caches.filter(|is_on| !is_on),
             snapshot: snapshot.filter(|is_on| !is_on),
             sudo: sudo.filter(|is_on| !is_on),
+            docker: docker.filter(|is_on| !is_on),
             env: EnvConfig { mode: env.mode, deny: env.deny, ..EnvConfig::default() },
             guard: GuardConfig {
                 deny_write: guard.deny_write,
@@ -105,6 +123,7 @@ impl ProjectFile {
                 ..GuardConfig::default()
             },
             policy,
+            ssh: SshConfig { sign: ssh.sign.filter(|is_on| !is_on), hosts: Vec::new() },
             ..Config::default()
         }
     }
@@ -158,6 +177,7 @@ mod tests {
         project(
             "backend = 'qemu'\ncpus = 64\nmemory = '99G'\ndisk = '999G'\ntimeout = 99\nroot = true\nread-only = false\n\
              strict-sync = false\ncaches = true\nsudo = true\nmounts = ['~/.ssh']\ntoolchains = ['~/.aws']\nimage = 'a'\nguest-dirs = ['b']\n\
+             docker = true\ndocker-images = ['a']\n[ssh]\nsign = true\nhosts = ['a.test']\n\
              [env]\nmode = 'denylist'\nallow = ['*']\nset = { A = 'b' }\n\
              [guard]\nallow-write = ['*']\nallow-read = ['*']\nmask = ['*']\nallow-git-config = ['core.*']\nhold = true\n\
              [network]\nallow-hosts = ['GET *']\nmap-hosts = ['a.test:1=127.0.0.1:1']\npublish = [1]\nfake-ip = true\n\
@@ -171,7 +191,7 @@ mod tests {
     fn no_key_loosens_until_the_file_is_approved() {
         let file = loosening_file();
         assert_eq!(file.tightening_config().laid_over(strict_user_config()), strict_user_config());
-        assert_eq!(file.loosening_keys().len(), 27);
+        assert_eq!(file.loosening_keys().len(), 31);
     }
 
     #[test]
@@ -215,6 +235,8 @@ mod tests {
             ("[secrets.A]\nfile = '/a'\nregistry = 'https://a.test'", "one source"),
             ("[secrets.A]\ngit = 'git@a.test:'", "`git` must be a URL without a login"),
             ("[secrets.A]\nregistry = 'https://me:made-up@a.test'", "`registry` must be a URL without a login"),
+            ("docker-images = ['a b']", "as for docker run"),
+            ("[ssh]\nhosts = ['git@a.test:r.git']", "write [USER@]HOST[:PORT]"),
             ("[undo]\nmax-age = 3", "such as \"14d\""),
             ("[secrets]\nA = 'made-up'", "write [secrets.A]"),
             ("[policy]\nallow-tools = ['cat']", "the tools are read, write"),

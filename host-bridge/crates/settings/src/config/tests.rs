@@ -33,6 +33,11 @@ fn every_key_is_read_despite_bom_and_crlf() {
         image = "~/image.tar"
         remote = "ssh 'a b'"
         guest-dirs = ["./web/.next/"]
+        docker = true
+        docker-images = ["reg.test/db:1"]
+        [ssh]
+        sign = true
+        hosts = ["git@a.test"]
         [guard]
         deny-write = ["/deploy"]
         allow-read = [".env.test"]
@@ -51,6 +56,9 @@ fn every_key_is_read_despite_bom_and_crlf() {
         image: Some(ImageName::Local("/home/ada/image.tar".into())),
         guest_dirs: vec!["web/.next".into()],
         keep: None,
+        docker: Some(true),
+        docker_images: vec!["reg.test/db:1".parse().unwrap()],
+        ssh: SshConfig { sign: Some(true), hosts: vec!["git@a.test".parse().unwrap()] },
         remote: Some("ssh 'a b'".parse().unwrap()),
         remote_workspace: None,
         projects: Vec::new(),

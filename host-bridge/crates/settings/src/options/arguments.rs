@@ -97,14 +97,16 @@ mod tests {
 
     use super::*;
 
-    /// Every flag, spelled as earlier releases send and expect it.
-    const EVERY_FLAG: [&str; 28] = [
+    /// Every flag, spelled as other releases send and expect it.
+    const EVERY_FLAG: [&str; 32] = [
         "--allow-host=GET a.test/v1/",
         "--allow-host=b.test:443",
         "--allow-tools=read,ls",
         "--backend=qemu",
         "--cpus=2",
         "--disk=1G",
+        "--docker",
+        "--docker-image=reg.test/a:1",
         "--env=A",
         "--env=B=c=d",
         "--force-workspace",
@@ -123,6 +125,8 @@ mod tests {
         "--remote-workspace=~/w",
         "--root",
         "--secret=TOKEN=a.test",
+        "--ssh-host=git@a.test:22",
+        "--ssh-sign",
         "--strict-sync",
         "--timeout=5",
         "--workdir=host",

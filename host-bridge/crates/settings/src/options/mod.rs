@@ -10,8 +10,8 @@ use serde::Serialize;
 use vmtool_egress::rules::{Mapping, Rule};
 
 use crate::config::{
-    self, Backend, Config, DiskName, Mount, NetworkConfig, PolicyConfig, Publication, Size, Transport, UndoConfig,
-    Workdir,
+    self, Backend, Config, DiskName, DockerImage, Mount, NetworkConfig, PolicyConfig, Publication, Size, SshConfig,
+    SshHost, Transport, UndoConfig, Workdir,
 };
 use crate::image_name::ImageName;
 use arguments::{comma_separated, variables};
@@ -90,6 +90,13 @@ pub struct Options {
     /// Make a server in the VM reachable on the host's loopback. A host port of 0 takes any free port
     #[arg(long, value_name = "[HOST_PORT:]GUEST_PORT", help_heading = NETWORK)]
     publish: Vec<Publication>,
+    /// Let ssh and git log in to this server with your keys, which stay outside the VM. It must be in your known_hosts
+    #[arg(long = "ssh-host", value_name = "[USER@]HOST[:PORT]", help_heading = NETWORK)]
+    #[serde(rename = "ssh-host")]
+    ssh_hosts: Vec<SshHost>,
+    /// Let git sign commits and tags with your ssh signing key, which stays outside the VM
+    #[arg(long, help_heading = NETWORK)]
+    ssh_sign: bool,
 
     /// Use an OCI image instead of the host's tools: a name in a registry, or the path of a layout or a `docker save` archive
     #[arg(long, value_name = "REF", value_parser = ImageName::parse_argument, help_heading = SYSTEM)]
@@ -97,6 +104,13 @@ pub struct Options {
     /// Keep the VM's home folder and system changes on the disk of this name, including anything that a command plants there
     #[arg(long, value_name = "NAME", help_heading = SYSTEM)]
     keep: Option<DiskName>,
+    /// Give the VM a Docker daemon of its own, which starts on first use
+    #[arg(long, help_heading = SYSTEM)]
+    docker: bool,
+    /// Hand that daemon an image from vmtool's cache, which the host pulls if needed. It implies --docker
+    #[arg(long = "docker-image", value_name = "REF", help_heading = SYSTEM)]
+    #[serde(rename = "docker-image")]
+    docker_images: Vec<DockerImage>,
 
     /// The machine that runs the VM [default: auto]
     #[arg(long, help_heading = MACHINE)]
@@ -206,8 +220,12 @@ impl Options {
             map_hosts,
             secrets,
             publish,
+            ssh_hosts,
+            ssh_sign,
             image,
             keep,
+            docker,
+            docker_images,
             backend,
             cpus,
             memory,
@@ -239,11 +257,14 @@ impl Options {
             mounts: [file.mounts, mounts].concat(),
             image: image.or(file.image),
             keep: keep.or(file.keep),
+            docker: switch(docker || !docker_images.is_empty(), file.docker),
+            docker_images: [file.docker_images, docker_images].concat(),
             remote: remote.or(file.remote),
             remote_workspace: remote_workspace.or(file.remote_workspace),
             guest_dirs: [file.guest_dirs, guest_dirs].concat(),
             policy: PolicyConfig { allow_tools: allow_tools.or(file.policy.allow_tools), ..file.policy },
             network,
+            ssh: file.ssh.merged_with(SshConfig { sign: ssh_sign.then_some(true), hosts: ssh_hosts }),
             undo: UndoConfig { enabled: if no_undo { Some(false) } else { file.undo.enabled }, ..file.undo },
             ..file
         })
@@ -264,6 +285,8 @@ impl Options {
             image: config.image.clone(),
             keep: config.keep.clone(),
             guest_dirs: config.guest_dirs.clone(),
+            docker: config.has_docker(),
+            docker_images: if config.has_docker() { config.docker_images.clone() } else { Vec::new() },
             // These travel in other fields of the request, or concern only this machine.
             workspace: None,
             env: Vec::new(),

@@ -19,7 +19,7 @@ mod tests;
 mod tree;
 mod uv;
 mod versions;
-mod yaml;
+pub(crate) mod yaml;
 mod yarn;
 
 use std::path::PathBuf;

@@ -6,12 +6,15 @@ use saphyr_parser::{Event, Parser};
 use toml::{Table, Value};
 
 const MAX_DEPTH: usize = 32;
+/// How much the aliases of one document may add to it. Nested ones could otherwise fill the memory.
+const MAX_ALIAS_WEIGHT: usize = 200_000;
 
 /// Returns the top mapping of the first document, without its empty values, or `None` if `text` is no such document.
-pub(super) fn parse(text: &str) -> Option<Table> {
+pub(crate) fn parse(text: &str) -> Option<Table> {
     // The anchor and the items of each collection that is open. A mapping's items are its keys and values in turn.
     let mut open: Vec<(usize, Vec<Value>)> = Vec::new();
     let mut anchors = BTreeMap::new();
+    let mut alias_budget = MAX_ALIAS_WEIGHT;
     for event in Parser::new_from_str(text) {
         let (anchor, value) = match event.ok()?.0 {
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
@@ -24,7 +27,11 @@ pub(super) fn parse(text: &str) -> Option<Table> {
             Event::SequenceEnd => open.pop().map(|(anchor, items)| (anchor, Value::Array(items)))?,
             Event::MappingEnd => open.pop().map(|(anchor, items)| (anchor, to_table(&items).into()))?,
             Event::Scalar(text, _, anchor, _) => (anchor, Value::from(&*text)),
-            Event::Alias(anchor) => (0, anchors.get(&anchor).cloned()?),
+            Event::Alias(anchor) => {
+                let value = anchors.get(&anchor)?;
+                alias_budget = alias_budget.checked_sub(weight(value))?;
+                (0, value.clone())
+            }
             _ => continue,
         };
         if anchor != 0 {
@@ -36,6 +43,15 @@ pub(super) fn parse(text: &str) -> Option<Table> {
         }
     }
     Some(Table::new())
+}
+
+/// Returns about how many bytes `value` takes as text.
+fn weight(value: &Value) -> usize {
+    2 + match value {
+        Value::Array(items) => items.iter().map(weight).sum(),
+        Value::Table(table) => table.iter().map(|(key, value)| key.len() + weight(value)).sum(),
+        other => other.as_str().map_or(0, str::len),
+    }
 }
 
 fn to_table(items: &[Value]) -> Table {

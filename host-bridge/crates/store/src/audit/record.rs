@@ -55,6 +55,9 @@ pub enum Event {
     NetworkRefusal { rule: String, detail: String },
     /// The user has answered whether to allow a host.
     HostDecision { host: String, scope: String },
+    /// One of the user's ssh keys has made a signature for the guest. `purpose` is `git` or `login`, and `key` is the key's
+    /// fingerprint. `subject` is the hash of what git has had signed, or the account and the server of the login.
+    Signature { purpose: String, key: String, subject: String },
     /// These probes reached something that the guest should not be able to reach.
     Leak { probes: Vec<String> },
     /// An event that a later release has added.

@@ -5,6 +5,7 @@
 
 mod digest;
 mod disk;
+mod docker_archive;
 mod limits;
 mod progress;
 mod source;
@@ -59,6 +60,21 @@ impl Image {
         })
     }
 
+    /// Returns the cached image with the settings for its containers. An entry that lacks those gets them from the
+    /// registry, which sends no layer again unless the tag has moved.
+    pub fn obtain_with_config(
+        name: &ImageName,
+        settings: &BaseSettings,
+        progress: &Progress<'_>,
+    ) -> Result<Self, ImageError> {
+        let image = Self::obtain(name, settings, CachePolicy::Reuse, progress)?;
+        if image.record.run_config.is_some() {
+            Ok(image)
+        } else {
+            Self::obtain(name, settings, CachePolicy::Refresh, progress)
+        }
+    }
+
     fn find_or_pull(
         name: &ImageName,
         settings: &BaseSettings,
@@ -77,9 +93,9 @@ impl Image {
             return Ok(image);
         }
         progress.begin_stage(&format!("pulling {name}"), 0);
-        let ImageContents { id, env, layers } = source.read(settings)?;
+        let ImageContents { id, env, run_config, layers } = source.read(settings)?;
         tracing::debug!(%id, layers = layers.len(), "pulling an image");
-        let record = ImageRecord { name, id, env, stamp, pulled: SystemTime::now() };
+        let record = ImageRecord { name, id, env, run_config: Some(run_config), stamp, pulled: SystemTime::now() };
         store.add(record, progress, |file| disk::build(&layers, file, limits::LIMITS, progress))
     }
 }

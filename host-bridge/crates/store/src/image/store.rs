@@ -35,6 +35,10 @@ pub struct ImageRecord {
     pub id: Digest,
     /// The variables that the image's config sets.
     pub env: BTreeMap<String, String>,
+    /// The `config` object of the image's config, which holds the defaults for its containers. An earlier release's
+    /// record has none.
+    #[serde(default)]
+    pub run_config: Option<serde_json::Value>,
     /// For a local image, a text that changes when its file does.
     pub stamp: Option<String>,
     pub pulled: SystemTime,

@@ -24,7 +24,7 @@ pub struct KernelCandidate {
 }
 
 impl KernelCandidate {
-    /// Copies the kernel in `file`, and the modules that it needs from the folder `modules`. Without that folder, they
+    /// Copies the kernel in `file`, and its modules from the folder `modules`. Without that folder, they
     /// are taken from the host's `/lib/modules`, if it has that release.
     pub fn prepare(settings: &BaseSettings, file: &Path, modules: Option<&Path>) -> Result<Self, KernelError> {
         let (release, image, modules) =
@@ -115,7 +115,7 @@ fn examine(file: &Path, modules: Option<&Path>) -> io::Result<(String, KernelIma
         };
         return Err(io::Error::other(format!("Linux {release} lacks the drivers {}; {cure}", name_all(drivers))));
     }
-    let modules = selector.select_all()?;
+    let modules = selector.select_all(folder.as_deref())?;
     modules.check_release(&release)?;
     Ok((release, image, modules))
 }

@@ -6,6 +6,7 @@ mod error;
 mod inspect;
 mod integrity;
 mod modules;
+mod on_demand;
 mod source;
 mod stock;
 mod unpack;
@@ -23,7 +24,9 @@ use vmtool_trace::OrTrace;
 use crate::{CachePolicy, arch};
 pub use custom::KernelCandidate;
 pub use error::{CacheDamage, CacheMiss, KernelError};
-use modules::{Module, ModuleSet};
+pub use modules::Module;
+use modules::ModuleSet;
+pub use on_demand::ModuleError;
 pub use source::shipped_kernel_path;
 use source::{FileStamp, Source};
 use stock::StockKernel;
@@ -132,6 +135,9 @@ impl Kernel {
         let created = match source {
             // The file that it came from is not read again unasked, since a guest may have changed it since.
             Source::Custom => Err(KernelError::Custom(match (policy, miss) {
+                (CachePolicy::Reuse, CacheMiss::Absent) if settings.has_docker() => {
+                    "was cached without the modules that --docker needs, or has no erofs driver for --image"
+                }
                 (CachePolicy::Reuse, CacheMiss::Absent) if settings.image().is_some() => {
                     "has no erofs driver, which --image needs"
                 }
@@ -178,6 +184,7 @@ impl Kernel {
     fn has_module_files(&self, settings: &BaseSettings) -> bool {
         let Some(modules) = self.modules(settings) else { return false };
         modules.iter().chain(&self.balloon_modules).all(|name| self.folder.join(name).is_file())
+            && (self.has_all_modules() || !settings.has_docker())
     }
 
     /// Creates a kernel's `folder` from the host's kernel, or else from the distribution's, which is downloaded to `work`.
@@ -212,7 +219,7 @@ impl Kernel {
         folder: &Path,
         name: &str,
         KernelImage { elf, compressed }: KernelImage,
-        ModuleSet { required, for_images, for_balloon }: ModuleSet,
+        ModuleSet { required, for_images, for_balloon, source }: ModuleSet,
         unpacked_from: Option<FileStamp>,
     ) -> io::Result<Self> {
         let file_names = |modules: &[Module]| modules.iter().map(|module| module.file_name.clone()).collect();
@@ -230,6 +237,7 @@ impl Kernel {
         for module in required.into_iter().chain(for_images.into_iter().flatten()).chain(for_balloon) {
             fs::write(folder.join(module.file_name), module.content)?;
         }
+        on_demand::store_modules(source.as_deref(), folder)?;
         fs::write(folder.join(ELF_FILE), elf)?;
         if let Some(compressed) = compressed {
             fs::write(folder.join(arch::KERNEL_FILE), compressed)?;

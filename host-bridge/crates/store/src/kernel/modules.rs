@@ -34,11 +34,14 @@ pub struct ModuleSet {
     pub for_images: Option<Vec<Module>>,
     /// The further modules for the balloon device. It is empty if the kernel has no such driver.
     pub for_balloon: Vec<Module>,
+    /// The folder that has all of the kernel's modules, if it has any.
+    pub source: Option<PathBuf>,
 }
 
 impl ModuleSet {
     /// The set for a kernel that has every driver built in.
-    pub const BUILT_IN: Self = Self { required: Vec::new(), for_images: Some(Vec::new()), for_balloon: Vec::new() };
+    pub const BUILT_IN: Self =
+        Self { required: Vec::new(), for_images: Some(Vec::new()), for_balloon: Vec::new(), source: None };
 
     /// Fails if one of the modules was built for another kernel than `release`, which would refuse to load it.
     pub fn check_release(&self, release: &str) -> io::Result<()> {
@@ -60,10 +63,9 @@ impl ModuleSet {
 /// Reads the modules that the guest needs from `folder`, which is a `/lib/modules/<release>`.
 pub fn needed(folder: &Path) -> io::Result<ModuleSet> {
     let built_in = fs::read_to_string(folder.join("modules.builtin"))?;
-    let satisfied = built_in.lines().filter_map(|line| module_name(Path::new(line))).collect();
-    let mut selector = ModuleSelector { satisfied, ..ModuleSelector::default() };
+    let mut selector = ModuleSelector::with_built_in(&built_in, &[]);
     selector.index(&folder.join("kernel"))?;
-    selector.select_all()
+    selector.select_all(Some(folder))
 }
 
 /// Resolves the dependencies of modules, as `modprobe` does.
@@ -78,6 +80,27 @@ pub struct ModuleSelector {
 }
 
 impl ModuleSelector {
+    /// Starts with the drivers in `built_in`, which is the text of `modules.builtin`, and the `loaded` modules.
+    pub fn with_built_in(built_in: &str, loaded: &[String]) -> Self {
+        let built_in = built_in.lines().filter_map(|line| module_name(Path::new(line)));
+        Self { satisfied: built_in.chain(loaded.iter().cloned()).collect(), ..Self::default() }
+    }
+
+    /// Returns the name and the file of each module that has been found.
+    pub fn files(&self) -> impl Iterator<Item = (&String, &PathBuf)> {
+        self.files.iter()
+    }
+
+    /// Whether `name` is that of a module or of a built-in driver.
+    pub fn knows(&self, name: &str) -> bool {
+        self.satisfied.contains(name) || self.files.contains_key(name)
+    }
+
+    /// Returns the selected modules, in load order.
+    pub fn into_selected(self) -> Vec<Module> {
+        self.selected
+    }
+
     /// Finds the module files below `folder`. `modules.dep` is not used, because a package that is not installed has
     /// none.
     pub fn index(&mut self, folder: &Path) -> io::Result<()> {
@@ -102,8 +125,8 @@ impl ModuleSelector {
         REQUIRED_MODULES.into_iter().filter(|name| !self.satisfied.contains(*name) && !self.files.contains_key(*name))
     }
 
-    /// Reads all the modules that a guest can use.
-    pub fn select_all(mut self) -> io::Result<ModuleSet> {
+    /// Reads the modules that a guest may need to boot. `source` is the folder in which they were found.
+    pub fn select_all(mut self, source: Option<&Path>) -> io::Result<ModuleSet> {
         let optional: Vec<_> = OPTIONAL_MODULES.into_iter().filter(|name| self.files.contains_key(*name)).collect();
         for name in optional.into_iter().chain(REQUIRED_MODULES) {
             self.select(name)?;
@@ -111,11 +134,11 @@ impl ModuleSelector {
         let required = std::mem::take(&mut self.selected);
         let for_images = self.select_extra("erofs");
         let for_balloon = self.select_extra("virtio_balloon").unwrap_or_default();
-        Ok(ModuleSet { required, for_images, for_balloon })
+        Ok(ModuleSet { required, for_images, for_balloon, source: source.map(Path::to_owned) })
     }
 
     /// Selects the module `name` after its dependencies, unless it is built in or selected already.
-    fn select(&mut self, name: &str) -> io::Result<()> {
+    pub fn select(&mut self, name: &str) -> io::Result<()> {
         if !self.satisfied.insert(name.to_owned()) {
             return Ok(());
         }
@@ -140,11 +163,16 @@ impl ModuleSelector {
     }
 }
 
-/// Returns the value that follows `key` in a module's `.modinfo` section, which holds `key=value` strings that end with
-/// NUL. It is empty if there is none.
+/// Returns the values that follow `key` in a module's `.modinfo` section, which holds `key=value` strings that end with
+/// NUL.
+pub fn module_info_values(module: &[u8], key: &str) -> impl Iterator<Item = String> {
+    let values = module.split(|byte| *byte == 0).filter_map(|field| field.strip_prefix(key.as_bytes()));
+    values.map(|value| String::from_utf8_lossy(value).into_owned())
+}
+
+/// Returns the first of [`module_info_values`]. It is empty if there is none.
 fn module_info(module: &[u8], key: &str) -> String {
-    let value = module.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(key.as_bytes()));
-    String::from_utf8_lossy(value.unwrap_or_default()).into_owned()
+    module_info_values(module, key).next().unwrap_or_default()
 }
 
 /// Returns the name of the module in a file such as `virtio-ring.ko.xz`, with `_` for `-` as the kernel writes it.

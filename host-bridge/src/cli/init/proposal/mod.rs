@@ -1,5 +1,6 @@
 //! Decides which rules and secrets to propose for the servers that a project needs.
 
+mod containers;
 mod secrets;
 
 use std::collections::BTreeSet;

@@ -15,21 +15,21 @@ use super::tree::{Children, Extent, Node, NodeData, ROOT, Tree};
 use crate::image::malformed;
 
 const BLOCK_BITS: u8 = 12;
-const BLOCK_SIZE: usize = 1 << BLOCK_BITS;
-const SUPERBLOCK_OFFSET: u64 = 1024;
+pub const BLOCK_SIZE: usize = 1 << BLOCK_BITS;
+pub const SUPERBLOCK_OFFSET: u64 = 1024;
 const MAGIC: u32 = 0xe0f5_e1e2;
 /// An inode's number (its nid) is its offset in the inode table, in slots of this size.
-const SLOT_SIZE: usize = 32;
+pub const SLOT_SIZE: usize = 32;
 /// The size of `erofs_inode_extended`.
-const INODE_SIZE: usize = 64;
+pub const INODE_SIZE: usize = 64;
 /// The `i_format` of an extended inode with the flat plain layout, whose content is in consecutive blocks.
 const INODE_FORMAT: u16 = 1;
 /// The size of `erofs_dirent`.
-const DIRENT_SIZE: usize = 12;
+pub const DIRENT_SIZE: usize = 12;
 /// The size of `erofs_xattr_ibody_header`, which precedes an inode's extended attributes.
-const XATTR_HEADER_SIZE: usize = 12;
+pub const XATTR_HEADER_SIZE: usize = 12;
 /// The prefixes of attribute names that EROFS can store, each with its `e_name_index`.
-const XATTR_PREFIXES: [(&[u8], u8); 5] = [
+pub const XATTR_PREFIXES: [(&[u8], u8); 5] = [
     (b"user.", 1),
     (b"system.posix_acl_access", 2),
     (b"system.posix_acl_default", 3),
@@ -105,7 +105,7 @@ fn narrow<T: TryFrom<N>, N>(number: N) -> io::Result<T> {
     T::try_from(number).map_err(|_| malformed("it is too large for the disk's format"))
 }
 
-fn offset_of(block: u32) -> u64 {
+pub fn offset_of(block: u32) -> u64 {
     u64::from(block) << BLOCK_BITS
 }
 

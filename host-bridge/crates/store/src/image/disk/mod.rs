@@ -4,6 +4,7 @@
 //! memory, which is written last.
 
 mod erofs;
+mod export;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -21,6 +22,7 @@ use super::source::Layer;
 use super::tarball::{self, TarEntry};
 use super::{Progress, malformed};
 use erofs::ErofsWriter;
+pub use export::write_tar;
 use tree::{Node, NodeData, Tree, Whiteout};
 
 /// Linux's `PATH_MAX`, without the final NUL.

@@ -150,3 +150,16 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_disk_that_is_exported_and_built_again_has_the_same_files() {
+    let long = "n".repeat(200);
+    let mut lines = vec!["a/b=one".to_owned(), "a/c=>a/b".to_owned(), format!("{long}->../{long}//x"), "e=".to_owned()];
+    lines.extend((0..400).map(|number| format!("many/file-{number}={number}")));
+    let disk = tempfile::tempfile().unwrap();
+    build(&[plain_layer(&lines)], &disk, LIMITS, &Progress::in_lines(&|_| {})).unwrap();
+    let mut exported = Vec::new();
+    write_tar(&disk, &mut exported).unwrap();
+    let describe = |layer| inspect(&[layer], LIMITS, "find . -printf '%p %y %m %l\\n' | sort; grep -r '' . | sort");
+    assert_eq!(describe(layer(exported.clone(), &exported)).unwrap(), describe(plain_layer(&lines)).unwrap());
+}

@@ -6,6 +6,7 @@ use std::io::{self, Read};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::{Blob, ImageContents, Layer};
 use crate::arch::OCI_ARCHITECTURE;
@@ -153,6 +154,11 @@ pub fn read_config(config: &Blob, layers: Vec<Blob>) -> io::Result<ImageContents
     let variables = run_config.and_then(|run_config| run_config.env).unwrap_or_default();
     Ok(ImageContents {
         id: Digest::of(&bytes),
+        run_config: parse::<Value>(&bytes, "config")?
+            .get("config")
+            .filter(|one| one.is_object())
+            .cloned()
+            .unwrap_or(json!({})),
         env: variables.iter().filter_map(|variable| parse_variable(variable)).collect(),
         layers: layers.into_iter().zip(diff_ids).map(|(blob, diff_id)| Layer { blob, diff_id }).collect(),
     })

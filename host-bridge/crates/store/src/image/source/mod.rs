@@ -30,6 +30,8 @@ pub struct ImageContents {
     pub id: Digest,
     /// The variables that the config sets.
     pub env: BTreeMap<String, String>,
+    /// The defaults for its containers, as the config has them.
+    pub run_config: serde_json::Value,
     /// The layers, starting with the lowest.
     pub layers: Vec<Layer>,
 }
