@@ -4,6 +4,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 
 use serde_json::{Value, json};
 use vmtool_tests::{Hosts, Project, Session, TOKEN, setting};
@@ -42,7 +43,7 @@ with DockerContainer(sys.argv[1], docker_client_kw={"timeout": 900}).with_expose
 "#;
 
 fn tools() -> String {
-    setting("VMTOOL_TEST_IMAGES") + "/../containers"
+    Path::new(&setting("VMTOOL_TEST_IMAGES")).with_file_name("containers").display().to_string()
 }
 
 fn engines_image() -> String {
@@ -132,14 +133,14 @@ fn containers_and_builds_get_the_networks_rules_placeholders_and_authority() {
     let mut session =
         project.serve(&["--docker-image", &image, "--image", &engines_image(), "--secret=TOKEN=api.test"]);
     let script = format!(
-        r#"docker build -q . >/dev/null; docker run -d --name c -e TOKEN {image} sleep 9999 >/dev/null
-        docker exec c sh -c 'echo $TOKEN; curl -sS -H "Authorization: Bearer $TOKEN" https://api.test/run'"#
+        r#"docker build -q . >/dev/null; docker run -d --name box -e TOKEN {image} sleep 9999 >/dev/null
+        docker exec box sh -c 'echo $TOKEN; curl -sS -H "Authorization: Bearer $TOKEN" https://api.test/run'"#
     );
     assert!(!session.sh(&script).contains(TOKEN));
     let requests = hosts.take_requests();
     assert!(requests.contains("/built") && requests.contains("/run") && requests.contains(TOKEN), "{requests}");
     let escape = format!("docker run --rm --privileged --network host {image} curl -sS https://denied.test");
-    session.denied("network-host", &["docker exec c curl -sS https://denied.test", &escape]);
+    session.denied("network-host", &["docker exec box curl -sS https://denied.test", &escape]);
 }
 
 #[test]
@@ -157,12 +158,12 @@ fn a_cached_image_is_loaded_without_a_network_and_stays_on_a_kept_disk() {
     // The reaper would use the socket in this way.
     let ping = "curl -sS --unix-socket /s http://docker/_ping; echo kept > /data/file";
     assert_eq!(
-        session.allowed(&format!("docker run --rm -v /var/run/docker.sock:/s -v v:/data {image} sh -c '{ping}'")),
+        session.allowed(&format!("docker run --rm -v /var/run/docker.sock:/s -v named:/data {image} sh -c '{ping}'")),
         "OK"
     );
     drop(session);
 
-    let script = format!("docker info -f {{{{.Driver}}}}; docker run --rm -v v:/data {image} cat file");
+    let script = format!("docker info -f {{{{.Driver}}}}; docker run --rm -v named:/data {image} cat file");
     assert_eq!(
         project.exec(&["--docker", "--image", &engines_image(), "--keep=docker"], &script).ok(),
         "overlay2\nkept\n"

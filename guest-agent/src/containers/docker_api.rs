@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 
+use memchr::memmem;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use vmtool_protocol::host_service::{self, Request};
 use vmtool_trace::OrTrace;
@@ -25,11 +26,14 @@ pub async fn is_ready(socket: &str) -> bool {
 /// Answers a client's request with an error, which it prints as the daemon's.
 pub async fn refuse(mut client: tokio::net::UnixStream, message: String) {
     let body = serde_json::json!({ "message": message }).to_string();
-    let headers = format!("Content-Type: application/json\r\nContent-Length: {}\r\nConnection: close", body.len());
     let answer = async {
-        // A client would take a response that precedes its request for a broken connection.
-        client.readable().await?;
-        client.write_all(format!("HTTP/1.1 500 Internal Server Error\r\n{headers}\r\n\r\n{body}").as_bytes()).await?;
+        let mut request = Vec::new();
+        client.read_buf(&mut request).await?;
+        // A client pings first, and shows no message if that fails.
+        let status = if memmem::find(&request, b"/_ping ").is_some() { "200 OK" } else { "500 Internal Server Error" };
+        let headers = format!("Content-Type: application/json\r\nContent-Length: {}\r\nConnection: close", body.len());
+        let body = if request.starts_with(b"HEAD ") { "" } else { &body };
+        client.write_all(format!("HTTP/1.1 {status}\r\nApi-Version: 1.44\r\n{headers}\r\n\r\n{body}").as_bytes()).await?;
         client.shutdown().await?;
         tokio::io::copy(&mut client, &mut tokio::io::sink()).await
     };

@@ -91,8 +91,10 @@ pub struct CgroupPool {
     parent_process_count: File,
     /// The parent's `cgroup.events`.
     parent_events: File,
-    /// The parent's `memory.events.local`.
+    /// The parent's `memory.events`, which includes the cgroups below it.
     parent_memory_events: File,
+    /// The parent's `memory.events.local`, which does not.
+    parent_local_memory_events: File,
     /// The cgroups that were killed at the process limit. They are killed by path, which does not set `was_killed`.
     killed_at_limit: HashSet<PathBuf>,
     has_unreported_limit_kill: bool,
@@ -118,7 +120,8 @@ impl CgroupPool {
             process_limit,
             parent_process_count: File::open(parent.join("pids.current"))?,
             parent_events: File::open(parent.join("cgroup.events"))?,
-            parent_memory_events: File::open(parent.join("memory.events.local"))?,
+            parent_memory_events: File::open(parent.join("memory.events"))?,
+            parent_local_memory_events: File::open(parent.join("memory.events.local"))?,
             killed_at_limit: HashSet::new(),
             has_unreported_limit_kill: false,
             released: Vec::new(),
@@ -168,9 +171,14 @@ impl CgroupPool {
         Cgroup::create(format!("{DAEMON_CGROUP}-{}", self.created_count).into())
     }
 
-    /// Returns how often all commands and containers together have run out of memory.
-    pub fn oom_count(&self) -> u64 {
-        read_counter(&self.parent_memory_events, "oom ")
+    /// Returns how many processes the OOM killer has killed in any command or container.
+    pub fn oom_kills(&self) -> u64 {
+        read_counter(&self.parent_memory_events, "oom_kill ")
+    }
+
+    /// Whether a container has ever reached a memory limit of its own, for which the VM's size is not to blame.
+    pub fn has_met_inner_limit(&self) -> bool {
+        read_counter(&self.parent_memory_events, "oom ") > read_counter(&self.parent_local_memory_events, "oom ")
     }
 
     /// Takes back a cgroup whose command has ended.

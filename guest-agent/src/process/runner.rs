@@ -66,7 +66,7 @@ impl CommandRunner {
     ) -> io::Result<Finished<ExitReason>> {
         lock(&self.cgroups).enforce_process_limit();
         let mut cgroup = lock(&self.cgroups).acquire()?;
-        let earlier_oom_count = lock(&self.cgroups).oom_count();
+        let earlier_oom_kills = lock(&self.cgroups).oom_kills();
         let mut exit = self.spawn(program, context, stdio, &cgroup)?;
         let timeout =
             timeout_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
@@ -92,7 +92,7 @@ impl CommandRunner {
         let has_jobs = has_exited && (!cgroup.is_empty() || (!self.is_idle() && cgroup::has_containers()));
         let mut cgroups = lock(&self.cgroups);
         // A container is in no command's cgroup.
-        let has_lost_container = cgroups.oom_count() > earlier_oom_count && cgroup::has_had_containers();
+        let has_lost_container = cgroups.oom_kills() > earlier_oom_kills && cgroup::has_had_containers() && !cgroups.has_met_inner_limit();
         let resources = ResourceReport {
             out_of_memory: cgroup.ran_out_of_memory() || has_lost_container,
             out_of_processes: cgroups.take_limit_kill(),
