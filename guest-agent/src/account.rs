@@ -4,7 +4,12 @@ use std::io;
 
 use rustix::process::{Gid, Uid};
 use rustix::thread;
+use vmtool_protocol::error::ErrorKind;
+use vmtool_protocol::files::FileFailure;
+use vmtool_protocol::guest::Environment;
 use vmtool_protocol::setup::Setup;
+
+use crate::account_files::{Entry, groups_of};
 
 /// The user and group ids of tools and commands.
 #[derive(Clone)]
@@ -27,6 +32,29 @@ impl Account {
             supplementary_groups,
             may_gain_privileges: setup.allows_sudo,
         }
+    }
+
+    /// Returns the account with the name or the id `user`, and the variables that describe it. Without one, it returns
+    /// this account and no variable.
+    pub fn or_other(&self, user: Option<&str>) -> Result<(Self, Environment), FileFailure> {
+        let Some(user) = user else { return Ok((self.clone(), Environment::new())) };
+        let id = user.parse::<u32>().ok().filter(|id| *id != u32::MAX);
+        let entry = Entry::find("/etc/passwd", &id.map_or(user.to_owned(), |id| format!("#{id}")));
+        let known =
+            entry.as_ref().and_then(|one| Some((one.text(0), one.number(2).ok()?, one.number(3).ok()?, one.text(5))));
+        // As in a container, an id needs no account.
+        let (name, uid, gid, home) = known.or(id.map(|id| (user, id, id, "/"))).ok_or_else(|| FileFailure {
+            kind: ErrorKind::UnknownUser,
+            message: format!("the VM has no user {user:.100}; create the account first, as root"),
+        })?;
+        let account = Self {
+            uid: Uid::from_raw(uid),
+            gid: Gid::from_raw(gid),
+            supplementary_groups: groups_of(name, gid),
+            ..*self
+        };
+        let variables = [("HOME", home), ("USER", name), ("LOGNAME", name)];
+        Ok((account, variables.map(|(name, value)| (name.to_owned(), value.to_owned())).into()))
     }
 
     /// Permanently switches the calling thread, and no other, to this account.

@@ -3,11 +3,14 @@
 //! Nothing here protects the host, which trusts the agent no more than the rest of the guest.
 
 mod account;
+mod account_files;
 mod boot;
+mod call_result;
 mod calls;
 mod clock;
 pub mod containers;
 mod copy_in;
+mod files;
 mod guest_folders;
 mod host_services;
 mod kernel_modules;

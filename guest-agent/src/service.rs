@@ -10,9 +10,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use jsonrpsee::core::{RpcResult, async_trait};
 use jsonrpsee::types::ErrorObjectOwned;
+use rustix::process::{Signal, getpgid, kill_process_group};
 use tokio_util::sync::CancellationToken;
 use vmtool_protocol::bytes::Bytes;
-use vmtool_protocol::error::{ErrorKind, failure};
+use vmtool_protocol::error::{ErrorKind, failure, kind_of_io};
+use vmtool_protocol::files::{FileFailure, FileRequest, FileResult};
 use vmtool_protocol::guest::{
     AgentServer, Call, CopiedFile, DockerSetup, ExitReason, Finished, Heartbeat, Probe, ProcessContext, Program,
     Refresh, StalePath, Streams, TerminalEvent,
@@ -23,15 +25,16 @@ use vmtool_trace::OrTrace;
 
 use crate::account::Account;
 use crate::boot::{Booted, Disks};
+use crate::call_result::CallResult;
 use crate::calls::Calls;
 use crate::guest_folders::GuestFolders;
 use crate::mutex::lock;
-use crate::process::{self, ChildStdio, CommandRunner, OutputReader, Terminal};
+use crate::process::{self, ChildStdio, CommandRunner, Launch, OutputReader, Terminal};
 use crate::refresh::{Refresher, RootRefresher};
 use crate::scratch_trim::ScratchTrimmer;
 use crate::tool_stream::ToolServer;
 use crate::tools::{BashOutcome, BashOutput};
-use crate::{clock, containers, copy_in, host_services, list_ahead, ports, probe, sys, worktrees};
+use crate::{clock, containers, copy_in, files, host_services, list_ahead, ports, probe, sys, worktrees};
 
 /// How long a shutdown waits for processes and calls to end. One that is stuck in the kernel must not keep the kept
 /// disk from being flushed.
@@ -106,6 +109,7 @@ impl Service {
     /// Runs the `bash` tool, which collects the command's merged output in the guest.
     async fn run_bash(
         &self,
+        id: u64,
         context: ProcessContext,
         args: BashArgs,
         cancel: CancellationToken,
@@ -117,7 +121,15 @@ impl Service {
         let run = async {
             let _signal_end_on_drop = command_ended.drop_guard();
             let stdio = ChildStdio { stdin: None, stdout, stderr: None, terminal: None };
-            self.runner.run(Program::Shell(args.command), context, stdio, args.timeout, &cancel).await
+            let account = self.runner.account.clone();
+            self.runner
+                .run(
+                    Launch { id, program: Program::Shell(args.command), context, account },
+                    stdio,
+                    args.timeout,
+                    &cancel,
+                )
+                .await
         };
         let collect = async {
             while let Some(chunk) = reader.next().await {
@@ -136,6 +148,15 @@ impl Service {
         result.exit_code = ending.exit_code();
         result.timed_out = ending == ExitReason::TimedOut;
         Ok(Finished { result, resources })
+    }
+
+    /// Fails if a folder that the client has chosen is none. Starting the program would report that as a missing program.
+    fn check_workdir(&self, workdir: &str) -> RpcResult<()> {
+        if workdir == self.setup.workdir {
+            return Ok(());
+        }
+        let refuse = |error: io::Error| failure(kind_of_io(&error), format!("cannot start in {workdir}: {error}"));
+        std::fs::metadata(format!("{workdir}/.")).map(drop).map_err(refuse)
     }
 
     fn terminal(&self, id: u64) -> Option<Arc<Terminal>> {
@@ -159,55 +180,6 @@ fn prepare_from_tool_thread(root_refresher: Arc<RootRefresher>, runner: Arc<Comm
             let prepared = runtime.spawn(async move { prepare_for_call(host_time, &root_refresher, &runner) });
             runtime.block_on(prepared).ok_or_trace("prepare for a file tool");
         }
-    }
-}
-
-/// The facts of a call's result that may be traced.
-trait CallResult {
-    /// Returns the exit code, if the call ran a command that exited.
-    fn exit_code(&self) -> Option<u8>;
-    /// Returns one word for how the call ended.
-    fn outcome(&self) -> &'static str;
-}
-
-impl CallResult for ToolResult {
-    fn exit_code(&self) -> Option<u8> {
-        self.exit_code
-    }
-
-    fn outcome(&self) -> &'static str {
-        if self.timed_out {
-            "timeout"
-        } else if self.is_error {
-            "error"
-        } else {
-            "ok"
-        }
-    }
-}
-
-impl CallResult for ExitReason {
-    fn exit_code(&self) -> Option<u8> {
-        ExitReason::exit_code(*self)
-    }
-
-    fn outcome(&self) -> &'static str {
-        match self {
-            ExitReason::Exited(0) => "ok",
-            ExitReason::Exited(_) => "error",
-            ExitReason::TimedOut => "timeout",
-            ExitReason::Aborted => "aborted",
-        }
-    }
-}
-
-impl<T: CallResult> CallResult for Finished<T> {
-    fn exit_code(&self) -> Option<u8> {
-        self.result.exit_code()
-    }
-
-    fn outcome(&self) -> &'static str {
-        self.result.outcome()
     }
 }
 
@@ -235,29 +207,58 @@ impl AgentServer for Service {
     }
 
     async fn bash(&self, call: Call, context: ProcessContext, args: BashArgs) -> RpcResult<Finished<ToolResult>> {
-        self.run_call("bash", call, async move |cancel| self.run_bash(context, args, cancel).await).await
+        self.run_call("bash", call, async move |cancel| self.run_bash(call.id, context, args, cancel).await).await
     }
 
     async fn exec(
         &self,
         call: Call,
         program: Program,
-        context: ProcessContext,
+        mut context: ProcessContext,
         timeout: Option<f64>,
         streams: Streams,
     ) -> RpcResult<Finished<ExitReason>> {
+        let (account, variables) =
+            self.runner.account.or_other(context.user.as_deref()).map_err(|why| failure(why.kind, why.message))?;
+        for (name, value) in variables {
+            context.env.entry(name).or_insert(value);
+        }
+        self.check_workdir(&context.workdir)?;
         self.run_call("exec", call, async move |cancel| {
             let command_ended = CancellationToken::new();
             let _signal_end_on_drop = command_ended.clone().drop_guard();
-            let stdio = process::connect_streams(streams, &self.runner.account, &command_ended)?;
+            let stdio = process::connect_streams(streams, &account, &command_ended)?;
             if let Some(terminal) = &stdio.terminal {
                 lock(&self.terminals).insert(call.id, terminal.clone());
             }
-            let finished = self.runner.run(program, context, stdio, timeout, &cancel).await;
+            let finished =
+                self.runner.run(Launch { id: call.id, program, context, account }, stdio, timeout, &cancel).await;
             lock(&self.terminals).remove(&call.id);
             finished
         })
         .await
+    }
+
+    async fn process_id(&self, id: u64) -> RpcResult<Option<u32>> {
+        Ok(self.runner.process_id(id).map(|pid| pid.as_raw_pid().unsigned_abs()))
+    }
+
+    async fn signal(&self, id: u64, signal: u8) -> RpcResult<()> {
+        let (Some(pid), Some(signal)) = (self.runner.process_id(id), Signal::from_named_raw(signal.into())) else {
+            return Ok(());
+        };
+        getpgid(Some(pid)).and_then(|group| kill_process_group(group, signal)).ok_or_trace("signal a command");
+        // A terminal's session leader stops along with its program, and could not report that program's end.
+        if let Some(terminal) = self.terminal(id).filter(|_| ![Signal::STOP, Signal::TSTP].contains(&signal)) {
+            terminal.handle_event(TerminalEvent::Continued);
+        }
+        Ok(())
+    }
+
+    async fn access_file(&self, call: Call, request: FileRequest) -> RpcResult<Result<FileResult, FileFailure>> {
+        let access =
+            async move |cancel| files::access(request, &self.runner.account, &self.setup.workdir, cancel).await;
+        self.run_call("accessFile", call, access).await
     }
 
     async fn terminal_event(&self, id: u64, event: TerminalEvent) -> RpcResult<()> {

@@ -14,6 +14,7 @@ use vmtool_base::sync::lock;
 use vmtool_base::text;
 use vmtool_protocol::error::kind_of;
 use vmtool_protocol::frame::{FrameError, MAX_FRAME};
+use vmtool_protocol::process::Chunk;
 use vmtool_protocol::shape;
 use vmtool_trace::OrTrace;
 
@@ -40,6 +41,8 @@ struct ConnectionState {
     pid: Option<Pid>,
     last_id: u64,
     pending: HashMap<u64, ReplyHandler>,
+    /// Where the `output` notifications of each request go.
+    outputs: HashMap<u64, mpsc::Sender<Chunk>>,
     /// Whether the process has answered any request. If it dies before that, it has failed to start.
     has_answered: bool,
     /// Why the process has gone, once it has.
@@ -90,6 +93,17 @@ impl Connection {
 
     /// Sends a request, and returns its id. `reply` is called once, and must not block.
     pub fn begin(&self, method: &str, params: Value, reply: impl FnOnce(Result<Value, Error>) + Send + 'static) -> u64 {
+        self.begin_with_output(method, params, None, reply)
+    }
+
+    /// Like [`Self::begin`]. The request's output goes to `output`, which is dropped after its last piece.
+    pub fn begin_with_output(
+        &self,
+        method: &str,
+        params: Value,
+        output: Option<mpsc::Sender<Chunk>>,
+        reply: impl FnOnce(Result<Value, Error>) + Send + 'static,
+    ) -> u64 {
         let mut state = lock(&self.state);
         state.last_id += 1;
         let id = state.last_id;
@@ -104,9 +118,17 @@ impl Connection {
                 // If the process has gone, the reader is about to fail every pending request.
                 input.send(line).ok();
                 state.pending.insert(id, Box::new(reply));
+                state.outputs.extend(output.map(|output| (id, output)));
             }
         }
         id
+    }
+
+    /// Sends a request, and waits for its result.
+    pub fn request(&self, method: &str, params: Value) -> Result<Value, Error> {
+        let (reply, answer) = Answer::channel();
+        self.begin(method, params, reply);
+        answer.wait()
     }
 
     /// Asks the process to abort the request `id`, which is then answered as usual.
@@ -133,6 +155,22 @@ impl Connection {
         }
         let state = lock(&self.state);
         if state.end_cause.as_ref().is_some_and(|cause| cause != ORDERLY_END) { Err(state.end_error()) } else { Ok(()) }
+    }
+}
+
+/// The result of a request, which may not have come yet.
+pub struct Answer(mpsc::Receiver<Result<Value, Error>>);
+
+impl Answer {
+    /// Returns a function for [`Connection::begin`], and the answer that it delivers.
+    pub fn channel() -> (impl FnOnce(Result<Value, Error>) + Send + 'static, Self) {
+        let (sender, receiver) = mpsc::channel();
+        // The receiver is gone if the caller has lost interest.
+        (move |result| drop(sender.send(result)), Self(receiver))
+    }
+
+    pub fn wait(&self) -> Result<Value, Error> {
+        self.0.recv().map_err(|error| Error::new(ErrorKind::SessionEnded, error.to_string()))?
     }
 }
 
@@ -180,6 +218,7 @@ fn read_until_exit(
         Ok(status) if printed.is_empty() => format!("vmtool serve has ended ({status})"),
         _ => printed,
     });
+    state.outputs.clear();
     for reply in std::mem::take(&mut state.pending).into_values() {
         reply(Err(state.end_error()));
     }
@@ -198,8 +237,20 @@ fn read_messages(child: &mut Child, state: &Mutex<ConnectionState>, notify: &dyn
         let mut message: Value = serde_json::from_slice(&line).ok().filter(Value::is_object)?;
         if message["method"] == "notice" {
             notify(&text::printable(message["params"]["message"].as_str()?));
-        } else if let Some(reply) = message["id"].as_u64().and_then(|id| lock(state).pending.remove(&id)) {
-            lock(state).has_answered = true;
+        } else if message["method"] == "output" {
+            let output = message["params"]["id"].as_u64().and_then(|id| lock(state).outputs.get(&id).cloned());
+            if let Some(output) = output {
+                // The receiver is gone if the caller has lost interest.
+                output.send(serde_json::from_value(message["params"].take()).ok()?).ok();
+            }
+        } else if let Some(id) = message["id"].as_u64() {
+            let reply = {
+                let mut state = lock(state);
+                state.has_answered = true;
+                state.outputs.remove(&id);
+                state.pending.remove(&id)
+            };
+            let Some(reply) = reply else { continue };
             reply(match message["error"]["message"].as_str() {
                 Some(cause) => Err(Error::new(kind_of(&message["error"]), text::printable(cause))),
                 None => Ok(message["result"].take()),

@@ -18,10 +18,12 @@ mod client;
 mod error;
 mod mcp;
 mod remote;
+mod reports;
 mod serve;
 mod transfer;
 
-pub use api::{Session, ToolResult};
+pub use api::{Command, Exit, Files, Output, Process, Session, Stream, ToolResult};
 #[doc(hidden)]
 pub use cli::main;
 pub use error::{Error, ErrorKind};
+pub use vmtool_protocol::files::{Entry, EntryKind};

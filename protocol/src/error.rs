@@ -1,5 +1,7 @@
 //! vmtool's own JSON-RPC errors, and the kinds by which a client decides what to do about one.
 
+use std::io;
+
 use jsonrpsee::types::{ErrorCode, ErrorObjectOwned};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -22,9 +24,48 @@ pub enum ErrorKind {
     SessionEnded,
     /// The request is malformed, is too large, or has an invalid value. Repeating it unchanged fails again.
     InvalidRequest,
+    /// A file, a folder, a call or a fork does not exist.
+    NotFound,
+    /// The file's permissions, the guard or the policy forbid the operation.
+    PermissionDenied,
+    /// The path names a folder, where a file is needed.
+    IsAFolder,
+    /// The path, or a part of it, is not a folder.
+    NotAFolder,
+    /// Something of that name exists already.
+    AlreadyExists,
+    /// The disk is full.
+    NoSpace,
+    /// The guest has no account of that name.
+    UnknownUser,
+    /// The operation was cancelled, and may have been done in part.
+    Aborted,
     /// Any other failure. The session goes on.
     #[serde(other)]
     Other,
+}
+
+/// Returns the kind for the failure of a system call on a file.
+pub fn kind_of_io(error: &io::Error) -> ErrorKind {
+    match error.kind() {
+        io::ErrorKind::NotFound => ErrorKind::NotFound,
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => ErrorKind::PermissionDenied,
+        io::ErrorKind::IsADirectory => ErrorKind::IsAFolder,
+        io::ErrorKind::NotADirectory => ErrorKind::NotAFolder,
+        io::ErrorKind::AlreadyExists | io::ErrorKind::DirectoryNotEmpty => ErrorKind::AlreadyExists,
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::NoSpace,
+        _ => ErrorKind::Other,
+    }
+}
+
+/// Returns `kind` if the guest may claim it. Only the host can say that the session has failed.
+pub fn kind_from_guest(kind: ErrorKind) -> ErrorKind {
+    match kind {
+        ErrorKind::VmStopped | ErrorKind::StartFailed | ErrorKind::SandboxLeak | ErrorKind::SessionEnded => {
+            ErrorKind::Other
+        }
+        kind => kind,
+    }
 }
 
 /// Returns a JSON-RPC error of the given kind.

@@ -13,6 +13,8 @@ use jsonrpsee::proc_macros::rpc;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
+use crate::error::ErrorKind;
+use crate::files::{FileFailure, FileRequest, FileResult};
 use crate::tool::{BashArgs, ToolCall, ToolResult};
 
 /// A command's whole environment.
@@ -25,6 +27,8 @@ pub struct ProcessContext {
     pub workdir: String,
     /// Its environment.
     pub env: Environment,
+    /// The name or the id of the account to run as, if it is not the usual one.
+    pub user: Option<String>,
 }
 
 /// The data that is sent with every call.
@@ -110,6 +114,8 @@ pub struct ResourceReport {
     pub out_of_processes: bool,
     /// Some of the command's processes are still running, as background jobs.
     pub has_jobs: bool,
+    /// Why the program could not be started, if it could not.
+    pub start_failure: Option<ErrorKind>,
 }
 
 /// The agent's answer for a command that has ended.
@@ -267,6 +273,18 @@ pub trait Agent {
         timeout: Option<f64>,
         streams: Streams,
     ) -> RpcResult<Finished<ExitReason>>;
+
+    /// Returns the process id of the `exec` call `id`, unless that has ended.
+    #[method(name = "processId")]
+    async fn process_id(&self, id: u64) -> RpcResult<Option<u32>>;
+
+    /// Sends a signal to the process group of the `exec` call `id`.
+    #[method(name = "signal")]
+    async fn signal(&self, id: u64, signal: u8) -> RpcResult<()>;
+
+    /// Carries out an operation on a file or a folder.
+    #[method(name = "accessFile")]
+    async fn access_file(&self, call: Call, request: FileRequest) -> RpcResult<Result<FileResult, FileFailure>>;
 
     /// Passes an event on to the terminal of the `exec` call `id`.
     #[method(name = "terminalEvent")]

@@ -3,11 +3,13 @@
 pub mod bytes;
 pub mod client;
 pub mod error;
+pub mod files;
 pub mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 pub mod guest;
 pub mod host_service;
+pub mod process;
 pub mod server;
 pub mod session;
 pub mod setup;

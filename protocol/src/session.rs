@@ -6,14 +6,16 @@ use serde_json::Value;
 use crate::bytes::Bytes;
 use crate::guest::Environment;
 
-/// The version of this protocol.
+/// The version of this protocol that a session has unless its client asks for [`STRICT_VERSION`].
 pub const VERSION: u32 = 1;
+/// The version in which an unknown parameter is an error.
+pub const STRICT_VERSION: u32 = 2;
 
 /// Parameters of `initialize`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Initialize {
-    /// The newest version that the client speaks.
+    /// The version that the client wants.
     pub protocol_version: u32,
     /// Whether the client has a user. If it has, it is sent each [`Prompt`].
     #[serde(default)]

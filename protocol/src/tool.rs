@@ -177,13 +177,33 @@ impl ToolCall {
     pub const NAMES: [&str; 7] = ["read", "write", "edit", "bash", "grep", "find", "ls"];
 
     /// Parses `arguments` as those of the tool called `name`.
-    pub fn parse(name: &str, mut arguments: Value) -> Result<Self, serde_json::Error> {
+    pub fn parse(name: &str, arguments: Value) -> Result<Self, serde_json::Error> {
+        Self::parse_noting_unknown(name, arguments, &mut Vec::new())
+    }
+
+    /// Like [`Self::parse`], and adds the names of the arguments that the tool does not have to `unknown`.
+    pub fn parse_noting_unknown(
+        name: &str,
+        mut arguments: Value,
+        unknown: &mut Vec<String>,
+    ) -> serde_json::Result<Self> {
         if name == "edit"
             && let Some(fields) = arguments.as_object_mut()
         {
             normalise_edits(fields)?;
         }
-        serde_json::from_value(serde_json::json!({"tool": name, "args": arguments}))
+        let mut note = |path: serde_ignored::Path<'_>| unknown.push(path.to_string());
+        let arguments = serde_ignored::Deserializer::new(arguments, &mut note);
+        Ok(match name {
+            "read" => Self::Read(Deserialize::deserialize(arguments)?),
+            "write" => Self::Write(Deserialize::deserialize(arguments)?),
+            "edit" => Self::Edit(Deserialize::deserialize(arguments)?),
+            "bash" => Self::Bash(Deserialize::deserialize(arguments)?),
+            "grep" => Self::Grep(Deserialize::deserialize(arguments)?),
+            "find" => Self::Find(Deserialize::deserialize(arguments)?),
+            "ls" => Self::Ls(Deserialize::deserialize(arguments)?),
+            _ => return Err(serde::de::Error::unknown_variant(name, &Self::NAMES)),
+        })
     }
 
     /// The tool's name.

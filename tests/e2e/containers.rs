@@ -184,7 +184,8 @@ fn a_container_cannot_starve_the_agent_and_a_killed_daemon_comes_back() {
     }
     session
         .sh("pid=$(cat /var/run/docker.pid); sudo sh -c \"kill -9 $pid\"; while test -e /proc/$pid; do sleep 1; done");
-    assert_eq!(session.allowed(&format!("docker run --rm --cpus 1 --memory 64m {image} echo again")), "again\n");
+    // On the tuned kernel, which has no swap, Docker first warns that it cannot limit swap.
+    assert!(session.allowed(&format!("docker run --rm --cpus 1 --memory 64m {image} echo again")).ends_with("again\n"));
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! functions that one test calls in order. The `slow` modules and `containers` run only with `scripts/test --full`.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod api;
 mod audit;
 mod boundary;
 mod caches;

@@ -33,7 +33,9 @@ pub async fn refuse(mut client: tokio::net::UnixStream, message: String) {
         let status = if memmem::find(&request, b"/_ping ").is_some() { "200 OK" } else { "500 Internal Server Error" };
         let headers = format!("Content-Type: application/json\r\nContent-Length: {}\r\nConnection: close", body.len());
         let body = if request.starts_with(b"HEAD ") { "" } else { &body };
-        client.write_all(format!("HTTP/1.1 {status}\r\nApi-Version: 1.44\r\n{headers}\r\n\r\n{body}").as_bytes()).await?;
+        client
+            .write_all(format!("HTTP/1.1 {status}\r\nApi-Version: 1.44\r\n{headers}\r\n\r\n{body}").as_bytes())
+            .await?;
         client.shutdown().await?;
         tokio::io::copy(&mut client, &mut tokio::io::sink()).await
     };

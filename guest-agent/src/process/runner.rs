@@ -1,5 +1,6 @@
 //! Starts a command and waits until it exits, times out or is cancelled.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::Path;
@@ -7,8 +8,10 @@ use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use rustix::process::Pid;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
+use vmtool_protocol::error::{ErrorKind, kind_of_io};
 use vmtool_protocol::guest::{ExitReason, Finished, ProcessContext, Program, ResourceReport};
 
 use super::cgroup::{self, Cgroup, CgroupPool};
@@ -40,12 +43,41 @@ pub struct CommandRunner {
     pub shell: &'static str,
     cgroups: Mutex<CgroupPool>,
     reaper: Reaper,
+    /// The first process of each running command, by the id of its call.
+    running: Mutex<HashMap<u64, RunningProcess>>,
+}
+
+/// A command to start.
+pub struct Launch {
+    /// The id of its call.
+    pub id: u64,
+    pub program: Program,
+    pub context: ProcessContext,
+    pub account: Account,
+}
+
+#[derive(Clone, Copy)]
+struct RunningProcess {
+    pid: u32,
+    has_terminal: bool,
+}
+
+struct Started {
+    exit: oneshot::Receiver<u8>,
+    /// The process's id, or why there is no process.
+    pid: Result<u32, ErrorKind>,
 }
 
 impl CommandRunner {
     /// Starts reaping. It must be called inside the runtime.
     pub fn new(account: Account, cgroups: CgroupPool) -> io::Result<Self> {
-        Ok(Self { account, shell: find_shell(), cgroups: Mutex::new(cgroups), reaper: Reaper::start()? })
+        Ok(Self {
+            account,
+            shell: find_shell(),
+            cgroups: Mutex::new(cgroups),
+            reaper: Reaper::start()?,
+            running: Mutex::default(),
+        })
     }
 
     /// Whether every command and background job has ended.
@@ -53,13 +85,22 @@ impl CommandRunner {
         lock(&self.cgroups).all_are_empty()
     }
 
+    /// Returns the id of the program that the call `id` runs, unless that has ended.
+    pub fn process_id(&self, id: u64) -> Option<Pid> {
+        let RunningProcess { mut pid, has_terminal } = *lock(&self.running).get(&id)?;
+        // In a terminal, the program is the only child of the session's leader.
+        if has_terminal {
+            pid = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok()?.trim().parse().ok()?;
+        }
+        Pid::from_raw(pid.try_into().ok()?)
+    }
+
     /// Runs a command to its end.
     ///
     /// A timeout or `cancel` kills its whole process tree. A normal exit leaves its background jobs running.
     pub async fn run(
         &self,
-        program: Program,
-        context: ProcessContext,
+        launch: Launch,
         stdio: ChildStdio,
         timeout_seconds: Option<f64>,
         cancel: &CancellationToken,
@@ -67,7 +108,9 @@ impl CommandRunner {
         lock(&self.cgroups).enforce_process_limit();
         let mut cgroup = lock(&self.cgroups).acquire()?;
         let earlier_oom_kills = lock(&self.cgroups).oom_kills();
-        let mut exit = self.spawn(program, context, stdio, &cgroup)?;
+        let (id, has_terminal) = (launch.id, stdio.terminal.is_some());
+        let Started { mut exit, pid } = self.spawn(launch, stdio, &cgroup)?;
+        lock(&self.running).extend(pid.map(|pid| (id, RunningProcess { pid, has_terminal })));
         let timeout =
             timeout_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX);
         let watch_process_count = async {
@@ -83,6 +126,7 @@ impl CommandRunner {
             () = tokio::time::sleep(timeout) => ExitReason::TimedOut,
             never = watch_process_count => never,
         };
+        lock(&self.running).remove(&id);
         let has_exited = matches!(result, ExitReason::Exited(_));
         if !has_exited {
             cgroup.kill();
@@ -92,11 +136,13 @@ impl CommandRunner {
         let has_jobs = has_exited && (!cgroup.is_empty() || (!self.is_idle() && cgroup::has_containers()));
         let mut cgroups = lock(&self.cgroups);
         // A container is in no command's cgroup.
-        let has_lost_container = cgroups.oom_kills() > earlier_oom_kills && cgroup::has_had_containers() && !cgroups.has_met_inner_limit();
+        let has_lost_container =
+            cgroups.oom_kills() > earlier_oom_kills && cgroup::has_had_containers() && !cgroups.has_met_inner_limit();
         let resources = ResourceReport {
             out_of_memory: cgroup.ran_out_of_memory() || has_lost_container,
             out_of_processes: cgroups.take_limit_kill(),
             has_jobs,
+            start_failure: pid.err(),
         };
         cgroups.release(cgroup);
         Ok(Finished { result, resources })
@@ -120,16 +166,15 @@ impl CommandRunner {
         })
     }
 
-    /// Starts a command in `cgroup`, and returns a receiver for its exit code.
+    /// Starts a command in `cgroup`.
     ///
     /// A program that cannot be started is reported as a shell would, with a line on its stderr and code 126 or 127.
     fn spawn(
         &self,
-        program: Program,
-        ProcessContext { workdir, mut env }: ProcessContext,
+        Launch { program, context: ProcessContext { workdir, mut env, .. }, account, .. }: Launch,
         stdio: ChildStdio,
         cgroup: &Cgroup,
-    ) -> io::Result<oneshot::Receiver<u8>> {
+    ) -> io::Result<Started> {
         let argv = match program {
             Program::Shell(script) => [self.shell, "-c", &script].map(OsString::from).into(),
             Program::Direct(argv) => argv,
@@ -152,7 +197,6 @@ impl CommandRunner {
             .stderr(stderr.try_clone()?);
 
         let cgroup_procs = cgroup.clone_procs_file()?;
-        let account = self.account.clone();
         let has_terminal = stdio.terminal.is_some();
         // This closure runs between fork and exec, so it must not allocate, lock or trace.
         sys::pre_exec(&mut command, move || {
@@ -165,7 +209,7 @@ impl CommandRunner {
             Ok(())
         });
         match command.spawn() {
-            Ok(child) => Ok(self.reaper.register(child.id(), stdio.terminal)),
+            Ok(child) => Ok(Started { exit: self.reaper.register(child.id(), stdio.terminal), pid: Ok(child.id()) }),
             Err(error) => {
                 // The name is truncated so that the line fits in the pipe, which nobody is reading yet.
                 writeln!(stderr, "vmtool: cannot run {:.1000} in the VM: {error}", name.to_string_lossy())?;
@@ -173,7 +217,7 @@ impl CommandRunner {
                 let (sender, exit) = oneshot::channel();
                 // This cannot fail, because the receiver is right here.
                 sender.send(code).ok();
-                Ok(exit)
+                Ok(Started { exit, pid: Err(kind_of_io(&error)) })
             }
         }
     }

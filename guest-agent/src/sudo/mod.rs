@@ -18,6 +18,7 @@ use rustix::process::{Gid, Uid, getgid, getuid};
 use rustix::thread;
 use vmtool_protocol::setup::SUDO_KEPT_VARIABLES;
 
+use crate::account_files::{Entry, groups_of};
 use arguments::{Arguments, ShellMode};
 
 /// Where the agent's program is mounted with its setuid bit.
@@ -55,30 +56,6 @@ pub fn main() -> ExitCode {
     let Err(message) = outcome else { return ExitCode::SUCCESS };
     eprintln!("sudo: {message}");
     ExitCode::FAILURE
-}
-
-/// The fields of a line of `/etc/passwd` or `/etc/group`.
-struct Entry(Vec<String>);
-
-impl Entry {
-    fn all(file: &str) -> Vec<Self> {
-        let text = fs::read_to_string(file).unwrap_or_default();
-        text.lines().map(|line| Self(line.split(':').map(str::to_owned).collect())).collect()
-    }
-
-    /// Finds the entry for a name, or for an id that is written as `#ID`.
-    fn find(file: &str, wanted: &str) -> Option<Self> {
-        let (field, value) = wanted.strip_prefix('#').map_or((0, wanted), |id| (2, id));
-        Self::all(file).into_iter().find(|entry| entry.text(field) == value)
-    }
-
-    fn text(&self, field: usize) -> &str {
-        self.0.get(field).map_or("", String::as_str)
-    }
-
-    fn number(&self, field: usize) -> Result<u32, String> {
-        self.text(field).parse().map_err(|_| format!("the entry of {} is malformed", self.text(0)))
-    }
 }
 
 fn exec(arguments: Arguments) -> Result<Infallible, String> {
@@ -145,9 +122,7 @@ fn set_environment(command: &mut Command, arguments: &Arguments, user: &Entry) {
 
 /// Takes the ids and the groups of the user `name`. This process has one thread.
 fn switch_to(uid: u32, gid: u32, name: &str) -> io::Result<()> {
-    let memberships =
-        Entry::all("/etc/group").into_iter().filter(|group| group.text(3).split(',').any(|one| one == name));
-    let groups: Vec<_> = memberships.filter_map(|group| group.number(2).ok()).chain([gid]).map(Gid::from_raw).collect();
+    let groups = groups_of(name, gid);
     let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
     thread::set_thread_groups(&groups)?;
     thread::set_thread_res_gid(gid, gid, gid)?;

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use vmtool_base::output::{self, Stream};
 use vmtool_base::user::User;
 use vmtool_protocol::guest::{ExitReason, Program};
-use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, Session};
+use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, RunAs, Session};
 use vmtool_settings::workdir::Caller;
 use vmtool_settings::{Options, Placement, Purpose, Settings, env};
 
@@ -25,6 +25,12 @@ pub struct ExecArguments {
     /// Use the VM of this live session, instead of starting one. `vmtool status` lists the ids
     #[arg(long, value_name = "ID", conflicts_with_all = Options::fixed_at_start())]
     session: Option<String>,
+    /// Start in this folder of the VM, which may be relative to the workspace
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
+    /// Run as this account of the VM, given by its name or its id
+    #[arg(long, value_name = "USER")]
+    user: Option<String>,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     argv: Vec<OsString>,
@@ -32,10 +38,11 @@ pub struct ExecArguments {
     options: Options,
 }
 
-pub fn run(ExecArguments { session, argv, options }: ExecArguments, user: User) -> Exit {
+pub fn run(ExecArguments { session, cwd, user: account, argv, options }: ExecArguments, user: User) -> Exit {
+    let run_as = RunAs { cwd, user: account };
     if let Some(id) = session {
         let socket = Registry::open(&user)?.connect(&id)?;
-        let command = command_for(Program::Direct(argv), &options, &user);
+        let command = CommandRequest { run_as, ..command_for(Program::Direct(argv), &options, &user) };
         return block_on(async {
             let (session, streams) = ControlClient::new(socket)?;
             Ok(report_outcome(in_live_session(&session, streams, command).await?))
@@ -43,23 +50,18 @@ pub fn run(ExecArguments { session, argv, options }: ExecArguments, user: User) 
     }
     match Placement::resolve(&options, user, Purpose::Session)? {
         Placement::Remote(remote) => block_on(async {
-            let link = Link::open(remote.into(), Task::Exec(argv)).await?;
+            let task = if run_as == RunAs::default() { Task::Exec(argv) } else { Task::ExecAs(argv, run_as) };
+            let link = Link::open(remote.into(), task).await?;
             Ok(link.relay(io::stdin(), output::stdout()).await?)
         }),
-        Placement::Local(settings) => in_new_vm(argv, *settings),
+        Placement::Local(settings) => in_new_vm(argv, run_as, *settings),
     }
 }
 
 /// Runs a program in a VM of its own. The session's settings already hold `--env` and `--timeout`.
-pub fn in_new_vm(argv: Vec<OsString>, settings: Settings) -> Exit {
-    let command = CommandRequest {
-        program: Program::Direct(argv),
-        env: None,
-        explicit_env: settings.env().flag_variables().clone(),
-        timeout: None,
-        is_open_ended: false,
-        merges_errors: false,
-    };
+pub fn in_new_vm(argv: Vec<OsString>, run_as: RunAs, settings: Settings) -> Exit {
+    let explicit_env = settings.env().flag_variables().clone();
+    let command = CommandRequest { explicit_env, run_as, ..CommandRequest::new(Program::Direct(argv)) };
     block_on(async {
         let session = Session::new(settings, Arc::new(print_notice)).await?;
         let never_cancelled = CancellationToken::new();
@@ -71,12 +73,10 @@ pub fn in_new_vm(argv: Vec<OsString>, settings: Settings) -> Exit {
 /// Returns a command that carries this process's environment, `--env` and `--timeout` with it.
 pub fn command_for(program: Program, options: &Options, user: &User) -> CommandRequest {
     CommandRequest {
-        program,
         env: Some(user.env.clone()),
         explicit_env: env::values_of_flags(options.env(), &user.env),
         timeout: options.timeout(),
-        is_open_ended: false,
-        merges_errors: false,
+        ..CommandRequest::new(program)
     }
 }
 
@@ -87,6 +87,7 @@ pub fn own_stdio() -> CommandStdio<Box<dyn AsyncWrite + Send + Unpin>> {
         stdout: Box::new(output::stdout()),
         stderr: Some(Box::new(output::stderr())),
         terminal: None,
+        signals: None,
     }
 }
 

@@ -22,6 +22,7 @@ mod remote_end;
 mod review;
 mod run;
 mod self_test;
+mod serve;
 mod setup;
 mod status;
 mod tool;
@@ -32,13 +33,13 @@ mod workspace;
 use std::error::Error;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use vmtool_base::output::{self, Stream};
 use vmtool_base::user::User;
 use vmtool_base::{helper, shutdown, terminal, text};
-use vmtool_settings::{Options, Placement, Purpose};
+use vmtool_settings::Options;
+use vmtool_store::temporary_workspace;
 use vmtool_trace::OrTrace;
 
 use crate::serve::registry;
@@ -84,7 +85,7 @@ enum CliCommand {
     /// Call one tool (read, write, edit, bash, grep, find or ls) in a throw-away VM, or in the VM of a live session
     Tool(tool::ToolArguments),
     /// Serve one session as JSON-RPC on standard input and output
-    Serve(Options),
+    Serve(serve::ServeArguments),
     /// Serve the tools to an MCP client on standard input and output
     Mcp(Options),
     /// Start the Pi coding agent with its tools in a VM
@@ -170,6 +171,10 @@ fn run_as_helper() -> Option<ExitCode> {
             registry::clean_up_after_session(socket.as_ref());
             ExitCode::SUCCESS
         }),
+        (helper::WORKSPACE_JANITOR_ROLE, Some(folders)) => Box::new(move || {
+            let removed = temporary_workspace::clean_up_after_session(folders.as_encoded_bytes());
+            removed.ok_or_trace("remove the temporary workspace").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        }),
         _ => return None,
     };
     Some(match vmtool_trace::start_from_environment(role.trim_start_matches('_')) {
@@ -205,10 +210,7 @@ fn run(command: CliCommand, name: &str) -> Exit {
         CliCommand::Image(command) => image::run(command, user),
         CliCommand::Disk(command) => disk::run(command, &user),
         CliCommand::Tool(arguments) => tool::run(arguments, user),
-        CliCommand::Serve(options) => match Placement::resolve(&options, user, Purpose::Session)? {
-            Placement::Remote(remote) => block_on(crate::remote::serve(*remote, Arc::new(print_notice))),
-            Placement::Local(settings) => block_on(crate::serve::serve(*settings)).map(|()| 0),
-        },
+        CliCommand::Serve(arguments) => serve::run(arguments, user),
         CliCommand::Mcp(options) => mcp::run(options, user),
         CliCommand::Upload(arguments) => transfer::upload(arguments, user),
         CliCommand::Download(arguments) => transfer::download(arguments, user),

@@ -7,7 +7,9 @@ use std::path::Path;
 
 use vmtool_base::text;
 use vmtool_base::user::User;
+use vmtool_sandbox::session::RunAs;
 use vmtool_settings::{Purpose, RemoteRequest};
+use vmtool_store::temporary_workspace::TemporaryWorkspace;
 
 use super::{Exit, block_on, exec, exit_code_for, print, tool};
 use crate::remote::Task;
@@ -25,13 +27,18 @@ pub fn run() -> Exit {
     Ok(0)
 }
 
-fn run_task(request: RemoteRequest, task: Task, user: User) -> Exit {
+fn run_task(mut request: RemoteRequest, task: Task, user: User) -> Exit {
+    let temporary = matches!(task, Task::ServeTemporary).then(|| TemporaryWorkspace::create(&user)).transpose()?;
+    if let Some(temporary) = &temporary {
+        request = request.with_workspace(temporary.path.clone());
+    }
     ensure_workspace(&request.workspace_for(&user), &task)?;
     let purpose = if matches!(task, Task::Transfer(_)) { Purpose::Transfer } else { Purpose::Session };
     let settings = request.resolve(user, purpose)?;
     match task {
-        Task::Serve => block_on(crate::serve::serve(settings)).map(|()| 0),
-        Task::Exec(argv) => exec::in_new_vm(argv, settings),
+        Task::Serve | Task::ServeTemporary => block_on(crate::serve::serve(settings)).map(|()| 0),
+        Task::Exec(argv) => exec::in_new_vm(argv, RunAs::default(), settings),
+        Task::ExecAs(argv, run_as) => exec::in_new_vm(argv, run_as, settings),
         Task::Tool(call) => {
             print(&serde_json::to_string(&tool::in_new_vm(call, settings)?)?)?;
             Ok(0)

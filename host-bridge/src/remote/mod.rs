@@ -12,6 +12,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 use vmtool_protocol::tool::ToolCall;
+use vmtool_sandbox::session::RunAs;
 
 pub use local_end::Link;
 pub use rewriter::serve;
@@ -24,8 +25,12 @@ use crate::transfer::Direction;
 pub enum Task {
     /// `vmtool serve`.
     Serve,
+    /// `vmtool serve --temporary`.
+    ServeTemporary,
     /// `vmtool exec`, with this program and its arguments.
     Exec(Vec<OsString>),
+    /// The same with `--cwd` or `--user`, which an earlier release must refuse and not ignore.
+    ExecAs(Vec<OsString>, RunAs),
     /// One tool call, whose result is written to standard output as JSON.
     Tool(ToolCall),
     /// The remote end's part of an upload or a download.

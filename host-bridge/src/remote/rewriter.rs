@@ -7,17 +7,21 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWrite, BufReader};
 use vmtool_base::prompts::Notify;
 use vmtool_base::task::blocking;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::frame::{self, FrameError};
+use vmtool_protocol::process::Run;
 use vmtool_protocol::session::{Exec, Expose, PROVIDE, Provide};
 use vmtool_protocol::shape;
 use vmtool_sandbox::session::exposed::{self, ExposedPaths};
 use vmtool_sandbox::vm::FileStamp;
 use vmtool_settings::RemoteSettings;
+use vmtool_settings::env::FilteredEnv;
 
 use super::{Link, Task};
 
@@ -27,9 +31,9 @@ const UNPARSABLE: &str = "?";
 const PIECE_SIZE: u64 = 4 << 20;
 
 /// Relays this process's standard input and output to a session on the remote machine, and returns its exit code.
-pub async fn serve(remote: RemoteSettings, notify: Notify) -> Result<u8, Box<dyn Error>> {
+pub async fn serve(remote: RemoteSettings, task: Task, notify: Notify) -> Result<u8, Box<dyn Error>> {
     let remote = Arc::new(remote);
-    let link = Link::open(remote.clone(), Task::Serve).await?;
+    let link = Link::open(remote.clone(), task).await?;
     let (to_remote, rewritten) = tokio::io::duplex(256 << 10);
     let rewriter = Rewriter { remote, exposed: ExposedPaths::default(), sent: HashMap::new(), notify };
     tokio::spawn(rewriter.run(to_remote));
@@ -80,28 +84,32 @@ impl Rewriter {
         }
     }
 
-    /// Filters the environment of `exec`, and keeps the paths of `expose` on this machine. Invalid parameters are replaced
-    /// with null, which the server refuses with the same error.
+    /// Filters the environment of a command, and keeps the paths of `expose` on this machine.
     fn rewrite(&self, request: &mut Value) {
-        if request["method"] == "exec" {
-            let filter = |exec: Exec| Exec {
-                env: exec.env.as_ref().map(|env| self.remote.local().env().for_remote(env).inherited),
+        let env = self.remote.local().env();
+        match request["method"].as_str() {
+            Some("exec") => rewrite_params(request, |exec: Exec| Exec {
+                env: exec.env.as_ref().map(|given| env.for_remote(given).inherited),
                 ..exec
-            };
-            request["params"] = json!(serde_json::from_value(request["params"].take()).ok().map(filter));
-        } else if request["method"] == "expose" {
-            let keep = |Expose { paths }| {
+            }),
+            Some("run" | "spawn") => rewrite_params(request, |run: Run| {
+                let FilteredEnv { kept, dropped } = env.apply_to_added(&run.env);
+                Run { env: kept, dropped: dropped.into_iter().map(|variable| variable.name).collect(), ..run }
+            }),
+            Some("expose") => rewrite_params(request, |Expose { paths }| {
                 self.exposed.add(paths.into_iter().map(Into::into));
                 Expose { paths: Vec::new() }
-            };
-            request["params"] = json!(serde_json::from_value(request["params"].take()).ok().map(keep));
+            }),
+            _ => {}
         }
     }
 
     /// Sends the exposed files that a request mentions, unless the remote machine has their current version.
     async fn send_mentioned(&mut self, params: &Value, to_remote: &mut (impl AsyncWrite + Unpin)) {
-        let text = params["command"].as_str().or(params["path"].as_str()).unwrap_or_default();
-        for path in self.exposed.mentioned(&self.remote.local().user().home, text) {
+        let words =
+            [&params["command"], &params["path"]].into_iter().chain(params["argv"].as_array().into_iter().flatten());
+        let text = words.filter_map(Value::as_str).collect::<Vec<_>>().join(" ");
+        for path in self.exposed.mentioned(&self.remote.local().user().home, &text) {
             let remote = self.remote.clone();
             let listed = path.clone();
             let list = move || exposed::files_to_copy(remote.local(), remote.local_workspace(), &listed);
@@ -121,6 +129,19 @@ impl Rewriter {
                 (self.notify)(&format!("{} could not be sent to the remote machine: {error}", path.display()));
             }
         }
+    }
+}
+
+/// Replaces a request's parameters with the result of `change`.
+///
+/// What cannot be parsed may hold a secret, and is not sent. Invalid parameters become a value that the server refuses with
+/// the same error, and an unknown one keeps only its name.
+fn rewrite_params<P: Serialize + DeserializeOwned>(request: &mut Value, change: impl FnOnce(P) -> P) {
+    let mut unknown = Vec::new();
+    let parsed = serde_ignored::deserialize(request["params"].take(), |path| unknown.push(path.to_string()));
+    request["params"] = parsed.map_or(json!([false]), |params| json!(change(params)));
+    if let Some(params) = request["params"].as_object_mut() {
+        params.extend(unknown.into_iter().map(|name| (name, Value::Null)));
     }
 }
 

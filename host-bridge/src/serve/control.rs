@@ -76,6 +76,7 @@ async fn serve_client(socket: UnixStream, session: Arc<Session>) -> io::Result<(
         stdout: Box::new(stdout?),
         stderr: Some(Box::new(stderr?)),
         terminal: None,
+        signals: None,
     };
     let connection = CancellationToken::new();
     let module = methods(RpcContext::new(session, connection.clone()), stdio).map_err(io::Error::other)?;
@@ -107,6 +108,8 @@ fn methods(
             RpcResult::Ok(json!(outcome))
         }
     })?;
+    // An earlier release would ignore a command's folder and user. It refuses this name instead.
+    module.register_alias("runAs", "run")?;
     module.register_async_method("info", |_, context, _| async move { json!(context.session.info().await) })?;
     module.register_async_method("tool", |params, context, _| async move {
         let tool: ToolCall = params.one()?;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use jsonrpsee::core::ClientError;
 use jsonrpsee::core::client::ClientT;
 use jsonrpsee::rpc_params;
+use jsonrpsee::types::ErrorCode;
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use vmtool_confine::fd_passing;
@@ -16,7 +17,7 @@ use vmtool_protocol::guest::TerminalEvent;
 use vmtool_protocol::session::{AllowHost, Info, Publish, Published};
 use vmtool_protocol::socket::into_tokio;
 use vmtool_protocol::tool::{ToolCall, ToolResult};
-use vmtool_sandbox::session::{CommandOutcome, CommandRequest};
+use vmtool_sandbox::session::{CommandOutcome, CommandRequest, RunAs};
 use vmtool_trace::OrTrace;
 
 /// How long to wait for a session that we only query or notify. One that is stopped, as by Ctrl+Z, is then left out.
@@ -51,6 +52,9 @@ impl ControlClient {
 
     async fn request<T: serde::de::DeserializeOwned>(&self, method: &str, parameter: Value) -> Result<T, ControlError> {
         self.0.request(method, rpc_params![parameter]).await.map_err(|error| match error {
+            ClientError::Call(failure) if failure.code() == ErrorCode::MethodNotFound.code() => ControlError::Failed(
+                "that session runs an earlier vmtool, which cannot do this; start a new one".to_owned(),
+            ),
             ClientError::Call(failure) => ControlError::Failed(failure.message().to_owned()),
             _ => ControlError::Ended,
         })
@@ -62,7 +66,7 @@ impl ControlClient {
 
     /// Runs a command on the streams that [`Self::new`] returned. A connection can run only one.
     pub async fn run(&self, command: CommandRequest) -> Result<CommandOutcome, ControlError> {
-        self.request("run", json!(command)).await
+        self.request(if command.run_as == RunAs::default() { "run" } else { "runAs" }, json!(command)).await
     }
 
     /// Sends an event to the command's terminal. A resize that is sent before [`Self::run`] asks for a terminal.

@@ -4,7 +4,6 @@ use std::io;
 
 use jsonrpsee::RpcModule;
 use jsonrpsee::core::{RegisterMethodError, RpcResult};
-use jsonrpsee::types::{ErrorCode, ErrorObjectOwned};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -14,7 +13,7 @@ use vmtool_protocol::guest::{ExitReason, Program};
 use vmtool_protocol::server::{Outbox, request_id};
 use vmtool_protocol::session::{
     Approve, Cancel, DESCRIBE_GUEST, Exec, Executed, Expose, GuestDescription, Initialize, Initialized, Output,
-    PROVIDE, Prompt, Publish, Published, VERSION,
+    PROVIDE, Prompt, Publish, STRICT_VERSION, VERSION,
 };
 use vmtool_protocol::tool::ToolCall;
 use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, OutputSink};
@@ -22,7 +21,9 @@ use vmtool_settings::workdir::Caller;
 use vmtool_share_fs::SecretAccess;
 use vmtool_trace::OrTrace;
 
-use super::context::RpcContext;
+use super::context::{Methods, RpcContext};
+use super::params::{self, NoParams};
+use super::streams::Streams;
 
 /// Parameters of `unstable/inspectSecret`.
 #[derive(Deserialize)]
@@ -52,71 +53,102 @@ impl OutputSink for OutputNotifier {
 
 /// Returns all the methods. `outbox` carries their notifications.
 pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>, RegisterMethodError> {
-    let mut module = RpcModule::new(context);
+    let mut methods = Methods(RpcModule::new(context));
+    register_session_methods(&mut methods, &outbox)?;
+    register_tools(&mut methods.0)?;
+    register_unstable_methods(&mut methods.0)?;
+    let streams = Streams::new(outbox);
+    methods.add_with("input", &streams, |streams, _, input| async move { Ok(streams.input(input).await) })?;
+    methods.add_with("acknowledge", &streams, |streams, _, acknowledgement| async move {
+        streams.acknowledge(&acknowledgement);
+        Ok(())
+    })?;
+    super::processes::register(&mut methods, &streams)?;
+    super::files::register(&mut methods, &streams)?;
+    super::journal::register(&mut methods)?;
+    super::forks::register(&mut methods)?;
+    super::history::register(&mut methods.0)?;
+    super::review::register(&mut methods.0)?;
+    Ok(methods.0)
+}
+
+fn register_session_methods(methods: &mut Methods, outbox: &Outbox) -> Result<(), RegisterMethodError> {
     let for_prompts = outbox.clone();
-    module.register_method("initialize", move |params, context, _| -> RpcResult<Value> {
-        let Initialize { protocol_version, interactive } = params.parse()?;
+    methods.0.register_method("initialize", move |params, context, _| -> RpcResult<Value> {
+        let (Initialize { protocol_version, interactive }, unknown) = params::parse(&params)?;
         if protocol_version == 0 {
             return Err(failure(
                 ErrorKind::InvalidRequest,
                 format!("there is no protocol version 0; ask for {VERSION}"),
             ));
         }
+        // A client that was written for version 1 may name any higher number, and must not get stricter rules by that.
+        let is_strict = protocol_version == STRICT_VERSION;
+        context.unknown_params.make_errors(is_strict);
+        context.check_unknown("initialize", &unknown)?;
         if interactive {
             let prompts = context.session.network().prompts.attach();
             tokio::spawn(
                 context.connection.clone().run_until_cancelled_owned(send_prompts(prompts, for_prompts.clone())),
             );
         }
-        Ok(json!(Initialized { protocol_version: VERSION, version: env!("CARGO_PKG_VERSION").to_owned() }))
+        let protocol_version = if is_strict { STRICT_VERSION } else { VERSION };
+        Ok(json!(Initialized { protocol_version, version: env!("CARGO_PKG_VERSION").to_owned() }))
     })?;
-    module.register_async_method("info", |_, context, _| async move {
+    methods.0.register_async_method("info", |params, context, _| async move {
+        // Positional parameters have always been ignored here.
+        if let Ok((NoParams {}, unknown)) = params::parse(&params) {
+            context.check_unknown("info", &unknown)?;
+        }
         let session = &context.session;
-        context
-            .serve(|_| async {
-                session.ready().await?;
-                Ok(session.info().await)
-            })
-            .await
+        context.serve(|_| session.ready()).await?;
+        RpcResult::Ok(session.info().await)
     })?;
+    methods.add_with("exec", outbox, |outbox, context, params| async move { exec(&context, params, outbox).await })?;
+    methods.add("cancel", |context, Cancel { id }| async move {
+        context.cancel(&id);
+        Ok(())
+    })?;
+    methods.add("expose", |context, Expose { paths }| async move {
+        context.session.exposed().add(paths.into_iter().map(Into::into));
+        Ok(())
+    })?;
+    methods.add("approve", |context, Approve { paths }| async move {
+        context.serve(|_| context.session.approve(paths)).await
+    })?;
+    methods.add("allowHost", |context, decision| async move { context.allow_host(decision).await })?;
+    methods.add("publish", |context, Publish { port }| async move {
+        let wanted = port
+            .parse()
+            .map_err(|why| failure(ErrorKind::InvalidRequest, format!("cannot publish {port:?}: {why}")))?;
+        context.session.network().ports.publish(wanted).map_err(|error| failure(ErrorKind::Other, error.to_string()))
+    })
+}
+
+fn register_tools(module: &mut RpcModule<RpcContext>) -> Result<(), RegisterMethodError> {
+    for name in ToolCall::NAMES {
+        module.register_async_method(name, move |params, context, _| async move {
+            let arguments = params.parse::<Option<Value>>()?.unwrap_or_else(|| json!({}));
+            let mut unknown = Vec::new();
+            let tool = ToolCall::parse_noting_unknown(name, arguments, &mut unknown).map_err(params::invalid)?;
+            context.check_unknown(name, &unknown)?;
+            let session = &context.session;
+            context.serve(|cancel| async move { session.call_tool(Caller::Session, tool, &cancel).await }).await
+        })?;
+    }
+    Ok(())
+}
+
+fn register_unstable_methods(module: &mut RpcModule<RpcContext>) -> Result<(), RegisterMethodError> {
     module.register_method(DESCRIBE_GUEST, |_, context, _| {
         let settings = context.session.settings();
         let workdir = settings.workdir(Caller::Session).to_owned();
         let fork = settings.fork().map(ToString::to_string);
         json!(GuestDescription { workdir, can_be_root: settings.as_root() || settings.allows_sudo(), fork })
     })?;
-    for name in ToolCall::NAMES {
-        module.register_async_method(name, move |params, context, _| async move {
-            let invalid = |error: serde_json::Error| {
-                ErrorObjectOwned::owned(ErrorCode::InvalidParams.code(), error.to_string(), None::<()>)
-            };
-            let arguments = params.parse::<Option<Value>>()?.unwrap_or_else(|| json!({}));
-            let tool = ToolCall::parse(name, arguments).map_err(invalid)?;
-            let session = &context.session;
-            context.serve(|cancel| async move { session.call_tool(Caller::Session, tool, &cancel).await }).await
-        })?;
-    }
-    module.register_async_method("exec", move |params, context, _| {
-        let outbox = outbox.clone();
-        async move { exec(&context, params.parse()?, outbox).await }
-    })?;
-    module.register_method("cancel", |params, context, _| -> RpcResult<()> {
-        let Cancel { id } = params.parse()?;
-        context.cancel(&id);
-        Ok(())
-    })?;
-    module.register_method("expose", |params, context, _| -> RpcResult<()> {
-        let Expose { paths } = params.parse()?;
-        context.session.exposed().add(paths.into_iter().map(Into::into));
-        Ok(())
-    })?;
     module.register_method(PROVIDE, |params, context, _| -> RpcResult<()> {
         context.session.exposed().provide(params.parse()?);
         Ok(())
-    })?;
-    module.register_async_method("approve", |params, context, _| async move {
-        let Approve { paths } = params.parse()?;
-        context.serve(|_| context.session.approve(paths)).await
     })?;
     module.register_async_method("unstable/inspectSecret", |params, context, _| async move {
         let InspectSecret { path } = params.parse()?;
@@ -125,16 +157,6 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
     module.register_async_method("unstable/openSecret", |params, context, _| async move {
         let OpenSecret { path, access } = params.parse()?;
         context.serve(|_| context.session.open_secret(path, access)).await
-    })?;
-    module.register_async_method("allowHost", |params, context, _| async move {
-        context.allow_host(params.parse()?).await
-    })?;
-    module.register_method("publish", |params, context, _| -> RpcResult<Published> {
-        let Publish { port } = params.parse()?;
-        let wanted = port
-            .parse()
-            .map_err(|why| failure(ErrorKind::InvalidRequest, format!("cannot publish {port:?}: {why}")))?;
-        context.session.network().ports.publish(wanted).map_err(|error| failure(ErrorKind::Other, error.to_string()))
     })?;
     module.register_async_method("unstable/requestCounts", |_, context, _| async move {
         context.serve(|_| context.session.request_counts()).await
@@ -146,9 +168,7 @@ pub fn all(context: RpcContext, outbox: Outbox) -> Result<RpcModule<RpcContext>,
     module.register_async_method("unstable/exitCounts", |_, context, _| async move {
         context.serve(|_| context.session.exit_counts()).await
     })?;
-    super::history::register(&mut module)?;
-    super::review::register(&mut module)?;
-    Ok(module)
+    Ok(())
 }
 
 async fn send_prompts(mut prompts: mpsc::UnboundedReceiver<Prompt>, outbox: Outbox) {
@@ -158,17 +178,10 @@ async fn send_prompts(mut prompts: mpsc::UnboundedReceiver<Prompt>, outbox: Outb
 }
 
 async fn exec(context: &RpcContext, Exec { command, timeout, env }: Exec, outbox: Outbox) -> RpcResult<Value> {
-    let command = CommandRequest {
-        program: Program::Shell(command),
-        env,
-        explicit_env: Default::default(),
-        timeout,
-        is_open_ended: false,
-        merges_errors: true,
-    };
-    let stdio =
-        CommandStdio { stdin: None, stdout: OutputNotifier { outbox, id: request_id() }, stderr: None, terminal: None };
-    let CommandOutcome { exit_reason, notes } = context
+    let command = CommandRequest { env, timeout, merges_errors: true, ..CommandRequest::new(Program::Shell(command)) };
+    let stdout = OutputNotifier { outbox, id: request_id() };
+    let stdio = CommandStdio { stdin: None, stdout, stderr: None, terminal: None, signals: None };
+    let CommandOutcome { exit_reason, notes, .. } = context
         .serve(|cancel| async move { context.session.run(Caller::Session, command, stdio, &cancel).await })
         .await?;
     Ok(json!(Executed {

@@ -3,10 +3,16 @@
 mod context;
 pub mod control;
 pub mod control_client;
+mod files;
+mod forks;
 mod history;
+mod journal;
 mod methods;
+mod params;
+mod processes;
 pub mod registry;
 mod review;
+mod streams;
 
 use std::error::Error;
 use std::io;
@@ -59,7 +65,9 @@ pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
     });
 
     let connection = CancellationToken::new();
-    let methods = methods::all(RpcContext::new(session.clone(), connection.clone()), outbox.clone())?;
+    let context = RpcContext::new(session.clone(), connection.clone());
+    let spawned = context.background.clone();
+    let methods = methods::all(context, outbox.clone())?;
     let mut running = server::serve_until(methods, stdio_socket::stdin(), outbox, shutdown::requested()).await;
     let last_calls_timeout = async {
         boot.await.ok_or_trace("wait for the first boot");
@@ -73,7 +81,9 @@ pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
         () = shutdown::requested() => {}
     }
     connection.cancel();
-    tokio::time::timeout(WIND_DOWN_TIMEOUT, running.join_all()).await.ok_or_trace("wait for the cancelled calls");
+    spawned.close();
+    let wind_down = async { tokio::join!(running.join_all(), spawned.wait()) };
+    tokio::time::timeout(WIND_DOWN_TIMEOUT, wind_down).await.ok_or_trace("wait for the cancelled calls");
     session.end().await;
     background.shutdown().await;
     session.flush_audit_log().await;

@@ -75,6 +75,17 @@ impl PathMap {
         Ok(format!("/{}", normalize(&guest_path).join("/")))
     }
 
+    /// Returns the guest path for a path that a program has given. A relative one starts at the workspace, and no character
+    /// has a special meaning.
+    pub fn to_guest_exactly(&self, given: &str) -> String {
+        if given.starts_with('/') { given.to_owned() } else { format!("{}/{given}", self.workdir) }
+    }
+
+    /// Like [`Self::forms_of`], for a result of [`Self::to_guest_exactly`].
+    pub fn forms_of_exact(&self, guest_path: &str) -> Vec<String> {
+        self.forms_of(&format!("/{}", normalize(&self.translate(guest_path)).join("/")))
+    }
+
     /// Returns the forms in which the policy matches a result of [`Self::to_guest`]. For a path in the workspace, they
     /// include the relative one, and the one below `/workspace` whatever the workdir is.
     pub fn forms_of(&self, guest_path: &str) -> Vec<String> {

@@ -47,6 +47,11 @@ impl Policy {
         check_deny_list("deny-paths", &self.deny_paths, forms)
     }
 
+    /// Returns the regular expressions of `deny-paths`.
+    pub fn denied_paths(&self) -> Vec<String> {
+        self.deny_paths.iter().map(ToString::to_string).collect()
+    }
+
     /// Checks that `allow-tools` permits `tool`.
     pub fn check_tool(&self, tool: &str) -> Result<(), Blocked> {
         let is_allowed = self.allow_tools.as_ref().is_none_or(|tools| tools.iter().any(|allowed| allowed == tool));

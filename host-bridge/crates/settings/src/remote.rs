@@ -152,6 +152,11 @@ impl RemoteRequest {
         &self.workspace
     }
 
+    /// At the remote end, replaces the workspace with the absolute path `workspace`.
+    pub fn with_workspace(self, workspace: PathBuf) -> Self {
+        Self { workspace, ..self }
+    }
+
     /// At the remote end, returns the absolute path of the workspace, which may not exist yet.
     pub fn workspace_for(&self, user: &User) -> PathBuf {
         user.home.join(expand_home(&self.workspace, &user.home))

@@ -16,6 +16,7 @@ pub mod kept;
 pub mod kernel;
 pub mod merge;
 pub mod snapshot;
+pub mod temporary_workspace;
 
 pub use held_overlay::{create_held_overlay, held_overlay};
 

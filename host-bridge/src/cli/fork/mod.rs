@@ -4,18 +4,15 @@ mod diff;
 mod merge;
 
 use std::error::Error;
-use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
 
-use serde::Serialize;
 use vmtool_base::text;
 use vmtool_base::user::User;
-use vmtool_store::fork::{Fork, ForkError, ForkName, ForkStore};
-use vmtool_store::merge::{folders_to_fold, top_folder};
+use vmtool_store::fork::{ForkError, ForkName, ForkStore};
 
 use super::review::{self, MAX_LINES};
 use super::workspace::WorkspaceArgument;
 use super::{Exit, confirm, print, print_notice};
+use crate::reports::forks::{self, ListedFork};
 
 /// The exit code if the user declines.
 const NOT_DONE: u8 = 1;
@@ -65,42 +62,6 @@ pub fn run(command: ForkCommand, user: User) -> Exit {
         ForkCommand::Diff(arguments) => diff::run(arguments, user),
         ForkCommand::Merge(arguments) => merge::run(arguments, user),
         ForkCommand::Rm { name, yes, workspace } => remove(&workspace.forks(&user, Some(&name))?, &name, yes, &user),
-    }
-}
-
-/// One fork in `fork list`. Programs read its JSON, so fields may only be added.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ListedFork {
-    name: String,
-    workspace: PathBuf,
-    folder: PathBuf,
-    /// As RFC 3339 in UTC.
-    created: String,
-    start_commit: Option<String>,
-    used_bytes: u64,
-    in_use: bool,
-}
-
-impl ListedFork {
-    fn of(fork: Fork, store: &ForkStore) -> Result<Self, ForkError> {
-        // humantime writes no year beyond 9999.
-        let seconds = fork.created.0.clamp(0, 1 << 37).unsigned_abs();
-        Ok(Self {
-            name: fork.name.to_string(),
-            created: humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).to_string(),
-            used_bytes: fork.disk_usage(),
-            in_use: store.is_in_use(&fork.name)?,
-            workspace: fork.workspace,
-            folder: fork.folder,
-            start_commit: fork.start_commit,
-        })
-    }
-
-    fn row(&self) -> [String; 5] {
-        let commit = self.start_commit.as_deref().map_or("-".to_owned(), |id| id.chars().take(10).collect());
-        let in_use = if self.in_use { "yes" } else { "no" };
-        [self.name.clone(), self.created.clone(), commit, text::mebibytes(self.used_bytes), in_use.to_owned()]
     }
 }
 
@@ -163,20 +124,7 @@ fn remove(store: &ForkStore, name: &ForkName, is_confirmed: bool, user: &User) -
     Ok(0)
 }
 
-/// Returns lines that name what only the fork has: files, whether or not a merge could bring them, branches and stashes.
 fn unmerged_work(store: &ForkStore, name: &ForkName, user: &User) -> Result<Vec<String>, Box<dyn Error>> {
     let fork = store.open(name)?;
-    let settings = review::settings_of(&fork.workspace, user.clone())?;
-    let unmerged = vmtool_store::merge::review(&fork, &vmtool_sandbox::destination(&settings))?;
-    let folded = folders_to_fold(unmerged.files.iter().map(|file| &*file.path), MAX_LINES);
-    let files = unmerged.files.iter().filter(|file| !folded.contains_key(top_folder(&file.path)));
-    let mut lines: Vec<_> = files.map(|file| format!("{} {}", file.change, file.name())).collect();
-    if lines.len() > MAX_LINES {
-        let more = lines.split_off(MAX_LINES).len();
-        lines.push(format!("and {more} more"));
-    }
-    lines.extend(folded.iter().map(|(folder, count)| format!("{} in {folder}/", text::count(*count, "change"))));
-    lines.extend(unmerged.branches.iter().map(|branch| format!("branch {branch}")));
-    lines.extend(unmerged.left_behind);
-    Ok(lines)
+    Ok(forks::unmerged_work(&fork, &review::settings_of(&fork.workspace, user.clone())?, MAX_LINES)?)
 }

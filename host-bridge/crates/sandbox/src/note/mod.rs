@@ -46,6 +46,8 @@ pub enum Note {
         what: &'static str,
         why: String,
     },
+    /// The environment filter has dropped these variables, which the client wanted to add.
+    VariablesDropped(Vec<String>),
     /// A command that asks git for a signature has failed, and git cannot sign for this reason.
     CannotSign(String),
     /// A command that uses Docker has failed, in a VM without a daemon.
@@ -121,6 +123,7 @@ impl fmt::Display for Note {
             Self::NetworkRefused(group) => network::describe(group),
             Self::UndecodableToken(name) => network::describe_undecodable_token(name),
             Self::Unsigned { what, why } => format!("the {what} is unsigned, although the user's git signs such: {why}. Tell the user before it is pushed."),
+            Self::VariablesDropped(names) => format!("the command did not get {}, which the environment filter dropped. The user can pass such a variable with --env when the session starts, or list it in `allow` under [env] in vmtool's config.", text::excerpt(&names.join(", "))),
             Self::CannotSign(why) => format!("git cannot sign in this VM: {why}."),
             Self::NoDocker => "this VM has no Docker daemon, and the host's is never shared. The user can give it one with --docker, or `docker = true` in vmtool's config, in a new session.".to_owned(),
             Self::DockerMissing { programs, has_image } => format!("{}.", describe_missing_docker(programs, *has_image)),

@@ -1,5 +1,6 @@
 //! What every call has in common: it is logged, gets a VM that is up to date, and ends with notes on what it met.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
@@ -86,6 +87,11 @@ impl CallContext {
         record
     }
 
+    /// Returns the name by which `vmtool undo` and `vmtool diff` know a call.
+    pub fn call_name(&self, record: &CallRecord<'_>) -> String {
+        format!("{}:{}", self.session_id, record.number)
+    }
+
     /// Returns a command's time limit in seconds. The errors are worded as Pi's own bash tool words them.
     pub fn timeout(&self, given: Option<f64>) -> Result<Option<f64>, SessionError> {
         match given {
@@ -122,7 +128,7 @@ impl CallContext {
         let is_command = access == Access::Execute;
         let mut journalled = None;
         if access != Access::Read {
-            let owner = Owner { call: format!("{}:{}", self.session_id, record.number), label: record.label.clone() };
+            let owner = Owner { call: self.call_name(record), label: record.label.clone() };
             journalled = Some(self.journal.begin(&vm, owner, is_command).await?);
         }
         let workdir = self.settings.workdir(caller);
@@ -155,11 +161,29 @@ pub fn record_blocked(blocked: Blocked, record: &mut CallRecord<'_>) -> String {
 }
 
 impl ActiveCall<'_> {
-    /// Returns the folder and the environment for the call's command. See [`environment::for_command`].
-    pub fn process_context(&self, given: Option<&Environment>, explicit: Environment) -> ProcessContext {
+    /// Returns the folder, the environment and the user for the call's command. See [`environment::for_command`].
+    pub fn process_context(
+        &self,
+        given: Option<&Environment>,
+        explicit: Environment,
+        cwd: Option<String>,
+        user: Option<String>,
+    ) -> ProcessContext {
         let CallContext { settings, network, .. } = self.context;
-        let env = environment::for_command(settings, network, &self.vm, self.workdir, given, explicit);
-        ProcessContext { workdir: self.workdir.to_owned(), env }
+        let workdir =
+            cwd.map_or(self.workdir.to_owned(), |cwd| Path::new(self.workdir).join(cwd).to_string_lossy().into());
+        // The agent knows these for another account.
+        let of_account: Vec<_> = ["HOME", "USER", "LOGNAME"]
+            .into_iter()
+            .filter(|name| user.is_some() && !explicit.contains_key(*name))
+            .collect();
+        let mut env = environment::for_command(settings, network, &self.vm, &workdir, given, explicit);
+        env.retain(|name, _| !of_account.contains(&name.as_str()));
+        ProcessContext { workdir, env, user }
+    }
+
+    pub fn add_note(&mut self, note: Note) {
+        self.notes.push(note);
     }
 
     /// Ends the call, adds its denials to `record`, and returns its notes.

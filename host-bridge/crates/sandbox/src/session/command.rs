@@ -1,27 +1,26 @@
-//! Commands whose bytes flow on streams of their own. Each stream is read only as fast as its sink takes it.
+//! Commands whose bytes flow on streams of their own.
 
-use std::io;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::UnixStream;
+use tokio::io::AsyncRead;
 use tokio_util::sync::CancellationToken;
+use vmtool_protocol::error::{ErrorKind, kind_from_guest};
 use vmtool_protocol::guest::{AgentClient, Environment, ExitReason, Finished, ProcessContext, Program, Streams};
 use vmtool_settings::workdir::Caller;
 use vmtool_store::audit::CallOutcome;
-use vmtool_trace::OrTrace;
 
 use super::call::{self, Access, BLOCKED_EXIT_CODE, CallContext};
 use super::denials::DenialScope;
 use super::error::SessionError;
+use super::signals::SignalChannel;
+use super::streams::{self, OutputSink, copy_output};
 use super::terminal::TerminalChannel;
-use crate::vm::{GRACE_PERIOD, Vm, VmError, new_call};
+use crate::note::Note;
+use crate::vm::{Vm, VmError, new_call};
 
-const CHUNK: usize = 64 << 10;
-/// The most output that may arrive after a command has ended. An honest guest sends only what was left in the pipe, and one
-/// more second of its background jobs' output.
-const MAX_LATE_OUTPUT: usize = 1 << 30;
+/// The most dropped variables that are listed in the audit log for one call.
+const MAX_LOGGED_DROPS: usize = 64;
 
 /// A command to run in the guest. It travels on the control socket, between releases, so it must keep its serialised form.
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,6 +38,40 @@ pub struct CommandRequest {
     /// Whether its standard error goes to its standard output.
     #[serde(default)]
     pub merges_errors: bool,
+    /// Variables that a client adds, which are filtered.
+    #[serde(default)]
+    pub added_env: Environment,
+    /// The names of added variables that the local end of `--remote` has dropped.
+    #[serde(default)]
+    pub dropped_env: Vec<String>,
+    #[serde(default)]
+    pub run_as: RunAs,
+}
+
+/// Where and as whom a command runs, if not as usual. It must keep its serialised form, as [`CommandRequest`] must.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunAs {
+    /// A guest folder, which may be relative to the workspace.
+    pub cwd: Option<String>,
+    /// The name or the id of one of the guest's accounts.
+    pub user: Option<String>,
+}
+
+impl CommandRequest {
+    /// Returns the request to run `program` with the session's environment, time limit, folder and user.
+    pub fn new(program: Program) -> Self {
+        Self {
+            program,
+            env: None,
+            explicit_env: Environment::new(),
+            timeout: None,
+            is_open_ended: false,
+            merges_errors: false,
+            added_env: Environment::new(),
+            dropped_env: Vec::new(),
+            run_as: RunAs::default(),
+        }
+    }
 }
 
 /// How a command ended, with the notes for the model. It must keep its serialised form, as [`CommandRequest`] must.
@@ -47,19 +80,12 @@ pub struct CommandOutcome {
     #[serde(rename = "ending")]
     pub exit_reason: ExitReason,
     pub notes: Vec<String>,
-}
-
-/// Where a command's output goes.
-pub trait OutputSink: Send {
-    /// Takes the next bytes. An error closes the command's stream.
-    fn accept(&mut self, bytes: &[u8]) -> impl Future<Output = io::Result<()>> + Send;
-}
-
-impl<W: AsyncWrite + Send + Unpin + ?Sized> OutputSink for Box<W> {
-    async fn accept(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.write_all(bytes).await?;
-        self.flush().await
-    }
+    /// The call's name in the audit log and the journal.
+    #[serde(default)]
+    pub call: String,
+    /// Why the program could not be started, if it could not.
+    #[serde(default)]
+    pub start_failure: Option<ErrorKind>,
 }
 
 /// The host's ends of a command's standard streams.
@@ -70,6 +96,7 @@ pub struct CommandStdio<S> {
     pub stderr: Option<S>,
     /// If given, the command has a terminal for its input and output.
     pub terminal: Option<Arc<TerminalChannel>>,
+    pub signals: Option<Arc<SignalChannel>>,
 }
 
 /// Runs a command as one call: it is logged, checked against the policy and journalled.
@@ -90,17 +117,29 @@ pub async fn run(
         Program::Direct(words) => words.join(" ".as_ref()).to_string_lossy().into_owned(),
         Program::Interactive => "shell".to_owned(),
     };
-    let envs: Vec<_> = command.env.iter().chain([&command.explicit_env]).collect();
-    let mut record = context.log_call("exec", serde_json::json!({"command": text, "timeout": timeout}), &envs);
+    let envs: Vec<_> = command.env.iter().chain([&command.explicit_env, &command.added_env]).collect();
+    let RunAs { cwd, user } = &command.run_as;
+    let arguments = serde_json::json!({"command": text, "timeout": timeout, "cwd": cwd, "user": user});
+    let mut record = context.log_call("exec", arguments, &envs);
+    let call = context.call_name(&record);
+    let without_running =
+        |exit_reason, notes| CommandOutcome { exit_reason, notes, call: call.clone(), start_failure: None };
     if let Err(blocked) = context.settings.policy().check_command(&text) {
         let notes = vec![call::record_blocked(blocked, &mut record)];
-        return Ok(CommandOutcome { exit_reason: ExitReason::Exited(BLOCKED_EXIT_CODE), notes });
+        return Ok(without_running(ExitReason::Exited(BLOCKED_EXIT_CODE), notes));
     }
-    let Some(active) = context.begin(&record, caller, Access::Execute, &text, cancel).await? else {
+    let Some(mut active) = context.begin(&record, caller, Access::Execute, &text, cancel).await? else {
         record.outcome = CallOutcome::Aborted;
-        return Ok(CommandOutcome { exit_reason: ExitReason::Aborted, notes: Vec::new() });
+        return Ok(without_running(ExitReason::Aborted, Vec::new()));
     };
-    let process = active.process_context(command.env.as_ref(), command.explicit_env);
+    let added = context.settings.env().apply_to_added(&command.added_env);
+    let dropped: Vec<_> = added.dropped.into_iter().map(|variable| variable.name).chain(command.dropped_env).collect();
+    if !dropped.is_empty() {
+        dropped.iter().take(MAX_LOGGED_DROPS).for_each(|name| record.add_denial("environment", None, Some(name)));
+        active.add_note(Note::VariablesDropped(dropped));
+    }
+    let explicit_env = command.explicit_env.into_iter().chain(added.kept).collect();
+    let process = active.process_context(command.env.as_ref(), explicit_env, command.run_as.cwd, command.run_as.user);
     let (finished, output_bytes) = run_in_guest(&active.vm, command.program, process, timeout, stdio, cancel).await?;
     record.exit_code = finished.result.exit_code();
     record.result_bytes = output_bytes;
@@ -111,7 +150,8 @@ pub async fn run(
         ExitReason::Aborted => CallOutcome::Aborted,
     };
     let notes = active.end(finished.resources, DenialScope::Command, &mut record).await;
-    Ok(CommandOutcome { exit_reason: finished.result, notes })
+    let start_failure = finished.resources.start_failure.map(kind_from_guest);
+    Ok(CommandOutcome { exit_reason: finished.result, notes, call, start_failure })
 }
 
 /// Runs a program and copies its streams. Also returns how many bytes it printed.
@@ -137,11 +177,9 @@ async fn run_in_guest(
         vm.supervise(call, timeout, cancel, vm.agent.exec(call, program, process, timeout, streams)).await
     };
     let copy_input = async {
-        if let Some((mut source, mut guest)) = stdio.stdin.zip(stdin) {
-            ended.run_until_cancelled(tokio::io::copy(&mut source, &mut guest)).await;
-            // Closing the stream would withdraw its offer, which the guest may not have accepted yet.
-            guest.shutdown().await.ok_or_trace("end the command's input");
-            ended.cancelled().await;
+        if let Some((source, guest)) = stdio.stdin.zip(stdin) {
+            // A cancelled command must be killed before it could take the end of its input for a real one.
+            streams::copy_input(source, guest, &ended, &ended).await;
         }
     };
     let copy_errors = async {
@@ -155,39 +193,19 @@ async fn run_in_guest(
             ended.run_until_cancelled(terminal.forward_events(&vm.agent, call.id)).await;
         }
     };
+    let forward_signals = async {
+        if let Some(signals) = &stdio.signals {
+            ended.run_until_cancelled(signals.forward(&vm.agent, call.id)).await;
+        }
+    };
     let copy_all = async {
-        Ok(tokio::join!(copy_input, forward_terminal_events, copy_output(stdout, stdio.stdout, &ended), copy_errors))
+        let forward = async { tokio::join!(forward_terminal_events, forward_signals).0 };
+        Ok(tokio::join!(copy_input, forward, copy_output(stdout, stdio.stdout, &ended), copy_errors))
     };
     // The call must be sent before any event of its terminal is.
     let (finished, ((), (), output, errors)) = tokio::try_join!(biased; run, copy_all)?;
     match output.zip(errors) {
         Some((output, errors)) => Ok((finished, output + errors)),
         None => Err(vm.stop_as_unresponsive().await),
-    }
-}
-
-/// Copies one output stream, and returns its length. Returns `None` if the guest does not end the stream soon after the
-/// command has `ended`.
-async fn copy_output(mut guest: UnixStream, mut sink: impl OutputSink, ended: &CancellationToken) -> Option<u64> {
-    let mut chunk = vec![0; CHUNK];
-    let mut total = 0;
-    let mut late_bytes = 0;
-    loop {
-        let count = tokio::select! {
-            biased;
-            count = guest.read(&mut chunk) => count.unwrap_or(0),
-            () = async { ended.cancelled().await; tokio::time::sleep(GRACE_PERIOD).await } => return None,
-        };
-        // If the sink has closed, so does the stream, and the command gets SIGPIPE as it would on the host.
-        if count == 0 || sink.accept(&chunk[..count]).await.is_err() {
-            return Some(total);
-        }
-        total += count as u64;
-        if ended.is_cancelled() {
-            late_bytes += count;
-        }
-        if late_bytes > MAX_LATE_OUTPUT {
-            return None;
-        }
     }
 }

@@ -31,6 +31,9 @@ pub enum SessionError {
     CannotOpenSecret(String),
     #[error("{0}")]
     BadTimeout(&'static str),
+    /// An operation on a file has failed. The text includes the call's notes.
+    #[error("{1}")]
+    File(ErrorKind, String),
 }
 
 impl SessionError {
@@ -44,6 +47,7 @@ impl SessionError {
             | Self::BadApproval(_)
             | Self::CannotOpenSecret(_)
             | Self::BadTimeout(_) => ErrorKind::InvalidRequest,
+            Self::File(kind, _) => *kind,
             Self::Network(_) => ErrorKind::Other,
         }
     }

@@ -10,13 +10,16 @@ mod docker;
 mod environment;
 mod error;
 pub mod exposed;
+mod files;
 mod heartbeat;
 pub mod held_changes;
 mod host_services;
 mod journal_tracker;
 mod journal_worker;
 mod launcher;
+mod signals;
 mod stored_paths;
+mod streams;
 mod terminal;
 mod tools;
 mod unsigned;
@@ -26,6 +29,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use tokio::io::AsyncRead;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, field};
 use vmtool_base::prompts::{Notify, Prompts};
@@ -45,8 +49,11 @@ use vmtool_store::journal::JournalStore;
 use vmtool_trace::OrTrace;
 use vmtool_vmm::control;
 
-pub use command::{CommandOutcome, CommandRequest, CommandStdio, OutputSink};
+pub use command::{CommandOutcome, CommandRequest, CommandStdio, RunAs};
 pub use error::SessionError;
+pub use files::{FileCall, FileOutcome};
+pub use signals::SignalChannel;
+pub use streams::OutputSink;
 pub use terminal::TerminalChannel;
 
 use crate::lifecycle::{AcquireError, Lifecycle};
@@ -179,6 +186,22 @@ impl Session {
         cancel: &CancellationToken,
     ) -> Result<CommandOutcome, SessionError> {
         self.logged("exec", command::run(&self.context, caller, command, stdio, cancel)).await
+    }
+
+    /// Carries out an operation on a file or a folder, which may read `input` or write to `output`.
+    pub async fn access_file(
+        &self,
+        call: FileCall,
+        input: impl AsyncRead + Unpin,
+        output: impl OutputSink,
+        cancel: &CancellationToken,
+    ) -> Result<FileOutcome, SessionError> {
+        self.logged(call.operation.method(), files::run(&self.context, call, input, output, cancel)).await
+    }
+
+    /// Tells the user something.
+    pub fn notify(&self, message: &str) {
+        (self.notify)(message);
     }
 
     /// Runs a call in a trace span of its own, and returns when its result is in the audit log.

@@ -99,7 +99,8 @@ impl ToolRunner {
         let call = new_call();
         let finished = match tool {
             ToolCall::Bash(args) => {
-                let request = active.vm.agent.bash(call, active.process_context(None, Environment::new()), args);
+                let request =
+                    active.vm.agent.bash(call, active.process_context(None, Environment::new(), None, None), args);
                 active.vm.supervise(call, timeout, cancel, request).await
             }
             tool => {

@@ -30,7 +30,7 @@ use vmtool_base::task::blocking;
 use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_protocol::client::Client;
-use vmtool_protocol::error::ErrorKind;
+use vmtool_protocol::error::{ErrorKind, kind_from_guest, kind_of};
 use vmtool_protocol::guest::{AgentClient, Call, Environment};
 use vmtool_protocol::host_service::SERVICE_PORTS;
 use vmtool_protocol::setup::WORKSPACE;
@@ -74,8 +74,8 @@ pub enum VmError {
     SessionEnded,
     #[error("the VM did not end this call when told to, and was stopped. The next call starts a new VM.")]
     Unresponsive,
-    #[error("the VM could not carry out the call: {0}")]
-    Refused(String),
+    #[error("the VM could not carry out the call: {1}")]
+    Refused(ErrorKind, String),
     #[error("cannot open a stream to the VM")]
     Stream(#[from] io::Error),
 }
@@ -88,7 +88,8 @@ impl VmError {
                 ErrorKind::VmStopped
             }
             Self::SessionEnded => ErrorKind::SessionEnded,
-            Self::Refused(_) | Self::Stream(_) => ErrorKind::Other,
+            Self::Refused(kind, _) => *kind,
+            Self::Stream(_) => ErrorKind::Other,
         }
     }
 }
@@ -289,7 +290,7 @@ impl Vm {
                 }
                 Err(ClientError::Call(refusal)) => {
                     let message = text::one_line(refusal.message()).chars().take(MAX_REFUSAL_CHARS).collect();
-                    Err(VmError::Refused(message))
+                    Err(VmError::Refused(kind_from_guest(kind_of(&serde_json::json!(refusal))), message))
                 }
                 Err(_) => Err(self.explain_stop().await),
             },

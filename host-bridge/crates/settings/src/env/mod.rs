@@ -159,6 +159,28 @@ impl EnvPolicy {
         filtered
     }
 
+    /// Filters variables that a client adds for one command. They are meant for the guest, so one that would only mean
+    /// something on the host if it were inherited, such as `TMPDIR`, passes unless it holds a secret.
+    pub fn apply_to_added(&self, added: &BTreeMap<String, String>) -> FilteredEnv {
+        let secrets = self.secrets_with(added);
+        let mut filtered = FilteredEnv::default();
+        for (name, value) in added {
+            let reason = match self.reason_to_drop(name, value, added, &secrets) {
+                Some(DropReason::HostOnly) if self.mode == EnvMode::Allowlist => Some(DropReason::NotAllowed),
+                Some(DropReason::HostOnly) if is_named_secret(name, added) => Some(DropReason::SecretName),
+                Some(DropReason::HostOnly) => {
+                    secret_in(value).or(secrets.is_copied_in(name, value).then_some(DropReason::CopyOfSecret))
+                }
+                reason => reason,
+            };
+            match reason {
+                Some(reason) => filtered.dropped.push(DroppedVariable { name: without_value(name), reason }),
+                None => drop(filtered.kept.insert(name.clone(), value.clone())),
+            }
+        }
+        filtered
+    }
+
     /// Returns the value without its credentials, if the variable holds the addresses of registries and the user does not
     /// pass it as it is.
     pub fn stripped_registry(&self, name: &str, value: &str) -> Option<String> {

@@ -136,6 +136,10 @@ impl ForkStore {
         Self { folder, home: canonical_so_far(&user.home), workspace: workspace.to_owned() }
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// Returns the store of each workspace that has a readable fork.
     pub fn all(user: &User) -> Vec<Self> {
         let subfolders = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());

@@ -183,6 +183,10 @@ impl JournalStore {
         self.folder.join("steps")
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// Creates the journal if it is missing, and records the `limits` and writable `roots` of a VM that is about to
     /// start. The root of held changes need not be among them.
     pub fn prepare(&self, roots: impl Iterator<Item = PathBuf>, limits: Limits) -> Result<(), HistoryError> {

@@ -12,6 +12,9 @@ use super::{HistoryError, JournalStore, Moment, actions, session_of, summary};
 pub struct UndoReport {
     /// The calls that are undone, each with its label. It is empty if there is nothing to undo.
     pub calls: Vec<String>,
+    /// The names of those calls alone.
+    #[serde(skip)]
+    pub call_names: Vec<String>,
     /// The session of each of those calls, except for those that are undos themselves.
     #[serde(skip)]
     pub sessions: Vec<String>,
@@ -80,6 +83,7 @@ fn describe(store: &JournalStore, plan: &UndoPlan<'_>) -> UndoReport {
     let ordinary_calls = plan.calls.iter().filter(|step| !step.is_undo());
     UndoReport {
         calls: plan.calls.iter().map(|step| describe_call(step.owner())).collect(),
+        call_names: plan.calls.iter().map(|step| step.owner().call.clone()).collect(),
         sessions: ordinary_calls.map(|step| session_of(&step.owner().call).to_owned()).collect(),
         summary: summary::line(store, &plan.changes, &[]),
         actions: actions::describe(store, &plan.changes),

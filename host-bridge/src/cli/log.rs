@@ -1,7 +1,5 @@
 //! `vmtool log`.
 
-mod changes;
-
 use std::collections::HashMap;
 use std::error::Error;
 use std::fs::File;
@@ -18,7 +16,7 @@ use vmtool_store::journal::JournalStore;
 
 use super::workspace::HistoryArguments;
 use super::{Exit, print, print_notice};
-use changes::CallChanges;
+use crate::reports::changes::{self, CallChanges};
 
 #[derive(clap::Args)]
 pub struct LogArguments {
@@ -73,7 +71,7 @@ pub fn run(LogArguments { session, history, list, json }: LogArguments, user: Us
             return Vec::new();
         }
         let Some(store) = journal_of(&user, workspace, fork) else { return Vec::new() };
-        changes::of(&store, session, !is_one_session).unwrap_or_else(|error| {
+        changes::of(&store, session, !is_one_session, &print_notice).unwrap_or_else(|error| {
             // The log is worth showing without the changes.
             print_notice(&text::describe(&error));
             Vec::new()
@@ -115,7 +113,7 @@ fn show(
             print(&text::escape_in_json(&String::from_utf8_lossy(&line)))?;
             // The changes follow the session's first line, so that the output still begins and ends with its own lines.
             for call in changes.drain(..) {
-                print(&call.json)?;
+                print(&text::escape_in_json(&call.json.to_string()))?;
             }
         } else {
             timeline.add_event(&time, event);

@@ -1,9 +1,14 @@
 //! The public Rust interface. Programs depend on all of it, so it may only grow.
 
+mod files;
+mod history;
+mod process;
+mod transfer;
+
+use std::ffi::OsStr;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 
 use base64::Engine;
 use serde_json::{Value, json};
@@ -11,6 +16,9 @@ use vmtool_base::sync::lock;
 use vmtool_protocol::tool::{self, Content, ToolCall};
 use vmtool_settings::find_workspace;
 use vmtool_settings::host_tools;
+
+pub use files::Files;
+pub use process::{Command, Exit, Output, Process, Stream};
 
 use crate::client::Connection;
 use crate::error::{Error, ErrorKind};
@@ -45,8 +53,22 @@ impl Session {
     pub fn start(workspace: impl AsRef<Path>, options: &[&str]) -> Result<Self, Error> {
         let workspace = find_workspace(Some(workspace.as_ref()))
             .map_err(|error| Error::new(ErrorKind::StartFailed, vmtool_base::text::describe(&error)))?;
-        let mut command = Command::new(find_vmtool(&workspace)?);
-        command.arg("serve").arg("--workspace").arg(workspace).args(options);
+        Self::serve(std::slice::from_ref(&workspace), ["--workspace".as_ref(), workspace.as_os_str()], options)
+    }
+
+    /// Like [`start`](Self::start), with a new, empty workspace that is deleted when the session ends.
+    pub fn start_temporary(options: &[&str]) -> Result<Self, Error> {
+        Self::serve(&[], ["--temporary".as_ref()], options)
+    }
+
+    /// Starts `vmtool serve` with `arguments` and `options`. It runs no program from the folders in `untrusted`.
+    fn serve<'a>(
+        untrusted: &[PathBuf],
+        arguments: impl IntoIterator<Item = &'a OsStr>,
+        options: &[&str],
+    ) -> Result<Self, Error> {
+        let mut command = std::process::Command::new(find_vmtool(untrusted)?);
+        command.arg("serve").args(arguments).args(options);
         let notices = Arc::<Mutex<Vec<String>>>::default();
         let kept = notices.clone();
         let keep = move |notice: &str| lock(&kept).push(notice.to_owned());
@@ -92,13 +114,9 @@ impl Session {
         self.connection.close()
     }
 
-    fn request(&self, method: &str, params: Value) -> Result<Value, Error> {
-        let (sender, answer) = mpsc::channel();
-        self.connection.begin(method, params, move |result| {
-            // The receiver waits just below, so this cannot fail.
-            sender.send(result).ok();
-        });
-        answer.recv().map_err(|error| Error::new(ErrorKind::SessionEnded, error.to_string()))?
+    /// Calls any method of `docs/protocol.md` that streams nothing, such as `publish` or `allowHost`, and returns its result.
+    pub fn request(&self, method: &str, params: Value) -> Result<Value, Error> {
+        self.connection.request(method, params)
     }
 }
 
@@ -108,11 +126,11 @@ impl fmt::Debug for Session {
     }
 }
 
-/// Returns the program that `VMTOOL_BIN` names, or else a `vmtool` on `PATH` that is outside `workspace`.
-fn find_vmtool(workspace: &Path) -> Result<PathBuf, Error> {
+/// Returns the program that `VMTOOL_BIN` names, or else a `vmtool` on `PATH` that is outside the folders in `untrusted`.
+fn find_vmtool(untrusted: &[PathBuf]) -> Result<PathBuf, Error> {
     let env = std::env::var("PATH").map(|path| ("PATH".to_owned(), path)).into_iter().collect();
     let named = std::env::var_os("VMTOOL_BIN").filter(|path| !path.is_empty()).map(PathBuf::from);
-    named.or_else(|| host_tools::find_program("vmtool", &env, &[workspace.to_owned()])).ok_or_else(|| {
+    named.or_else(|| host_tools::find_program("vmtool", &env, untrusted)).ok_or_else(|| {
         Error::new(
             ErrorKind::StartFailed,
             "vmtool was not found; put it on PATH, outside the workspace, or set VMTOOL_BIN",

@@ -1,15 +1,13 @@
-//! Reads from the undo journal what each call has changed, for `vmtool log` to show beside the audit log.
+//! Reads from the undo journal what each call has changed, to be shown beside the audit log.
 
 use std::time::{Duration, SystemTime};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use vmtool_base::text;
 use vmtool_share_fs::journal::JournalError;
 use vmtool_store::audit::record::VERSION;
 use vmtool_store::journal::summary::{self, ChangeEntry};
 use vmtool_store::journal::{HistoryError, JournalStore, session_of};
-
-use crate::cli::print_notice;
 
 /// How many calls of other sessions are shown.
 const MAX_OTHERS: usize = 20;
@@ -23,13 +21,18 @@ pub struct CallChanges {
     pub label: String,
     /// The summary for people.
     pub line: String,
-    /// The line for `--json`.
-    pub json: String,
+    /// The `changes` event.
+    pub json: Value,
 }
 
 /// Returns the changes of all of `session`'s calls, oldest first. `with_others` adds the latest calls of other
-/// sessions.
-pub fn of(store: &JournalStore, session: &str, with_others: bool) -> Result<Vec<CallChanges>, HistoryError> {
+/// sessions. `notify` is told of a damaged step.
+pub fn of(
+    store: &JournalStore,
+    session: &str,
+    with_others: bool,
+    notify: &dyn Fn(&str),
+) -> Result<Vec<CallChanges>, HistoryError> {
     let journal = match store.open() {
         Err(HistoryError::Empty(_)) => return Ok(Vec::new()),
         journal => journal?,
@@ -45,7 +48,7 @@ pub fn of(store: &JournalStore, session: &str, with_others: bool) -> Result<Vec<
         }
         let (changes, is_incomplete) = match journal.changes_of(&owner.call) {
             Err(damage @ JournalError::Damaged { .. }) => {
-                print_notice(&text::describe(&damage));
+                notify(&text::describe(&damage));
                 (Vec::new(), true)
             }
             found => found?,
@@ -78,7 +81,7 @@ pub fn of(store: &JournalStore, session: &str, with_others: bool) -> Result<Vec<
             call: owner.call.clone(),
             label: owner.label.clone(),
             line: summary::line(store, &changes, &journal.ref_changes_of(&owner.call, &changes)?) + remark,
-            json: text::escape_in_json(&json.to_string()),
+            json,
             time,
         });
     }
