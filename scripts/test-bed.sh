@@ -71,6 +71,21 @@ get_from_pip() {
   install -D -t "$tools/bin" "$tools/$1/bin/$1"
 }
 
+# A virtual environment with the Python package, its extras, mypy and pytest.
+get_python_tools() {
+  local requirements=sdk/python/requirements-dev.txt pip
+  install_packages python3
+  get_from_pip uv
+  pip=(uv pip install --quiet --link-mode copy --compile-bytecode --python "$tools/python")
+  if ! cmp -s "$requirements" "$tools/python/requirements.txt"; then
+    say "Getting the Python package's tools"
+    uv venv --quiet --clear --python /usr/bin/python3 "$tools/python"
+    "${pip[@]}" --requirement "$requirements"
+    cp "$requirements" "$tools/python/requirements.txt"
+  fi
+  "${pip[@]}" --no-deps --no-build-isolation --reinstall ./sdk/python
+}
+
 get_recipe_tools() {
   install_packages sudo zip dpkg-dev python3-pip python3-venv pipx golang-go maven libmaven-compiler-plugin-java \
     junit5 default-jdk-headless cmake pre-commit postgresql chromium fontconfig dbus
@@ -166,7 +181,7 @@ stage_sources() {
   rm -rf "$stage"
   mkdir -p "$stage/bin"
   cp "$vmtool" "$stage/bin/vmtool"
-  tar -c --exclude=node_modules docs extension tests | tar -x --no-same-owner -C "$stage"
+  tar -c --exclude=node_modules docs extension sdk tests | tar -x --no-same-owner -C "$stage"
 }
 
 # Runs a command, which may start with variables to set, as the ordinary user and with a clean environment.

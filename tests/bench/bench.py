@@ -19,10 +19,12 @@ import freshness
 import idling
 import inputs
 import network
+import python_package
 import search
 import share
 import starting
 import through_pi
+import vmtool
 from guests import VIRTIOFSD_MODES, Machine, Microsandbox, Qemu, Vmtool
 
 ON_KVM_ONLY = ("exits", "microsandbox")
@@ -125,6 +127,11 @@ class Bench:
     def pi(self) -> str:
         return through_pi.calls(self.work, self._small_guest, self.rounds)
 
+    def python(self) -> str:
+        with vmtool.Sandbox(workspace=self._workspace("python"), options=["--root", *self.small.options()]) as sandbox:
+            overhead = python_package.overhead(self._start(self._workspace("bare"), self.small), sandbox, self.rounds)
+        return f"{overhead}\n\n{python_package.at_once(self.small, self.rounds)}"
+
     def share(self) -> str:
         wanted = set(self.options.workload or share.AGAINST_VIRTIOFSD)
         # Reading needs the file that writing leaves.
@@ -177,8 +184,8 @@ class Bench:
 SECTIONS = {
     section.__name__.replace("_", "-"): section
     for section in (
-        Bench.start, Bench.exits, Bench.microsandbox, Bench.pi_start, Bench.pi, Bench.share, Bench.search, Bench.writer,
-        Bench.freshness, Bench.journal, Bench.network, Bench.fork_work, Bench.fork_create, Bench.fork_ready, Bench.idle,
+        Bench.start, Bench.exits, Bench.microsandbox, Bench.pi_start, Bench.pi, Bench.python, Bench.share, Bench.search,
+        Bench.writer, Bench.freshness, Bench.journal, Bench.network, Bench.fork_work, Bench.fork_create, Bench.fork_ready, Bench.idle,
     )
 }
 
@@ -221,9 +228,9 @@ def choose_sections(options: argparse.Namespace, machine: str) -> list[str]:
 
 def main() -> None:
     options = parse_options()
-    vmtool = os.environ["VMTOOL_BIN"]
-    subprocess.run([vmtool, "setup", *Machine(options.backend, options.cpus, 1024).options()], check=True, stdout=subprocess.DEVNULL)
-    status = json.loads(subprocess.check_output([vmtool, "status", "--json", "--backend", options.backend]))
+    program = os.environ["VMTOOL_BIN"]
+    subprocess.run([program, "setup", *Machine(options.backend, options.cpus, 1024).options()], check=True, stdout=subprocess.DEVNULL)
+    status = json.loads(subprocess.check_output([program, "status", "--json", "--backend", options.backend]))
     kernel = Path(os.environ["XDG_CACHE_HOME"], "vmtool/kernel", "tuned" if status["kernel"] == "tuned" else "stock")
     sections = choose_sections(options, status["machine"])
     print(f"{describe_host(status['machine'])}; kernel {status['kernel']}, {options.cpus} vCPU")

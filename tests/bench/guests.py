@@ -36,6 +36,14 @@ def words_of(pid: int) -> list[str]:
     return Path(f"/proc/{pid}/cmdline").read_text().split("\0")
 
 
+def family_of(ancestor: int) -> list[int]:
+    """Returns a process and all its descendants."""
+    pids = [ancestor]
+    for pid in pids:
+        pids += [int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
+    return pids
+
+
 class Guest:
     def sh(self, command: str) -> str:
         raise NotImplementedError
@@ -85,9 +93,7 @@ class Vmtool(Guest):
 
     def processes(self) -> dict[str, int]:
         """By their roles."""
-        pids = [self.process.pid]
-        for pid in pids:
-            pids += [int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
+        pids = family_of(self.process.pid)
         return {"qemu" if "-accel" in words_of(pid) else words_of(pid)[1].strip("_"): pid for pid in pids}
 
     def emulator_option(self, name: str) -> str | None:

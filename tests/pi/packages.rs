@@ -90,6 +90,20 @@ fn the_tarball_needs_no_newer_glibc_than_its_readme_says() {
 }
 
 #[test]
+fn installing_the_wheel_is_the_whole_set_up() {
+    let project = fresh_user(|_| "/usr/bin".to_owned());
+    let wheel = format!("{}/vmtool-*-manylinux_*.whl", source("packages"));
+    project.host(&format!("/usr/bin/python3 -m venv ../venv; ../venv/bin/pip install --quiet --no-index {wheel}"));
+    // Neither vmtool nor apt is on this PATH.
+    project.host("mkdir ../bin; ln -s $(command -v qemu-system-x86_64 sh uname) ../bin");
+    let program = "import vmtool; print(vmtool.Sandbox().commands.run(['uname', '-r']).stdout)";
+    let mut python = project.command(project.outside("venv/bin/python").to_str().unwrap());
+    let release = run(python.env("PATH", project.outside("bin")).args(["-c", program])).ok();
+    let config = project.read("../venv/share/doc/vmtool/kernel/config");
+    assert!(config.contains(&format!(" {} Kernel Configuration", release.trim())), "{release}");
+}
+
+#[test]
 fn the_packed_extension_works_through_pi_install() {
     let project = fresh_user(|_| binary_folder().display().to_string());
     let tarball = project.host(&format!("ls {}/vmtool-pi-*.tgz", source("packages")));

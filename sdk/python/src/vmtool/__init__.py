@@ -1,0 +1,58 @@
+"""Throw-away micro-VM sandboxes for eval and agent harnesses."""
+
+from ._async_client import AsyncCommandHandle, AsyncCommands, AsyncFiles, AsyncSandbox
+from ._errors import (
+    AlreadyExistsException,
+    CommandExitException,
+    ConflictException,
+    FileTooLargeException,
+    InvalidArgumentException,
+    IsAFolderException,
+    NotAFolderException,
+    NotEnoughSpaceException,
+    NotFoundException,
+    PermissionDeniedException,
+    SandboxClosedException,
+    SandboxException,
+    SandboxLeakException,
+    StartFailedException,
+    TimeoutException,
+    UnknownUserException,
+    VmStoppedException,
+)
+from ._sync_client import CommandHandle, Commands, Files, Sandbox
+from ._types import CommandOptions, CommandResult, EntryInfo, OutputChunk, SandboxOptions, WriteInfo
+
+__all__ = [
+    "AlreadyExistsException",
+    "AsyncCommandHandle",
+    "AsyncCommands",
+    "AsyncFiles",
+    "AsyncSandbox",
+    "CommandExitException",
+    "CommandHandle",
+    "CommandOptions",
+    "CommandResult",
+    "Commands",
+    "ConflictException",
+    "EntryInfo",
+    "FileTooLargeException",
+    "Files",
+    "InvalidArgumentException",
+    "IsAFolderException",
+    "NotAFolderException",
+    "NotEnoughSpaceException",
+    "NotFoundException",
+    "OutputChunk",
+    "PermissionDeniedException",
+    "Sandbox",
+    "SandboxClosedException",
+    "SandboxException",
+    "SandboxLeakException",
+    "SandboxOptions",
+    "StartFailedException",
+    "TimeoutException",
+    "UnknownUserException",
+    "VmStoppedException",
+    "WriteInfo",
+]
