@@ -30,6 +30,7 @@ const DAEMON_SOCKET: &str = "/run/vmtool/dockerd.sock";
 const STORAGE: &str = "/var/lib/docker";
 const LOG_FILE: &str = "/run/vmtool/dockerd.log";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_START_ATTEMPTS: usize = 4;
 /// How long after a failed start the clients get the same error. One `docker` command connects several times.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(5);
 /// How long a client that has found the agent's socket may still take to connect to it.
@@ -71,7 +72,7 @@ impl Daemon {
                 tokio::spawn(docker_api::refuse(client, message.clone()));
                 continue;
             }
-            match self.start().await {
+            match self.start_patiently().await {
                 Ok(exit) => {
                     tokio::spawn(hand_over(client, listener));
                     exit.await;
@@ -84,6 +85,17 @@ impl Daemon {
                 }
             }
         }
+    }
+
+    /// The daemon gives containerd a fixed 15 seconds to start, which under emulation may do only once caches are warm.
+    async fn start_patiently(&mut self) -> io::Result<DaemonExit> {
+        for _ in 1..MAX_START_ATTEMPTS {
+            match self.start().await {
+                Err(error) if error.to_string().contains("timeout waiting for containerd") => {}
+                outcome => return outcome,
+            }
+        }
+        self.start().await
     }
 
     /// Starts the daemon, loads its images, and puts its socket in place.
