@@ -60,6 +60,7 @@ fn everything_works_in_a_temporary_workspace(options: &[&str]) {
     processes_work(&session);
     files_work(&session);
     history_works(&session);
+    assert_eq!(session.request("initialize", json!({"protocolVersion": 2})).unwrap()["protocolVersion"], 2);
     for method in ["run", "bash"] {
         let refused = session.request(method, json!({"command": "true", "directory": "/"})).unwrap_err();
         assert!(refused.to_string().contains("no parameter `directory`"), "{refused}");

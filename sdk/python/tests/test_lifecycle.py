@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 import vmtool
 
 # The forked child stays until its input ends, and must not keep the VM alive.

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 import vmtool
 
 
@@ -45,7 +46,7 @@ def test_the_guard_the_log_and_the_journal_apply(tmp_path):
         ran = sandbox.commands.run(["touch", "made"])
         assert "-mine\n+theirs\n" in sandbox.diff(written.call)["files"][0]["diff"]
         assert [file["path"] for file in sandbox.diff()["files"]] == ["made"]
-        assert len(sandbox.changes()) == 2
+        assert [call["id"] for call in sandbox.changes()][1:] == [written.call, ran.call]
         assert {"readFile", "writeFile"} <= {event.get("tool") for event in sandbox.log()}
         assert "touch" in json.dumps(sandbox.log())
 

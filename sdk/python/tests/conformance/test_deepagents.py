@@ -5,10 +5,11 @@ import subprocess
 import sys
 
 import pytest
-import vmtool
 from deepagents.backends import FilesystemBackend
 from langchain_tests.integration_tests import SandboxIntegrationTests
 from manual import examples_in
+
+import vmtool
 from vmtool.deepagents import VmtoolSandbox
 
 WANT_RELATIVE_PATHS = [

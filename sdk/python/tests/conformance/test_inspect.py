@@ -13,6 +13,7 @@ from inspect_ai.tool import bash
 from inspect_ai.util import sandbox as samples_sandbox
 from inspect_ai.util._sandbox.self_check import *
 from manual import examples_in
+
 from vmtool.inspect_ai import VmtoolSandboxEnvironment
 
 SAMPLES = 4
