@@ -24,6 +24,30 @@ fn a_script_can_be_made_executable() {
 }
 
 #[test]
+fn a_services_account_owns_its_files_in_the_guest_and_the_user_owns_them_on_the_host() {
+    for options in [&[][..], &["--fork", "try"]] {
+        let project = Project::default();
+        project.write("data/old", "");
+        let mut session = project.serve(options);
+        let as_service = |session: &mut Session, script: &str| {
+            let result =
+                session.call("run", serde_json::json!({"command": format!("set -e; {script}"), "user": "4321"}));
+            assert_eq!(result["exitCode"], 0, "{script}: {result}");
+        };
+        session.sh("sudo chown -R 4321:4321 data; sudo chmod 700 data; not ls data");
+        as_service(&mut session, "umask 77; cd data; mkdir in; echo a > in/new; ln -s new in/link; mv in moved");
+        // The guest forgets the files, and looks them up again.
+        session.sh("sudo sh -c 'echo 3 > /proc/sys/vm/drop_caches'");
+        as_service(
+            &mut session,
+            "echo b >> data/moved/new; echo c > data/old; test $(find data -uid 4321 -gid 4321 | wc -l) = 5",
+        );
+        session.sh("sudo chown $UID data; sudo chown -R 0:0 data/moved; rm -r data/moved; test $(stat -c %u:%g data) = $UID:4321");
+        assert_eq!(project.host("find . ! -user $UID"), "");
+    }
+}
+
+#[test]
 fn modes_and_the_umask_work_as_on_the_host() {
     assert_same_as_host(
         "umask 027; touch a; mkdir d; chmod 2770 d; mkdir d/e; touch b; chmod 0 b; ! cat b; mkdir r; touch r/x; chmod 400 r; ls r; chmod 700 r",

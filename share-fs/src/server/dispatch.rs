@@ -14,7 +14,7 @@ use super::decode::{read_name, read_strings, read_struct};
 use super::encode::{self, BODY_OFFSET, ReplyBody};
 use super::slow_io::{Handled, SlowIo};
 use crate::name::Name;
-use crate::tree::{ContentChange, ListingEntry, NewFile, SyncScope};
+use crate::tree::{ContentChange, ListingEntry, NewFile, SyncScope, Tree};
 use crate::wire::{self, InHeader, init_flag, opcode};
 use crate::{Reply, Request, Result};
 
@@ -144,6 +144,9 @@ impl Server {
         let tree = &mut self.tree;
         let node = header.nodeid;
         let done = |()| ReplyBody::EMPTY;
+        let create = |tree: &mut Tree, name: &Name, new: NewFile<'_>| {
+            tree.create(node, name, new).map(|entry| ReplyBody::entry(tree.give_to_creator(entry, header)))
+        };
         match header.opcode {
             opcode::LOOKUP => {
                 let name = read_name(request)?;
@@ -158,16 +161,15 @@ impl Server {
             opcode::STATFS => tree.statfs(node).map(|stats| ReplyBody::of(&stats)),
             opcode::MKNOD => {
                 let new = NewFile::Node(read_struct::<wire::MknodIn>(request)?.mode);
-                tree.create(node, &read_name(request)?, new).map(ReplyBody::entry)
+                create(tree, &read_name(request)?, new)
             }
             opcode::MKDIR => {
                 let new = NewFile::Folder(read_struct::<wire::MkdirIn>(request)?.mode);
-                tree.create(node, &read_name(request)?, new).map(ReplyBody::entry)
+                create(tree, &read_name(request)?, new)
             }
             opcode::SYMLINK => {
                 let [name, target] = read_strings(request)?;
-                tree.create(node, &Name::new(&name)?, NewFile::Symlink(OsStr::from_bytes(&target)))
-                    .map(ReplyBody::entry)
+                create(tree, &Name::new(&name)?, NewFile::Symlink(OsStr::from_bytes(&target)))
             }
             opcode::LINK => tree.link(read_struct(request)?, node, &read_name(request)?).map(ReplyBody::entry),
             opcode::UNLINK => tree.remove(node, &read_name(request)?, AtFlags::empty()).map(done),

@@ -1,6 +1,6 @@
 //! Requests that read or change a node's attributes.
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Timespec, Timestamps, Uid};
+use rustix::fs::{self, AtFlags, FileType, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::watcher::OwnChange;
@@ -30,7 +30,8 @@ impl Tree {
         let links = if node.is_some_and(|node| node.is_hidden) { 0 } else { stat.links };
         // The journal's own hard link to a deleted file is not counted.
         let has_journal_link = self.journal.as_ref().is_some_and(|journal| journal.holds_link_to(stat.identity));
-        wire::Attr {
+        let owned = node.map_or(stat.identity, |node| node.identity);
+        let mut attr = wire::Attr {
             ino: self.inode_number(numbered.device, numbered.inode),
             size: stat.stamp.size,
             blocks: stat.blocks,
@@ -46,7 +47,9 @@ impl Tree {
             gid: stat.gid,
             blksize: stat.block_size,
             ..wire::Attr::default()
-        }
+        };
+        self.owners.apply(owned, &mut attr);
+        attr
     }
 
     pub(super) fn stat(&mut self, id: NodeId) -> Result<Stat> {
@@ -114,9 +117,7 @@ impl Tree {
             tree.save_before_change(id, &file, new_size)?;
             if has(fattr::UID | fattr::GID) {
                 let id_of = |bit, raw| (has(bit) && raw != u32::MAX).then_some(raw);
-                let uid = id_of(fattr::UID, request.uid).map(Uid::from_raw);
-                let gid = id_of(fattr::GID, request.gid).map(Gid::from_raw);
-                fs::chownat(&file, "", uid, gid, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW)?;
+                tree.chown(id, &file, id_of(fattr::UID, request.uid), id_of(fattr::GID, request.gid))?;
             }
             if has(fattr::MODE) {
                 tree.proc_fds.chmod(&file, request.mode)?;

@@ -165,7 +165,7 @@ impl Tree {
                 }
             }
             let copy = copy.ok_or(Errno::STALE)?;
-            tree.nodes.set_identity(id, tree.shares[share].stat(&copy)?.identity);
+            tree.replace_file(id, tree.shares[share].stat(&copy)?.identity);
             tree.watcher.unwatch(id);
             if names.len() > 1 {
                 tree.watcher.watch(id, copy.as_fd(), stat.identity.device);

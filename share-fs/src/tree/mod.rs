@@ -19,6 +19,7 @@ mod overlay_changes;
 mod overlay_listing;
 mod overlay_moves;
 mod overlay_upkeep;
+mod owners;
 mod polling;
 mod prepared_copy;
 mod stand_ins;
@@ -57,6 +58,7 @@ use descriptors::{DescriptorCache, PinnedFd};
 use nodes::NodeTable;
 use overlay_listing::Listings;
 use overlay_upkeep::OverlayNotes;
+use owners::GuestOwners;
 use stand_ins::SecretNodes;
 use stat_walk::StatWalk;
 use storage::Found;
@@ -133,6 +135,7 @@ struct LocatedNode {
 pub(crate) struct Tree {
     shares: Vec<OpenShare>,
     nodes: NodeTable,
+    owners: GuestOwners,
     descriptors: DescriptorCache,
     watcher: Watcher,
     guard: Option<Guard>,
@@ -157,6 +160,7 @@ impl Tree {
         let mut tree = Self {
             shares: Vec::new(),
             nodes: NodeTable::default(),
+            owners: GuestOwners::default(),
             descriptors: DescriptorCache::new(options.descriptor_budget),
             watcher: Watcher::new(options.watch_budget, options.strict),
             guard: None,
@@ -231,7 +235,11 @@ impl Tree {
             self.close_writers_of(&[id]);
         }
         let identity = self.nodes.get(id).map(|node| node.identity);
+        let is_deleted = self.nodes.get(id).is_ok_and(|node| node.unlinked_by_guest && node.names.is_empty());
         if self.nodes.release(id, lookups) {
+            if is_deleted && let Ok(identity) = identity {
+                self.owners.remove(identity);
+            }
             if let (Some(journal), Ok(identity)) = (&mut self.journal, identity) {
                 journal.forget(identity);
             }

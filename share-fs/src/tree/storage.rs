@@ -116,7 +116,7 @@ impl Tree {
     /// Points a node at `found`, which has taken the place of its file at `path`.
     pub(super) fn adopt(&mut self, id: NodeId, path: &Path, found: &Found) {
         self.descriptors.close_writer(id);
-        self.nodes.set_identity(id, found.stat.identity);
+        self.replace_file(id, found.stat.identity);
         self.secret_nodes.forget(id);
         self.descriptors.unpin(id);
         self.descriptors.pin(id, PinnedFd { file: found.file.clone(), readable: false });
