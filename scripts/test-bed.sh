@@ -141,6 +141,26 @@ get_container_tools() {
   touch "$folder/complete"
 }
 
+# Gets Kubernetes, and the images of the test cluster's node and of its pods. The kubelet and containerd must only ever run
+# inside the rig.
+get_cluster_tools() {
+  local folder=$tools/kubernetes
+  install_packages mmdebstrap debian-archive-keyring umoci busybox-static
+  if [[ ! -e $folder/complete ]]; then
+    command -v micromamba >/dev/null || fail "micromamba is missing; the tests get Kubernetes and etcd with it"
+    say "Getting Kubernetes, and making the node's image"
+    rm -rf "$folder"
+    micromamba create -q -y -p "$folder/programs" -c conda-forge kubernetes-{server,node,client}=1.34 etcd >/dev/null
+    (cd "$folder" && "$repository/tests/kubernetes/make-node" "$folder/programs/bin/kubelet")
+    touch "$folder/complete"
+  fi
+  say "Building the pods' image"
+  rm -rf "$folder/pod"
+  deploy/kubernetes/build-image --packages git "$(scripts/release "$tools")" "$folder/pod" >/dev/null
+  tar -cf "$folder/vmtool.tar" -C "$folder/pod" .
+  chmod -R a+rX "$folder"
+}
+
 # Unpacks the QEMU of a Debian release, such as trixie, into $tools/qemu-RELEASE.
 get_qemu() {
   [[ -e $tools/qemu-$1 ]] && return
@@ -181,7 +201,7 @@ stage_sources() {
   rm -rf "$stage"
   mkdir -p "$stage/bin"
   cp "$vmtool" "$stage/bin/vmtool"
-  tar -c --exclude=node_modules docs extension sdk tests | tar -x --no-same-owner -C "$stage"
+  tar -c --exclude=node_modules deploy docs extension sdk tests | tar -x --no-same-owner -C "$stage"
 }
 
 # Runs a command, which may start with variables to set, as the ordinary user and with a clean environment.

@@ -18,6 +18,13 @@ pub use inherited::close_inherited_descriptors;
 pub use landlock_rules::{AllowedFile, landlock_is_available};
 pub use qemu::spawn_qemu;
 
+/// Whether this process can install a seccomp filter, which the kernel or a container's own filter may prevent.
+pub fn seccomp_is_available() -> bool {
+    // A filter stays for good, so it is tried on a thread that then ends.
+    let try_filter = || seccomp::qemu_filter().is_ok_and(|filter| seccompiler::apply_filter(&filter).is_ok());
+    std::thread::spawn(try_filter).join().unwrap_or(false)
+}
+
 /// Limits this process to the `allowed` paths and to the system calls that a VMM needs.
 ///
 /// Only the calling thread and the threads that it starts later are confined, so call this before starting any.

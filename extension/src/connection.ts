@@ -1,6 +1,7 @@
 // Starts one `vmtool serve` process, and speaks JSON-RPC with it over its stdin and stdout.
 
 import { type ChildProcessWithoutNullStreams, spawn } from "node:child_process";
+import { writeSync } from "node:fs";
 import type { Socket } from "node:net";
 import type { ServeCommand } from "./binary.ts";
 import { MessageDecoder, encodeMessage } from "./framing.ts";
@@ -108,9 +109,13 @@ export class Connection {
   }
 
   /** Ends the process, and resolves once it has shut down its VM and exited. */
-  close(): Promise<void> {
+  async close(): Promise<void> {
+    this.#stderrTail = "";
     this.#end("vmtool: the session has ended");
-    return this.#exit.promise;
+    await this.#exit.promise;
+    // A session in a pod names, as it ends, the changes that have not reached the workspace. Pi may still be drawing.
+    const lastWords = asDisplayText(this.#stderrTail).trimEnd();
+    if (lastWords.includes("vmtool: ")) process.once("exit", () => writeSync(process.stderr.fd, `${lastWords}\n`));
   }
 
   #send(message: object): void {

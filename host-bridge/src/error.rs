@@ -2,6 +2,9 @@
 
 pub use vmtool_protocol::error::ErrorKind;
 
+/// The exit code for a failure of vmtool itself.
+pub(crate) const OWN_FAILURE: u8 = 125;
+
 /// vmtool could not do what was asked. The text names the cause and the cure, and [`kind`](Self::kind) tells a program
 /// whether to try again.
 #[derive(Debug, thiserror::Error)]

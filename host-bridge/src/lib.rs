@@ -16,6 +16,7 @@ mod api;
 mod cli;
 mod client;
 mod error;
+mod kubernetes;
 mod mcp;
 mod remote;
 mod reports;

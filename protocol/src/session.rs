@@ -71,6 +71,9 @@ pub struct Info {
     /// How many of the workspace's held changes wait for the user.
     #[serde(default)]
     pub held: usize,
+    /// The Kubernetes pod that the session runs in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
 }
 
 /// The method that says what a model should be told about the guest. Unlike `info`, it does not wait for the VM.

@@ -1,7 +1,8 @@
 //! Tests of the real binary and a real guest, on the machine that `scripts/test` names.
 //!
 //! A test borrows a running VM with [`vmtool_tests::shared_vm`] if it can. Scenarios that need the same special VM are
-//! functions that one test calls in order. The `slow` modules and `containers` run only with `scripts/test --full`.
+//! functions that one test calls in order. The `slow` modules, `containers` and `kubernetes` run only with
+//! `scripts/test --full`.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod api;
@@ -33,6 +34,7 @@ mod images;
 mod init;
 mod kept;
 mod kernels;
+mod kubernetes;
 mod library;
 mod lifecycle;
 mod machine;
@@ -45,6 +47,7 @@ mod modules;
 mod mounts;
 mod network;
 mod page_reuse;
+mod pod_settings;
 mod policy;
 mod processes;
 mod publish;

@@ -12,6 +12,7 @@ mod guard;
 mod held;
 mod install;
 mod isolation;
+mod kubernetes;
 mod network;
 mod packages;
 mod parity;

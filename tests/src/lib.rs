@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod hosts;
+mod namespace;
 mod pool;
 mod processes;
 mod project;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use hosts::{Hosts, TOKEN};
+pub use namespace::Namespace;
 pub use pool::{SharedSession, shared_refusing_vm, shared_root_vm, shared_vm};
 pub use processes::{
     descendants, find_helper, have_ended, is_alive, kill, kill_and_wait, readable_environment, status_field,

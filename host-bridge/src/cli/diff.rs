@@ -4,13 +4,18 @@ use std::error::Error;
 use std::io::{self, IsTerminal, Write};
 
 use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use vmtool_base::output::Stream;
 use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_store::journal::diff::{Diff, FileDiff};
 
 use super::workspace::HistoryArguments;
-use super::{Exit, print, print_notice};
+use super::{Exit, block_on, print, print_notice};
+use crate::remote::Link;
+use crate::remote::task::{self, Task};
+
+const MAX_REMOTE_LINE: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(
@@ -31,6 +36,60 @@ pub struct DiffArguments {
 }
 
 pub fn run(DiffArguments { call, stat, json, history }: DiffArguments, user: User) -> Exit {
+    let query = task::Diff { call, stat, json };
+    let is_set = |name| user.env.get(name).is_some_and(|value| !value.is_empty() && value != "0");
+    let is_terminal = io::stdout().is_terminal();
+    let style = match !is_set("NO_COLOR") && (is_terminal || is_set("CLICOLOR_FORCE")) {
+        true => Style::Coloured,
+        false if is_terminal => Style::Safe,
+        false => Style::Exact,
+    };
+    if !history.remote.are_given() {
+        return run_here(query, style, history, user);
+    }
+    let target = history.target(user)?;
+    if stat || json || style == Style::Exact {
+        return target.print(Task::Diff(query), tokio::io::empty());
+    }
+    block_on(async { print_styled(target.open(Task::Diff(query)).await?.0, style).await })
+}
+
+/// How a diff is printed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Style {
+    /// As it is, for a program.
+    Exact,
+    /// With its control characters escaped.
+    Safe,
+    /// Safe, and in colour.
+    Coloured,
+}
+
+/// Prints the exact diff that the remote machine sends, which is not trusted to style it.
+async fn print_styled(link: Link, style: Style) -> Exit {
+    let (output, diff) = tokio::io::duplex(64 << 10);
+    let print_lines = async move {
+        let (mut diff, mut line) = (BufReader::new(diff), Vec::new());
+        let mut styler = LineStyler::new(style == Style::Coloured);
+        // A longer line is printed as several.
+        while (&mut diff).take(MAX_REMOTE_LINE).read_until(b'\n', &mut line).await? > 0 {
+            print(&styler.style(&String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line))))?;
+            line.clear();
+        }
+        io::Result::Ok(())
+    };
+    let (code, printed) = tokio::join!(link.relay(tokio::io::empty(), output), print_lines);
+    printed?;
+    Ok(code?)
+}
+
+/// Shows a call of this machine's journal.
+pub fn run_here(
+    task::Diff { call, stat, json }: task::Diff,
+    style: Style,
+    history: HistoryArguments,
+    user: User,
+) -> Exit {
     let (store, _fork) = history.store(&user)?;
     let journal = store.open()?;
     let diff = Diff::of(&store, &journal, call.as_deref())?;
@@ -38,9 +97,6 @@ pub fn run(DiffArguments { call, stat, json, history }: DiffArguments, user: Use
         print_json(&diff, stat)?;
         return Ok(0);
     }
-    let is_set = |name| user.env.get(name).is_some_and(|value| !value.is_empty() && value != "0");
-    let is_terminal = io::stdout().is_terminal();
-    let has_colour = !is_set("NO_COLOR") && (is_terminal || is_set("CLICOLOR_FORCE"));
     let mut files = 0;
     let mut added = 0;
     let mut removed = 0;
@@ -50,11 +106,10 @@ pub fn run(DiffArguments { call, stat, json, history }: DiffArguments, user: Use
         removed += file.removed.unwrap_or(0);
         let shown = if stat {
             stat_line(&file)
-        } else if is_terminal || has_colour {
-            for_terminal(&file.diff, has_colour)
-        } else {
-            // A program gets the exact text.
+        } else if style == Style::Exact {
             file.diff
+        } else {
+            for_terminal(&file.diff, style == Style::Coloured)
         };
         Ok::<_, Box<dyn Error>>(print(shown.strip_suffix('\n').unwrap_or(&shown))?)
     })?;
@@ -97,29 +152,38 @@ fn stat_line(FileDiff { entry, added, removed, .. }: &FileDiff) -> String {
 
 /// Colours one file's diff, and escapes the control characters that could hide a line from its reader.
 pub fn for_terminal(diff: &str, has_colour: bool) -> String {
-    const BOLD: u8 = 1;
-    const RED: u8 = 31;
-    const GREEN: u8 = 32;
-    const CYAN: u8 = 36;
-    let mut shown = String::new();
-    let mut is_in_hunk = false;
-    for line in diff.split_terminator('\n') {
-        is_in_hunk |= line.starts_with("@@");
-        let safe = line.split('\t').map(text::one_line).collect::<Vec<_>>().join("\t");
-        let style = match line.bytes().next() {
-            _ if !has_colour => None,
-            _ if !is_in_hunk => Some(BOLD),
-            Some(b'-') => Some(RED),
-            Some(b'+') => Some(GREEN),
-            Some(b'@') => Some(CYAN),
-            _ => None,
-        };
-        shown += &match style {
-            Some(code) => format!("\x1b[{code}m{safe}\x1b[0m\n"),
-            None => format!("{safe}\n"),
-        };
+    let mut styler = LineStyler::new(has_colour);
+    diff.split_terminator('\n').map(|line| styler.style(line) + "\n").collect()
+}
+
+/// Does that for the lines of any number of files, one line at a time.
+struct LineStyler {
+    has_colour: bool,
+    is_in_hunk: bool,
+}
+
+impl LineStyler {
+    fn new(has_colour: bool) -> Self {
+        Self { has_colour, is_in_hunk: false }
     }
-    shown
+
+    fn style(&mut self, line: &str) -> String {
+        const BOLD: u8 = 1;
+        const RED: u8 = 31;
+        const GREEN: u8 = 32;
+        const CYAN: u8 = 36;
+        self.is_in_hunk = line.starts_with("@@") || (self.is_in_hunk && !line.starts_with("diff --git "));
+        let safe = line.split('\t').map(text::one_line).collect::<Vec<_>>().join("\t");
+        let code = match line.bytes().next() {
+            _ if !self.has_colour => return safe,
+            _ if !self.is_in_hunk => BOLD,
+            Some(b'-') => RED,
+            Some(b'+') => GREEN,
+            Some(b'@') => CYAN,
+            _ => return safe,
+        };
+        format!("\x1b[{code}m{safe}\x1b[0m")
+    }
 }
 
 #[cfg(test)]

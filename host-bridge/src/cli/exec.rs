@@ -14,8 +14,9 @@ use vmtool_sandbox::session::{CommandOutcome, CommandRequest, CommandStdio, RunA
 use vmtool_settings::workdir::Caller;
 use vmtool_settings::{Options, Placement, Purpose, Settings, env};
 
+use super::link::RemoteSession;
 use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print_notice};
-use crate::remote::{Link, Task};
+use crate::remote::Task;
 use crate::serve::control_client::{ControlClient, ControlError};
 use crate::serve::registry::Registry;
 
@@ -49,11 +50,11 @@ pub fn run(ExecArguments { session, cwd, user: account, argv, options }: ExecArg
         });
     }
     match Placement::resolve(&options, user, Purpose::Session)? {
-        Placement::Remote(remote) => block_on(async {
+        Placement::Remote(remote) => {
             let task = if run_as == RunAs::default() { Task::Exec(argv) } else { Task::ExecAs(argv, run_as) };
-            let link = Link::open(remote.into(), task).await?;
-            Ok(link.relay(io::stdin(), output::stdout()).await?)
-        }),
+            let session = RemoteSession::new(remote, &options)?;
+            block_on(session.run(task, async |link| Ok(link.relay(io::stdin(), output::stdout()).await?)))
+        }
         Placement::Local(settings) => in_new_vm(argv, run_as, *settings),
     }
 }

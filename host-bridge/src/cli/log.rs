@@ -16,6 +16,7 @@ use vmtool_store::journal::JournalStore;
 
 use super::workspace::HistoryArguments;
 use super::{Exit, print, print_notice};
+use crate::remote::task::{self, Task};
 use crate::reports::changes::{self, CallChanges};
 
 #[derive(clap::Args)]
@@ -35,6 +36,15 @@ pub struct LogArguments {
 }
 
 pub fn run(LogArguments { session, history, list, json }: LogArguments, user: User) -> Exit {
+    let query = task::Log { session, list, json };
+    if history.remote.are_given() {
+        return history.target(user)?.print(Task::Log(query), tokio::io::empty());
+    }
+    run_here(query, history, user)
+}
+
+/// Shows a log of this machine.
+pub fn run_here(task::Log { session, list, json }: task::Log, history: HistoryArguments, user: User) -> Exit {
     let folder = audit::folder(&user);
     let is_one_session = session.is_some();
     let log = if let Some(id) = session {
@@ -60,7 +70,7 @@ pub fn run(LogArguments { session, history, list, json }: LogArguments, user: Us
                 return Err(format!("no call has been logged in the fork {name}").into());
             }
             let workspace = store.workspace.display();
-            let cure = "name another folder with --workspace, or a fork with --fork";
+            let cure = "name another folder with --workspace, or a fork with --fork, or a machine with --remote";
             return Err(format!("no call has been logged in {workspace}; {cure}").into());
         };
         latest.path

@@ -13,6 +13,8 @@ mod gc;
 mod held;
 mod image;
 mod init;
+mod kubernetes;
+mod link;
 mod log;
 mod mcp;
 mod pi;
@@ -25,6 +27,7 @@ mod self_test;
 mod serve;
 mod setup;
 mod status;
+mod terminal;
 mod tool;
 mod transfer;
 mod undo;
@@ -36,18 +39,18 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use vmtool_base::output::{self, Stream};
+use vmtool_base::terminal::{is_raw, restore_after_parent};
 use vmtool_base::user::User;
-use vmtool_base::{helper, shutdown, terminal, text};
+use vmtool_base::{helper, shutdown, text};
 use vmtool_settings::Options;
 use vmtool_store::temporary_workspace;
 use vmtool_trace::OrTrace;
 
+use crate::error::OWN_FAILURE;
 use crate::serve::registry;
 
 /// The exit code for a command that reached its time limit, as `timeout` uses it.
 const TIMED_OUT: u8 = 124;
-/// The exit code for a failure of vmtool itself.
-const OWN_FAILURE: u8 = 125;
 
 /// The result of a subcommand: its exit code, or an error for [`exit_code_for`] to print.
 type Exit = Result<u8, Box<dyn Error>>;
@@ -96,6 +99,9 @@ enum CliCommand {
     Upload(transfer::UploadArguments),
     /// Copy the remote machine's changes into the workspace, without overwriting your own edits
     Download(transfer::TransferArguments),
+    /// List and remove the pods that --kubernetes has created, and print the pod that it would create
+    #[command(subcommand)]
+    Kubernetes(kubernetes::KubernetesCommand),
     /// Show the latest calls, with what each one changed and what it was denied
     Log(log::LogArguments),
     /// Show what a call changed, line by line
@@ -163,7 +169,7 @@ fn run_as_helper() -> Option<ExitCode> {
         (helper::EGRESS_ROLE, None) => Box::new(vmtool_egress::process::main),
         (helper::REMOTE_ROLE, None) => Box::new(|| exit_code_for(remote_end::run()).into()),
         (helper::TERMINAL_JANITOR_ROLE, None) => Box::new(|| {
-            let restored = terminal::restore_after_parent().ok_or_trace("restore the terminal");
+            let restored = restore_after_parent().ok_or_trace("restore the terminal");
             restored.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }),
         (helper::SNAPSHOT_ROLE, Some(request)) => Box::new(move || vmtool_sandbox::vm::snapshot::helper_main(&request)),
@@ -175,6 +181,9 @@ fn run_as_helper() -> Option<ExitCode> {
             let removed = temporary_workspace::clean_up_after_session(folders.as_encoded_bytes());
             removed.ok_or_trace("remove the temporary workspace").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }),
+        (helper::POD_JANITOR_ROLE, Some(orders)) => {
+            Box::new(move || exit_code_for(kubernetes::run_janitor(&orders)).into())
+        }
         _ => return None,
     };
     Some(match vmtool_trace::start_from_environment(role.trim_start_matches('_')) {
@@ -214,6 +223,7 @@ fn run(command: CliCommand, name: &str) -> Exit {
         CliCommand::Mcp(options) => mcp::run(options, user),
         CliCommand::Upload(arguments) => transfer::upload(arguments, user),
         CliCommand::Download(arguments) => transfer::download(arguments, user),
+        CliCommand::Kubernetes(command) => kubernetes::run(command, user),
         CliCommand::Pi(arguments) => pi::start(arguments, user),
         CliCommand::InstallExtension => pi::install(user),
         CliCommand::Log(arguments) => log::run(arguments, user),
@@ -254,7 +264,7 @@ fn exit_code_for(exit: Exit) -> u8 {
 /// Prints a message for the user on standard error, prefixed with `vmtool:`.
 fn print_notice(message: &str) {
     let lines = format!("vmtool: {}\n", text::printable(message));
-    let lines = if terminal::is_raw(io::stderr()) { lines.replace('\n', "\r\n") } else { lines };
+    let lines = if is_raw(io::stderr()) { lines.replace('\n', "\r\n") } else { lines };
     // `check` records a failure, which fails the command in the end.
     Stream::Stderr.check(io::stderr().write_all(lines.as_bytes())).ok();
 }
@@ -267,7 +277,12 @@ fn print(text: &str) -> io::Result<()> {
 /// Asks a yes-or-no question on the terminal. Without a terminal it fails, and tells the user to do `instead` and then
 /// pass `--yes`.
 fn confirm(question: &str, instead: &str) -> io::Result<bool> {
-    if !io::stdin().is_terminal() {
+    confirm_if(io::stdin().is_terminal(), question, instead)
+}
+
+/// Like [`confirm`], for standard streams that may lead to a terminal on another machine.
+fn confirm_if(can_ask: bool, question: &str, instead: &str) -> io::Result<bool> {
+    if !can_ask {
         return Err(io::Error::other(format!("there is no terminal to ask on; {instead}, then pass --yes")));
     }
     write!(io::stderr(), "{question} [y/N] ")?;

@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use vmtool_base::stored;
 use vmtool_base::user::User;
-use vmtool_settings::{BaseSettings, ForkName, Options, Placement, Purpose, Settings};
+use vmtool_settings::{BaseSettings, ForkName, Options, Placement, Purpose, Route, Settings};
 
 use super::{Exit, print_notice};
 
@@ -48,9 +48,11 @@ pub fn start(PiArguments { for_pi, mut options }: PiArguments, user: User) -> Ex
         }
     }
     let placement = Placement::resolve(&options, user, Purpose::Session)?;
-    if let Placement::Remote(remote) = &placement {
+    if let Placement::Remote(remote) = &placement
+        && matches!(remote.route(), Route::Command(_))
+    {
         // The extension passes the local folder as the workspace, so the remote one has to be named.
-        options = options.with_remote_workspace(remote.request().requested_workspace().to_owned());
+        options = options.with_remote_workspace(Some(remote.request().requested_workspace().to_owned()));
     }
     let settings = placement.base();
     let mut pi = pi_command(settings)?;

@@ -19,7 +19,7 @@ pub const NOT_DONE: u8 = 1;
 
 /// Returns the settings with which `workspace` is changed.
 pub fn settings_of(workspace: &Path, user: User) -> Result<Settings, Box<dyn Error>> {
-    Ok(Settings::resolve(&Options::for_transfer(Some(workspace.to_owned()), None, None), user, Purpose::Transfer)?)
+    Ok(Settings::resolve(&Options::without_vm(Some(workspace.to_owned()), None), user, Purpose::Transfer)?)
 }
 
 /// Makes `paths` relative to `workspace`. A relative one starts at the current folder if that is in the workspace, and

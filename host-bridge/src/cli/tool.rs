@@ -12,8 +12,9 @@ use vmtool_protocol::tool::{Content, ToolCall, ToolResult};
 use vmtool_protocol::{frame, shape};
 use vmtool_sandbox::session::Session;
 use vmtool_settings::workdir::Caller;
-use vmtool_settings::{Options, Placement, Purpose, RemoteSettings, Settings};
+use vmtool_settings::{Options, Placement, Purpose, Settings};
 
+use super::link::RemoteSession;
 use super::{Exit, OWN_FAILURE, TIMED_OUT, block_on, print, print_notice};
 use crate::remote::{Link, Task};
 use crate::serve::control_client::ControlClient;
@@ -58,10 +59,12 @@ pub fn run(ToolArguments { name, arguments, json, session, options }: ToolArgume
             })?
         }
         None => match Placement::resolve(&options, user, Purpose::Session)? {
-            Placement::Remote(remote) => match block_on(on_remote_machine(tool, remote.into()))? {
-                Some(result) => result,
-                None => return Ok(OWN_FAILURE),
-            },
+            Placement::Remote(remote) => {
+                match block_on(RemoteSession::new(remote, &options)?.run(Task::Tool(tool), read_result))? {
+                    Some(result) => result,
+                    None => return Ok(OWN_FAILURE),
+                }
+            }
             Placement::Local(settings) => in_new_vm(tool, *settings)?,
         },
     };
@@ -83,10 +86,10 @@ pub fn in_new_vm(tool: ToolCall, settings: Settings) -> Result<ToolResult, Box<d
     })
 }
 
-/// Calls a tool on the remote machine. Returns `None` if vmtool has failed there, and has already said why.
-async fn on_remote_machine(tool: ToolCall, remote: Arc<RemoteSettings>) -> Result<Option<ToolResult>, Box<dyn Error>> {
+/// Reads the result of a call on the remote machine. Returns `None` if vmtool has failed there, and has already said why.
+async fn read_result(link: Link) -> Result<Option<ToolResult>, Box<dyn Error>> {
     let (output, answer) = tokio::io::duplex(64 << 10);
-    let relay = Link::open(remote, Task::Tool(tool)).await?.relay(tokio::io::empty(), output);
+    let relay = link.relay(tokio::io::empty(), output);
     let (code, line) = tokio::join!(relay, async move { frame::read(&mut BufReader::new(answer)).await });
     if code? == OWN_FAILURE {
         return Ok(None);

@@ -1,6 +1,7 @@
 //! `vmtool undo`.
 
 use std::error::Error;
+use std::io::IsTerminal;
 use std::path::Path;
 
 use vmtool_base::text;
@@ -11,7 +12,8 @@ use vmtool_store::journal::undo::{Consent, UndoReport, undo};
 use vmtool_trace::OrTrace;
 
 use super::workspace::HistoryArguments;
-use super::{Exit, block_on, confirm, print, print_notice};
+use super::{Exit, block_on, confirm_if, print, print_notice};
+use crate::remote::task::{self, Task};
 use crate::serve::control_client::ControlClient;
 use crate::serve::registry::Registry;
 
@@ -44,6 +46,23 @@ pub struct UndoArguments {
 }
 
 pub fn run(UndoArguments { to, yes, dry_run, force, history }: UndoArguments, user: User) -> Exit {
+    let request =
+        task::Undo { to, yes, dry_run, force, can_ask: std::io::stdin().is_terminal(), flags: history.typed()? };
+    if !history.remote.are_given() {
+        return run_here(request, history, user);
+    }
+    let target = history.target(user)?;
+    // Input that is not the answer to the question is left for the next command.
+    if request.can_ask && !yes && !dry_run {
+        target.print(Task::Undo(request), tokio::io::stdin())
+    } else {
+        target.print(Task::Undo(request), tokio::io::empty())
+    }
+}
+
+/// Undoes calls of this machine's journal.
+pub fn run_here(request: task::Undo, history: HistoryArguments, user: User) -> Exit {
+    let task::Undo { to, yes, dry_run, force, can_ask, flags } = request;
     let (store, fork) = history.store(&user)?;
     let moment = to.map_or(Moment::Latest, Moment::Call);
     // Without consent, this only makes the plan.
@@ -66,13 +85,12 @@ pub fn run(UndoArguments { to, yes, dry_run, force, history }: UndoArguments, us
     if dry_run {
         return Ok(0);
     }
-    if !yes && !confirm("Undo it?", "check the plan with --dry-run")? {
+    if !yes && !confirm_if(can_ask, "Undo it?", "check the plan with --dry-run")? {
         return Ok(NOT_DONE);
     }
     let undone = undo(&store, &moment, Some(Consent { calls: &planned.calls, is_forced: force }))?;
     let Some(call) = &undone.redo_call else { return Ok(report_conflicts(&undone, limit)) };
-    let flag = store.fork.as_ref().map(|name| format!(" --fork {name}")).unwrap_or_default();
-    print(&format!("Done. To take this back: vmtool undo{flag} --to {call}"))?;
+    print(&format!("Done. To take this back: vmtool undo{flags} --to {call}"))?;
     let place = fork.as_ref().map_or(&store.workspace, |fork| &fork.folder);
     notify_live_sessions(&user, place, &Note::Undone { summary: undone.summary })
         .ok_or_trace("notify the live sessions");

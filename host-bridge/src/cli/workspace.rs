@@ -5,9 +5,11 @@ use std::path::PathBuf;
 
 use vmtool_base::user::{User, canonical_so_far};
 use vmtool_settings::config::Config;
-use vmtool_settings::find_workspace;
+use vmtool_settings::{Options, Settings, find_workspace};
 use vmtool_store::fork::{Fork, ForkName, ForkStore};
 use vmtool_store::journal::JournalStore;
+
+use super::link::{RemoteArguments, Target};
 
 #[derive(clap::Args)]
 pub struct WorkspaceArgument {
@@ -73,13 +75,32 @@ pub struct HistoryArguments {
     /// Use the calls that ran in this fork, instead of those that ran in the workspace itself
     #[arg(long, value_name = "NAME")]
     fork: Option<ForkName>,
+    #[command(flatten)]
+    pub remote: RemoteArguments,
 }
 
 impl HistoryArguments {
+    /// Returns the arguments that choose the journal of the settings' workspace or fork.
+    pub fn of(settings: &Settings) -> Self {
+        let workspace = WorkspaceArgument { workspace: Some(settings.workspace().to_owned()) };
+        Self { workspace, fork: settings.fork().cloned(), remote: RemoteArguments::default() }
+    }
+
     /// Returns the chosen journal, and its fork if it has one. The fork cannot be removed until that is dropped.
     pub fn store(self, user: &User) -> Result<(JournalStore, Option<Fork>), Box<dyn Error>> {
         let Some(name) = self.fork else { return Ok((self.workspace.store(user)?, None)) };
         let fork = self.workspace.fork(user, &name)?;
         Ok((fork.journal(user), Some(fork)))
+    }
+
+    /// Returns the flags that choose the same journal again, each after a space, except for `--workspace`.
+    pub fn typed(&self) -> Result<String, Box<dyn Error>> {
+        Ok(self.fork.as_ref().map(|name| format!(" --fork {name}")).unwrap_or_default() + &self.remote.typed()?)
+    }
+
+    /// Returns the machine that the flags name. A project's default machine does not count by itself, because its downloads
+    /// are in the local journal.
+    pub fn target(self, user: User) -> Result<Target, Box<dyn Error>> {
+        self.remote.target(Options::without_vm(self.workspace.workspace, self.fork), user)
     }
 }

@@ -2,10 +2,12 @@
 //! four big-endian bytes for its length, and the body.
 
 use std::io;
+use std::pin::pin;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
+use vmtool_protocol::guest::TerminalEvent;
 use vmtool_trace::OrTrace;
 
 /// The start of the greeting, which goes on with [`VERSION`], a space and vmtool's version. No release may change the
@@ -20,13 +22,13 @@ pub const CHUNK: usize = 32 << 10;
 pub const WINDOW: usize = 64;
 /// The link counts as lost after this long without a frame, because a transport may not notice that its network has
 /// gone.
-pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long an end stays silent before it sends a keepalive.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 /// The longest start frame. It is large because it holds a tool's arguments.
 const MAX_START_FRAME: usize = vmtool_protocol::frame::MAX_FRAME;
 
-/// One message of the link.
+/// One message of the link. Those about a terminal occur only in a task that has one, which earlier releases refuse.
 pub enum Frame {
     /// The local end's first frame: the settings and the task, as JSON.
     Start(Vec<u8>),
@@ -39,13 +41,30 @@ pub enum Frame {
     /// The remote end's last frame: the task's exit code.
     Exit(u8),
     Keepalive,
+    /// The VM is up, so the user's terminal can be handed to the program.
+    TerminalReady,
+    /// What the user has done to the terminal.
+    Terminal(TerminalEvent),
+    /// The program has stopped, as by Ctrl+Z. The local end stops too, and is silent until it is continued.
+    ProgramStopped,
 }
 
-/// Reads the next frame other than a keepalive.
-pub async fn read(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
+/// Reads the next frame other than a keepalive. Silence is no error while `may_be_silent` returns true.
+pub async fn read(reader: &mut (impl AsyncRead + Unpin), may_be_silent: impl Fn() -> bool) -> io::Result<Frame> {
     loop {
-        let silent = |_| io::Error::other(format!("nothing has arrived for {} seconds", SILENCE_TIMEOUT.as_secs()));
-        match tokio::time::timeout(SILENCE_TIMEOUT, read_any(reader)).await.map_err(silent)? {
+        let mut frame = pin!(read_any(reader));
+        // The silence is counted in steps, so that the time for which this process is stopped counts as only one.
+        let mut silence = Duration::ZERO;
+        let frame = loop {
+            if let Ok(frame) = tokio::time::timeout(KEEPALIVE_INTERVAL, &mut frame).await {
+                break frame;
+            }
+            silence = if may_be_silent() { Duration::ZERO } else { silence + KEEPALIVE_INTERVAL };
+            if silence >= SILENCE_TIMEOUT {
+                return Err(io::Error::other(format!("nothing has arrived for {} seconds", silence.as_secs())));
+            }
+        };
+        match frame {
             Ok(Frame::Keepalive) => {}
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 return Err(io::Error::other("the connection has closed"));
@@ -72,6 +91,9 @@ async fn read_any(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
         (b'E', _) => Frame::Stderr(body),
         (b'X', [code]) => Frame::Exit(*code),
         (b'P', []) => Frame::Keepalive,
+        (b'R', []) => Frame::TerminalReady,
+        (b'W', event) => Frame::Terminal(serde_json::from_slice(event).map_err(|_| garbled())?),
+        (b'Z', []) => Frame::ProgramStopped,
         _ => return Err(garbled()),
     })
 }
@@ -94,6 +116,9 @@ pub async fn write_all(mut frames: mpsc::Receiver<Frame>, mut writer: impl Async
             Frame::Stderr(body) => (b'E', body),
             Frame::Exit(code) => (b'X', vec![code]),
             Frame::Keepalive => (b'P', Vec::new()),
+            Frame::TerminalReady => (b'R', Vec::new()),
+            Frame::Terminal(event) => (b'W', serde_json::to_vec(&event)?),
+            Frame::ProgramStopped => (b'Z', Vec::new()),
         };
         let length = u32::try_from(body.len()).map_err(io::Error::other)?;
         writer.write_all(&[&[kind], &length.to_be_bytes()[..], &body].concat()).await?;

@@ -1,25 +1,23 @@
-//! The local end of the link. It starts the transport, and carries the task's standard streams. The remote machine is
-//! not trusted.
+//! The local end of the link, which carries the task's standard streams. The remote machine is not trusted.
 
-use std::io::{self, Write};
-use std::path::PathBuf;
-use std::process::Stdio;
+use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStdin, ChildStdout};
-use tokio::sync::{Semaphore, mpsc};
-use tokio::task::JoinHandle;
+use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
 use vmtool_base::shutdown::{self, Interrupted, SignalDeferral};
-use vmtool_base::task::blocking;
-use vmtool_base::user::expand_home;
-use vmtool_base::{helper, output, text};
-use vmtool_settings::{BaseSettings, RemoteSettings, host_tools};
+use vmtool_base::{output, terminal, text};
+use vmtool_protocol::guest::TerminalEvent;
+use vmtool_settings::RemoteSettings;
 use vmtool_trace::OrTrace;
 
 use super::Task;
 use super::frames::{self, Frame, GREETING, VERSION, WINDOW};
+use super::untrusted_text::{ErrorPrinter, TextFilter};
 
 /// How long the remote end gets to greet us. It is long enough to type a password.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(120);
@@ -27,194 +25,215 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_PREAMBLE: u64 = 64 << 10;
 /// How long the transport gets to exit when it has no VM to shut down.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long to wait for the end of the transport's standard error, which ssh's shared connection can keep open.
-const STDERR_TIMEOUT: Duration = Duration::from_millis(200);
 /// A shell's exit code for a command whose reader has gone.
 const BROKEN_PIPE: u8 = 141;
-/// The exit code of a vmtool that does not know the `__far` argument.
-const USAGE_ERROR: i32 = 125;
-/// A shell's exit code for a command that it cannot find.
-const COMMAND_NOT_FOUND: i32 = 127;
 const OUR_VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Why a link could not be opened, or has ended early.
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
-    #[error("--remote needs {0}, which is not on PATH or lies in the workspace; install it elsewhere")]
-    NoProgram(String),
-    #[error("cannot start the command of --remote")]
-    Start(#[from] io::Error),
-    #[error(
-        "'{0}' did not reach vmtool ({1}); check that '{0} vmtool --version' works, with no login script in the way"
-    )]
-    Unreachable(String, String),
-    #[error(
-        "the remote machine has no vmtool on its PATH; install it there, or write --remote '{0} env PATH=FOLDER:/usr/bin:/bin'"
-    )]
-    NotInstalled(String),
+    #[error("cannot open the link")]
+    Open(#[from] io::Error),
+    /// `code` is the transport's exit code, if it has exited.
+    #[error("vmtool did not answer on the remote machine ({cause})")]
+    NoGreeting { code: Option<i32>, cause: String },
     #[error(
         "the versions do not match: the remote machine's vmtool is {0}, and this one is {OUR_VERSION} (link {VERSION}); install the same version on both machines"
     )]
     Mismatch(String),
-    #[error(
-        "the link through '{0}' was lost: {1}. The remote machine stops its VM, so what was running may not have finished"
-    )]
+    #[error("the link {0} was lost: {1}. The remote machine stops its VM, so what was running may not have finished")]
     Lost(String, String),
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
 }
 
+/// A connection to the standard input and output of `vmtool __far` on another machine. Dropping it closes it.
+pub struct Transport {
+    /// The words that follow "the link" in a message.
+    pub name: String,
+    pub reader: Box<dyn AsyncRead + Send + Unpin>,
+    pub writer: Box<dyn AsyncWrite + Send + Unpin>,
+    /// Completes when the connection has ended, with the remote command's exit code if that is known.
+    pub exit: Pin<Box<dyn Future<Output = Option<i32>> + Send>>,
+}
+
 /// A connection to a remote vmtool that has greeted us, and is waiting for its task.
 pub struct Link {
-    transport: TransportProcess,
-    reader: BufReader<ChildStdout>,
-    writer: ChildStdin,
-    /// The body of the start frame.
-    start: Vec<u8>,
+    transport: Transport,
+    outgoing: mpsc::Receiver<Frame>,
+    handle: Arc<LinkHandle>,
     /// Set for a command, whose standard error passes unchanged, as it does without a link. Otherwise it is made safe to print.
     has_raw_errors: bool,
-    /// Set if the task has a VM, whose shutdown is waited for.
+    output_filter: Option<TextFilter>,
+    /// Set if the task has a VM. A signal then closes the link, and the VM's shutdown is waited for.
     deferral: Option<SignalDeferral>,
 }
 
-/// The process of the `--remote` command. It is killed when this is dropped.
-struct TransportProcess {
-    /// The command, for messages.
-    name: String,
-    child: Child,
-    /// The task that shows its standard error to the user.
-    stderr_copier: JoinHandle<()>,
+/// Follows and controls a link while it is being relayed.
+pub struct LinkHandle {
+    outbox: mpsc::Sender<Frame>,
+    /// No input is read until this is cancelled, which for a task without a terminal it is from the start.
+    ready: CancellationToken,
+    stops: Notify,
+    closing: CancellationToken,
+    has_been_active: AtomicBool,
 }
 
-impl TransportProcess {
-    /// Waits up to `timeout` for it to exit, lets its last errors reach the user, and returns its exit code.
-    async fn wait(&mut self, timeout: Duration) -> Option<i32> {
-        let status = tokio::time::timeout(timeout, self.child.wait()).await;
-        tokio::time::timeout(STDERR_TIMEOUT, &mut self.stderr_copier)
-            .await
-            .ok_or_trace("read the transport's last errors");
-        status.ok()?.ok()?.code()
+impl LinkHandle {
+    /// Waits until the user's terminal can be handed to the program.
+    pub async fn terminal_ready(&self) {
+        self.ready.cancelled().await;
+    }
+
+    pub async fn send_terminal_event(&self, event: TerminalEvent) {
+        // This fails only if the link is lost, which the relay reports.
+        self.outbox.send(Frame::Terminal(event)).await.ok();
+    }
+
+    /// Waits until the program stops, as by Ctrl+Z.
+    pub async fn next_stop(&self) {
+        self.stops.notified().await;
+    }
+
+    /// Ends the task early. The relay then fails as if the link had been lost.
+    pub fn close(&self) {
+        self.closing.cancel();
+    }
+
+    /// Whether the remote end has sent more than keepalives since the last call.
+    pub fn take_activity(&self) -> bool {
+        self.has_been_active.swap(false, Ordering::Relaxed)
     }
 }
 
 impl Link {
-    /// Starts the transport, and waits for the greeting. Nothing is sent until the remote end has shown that it is a vmtool
-    /// that speaks our version of the link.
-    pub async fn open(remote: Arc<RemoteSettings>, task: Task) -> Result<Self, LinkError> {
-        let name = remote.transport().to_string();
-        let (_, arguments) = remote.transport().program_and_arguments();
-        let settings = remote.clone();
-        let program =
-            blocking(move || find_program(settings.transport().program_and_arguments().0, settings.local())).await?;
-        let mut command = tokio::process::Command::from(helper::command(&program));
-        command.args(arguments).args(["vmtool", helper::REMOTE_ROLE]).kill_on_drop(true);
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
-        let ((writer, reader), mut errors) = pipes.ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?;
-        let stderr_copier = tokio::spawn(async move {
-            while let chunk @ [_, ..] = &frames::next_chunk(&mut errors).await[..] {
-                print_errors(chunk);
-            }
-        });
-        let mut transport = TransportProcess { name: name.clone(), child, stderr_copier };
-        let mut reader = BufReader::new(reader);
+    /// Waits for the greeting. Nothing is sent until the remote end has shown that it is a vmtool that speaks our version
+    /// of the link.
+    pub async fn open(transport: Transport, remote: &RemoteSettings, task: Task) -> Result<Self, LinkError> {
+        let mut reader = BufReader::new(transport.reader);
         match tokio::time::timeout(GREETING_TIMEOUT, read_greeting(&mut reader)).await {
             Ok(Some((link, _))) if link == VERSION => {}
             Ok(Some((link, version))) => return Err(LinkError::Mismatch(format!("{version} (link {link})"))),
             Ok(None) => {
-                return Err(match transport.wait(EXIT_TIMEOUT).await {
-                    Some(USAGE_ERROR) => LinkError::Mismatch("too old to support --remote".to_owned()),
-                    Some(COMMAND_NOT_FOUND) => LinkError::NotInstalled(name),
-                    Some(code) => LinkError::Unreachable(name, format!("exit code {code}")),
-                    None => LinkError::Unreachable(name, "the reply did not come from vmtool".to_owned()),
-                });
+                let code = tokio::time::timeout(EXIT_TIMEOUT, transport.exit).await.ok().flatten();
+                let cause =
+                    code.map_or("the reply did not come from vmtool".to_owned(), |code| format!("exit code {code}"));
+                return Err(LinkError::NoGreeting { code, cause });
             }
             Err(_) => {
-                return Err(LinkError::Unreachable(
-                    name,
-                    format!("no reply within {} seconds", GREETING_TIMEOUT.as_secs()),
-                ));
+                let cause = format!("no reply within {} seconds", GREETING_TIMEOUT.as_secs());
+                return Err(LinkError::NoGreeting { code: None, cause });
             }
         }
         tracing::debug!("the remote end has greeted us");
+        let (outbox, outgoing) = mpsc::channel(4);
         let start = serde_json::to_vec(&(remote.request(), &task)).map_err(io::Error::other)?;
-        let deferral = if matches!(task, Task::Transfer(_)) { None } else { Some(shutdown::defer_signals()?) };
-        Ok(Self { transport, reader, writer, start, has_raw_errors: matches!(task, Task::Exec(_)), deferral })
+        outbox.try_send(Frame::Start(start)).map_err(io::Error::other)?;
+        let handle = LinkHandle {
+            outbox,
+            ready: CancellationToken::new(),
+            stops: Notify::new(),
+            closing: CancellationToken::new(),
+            has_been_active: AtomicBool::new(false),
+        };
+        if !matches!(&task, Task::Interactive(interactive) if interactive.size.is_some()) {
+            handle.ready.cancel();
+        }
+        Ok(Self {
+            transport: Transport { reader: Box::new(reader), ..transport },
+            outgoing,
+            handle: Arc::new(handle),
+            has_raw_errors: task.is_command(),
+            output_filter: None,
+            deferral: task.has_vm().then(shutdown::defer_signals).transpose()?,
+        })
+    }
+
+    pub fn handle(&self) -> Arc<LinkHandle> {
+        self.handle.clone()
+    }
+
+    /// Has the control characters removed from the task's standard output.
+    pub fn with_printable_output(self) -> Self {
+        Self { output_filter: Some(TextFilter::default()), ..self }
     }
 
     /// Runs the task on these streams, and returns its exit code.
     pub async fn relay(
         self,
-        mut input: impl AsyncRead + Unpin,
+        input: impl AsyncRead + Unpin,
         mut output: impl AsyncWrite + Unpin,
     ) -> Result<u8, LinkError> {
-        let Self { mut transport, mut reader, writer, start, has_raw_errors, deferral } = self;
-        let (outbox, outgoing) = mpsc::channel(4);
+        let Self { transport, outgoing, handle, has_raw_errors, mut output_filter, deferral } = self;
+        let Transport { name, mut reader, writer, exit } = transport;
         let window = Semaphore::new(WINDOW);
-        let feed = async {
-            if outbox.send(Frame::Start(start)).await.is_err() {
-                return;
-            }
-            while let Ok(permit) = window.acquire().await {
-                // The remote end's acknowledgement gives it back.
-                permit.forget();
-                let chunk = frames::next_chunk(&mut input).await;
-                let is_last = chunk.is_empty();
-                if outbox.send(Frame::Stdin(chunk)).await.is_err() || is_last {
-                    return;
-                }
-            }
-        };
         // A failed write does not end the relay, because what can still be read says why it failed.
         let send = async {
-            let ((), written) = tokio::join!(feed, frames::write_all(outgoing, writer));
+            let ((), written) = tokio::join!(send_input(input, &window, &handle), frames::write_all(outgoing, writer));
             written.ok_or_trace("write to the link");
             std::future::pending().await
         };
         let receive = async {
+            let mut error_printer = ErrorPrinter::default();
             loop {
-                match frames::read(&mut reader).await? {
+                match frames::read(&mut reader, || false).await? {
                     Frame::StdinAck if window.available_permits() < WINDOW => window.add_permits(1),
                     Frame::Stdout(bytes) => {
-                        if output.write_all(&bytes).await.and(output.flush().await).is_err() {
+                        let filtered = output_filter.as_mut().map(|filter| filter.printable(&bytes).into_bytes());
+                        if output.write_all(&filtered.unwrap_or(bytes)).await.and(output.flush().await).is_err() {
                             return Ok(None);
                         }
                     }
-                    Frame::Stderr(bytes) if has_raw_errors => {
+                    // While a program has the terminal, its own errors are part of its output, and these are vmtool's.
+                    Frame::Stderr(bytes) if has_raw_errors && !terminal::is_raw(io::stderr()) => {
                         let mut errors = output::stderr();
                         // `output` records a failure, and fails the command in the end.
                         errors.write_all(&bytes).await.and(errors.flush().await).ok();
                     }
-                    Frame::Stderr(bytes) => print_errors(&bytes),
+                    Frame::Stderr(bytes) => error_printer.print(&bytes),
+                    Frame::TerminalReady => handle.ready.cancel(),
+                    Frame::ProgramStopped => handle.stops.notify_one(),
                     Frame::Exit(code) => return Ok(Some(code)),
                     _ => return Err(frames::garbled()),
                 }
+                handle.has_been_active.store(true, Ordering::Relaxed);
             }
         };
-        // `Ok(None)` means that we end the task, by closing the link: our output has closed, or we were told to stop.
+        // `Ok(None)` means that we end the task, by closing the link: our output has closed, or we were told to stop. A task
+        // without a VM goes on after a signal, since it may be the download that saves a session's work.
         let result: io::Result<Option<u8>> = tokio::select! {
             result = receive => result,
             never = send => never,
-            () = shutdown::requested() => Ok(None),
+            () = handle.closing.cancelled() => Ok(None),
+            () = shutdown::requested(), if deferral.is_some() => Ok(None),
         };
         drop((reader, output));
         let is_stopping_vm = deferral.is_some() && matches!(result, Ok(None));
-        transport.wait(if is_stopping_vm { shutdown::DEADLINE } else { EXIT_TIMEOUT }).await;
-        shutdown::check()?;
-        let code = result.map_err(|cause| LinkError::Lost(transport.name.clone(), cause.to_string()))?;
-        Ok(code.unwrap_or(BROKEN_PIPE))
+        let timeout = if is_stopping_vm { shutdown::DEADLINE } else { EXIT_TIMEOUT };
+        tokio::time::timeout(timeout, exit).await.ok_or_trace("wait for the transport to end");
+        if deferral.is_some() {
+            shutdown::check()?;
+        }
+        match result {
+            Ok(None) if handle.closing.is_cancelled() => Err(LinkError::Lost(name, "it has been closed".to_owned())),
+            Ok(code) => Ok(code.unwrap_or(BROKEN_PIPE)),
+            Err(cause) => Err(LinkError::Lost(name, cause.to_string())),
+        }
     }
 }
 
-/// Finds the transport's program, by name or by path. It refuses one that a VM or a download could have put there.
-fn find_program(program: &str, settings: &BaseSettings) -> Result<PathBuf, LinkError> {
-    let named =
-        || std::path::absolute(expand_home(program, &settings.user().home)).ok().filter(|_| program.contains('/'));
-    let is_safe = |path: &PathBuf| host_tools::is_outside_guest_control(path, settings.guest_controlled());
-    settings
-        .find_program(program)
-        .or_else(|| named().filter(is_safe))
-        .ok_or_else(|| LinkError::NoProgram(program.to_owned()))
+/// Sends the task's input, as far as the window allows, until it ends or the link is lost.
+async fn send_input(mut input: impl AsyncRead + Unpin, window: &Semaphore, handle: &LinkHandle) {
+    handle.ready.cancelled().await;
+    while let Ok(permit) = window.acquire().await {
+        // The remote end's acknowledgement gives it back.
+        permit.forget();
+        let chunk = frames::next_chunk(&mut input).await;
+        let is_last = chunk.is_empty();
+        if handle.outbox.send(Frame::Stdin(chunk)).await.is_err() || is_last {
+            return;
+        }
+    }
 }
 
 /// Skips to the greeting, and returns the versions of the link and of the remote vmtool.
@@ -226,10 +245,4 @@ async fn read_greeting(reader: impl AsyncBufRead + Unpin) -> Option<(String, Str
             return Some((text::excerpt(link), text::excerpt(version)));
         }
     }
-}
-
-/// Writes untrusted bytes to standard error, without their control characters.
-fn print_errors(bytes: &[u8]) {
-    // If standard error cannot be written, there is nowhere to report that.
-    write!(io::stderr(), "{}", text::printable(&String::from_utf8_lossy(bytes))).ok();
 }

@@ -1,6 +1,7 @@
 //! The remote end of the link. It runs one task with new standard streams, carries those in frames, and stops the task
 //! if the link is lost.
 
+use std::cell::Cell;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,6 +11,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
 use vmtool_base::shutdown;
+use vmtool_protocol::guest::TerminalEvent;
 use vmtool_protocol::socket::into_tokio;
 use vmtool_settings::RemoteRequest;
 use vmtool_trace::OrTrace;
@@ -26,9 +28,31 @@ const OUR_VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The content of the start frame, or a message that says why it cannot be understood.
 pub type StartRequest = Result<(RemoteRequest, Task), String>;
 
+/// The user's terminal at the other end of the link. Its bytes travel on the task's standard streams.
+pub struct LinkedTerminal {
+    pub events: mpsc::UnboundedReceiver<TerminalEvent>,
+    pub control: TerminalControl,
+}
+
+/// Tells the local end what to do with the user's terminal.
+pub struct TerminalControl(mpsc::UnboundedSender<Frame>);
+
+impl TerminalControl {
+    /// Has the terminal handed to the program.
+    pub fn report_ready(&self) {
+        // This fails only if the link is lost, which stops the task.
+        self.0.send(Frame::TerminalReady).ok();
+    }
+
+    /// Has the terminal handed back to the user's shell, because the program has stopped.
+    pub fn report_stop(&self) {
+        self.0.send(Frame::ProgramStopped).ok();
+    }
+}
+
 /// Serves the link on this process's standard input and output. `work` runs the task on a thread of its own, and returns
 /// its exit code.
-pub async fn serve(work: impl FnOnce(StartRequest) -> u8 + Send + 'static) -> io::Result<()> {
+pub async fn serve(work: impl FnOnce(StartRequest, LinkedTerminal) -> u8 + Send + 'static) -> io::Result<()> {
     // The link gets its own descriptors, because the task's streams are about to take the standard ones.
     let mut reader = BufReader::with_capacity(256 << 10, duplicate(io::stdin().as_fd())?);
     let mut writer = duplicate(io::stdout().as_fd())?;
@@ -36,10 +60,14 @@ pub async fn serve(work: impl FnOnce(StartRequest) -> u8 + Send + 'static) -> io
     writer.write_all(format!("\n{GREETING}{VERSION} {OUR_VERSION}\n").as_bytes()).await?;
     writer.flush().await?;
     let start = read_start(&mut reader).await?;
-    let is_exec = matches!(start, Ok((_, Task::Exec(_))));
+    let is_command = start.as_ref().is_ok_and(|(_, task)| task.is_command());
     let is_transfer = matches!(start, Ok((_, Task::Transfer(_))));
 
-    let (streams, mut exit_code) = spawn_task(move || work(start))?;
+    let (event_sender, events) = mpsc::unbounded_channel();
+    let (control, mut terminal_frames) = mpsc::unbounded_channel();
+    let terminal = LinkedTerminal { events, control: TerminalControl(control) };
+    let is_local_end_stopped = Cell::new(false);
+    let (streams, mut exit_code) = spawn_task(move || work(start, terminal))?;
     let to_close_on_loss = streams.try_clone()?;
     let mut stdin = into_tokio(streams.stdin)?;
     let stdout = into_tokio(streams.stdout)?;
@@ -54,17 +82,35 @@ pub async fn serve(work: impl FnOnce(StartRequest) -> u8 + Send + 'static) -> io
         let send_both = async {
             tokio::join!(send_output(stdout, Frame::Stdout, &outbox), send_output(stderr, Frame::Stderr, &outbox))
         };
+        let send_terminal_frames = async {
+            while let Some(frame) = terminal_frames.recv().await {
+                is_local_end_stopped.set(matches!(frame, Frame::ProgramStopped));
+                // This fails only if the link is lost, which the writer reports.
+                outbox.send(frame).await.ok();
+            }
+            std::future::pending().await
+        };
         tokio::select! {
             _ = send_both => {}
+            () = send_terminal_frames => {}
             () = feed_input(input_chunks, &mut stdin, &outbox) => {}
         }
         let code = (&mut exit_code).await.map_err(io::Error::other)?;
         outbox.send(Frame::Exit(code)).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
     };
     let receive_input = async {
-        while let Ok(Frame::Stdin(chunk)) = frames::read(&mut reader).await {
-            // This fails only when the task has ended, and takes no more input.
-            input_sender.send(chunk).ok();
+        // A send fails only when the task has ended, and takes nothing more.
+        loop {
+            match frames::read(&mut reader, || is_local_end_stopped.get()).await {
+                Ok(Frame::Stdin(chunk)) => input_sender.send(chunk).ok(),
+                Ok(Frame::Terminal(event)) => {
+                    if matches!(event, TerminalEvent::Continued) {
+                        is_local_end_stopped.set(false);
+                    }
+                    event_sender.send(event).ok()
+                }
+                _ => return,
+            };
         }
     };
     let has_finished = tokio::select! {
@@ -75,7 +121,7 @@ pub async fn serve(work: impl FnOnce(StartRequest) -> u8 + Send + 'static) -> io
     if !has_finished && !exit_code.is_terminated() {
         shutdown::request();
         // A command's input stays open, so that it does not take a lost link for the end of that input and carry on.
-        if !is_exec {
+        if !is_command {
             to_close_on_loss.stdin.shutdown(Shutdown::Both)?;
         }
         to_close_on_loss.stdout.shutdown(Shutdown::Both)?;
@@ -91,7 +137,7 @@ fn duplicate(stream: BorrowedFd<'_>) -> io::Result<tokio::fs::File> {
 }
 
 async fn read_start(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<StartRequest> {
-    let Frame::Start(json) = frames::read(reader).await? else { return Err(frames::garbled()) };
+    let Frame::Start(json) = frames::read(reader, || false).await? else { return Err(frames::garbled()) };
     Ok(serde_json::from_slice(&json).map_err(|error| {
         format!(
             "the versions do not match: the remote machine's vmtool, {OUR_VERSION}, does not understand the request \

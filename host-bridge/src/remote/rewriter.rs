@@ -23,17 +23,15 @@ use vmtool_sandbox::vm::FileStamp;
 use vmtool_settings::RemoteSettings;
 use vmtool_settings::env::FilteredEnv;
 
-use super::{Link, Task};
+use super::Link;
 
 /// Sent in place of a line that we cannot parse, and so cannot clear of secrets. The server answers it with a parse error.
 const UNPARSABLE: &str = "?";
 /// The most bytes of an exposed file in one message.
 const PIECE_SIZE: u64 = 4 << 20;
 
-/// Relays this process's standard input and output to a session on the remote machine, and returns its exit code.
-pub async fn serve(remote: RemoteSettings, task: Task, notify: Notify) -> Result<u8, Box<dyn Error>> {
-    let remote = Arc::new(remote);
-    let link = Link::open(remote.clone(), task).await?;
+/// Relays this process's standard input and output to the session at the other end of `link`, and returns its exit code.
+pub async fn serve(link: Link, remote: Arc<RemoteSettings>, notify: Notify) -> Result<u8, Box<dyn Error>> {
     let (to_remote, rewritten) = tokio::io::duplex(256 << 10);
     let rewriter = Rewriter { remote, exposed: ExposedPaths::default(), sent: HashMap::new(), notify };
     tokio::spawn(rewriter.run(to_remote));

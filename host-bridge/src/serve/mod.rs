@@ -93,7 +93,7 @@ pub async fn serve(settings: Settings) -> Result<(), Box<dyn Error>> {
 }
 
 /// Returns a receiver that completes when nobody can read our output any more.
-fn output_closed() -> io::Result<oneshot::Receiver<()>> {
+pub fn output_closed() -> io::Result<oneshot::Receiver<()>> {
     let (closed, receiver) = oneshot::channel();
     let output = io::stdout().as_fd().try_clone_to_owned()?;
     std::thread::Builder::new().spawn(move || {

@@ -15,9 +15,9 @@ use super::wire::{self, Wire};
 
 /// The message that comes before a file's bytes.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct FileHeader {
-    size: u64,
-    mode: u32,
+pub struct FileHeader {
+    pub size: u64,
+    pub mode: u32,
 }
 
 fn has_content(change: &Change) -> bool {

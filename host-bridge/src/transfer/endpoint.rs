@@ -1,5 +1,7 @@
 //! One end's workspace. All content is read and written through the file server's code, so its rules apply.
 
+use std::collections::{BTreeSet, VecDeque};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
@@ -10,8 +12,8 @@ use vmtool_base::text;
 use vmtool_sandbox::plan::SharePlan;
 use vmtool_sandbox::session;
 use vmtool_settings::Settings;
-use vmtool_share_fs::LocalShare;
-use vmtool_share_fs::git_index;
+use vmtool_share_fs::{Denial, LocalShare, git_index};
+use vmtool_store::fork::Fork;
 use vmtool_store::host_call::{HostCall, PARTIAL_FILE};
 use vmtool_store::ignored::{IgnoreRules, read_index};
 
@@ -24,57 +26,96 @@ pub enum Guard {
     Off,
 }
 
+/// Which state of the workspace an endpoint works on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum View {
+    /// The folder itself.
+    Host,
+    /// The folder as a VM sees it: through the fork of the settings, or else with its held changes.
+    Guest,
+}
+
+/// Keeps other transfers and merges from writing to the workspace until the result is dropped. If one is writing now,
+/// this fails unless it `may_wait`.
+pub fn lock_workspace(settings: &Settings, may_wait: bool) -> io::Result<File> {
+    let lock = File::open(settings.workspace())?;
+    if matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+        if !may_wait {
+            let workspace = settings.workspace().display();
+            return Err(io::Error::other(format!("another transfer is writing to {workspace}; wait for it")));
+        }
+        lock.lock()?;
+    }
+    Ok(lock)
+}
+
 /// The workspace on this machine, as the sender or the receiver of a transfer.
 pub struct Endpoint<'s> {
     pub settings: &'s Settings,
     pub folder: LocalShare,
+    view: View,
+    /// It cannot be removed while it is open.
+    fork: Option<Fork>,
     ignore_rules: IgnoreRules,
-    receiving: Option<Receiving<'s>>,
-}
-
-/// The state of an endpoint that receives.
-struct Receiving<'s> {
-    /// The lock on the workspace, which keeps other transfers and merges out.
-    _lock: File,
-    call: HostCall<'s>,
+    /// The call as which a receiver's changes are journalled.
+    call: Option<HostCall<'s>>,
+    /// The changes that the guard has held so far.
+    held: Vec<Denial>,
 }
 
 impl<'s> Endpoint<'s> {
     /// Opens the workspace, and reads which files git tracks in it.
-    pub fn open(settings: &'s Settings, guard: Guard) -> io::Result<Self> {
-        let plan = SharePlan::new(settings);
+    pub fn open(settings: &'s Settings, guard: Guard, view: View) -> io::Result<Self> {
+        let mut plan = SharePlan::new(settings);
+        let fork = if view == View::Guest { plan.attach_overlays(settings).map_err(io::Error::other)? } else { None };
         let rules = match guard {
             Guard::On => Some(plan.guard_rules(settings)),
             Guard::Off => None,
         };
         let mut folder = LocalShare::open(plan.shares[0].to_share(), rules).map_err(io::Error::other)?;
         let ignore_rules = IgnoreRules::of_all_files(settings.workspace(), &mut folder)?;
-        Ok(Self { settings, folder, ignore_rules, receiving: None })
+        Ok(Self { settings, folder, view, fork, ignore_rules, call: None, held: Vec::new() })
     }
 
-    /// Keeps other transfers out, and makes this one a call that can be undone.
-    pub fn prepare_to_receive(&mut self, label: &'static str) -> io::Result<()> {
-        let workspace = self.settings.workspace();
-        let lock = File::open(workspace)?;
-        if matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
-            return Err(io::Error::other(format!(
-                "another transfer is writing to {}; wait for it",
-                workspace.display()
-            )));
-        }
+    /// Makes this transfer a call that can be undone. The workspace must be locked.
+    pub fn prepare_to_receive(&mut self, tool: &'static str) -> io::Result<()> {
         // There is one only if an earlier transfer was killed.
         self.folder.remove(PARTIAL_FILE.as_ref()).ok();
-        let call =
-            HostCall { settings: self.settings, session_id: session::new_id(), tool: label, label: label.to_owned() };
-        call.start_journal(&mut self.folder, workspace)?;
-        self.receiving = Some(Receiving { _lock: lock, call });
+        let (settings, is_in_fork) = (self.settings, self.fork.is_some());
+        let call = HostCall { settings, is_in_fork, session_id: session::new_id(), tool, label: tool.to_owned() };
+        call.start_journal(&mut self.folder, settings.workspace())?;
+        self.call = Some(call);
         Ok(())
     }
 
     /// Ends the transfer. If it has changed files and kept a journal, this logs it as a call and returns its receipt.
     pub fn close(self) -> Option<String> {
         self.folder.close().recorded_for?;
-        self.receiving?.call.finish(serde_json::json!({}), &[])
+        self.call?.finish(serde_json::json!({}), &self.held)
+    }
+
+    /// Returns the paths whose changes the guard has held so far.
+    pub fn held_paths(&mut self) -> BTreeSet<PathBuf> {
+        self.take_refusal();
+        self.held.iter().map(|denial| denial.path.clone().into()).collect()
+    }
+
+    /// Returns the last change that the guard has refused since the previous call, and remembers those that it has held.
+    fn take_refusal(&mut self) -> Option<Denial> {
+        let (held, mut refused): (Vec<_>, _) = self.folder.take_denials().into_iter().partition(|denial| denial.held);
+        self.held.extend(held);
+        refused.pop()
+    }
+
+    fn names_in(&mut self, folder: &Path) -> io::Result<Vec<OsString>> {
+        match self.view {
+            View::Guest => self.folder.names_in(folder),
+            // This bypasses the file server, but reads only names. If the folder has just become a symlink, they come from
+            // elsewhere, and the file server then finds nothing at them.
+            View::Host => {
+                self.settings.workspace().join(folder).read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
+            }
+        }
     }
 
     /// Whether `path` is left out of the transfer.
@@ -89,23 +130,23 @@ impl<'s> Endpoint<'s> {
     /// Lists all that is not ignored, and also the paths of `known` and of git's index that exist.
     pub fn list(&mut self, known: impl IntoIterator<Item = RelativePath>) -> io::Result<Listing> {
         let mut listing = Listing::new();
-        let mut folders = vec![PathBuf::new()];
-        while let Some(folder) = folders.pop() {
-            // This bypasses the file server, but reads only names. If the folder has just become a symlink, they come from
-            // elsewhere, and the file server then finds nothing at them.
-            let names =
-                self.settings.workspace().join(&folder).read_dir().and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let mut folders = VecDeque::from([PathBuf::new()]);
+        while let Some(folder) = folders.pop_front() {
+            let names = self.names_in(&folder);
             // An unreadable subfolder is withheld, but an unreadable workspace is an error.
             if let (Err(error), Some(path)) = (&names, RelativePath::new(folder.clone())) {
                 listing.insert(path, FileState::Withheld(error.kind().to_string()));
                 continue;
             }
-            for path in names?.iter().filter_map(|name| RelativePath::new(folder.join(name.file_name()))) {
+            for path in names?.iter().filter_map(|name| RelativePath::new(folder.join(name))) {
                 let Some(state) = self.listed_state(&path)?.filter(|state| *state != FileState::Ignored) else {
                     continue;
                 };
-                if state == FileState::Folder {
-                    folders.push(path.to_path_buf());
+                // Git's objects are listed after its refs, so that a commit which is made meanwhile is not listed without them.
+                match state {
+                    FileState::Folder if path.is_git_object() => folders.push_back(path.to_path_buf()),
+                    FileState::Folder => folders.push_front(path.to_path_buf()),
+                    _ => {}
                 }
                 listing.insert(path, state);
             }
@@ -167,7 +208,7 @@ impl<'s> Endpoint<'s> {
 
     /// Describes an error of the folder's, and names the guard's rule if one has caused it.
     pub fn explain(&mut self, error: &io::Error) -> String {
-        let Some(denial) = self.folder.take_denials().pop() else { return error.to_string() };
+        let Some(denial) = self.take_refusal() else { return error.to_string() };
         let detail = denial.detail.map(|detail| format!(" ({})", text::excerpt(&detail))).unwrap_or_default();
         format!("rule {}{detail}", text::variant_name(denial.rule))
     }

@@ -7,10 +7,12 @@
 //! files' contents and, for an upload, the outcomes. Other releases read them, so they must keep their form.
 
 mod apply;
+pub mod archive;
 mod endpoint;
 mod listing;
 mod plan;
 mod record;
+mod report;
 mod wire;
 
 use std::io::{self, Read, Write};
@@ -21,12 +23,13 @@ use std::time::UNIX_EPOCH;
 use serde::{Deserialize, Serialize};
 use vmtool_settings::Settings;
 
-pub use listing::{FileState, RelativePath};
-pub use plan::{Change, ChangeOutcome};
+pub use record::forget_pod;
+pub use report::TransferReport;
 pub use wire::is_disconnect;
 
-use endpoint::{Endpoint, Guard};
+use endpoint::{Endpoint, Guard, View};
 use listing::Listing;
+use plan::{Change, ChangeOutcome};
 use record::TransferRecord;
 use wire::Wire;
 
@@ -39,12 +42,15 @@ pub enum Direction {
 }
 
 /// The flags of a transfer. Only the local end knows them.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct TransferOptions {
     /// The changes are only planned and reported.
     pub is_dry_run: bool,
     /// The sender's files replace the receiver's edits.
     pub is_forced: bool,
+    /// The uid of the pod, if the remote machine is one. A pod stands in for a local VM, so the transfer then sees and
+    /// changes the workspace as a VM does, and waits for other transfers.
+    pub pod: Option<String>,
 }
 
 /// The remote end's first message, which describes its workspace.
@@ -56,20 +62,6 @@ struct RemoteFolder {
     identity: String,
 }
 
-/// What a transfer has done, or would do in a dry run.
-#[derive(Default)]
-pub struct TransferReport {
-    /// The remote workspace. The remote end chose this text, so it is not safe to print.
-    pub remote_folder: PathBuf,
-    pub done: Vec<Change>,
-    /// The paths that were left as they are, although the sender has changed them.
-    pub skipped: Vec<(RelativePath, ChangeOutcome)>,
-    /// The paths that the sender may not or cannot read, each with the reason.
-    pub withheld: Vec<(RelativePath, String)>,
-    /// The journal's summary of what a download has changed.
-    pub receipt: Option<String>,
-}
-
 /// Runs the local end of a transfer. `report` holds what was done, even if it fails.
 pub fn run_local_end(
     settings: &Settings,
@@ -79,12 +71,15 @@ pub fn run_local_end(
     report: &mut TransferReport,
 ) -> io::Result<()> {
     let mut wire = Wire::new(reader, writer);
-    let mut endpoint = Endpoint::open(settings, Guard::On)?;
-    if direction == Direction::Download && !options.is_dry_run {
+    let view = if options.pod.is_some() { View::Guest } else { View::Host };
+    let is_receiving = direction == Direction::Download && !options.is_dry_run;
+    let _lock = is_receiving.then(|| endpoint::lock_workspace(settings, options.pod.is_some())).transpose()?;
+    let mut endpoint = Endpoint::open(settings, Guard::On, view)?;
+    if is_receiving {
         endpoint.prepare_to_receive("download")?;
     }
     let remote_folder: RemoteFolder = wire.receive()?;
-    let mut record = TransferRecord::load(settings, &remote_folder)?;
+    let mut record = TransferRecord::load(settings, &remote_folder, options.pod.as_deref())?;
     report.remote_folder = remote_folder.path;
     wire.send_all(record.entries.keys())?;
     // The remote end makes its listing at the same time.
@@ -119,6 +114,7 @@ pub fn run_local_end(
             report.skipped.push((change.path, outcome));
         }
     }
+    report.held = endpoint.held_paths();
     report.receipt = endpoint.close();
     let saved = record.save();
     result.and(saved)
@@ -152,7 +148,11 @@ pub fn run_remote_end(
     let mut wire = Wire::new(reader, writer);
     // What the user uploads is their own, so here the guard only has to keep secrets from being sent.
     let guard = if direction == Direction::Download { Guard::On } else { Guard::Off };
-    let mut endpoint = Endpoint::open(settings, guard)?;
+    // The changes that a pod holds would be deleted with it, so they are sent too. The local end holds them again.
+    let is_pod = settings.forwarded().is_some_and(|forwarded| forwarded.pod.is_some());
+    let view = if is_pod && direction == Direction::Download { View::Guest } else { View::Host };
+    let _lock = (direction == Direction::Upload).then(|| endpoint::lock_workspace(settings, false)).transpose()?;
+    let mut endpoint = Endpoint::open(settings, guard, view)?;
     if direction == Direction::Upload {
         endpoint.prepare_to_receive("upload")?;
     }

@@ -2,11 +2,13 @@
 //!
 //! Users keep these files, so a change of format needs a new version.
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use vmtool_base::stored;
+use vmtool_base::user::User;
 use vmtool_settings::Settings;
 
 use super::RemoteFolder;
@@ -20,18 +22,33 @@ pub struct TransferRecord {
     /// The file's other fields.
     header: Value,
     pub entries: Listing,
+    /// The lock on a pod's records, which its session and the user's commands both write.
+    _lock: Option<File>,
+}
+
+/// Returns the folder of the records for the pod with this uid. Two pods can have the same path and inode number, and a
+/// shared record would make the files that only one of them has count as deleted.
+fn pod_folder(user: &User, uid: &str) -> PathBuf {
+    user.state().join("transfers/pods").join(stored::sha256_hex(uid.as_bytes()))
+}
+
+/// Removes the records for a pod that has been deleted.
+pub fn forget_pod(user: &User, uid: &str) -> io::Result<()> {
+    stored::remove_folder(&pod_folder(user, uid))
 }
 
 impl TransferRecord {
     /// Reads the record from vmtool's state folder. It is empty before the first transfer.
-    pub fn load(settings: &Settings, remote: &RemoteFolder) -> io::Result<Self> {
+    pub fn load(settings: &Settings, remote: &RemoteFolder, pod: Option<&str>) -> io::Result<Self> {
         let key = json!([settings.workspace(), remote.path, remote.identity]).to_string();
-        let file =
-            settings.user().state().join("transfers").join(stored::sha256_hex(key.as_bytes())).with_extension("json");
+        let folder =
+            pod.map_or_else(|| settings.user().state().join("transfers"), |uid| pod_folder(settings.user(), uid));
+        let _lock = pod.map(|_| stored::lock_folder(&folder)).transpose()?;
+        let file = folder.join(stored::sha256_hex(key.as_bytes())).with_extension("json");
         let entries =
             read_entries(&file).map_err(|why| io::Error::other(format!("cannot use {}: {why}", file.display())))?;
         let header = json!({"version": VERSION, "workspace": settings.workspace(), "farWorkspace": remote.path});
-        Ok(Self { file, header, entries })
+        Ok(Self { file, header, entries, _lock })
     }
 
     /// Writes the record. If that never happens, the next transfer finds the copied files equal, and catches up.

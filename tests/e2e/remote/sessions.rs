@@ -43,7 +43,6 @@ fn what_does_not_work_remotely_says_so() {
     let project = Project::default();
     let _remote = RemoteMachine::start(&project, "");
     project.run_vmtool("tool ls --remote-workspace absent").refused("on the remote machine: there is no folder");
-    project.run_vmtool("shell").refused("cannot use --remote");
     assert!(project.run_vmtool("status").ok().contains("this status describes the local one"));
 }
 

@@ -21,6 +21,8 @@ pub const SNAPSHOT_ROLE: &str = "__snapshot";
 pub const JANITOR_ROLE: &str = "__janitor";
 /// The first argument that makes this binary remove a temporary workspace when its session dies.
 pub const WORKSPACE_JANITOR_ROLE: &str = "__workspace";
+/// The first argument that makes this binary download a pod's changes and delete the pod when its client dies.
+pub const POD_JANITOR_ROLE: &str = "__pod";
 /// The first argument that makes this binary restore the terminal when its parent dies.
 pub const TERMINAL_JANITOR_ROLE: &str = "__terminal";
 /// The first argument that makes this binary run as the remote end of `--remote`. Other releases pass it, so it must

@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use rustix::process;
 use vmtool_protocol::setup;
 
+/// The variable that holds the name of the Kubernetes pod, in one that was made for vmtool.
+pub const POD_VARIABLE: &str = "VMTOOL_POD";
+
 /// The home folder is unknown, or its path is not absolute or not UTF-8.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot find your home folder; set HOME to an absolute path")]
@@ -33,6 +36,11 @@ impl User {
         process::umask(umask);
         let env = std::env::vars_os().filter_map(to_utf8).collect();
         Ok(Self { name: login_name(&env), env, home: home.components().collect(), umask: umask.bits() })
+    }
+
+    /// The name of the Kubernetes pod that this process runs in, if that was made for vmtool.
+    pub fn pod_name(&self) -> Option<&str> {
+        self.env.get(POD_VARIABLE).map(String::as_str)
     }
 
     /// Returns the path in `variable`, if it is absolute.

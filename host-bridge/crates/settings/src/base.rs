@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use vmtool_base::user::{User, canonical_so_far};
+use vmtool_base::user::{User, canonical_so_far, expand_home};
 
 use crate::config::{
     Backend, Config, DiskName, DockerImage, GuardConfig, Mount, NetworkConfig, Size, SshConfig, UndoConfig,
@@ -13,6 +13,8 @@ use crate::error::SettingsError;
 use crate::host_tools;
 use crate::image_name::ImageName;
 use crate::layers::Layered;
+use crate::options::Options;
+use crate::pod::PodSettings;
 use crate::policy::Policy;
 use crate::vm_size::{HostResources, VmSize};
 
@@ -177,6 +179,11 @@ impl BaseSettings {
         &self.config.undo
     }
 
+    /// How a pod is made, given the `options` that these settings were resolved from.
+    pub fn pod(&self, options: &Options) -> PodSettings {
+        PodSettings::new(&self.config, options.asks_for_emulation())
+    }
+
     /// What the user should be told about their config.
     pub fn notices(&self) -> &[String] {
         &self.notices
@@ -190,6 +197,14 @@ impl BaseSettings {
     /// Finds a program on the host's `PATH`, skipping any that a guest could have planted.
     pub fn find_program(&self, name: &str) -> Option<PathBuf> {
         host_tools::find_program(name, &self.user.env, &self.guest_controlled)
+    }
+
+    /// Finds a program that the user has given by its name or by its path, unless a guest could have planted it.
+    pub fn find_named_program(&self, program: &str) -> Option<PathBuf> {
+        let by_path =
+            || std::path::absolute(expand_home(program, &self.user.home)).ok().filter(|_| program.contains('/'));
+        let is_safe = |path: &PathBuf| host_tools::is_outside_guest_control(path, &self.guest_controlled);
+        self.find_program(program).or_else(|| by_path().filter(is_safe))
     }
 
     /// Prepares to run a program that the user has chosen, with a `PATH` and a current folder that no guest controls.

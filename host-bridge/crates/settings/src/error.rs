@@ -28,6 +28,8 @@ pub enum SettingsError {
     BadSecret(String),
     #[error("--remote-workspace needs --remote, as in --remote 'ssh HOST'")]
     NoTransport,
+    #[error("a kept disk would be deleted with its pod; leave out --keep, or pass --remote '' for this machine")]
+    KeptDiskInPod,
     #[error("cannot pass the options on to another process")]
     Serialize(#[from] serde_json::Error),
     #[error("the versions do not match: vmtool {} on the remote machine reports: {}; install the same version on both machines", env!("CARGO_PKG_VERSION"), .0)]

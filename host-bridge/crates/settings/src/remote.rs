@@ -1,4 +1,4 @@
-//! Decides whether a VM runs here or through `--remote`, and divides the settings between the two machines.
+//! Decides whether a VM runs here, through `--remote` or in a pod, and divides the settings between the two machines.
 
 use std::path::{Path, PathBuf};
 
@@ -9,9 +9,10 @@ use vmtool_protocol::setup::WORKSPACE;
 use crate::base::BaseSettings;
 use crate::config::Transport;
 use crate::error::SettingsError;
-use crate::forwarded::ForwardedSettings;
+use crate::forwarded::{ForwardedSettings, ForwardedToPod};
 use crate::layers::{ConfigFiles, Layered};
 use crate::options::Options;
+use crate::pod::{POD_WORKSPACE, PodSettings};
 use crate::settings::{Purpose, Settings};
 use crate::{pi_on_host, workdir};
 
@@ -30,12 +31,20 @@ impl Placement {
             files = files.with_project(workspace, &user)?;
         }
         let layered = files.with_options(options)?;
+        if layered.config.namespace.is_some() {
+            if options.keeps_disk() {
+                return Err(SettingsError::KeptDiskInPod);
+            }
+            let route = Route::Pod(PodSettings::new(&layered.config, options.asks_for_emulation()).into());
+            return Ok(Self::Remote(RemoteSettings::new(options, layered, route, Some(workspace?), user)?.into()));
+        }
         match layered.config.remote.clone().filter(|transport| !transport.is_empty()) {
             Some(transport) => {
                 // The folder that `--workspace` names has to exist only on the remote machine.
                 let is_only_remote = options.workspace().is_some_and(|folder| !folder.exists());
                 let workspace = if is_only_remote { None } else { Some(workspace?) };
-                Ok(Self::Remote(RemoteSettings::new(options, layered, transport, workspace, user)?.into()))
+                let route = Route::Command(transport);
+                Ok(Self::Remote(RemoteSettings::new(options, layered, route, workspace, user)?.into()))
             }
             None if options.lacks_transport() => Err(SettingsError::NoTransport),
             None => Ok(Self::Local(Settings::new(options, layered, workspace?, None, user, purpose)?.into())),
@@ -59,11 +68,19 @@ impl Placement {
     }
 }
 
-/// The settings of the local end of `--remote`.
+/// How the remote machine is reached.
+pub enum Route {
+    /// Through the command of `--remote`.
+    Command(Transport),
+    /// It is a Kubernetes pod.
+    Pod(Box<PodSettings>),
+}
+
+/// The settings of the local end of a link.
 pub struct RemoteSettings {
     local: BaseSettings,
     local_workspace: Option<PathBuf>,
-    transport: Transport,
+    route: Route,
     request: RemoteRequest,
 }
 
@@ -71,7 +88,7 @@ impl RemoteSettings {
     fn new(
         options: &Options,
         mut layered: Layered,
-        transport: Transport,
+        route: Route,
         local_workspace: Option<PathBuf>,
         user: User,
     ) -> Result<Self, SettingsError> {
@@ -83,12 +100,17 @@ impl RemoteSettings {
         layered.explicit_env.retain(|(name, _)| !is_secret(name));
         let local = BaseSettings::new(user, layered, local_workspace.as_deref(), &[])?;
 
-        let workspace = match (&config.remote_workspace, &local_workspace) {
-            (Some(named), _) => named.clone(),
-            (None, Some(local_workspace)) => relative_to_home(local_workspace, local.user()),
-            (None, None) => config.workspace.clone().unwrap_or_default(),
+        let workspace = match (&route, &config.remote_workspace, &local_workspace) {
+            (Route::Pod(_), ..) => POD_WORKSPACE.into(),
+            (_, Some(named), _) => named.clone(),
+            (_, None, Some(local_workspace)) => relative_to_home(local_workspace, local.user()),
+            (_, None, None) => config.workspace.clone().unwrap_or_default(),
         };
-        let flags = options.for_remote_machine(&config).to_arguments()?;
+        let (flags, pod) = match &route {
+            Route::Command(_) => (options.for_remote_machine(&config), None),
+            Route::Pod(pod) => (options.for_pod(&config, pod), Some(ForwardedToPod::new(&config))),
+        };
+        let flags = flags.to_arguments()?;
         let mut env = local.env().for_remote(&local.user().env);
         if let Some(default) = local.user().env.get(workdir::DEFAULT_VARIABLE) {
             env.inherited.insert(workdir::DEFAULT_VARIABLE.to_owned(), default.clone());
@@ -103,8 +125,9 @@ impl RemoteSettings {
             notices: local.notices().to_vec(),
             warnings: pi_on_host::warnings_for_client(local.user(), local_workspace.as_deref()),
             workspace: local_workspace.clone().unwrap_or_else(|| WORKSPACE.into()),
+            pod,
         };
-        Ok(Self { local, local_workspace, transport, request: RemoteRequest { workspace, flags, forwarded } })
+        Ok(Self { local, local_workspace, route, request: RemoteRequest { workspace, flags, forwarded } })
     }
 
     /// The settings for what runs on this machine.
@@ -117,9 +140,15 @@ impl RemoteSettings {
         self.local_workspace.as_deref()
     }
 
-    /// The command that reaches the remote machine.
-    pub fn transport(&self) -> &Transport {
-        &self.transport
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
+    /// Has a pod's VM commit under these keys and values of git's config.
+    pub fn set_git_identity(&mut self, identity: Vec<(String, String)>) {
+        if let Some(pod) = &mut self.request.forwarded.pod {
+            pod.git_identity = identity;
+        }
     }
 
     /// What is sent to the remote machine.
@@ -150,6 +179,11 @@ impl RemoteRequest {
     /// The remote workspace as it was requested: absolute, or relative to the remote home folder.
     pub fn requested_workspace(&self) -> &Path {
         &self.workspace
+    }
+
+    /// Whether the remote machine is a pod that has been made for the session.
+    pub fn is_for_pod(&self) -> bool {
+        self.forwarded.pod.is_some()
     }
 
     /// At the remote end, replaces the workspace with the absolute path `workspace`.

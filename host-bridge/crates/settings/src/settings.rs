@@ -13,7 +13,7 @@ use crate::layers::{ConfigFiles, Layered};
 use crate::options::{ForkName, Options};
 use crate::paths::PathMap;
 use crate::workdir::{self, Caller, Workdirs};
-use crate::{mounts, workspace};
+use crate::{mounts, pod, workspace};
 
 /// What settings are resolved for. A few commands treat some settings differently.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,10 +74,11 @@ impl Settings {
         mut layered: Layered,
         workspace: PathBuf,
         forwarded: Option<ForwardedSettings>,
-        user: User,
+        mut user: User,
         purpose: Purpose,
     ) -> Result<Self, SettingsError> {
         let config = &mut layered.config;
+        pod::adapt_environment(&mut user, config);
         if canonical_so_far(&user.home).starts_with(&workspace) && config.force_workspace != Some(true) {
             return Err(SettingsError::WorkspaceHoldsHome(workspace));
         }

@@ -13,6 +13,7 @@ use vmtool_share_fs::{Denial, LocalShare};
 use vmtool_trace::OrTrace;
 
 use crate::audit::{AuditLog, CallOutcome};
+use crate::fork;
 use crate::journal::{JournalStore, summary};
 
 /// The temporary name that a file has until it has arrived whole.
@@ -21,6 +22,8 @@ pub const PARTIAL_FILE: &str = ".vmtool-partial";
 /// One such call.
 pub struct HostCall<'s> {
     pub settings: &'s Settings,
+    /// Whether it changes the fork of the settings, and not the workspace itself.
+    pub is_in_fork: bool,
     pub session_id: String,
     /// The call's name in the audit log.
     pub tool: &'static str,
@@ -35,7 +38,11 @@ impl HostCall<'_> {
     }
 
     fn journal(&self) -> JournalStore {
-        JournalStore::of(self.settings.user(), self.settings.workspace())
+        if self.is_in_fork {
+            fork::journal_for(self.settings)
+        } else {
+            JournalStore::of(self.settings.user(), self.settings.workspace())
+        }
     }
 
     /// Journals the changes that are made through `share`, which is open on `root`, unless undo is turned off.
@@ -53,7 +60,8 @@ impl HostCall<'_> {
     /// Logs the call, after its shares have been closed. Returns the journal's summary of its changes, if there is one.
     pub fn finish(&self, arguments: Value, denials: &[Denial]) -> Option<String> {
         let user = self.settings.user();
-        let log = AuditLog::new(user, &self.session_id, self.settings.workspace(), Arc::new(|_| {}));
+        let (workspace, fork) = (self.settings.workspace(), self.settings.fork().filter(|_| self.is_in_fork));
+        let log = AuditLog::new(user, &self.session_id, workspace, fork, Arc::new(|_| {}));
         let mut record = log.begin_call(self.tool, arguments, self.settings.env().redactor(&user.env, &[]));
         record.outcome = CallOutcome::Ok;
         for denial in denials {

@@ -78,8 +78,12 @@ fn describe(
     let mut problems = Vec::new();
     problems.extend(chosen.as_ref().err().map(ToString::to_string));
     problems.extend(disk::find_mke2fs(settings).err().map(|error| error.to_string()));
+    let has_seccomp = vmtool_confine::seccomp_is_available();
+    if !has_seccomp {
+        problems.push("seccomp filters cannot be installed, and no VM starts without them; use a kernel that has them, or allow the seccomp call in the container's profile".to_owned());
+    }
     if !vmtool_confine::landlock_is_available() {
-        notices.push("this host's kernel has no Landlock, so only seccomp confines the VMM".to_owned());
+        notices.push("this host's kernel has no Landlock, or the container's profile refuses it, so only seccomp confines the VMM".to_owned());
     }
     let guard = settings.guard().clone();
     let undo_limits = settings.undo().limits();
@@ -133,7 +137,7 @@ fn describe(
             max_bytes: undo_limits.max_bytes,
             max_age_seconds: undo_limits.max_age.as_secs(),
         }),
-        confinement: confinement(machine),
+        confinement: confinement(machine, has_seccomp),
         limits: Limits {
             cpus: settings.cpus().or(machine.map(|_| size.cpus)),
             memory_bytes: size.memory.bytes(),
@@ -148,10 +152,9 @@ fn describe(
 }
 
 /// Lists the layers that confine the VMM. No VM starts without each of them, except Landlock, which old kernels lack.
-fn confinement(machine: Option<&MachineKind>) -> Vec<Confinement> {
-    let always =
-        ["empty-environment", "no-inherited-descriptors", "no-new-privs", "seccomp"].map(|layer| (layer, true));
-    let landlock = ("landlock", vmtool_confine::landlock_is_available());
+fn confinement(machine: Option<&MachineKind>, has_seccomp: bool) -> Vec<Confinement> {
+    let always = ["empty-environment", "no-inherited-descriptors", "no-new-privs"].map(|layer| (layer, true));
+    let probed = [("seccomp", has_seccomp), ("landlock", vmtool_confine::landlock_is_available())];
     let emulator = matches!(machine, Some(MachineKind::Qemu(_))).then_some(("qemu-sandbox", true));
-    always.into_iter().chain([landlock]).chain(emulator).map(|(layer, active)| Confinement { layer, active }).collect()
+    always.into_iter().chain(probed).chain(emulator).map(|(layer, active)| Confinement { layer, active }).collect()
 }

@@ -14,12 +14,15 @@ use vmtool_base::text;
 use vmtool_base::user::User;
 use vmtool_sandbox::session::Session;
 use vmtool_settings::workdir::Caller;
-use vmtool_settings::{BaseSettings, Options, Placement, Purpose, Settings, SettingsError};
+use vmtool_settings::{BaseSettings, Options, Placement, Purpose, Route, Settings, SettingsError};
 use vmtool_store::kernel::{CacheMiss, Kernel};
 
+use super::link::{self, RemoteSession};
 use super::{Exit, block_on, print};
+use crate::remote::task::{self, Task};
 use crate::serve::control_client;
 use crate::serve::registry::Registry;
+use crate::transfer::archive;
 use model::Status;
 
 #[derive(clap::Args)]
@@ -39,29 +42,52 @@ pub struct StatusArguments {
 }
 
 pub fn run(StatusArguments { json, check, report, options }: StatusArguments, user: User) -> Exit {
+    if options.kubernetes().is_some()
+        && !report
+        && let Placement::Remote(remote) = Placement::resolve(&options, user.clone(), Purpose::Session)?
+    {
+        let session = RemoteSession::without_transfers(remote, &options);
+        let task = Task::Status(task::Status { json, check });
+        return block_on(session.run(task, async |link| link::print_report(link, tokio::io::empty()).await));
+    }
     let status = gather(&options, &user, check);
     if report {
         print(&report::render(status.as_ref().map_err(|error| &**error), &options, &user))?;
         return Ok(u8::from(!status.is_ok_and(|status| status.can_run)));
     }
-    let status = status?;
-    print(&if json { serde_json::to_string_pretty(&status)? } else { render::render(&status) })?;
+    print_status(&status?, json)
+}
+
+/// Resolves the same options for each purpose that the status describes.
+type Resolver<'a> = &'a dyn Fn(Purpose) -> Result<Settings, SettingsError>;
+
+/// Prints the status of the pod that this process runs in.
+pub fn at_remote_end(task::Status { json, check }: task::Status, resolve: Resolver<'_>) -> Exit {
+    print_status(&of_workspace(&resolve(Purpose::Session)?, resolve, check)?, json)
+}
+
+fn print_status(status: &Status, json: bool) -> Exit {
+    print(&if json { serde_json::to_string_pretty(status)? } else { render::render(status) })?;
     Ok(u8::from(!status.can_run))
 }
 
-/// Collects the status. With `check`, that includes booting a VM.
+/// Describes the VM of a workspace. With `check`, that includes booting it.
+fn of_workspace(settings: &Settings, resolve: Resolver<'_>, check: bool) -> Result<Status, Box<dyn Error>> {
+    let mut status = describe::with_workspace(settings)?;
+    status.workdir = Some(resolve(Purpose::Terminal)?.workdir(Caller::Session).to_owned());
+    status.notices.extend(archive::notices(settings.user(), settings.workspace()));
+    if check && status.can_run {
+        probe(resolve(Purpose::Probe)?, &mut status)?;
+    }
+    add_kernel(settings, &mut status);
+    Ok(status)
+}
+
+/// Collects the status of this machine.
 fn gather(options: &Options, user: &User, check: bool) -> Result<Status, Box<dyn Error>> {
-    let mut status = match Settings::resolve(options, user.clone(), Purpose::Session) {
-        Ok(settings) => {
-            let mut status = describe::with_workspace(&settings)?;
-            let in_terminal = Settings::resolve(options, user.clone(), Purpose::Terminal)?;
-            status.workdir = Some(in_terminal.workdir(Caller::Session).to_owned());
-            if check && status.can_run {
-                probe(Settings::resolve(options, user.clone(), Purpose::Probe)?, &mut status)?;
-            }
-            add_kernel(&settings, &mut status);
-            status
-        }
+    let resolve = |purpose| Settings::resolve(options, user.clone(), purpose);
+    let mut status = match resolve(Purpose::Session) {
+        Ok(settings) => of_workspace(&settings, &resolve, check)?,
         // Users often ask from their home folder, where all but the workspace can still be described.
         Err(
             ref refusal @ (SettingsError::WorkspaceHoldsHome(ref folder)
@@ -76,10 +102,12 @@ fn gather(options: &Options, user: &User, check: bool) -> Result<Status, Box<dyn
         Err(error) => return Err(error.into()),
     };
     if let Ok(Placement::Remote(remote)) = Placement::resolve(options, user.clone(), Purpose::Session) {
-        status.notices.push(format!(
-            "sessions run through '{}' on a remote machine, but this status describes the local one; run 'vmtool status' there too",
-            remote.transport()
-        ));
+        status.notices.push(match remote.route() {
+            Route::Command(command) => format!(
+                "sessions run through '{command}' on a remote machine, but this status describes the local one; run 'vmtool status' there too"
+            ),
+            Route::Pod(_) => "sessions run in Kubernetes pods, but this status describes this machine; add --kubernetes NAMESPACE for a pod's".to_owned(),
+        });
     }
     let sockets = Registry::open(user)?.live_sessions();
     status.sessions = block_on(async { Ok(control_client::describe_all(sockets).await) })?;

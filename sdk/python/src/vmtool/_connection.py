@@ -46,10 +46,11 @@ def new_future() -> Future[T]:
 class Connection:
     """The session ends when this process's end of its socket closes, which it also does if this process is killed."""
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], shutdown_seconds: float | None = SHUTDOWN_SECONDS) -> None:
         self.notices: deque[str] = deque(maxlen=1000)
         #: Completed when the process has exited.
         self.ended: Future[None] = new_future()
+        self._shutdown_seconds = shutdown_seconds
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._pending: dict[int, Future[Any]] = {}
@@ -159,8 +160,7 @@ class Connection:
         if method == "output" and (listener := self._listeners.get(params["id"])):
             listener(OutputChunk(params["stream"], base64.b64decode(params["data"])))
         elif method == "notice":
-            self.notices.append(params["message"])
-            logger.warning("%s", params["message"])
+            self._add_notice(params["message"])
         elif method is None and (response := self._pending.get(message["id"])):
             error = from_response(message["error"]) if "error" in message else None
             with self._lock:
@@ -171,19 +171,26 @@ class Connection:
             else:
                 response.set_result(message.get("result"))
 
+    def _add_notice(self, message: str) -> None:
+        self.notices.append(message)
+        logger.warning("%s", message)
+
     def _finish(self, cause: str | None) -> None:
         """Waits until the process has gone, and fails the requests that it has left unanswered."""
         self._outgoing.put(None)
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         try:
-            self._process.wait(SHUTDOWN_SECONDS)
+            self._process.wait(self._shutdown_seconds)
         except subprocess.TimeoutExpired:
             self._process.kill()
         code = self._process.wait()
         self._stderr_reader.join(1)
         self._socket.close()
         printed = b"".join(self._stderr).decode(errors="replace").strip()
+        # A session in a pod names, as it ends, the changes that have not reached the workspace.
+        if self._is_closing and self._has_answered and printed.startswith("vmtool: "):
+            self._add_notice(printed.removeprefix("vmtool: "))
         with self._lock:
             if not self._is_closing:
                 self._end_cause = cause or printed or f"vmtool serve has ended with code {code}"

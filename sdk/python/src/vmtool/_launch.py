@@ -9,7 +9,7 @@ from pathlib import Path
 from ._errors import StartFailedException
 from ._types import SandboxOptions
 
-_VALUE_FLAGS = ("workspace", "fork", "image", "cpus", "memory", "remote")
+_VALUE_FLAGS = ("workspace", "fork", "image", "cpus", "memory", "remote", "kubernetes")
 
 
 def serve_command(options: SandboxOptions) -> list[str]:

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from ._connection import Connection
+from ._connection import SHUTDOWN_SECONDS, Connection
 from ._errors import ConflictException, StartFailedException
 from ._launch import serve_command
 from ._steps import Steps, wait_for
@@ -16,7 +16,8 @@ class Session:
     """The VM boots from the moment that this is made. It ends at the latest when this is garbage-collected."""
 
     def __init__(self, options: SandboxOptions) -> None:
-        self.connection = Connection(serve_command(options))
+        # The download at the end of a pod takes as long as its changes need.
+        self.connection = Connection(serve_command(options), None if options.get("kubernetes") else SHUTDOWN_SECONDS)
         self.info: Json = {}
         weakref.finalize(self, self.connection.close)
         self._initialized = self.connection.request("initialize", {"protocolVersion": PROTOCOL_VERSION})

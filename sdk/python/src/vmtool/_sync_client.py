@@ -204,6 +204,11 @@ class Sandbox:
         return str(self._session.info["hostWorkspace"])
 
     @property
+    def pod(self) -> str | None:
+        """The name of the Kubernetes pod that runs the VM, if one does."""
+        return self._session.info.get("pod")
+
+    @property
     def notices(self) -> list[str]:
         """vmtool's latest messages for the user, which also go to the logger ``vmtool``."""
         return list(self._session.connection.notices)

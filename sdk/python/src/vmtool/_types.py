@@ -33,6 +33,8 @@ class SandboxOptions(TypedDict, total=False):
     allow_hosts: Sequence[str]
     #: A command such as ``"ssh build"``, which reaches the machine that is to run the VM.
     remote: str
+    #: A namespace of Kubernetes, in which a pod is made for the VM. It works on a copy of ``workspace``.
+    kubernetes: str
     #: Further options of ``vmtool serve``, such as ``["--docker"]``.
     options: Sequence[str]
 

@@ -1,6 +1,7 @@
 """The sandbox provider ``vmtool`` for Inspect AI, which finds it by an entry point."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, cast, overload
@@ -44,6 +45,7 @@ class VmtoolConfig(BaseModel):
     memory: str | None = None
     allow_hosts: tuple[str, ...] = ()
     remote: str | None = None
+    kubernetes: str | None = None
     options: tuple[str, ...] = ()
 
 
@@ -61,9 +63,10 @@ def _inspects_errors() -> Iterator[None]:
 class VmtoolSandboxEnvironment(SandboxEnvironment):
     """One sample's VM, with an empty workspace as its working folder."""
 
-    def __init__(self, sandbox: AsyncSandbox) -> None:
+    def __init__(self, sandbox: AsyncSandbox, config: VmtoolConfig | None = None) -> None:
         super().__init__()
         self.sandbox = sandbox
+        self._config = config or VmtoolConfig()
 
     @classmethod
     def default_concurrency(cls) -> int:
@@ -77,9 +80,9 @@ class VmtoolSandboxEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        config = config if isinstance(config, BaseModel) else VmtoolConfig(image=config)
+        config = cast(VmtoolConfig, config) if isinstance(config, BaseModel) else VmtoolConfig(image=config)
         options = cast(SandboxOptions, config.model_dump(exclude_none=True))
-        return {"default": cls(await AsyncSandbox.create(**options))}
+        return {"default": cls(await AsyncSandbox.create(**options), config)}
 
     @classmethod
     async def sample_cleanup(
@@ -143,7 +146,12 @@ class VmtoolSandboxEnvironment(SandboxEnvironment):
         return content.decode() if text else content
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        return SandboxConnection(type="vmtool", command=f"vmtool shell --session {self.sandbox.sandbox_id}")
+        command = ["vmtool", "shell", "--session", self.sandbox.sandbox_id]
+        if self._config.kubernetes and self.sandbox.pod:
+            command += ["--kubernetes", self._config.kubernetes, "--pod", self.sandbox.pod]
+        elif self._config.remote:
+            command += ["--remote", self._config.remote]
+        return SandboxConnection(type="vmtool", command=shlex.join(command))
 
 
 sandboxenv(name="vmtool")(VmtoolSandboxEnvironment)

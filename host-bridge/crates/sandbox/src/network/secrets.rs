@@ -12,6 +12,7 @@ use vmtool_protocol::guest::Environment;
 use vmtool_settings::Settings;
 use vmtool_settings::config::{SecretConfig, SecretSource, check_secret_value};
 use vmtool_settings::host_tools;
+use vmtool_settings::pod::SECRET_PREFIX;
 use vmtool_settings::tool_settings::{Placeholders, ToolSettings};
 
 use crate::git_credential;
@@ -96,6 +97,11 @@ impl Secrets {
             (SecretSource::File(file), ..) => from_file(file)?,
             (SecretSource::Command(words), ..) => from_command(words, settings)?,
             (_, Some(value), _) => value.clone(),
+            _ if settings.user().pod_name().is_some() => {
+                return Err(format!(
+                    "the pod has no value for it; add {name} = \"SECRET/KEY\" to [kubernetes.secrets], or the variable {SECRET_PREFIX}{name} to your pool's template"
+                ));
+            }
             (SecretSource::Registry(url), None, _) => {
                 let tools = ToolSettings::read(settings, &Placeholders::default());
                 let missing =

@@ -31,6 +31,9 @@ impl GitSettings {
     /// Asks the host's git for its settings. There are none if it is missing or fails.
     pub fn read(settings: &Settings) -> Self {
         let mut found = Self::default();
+        if let Some(pod) = settings.forwarded().and_then(|forwarded| forwarded.pod.as_ref()) {
+            found.entries.extend(pod.git_identity.iter().map(|(key, value)| (key.clone(), Some(value.clone()))));
+        }
         let Some(git) = settings.find_program("git") else { return found };
         let list = |option| {
             let mut command = helper::command(&git);
@@ -75,6 +78,12 @@ impl GitSettings {
     /// Returns the value that is in force for a key. Git lists sections and names in lower case.
     pub fn get(&self, wanted: &str) -> Option<&str> {
         self.entries.iter().rfind(|(key, _)| key == wanted)?.1.as_deref()
+    }
+
+    /// Returns the keys and values that name the user.
+    pub fn identity(&self) -> Vec<(String, String)> {
+        let entry = |key: &str| Some((key.to_owned(), self.get(key)?.to_owned()));
+        ["user.name", "user.email"].into_iter().filter_map(entry).collect()
     }
 
     /// Returns the value that one of [`SIGNING_KEYS`] has in this repository. A key without a value counts as `true`.

@@ -95,7 +95,7 @@ impl Session {
     fn assemble(settings: Arc<Settings>, notify: Notify) -> Result<Self, NetworkError> {
         let session_id = new_id();
         tracing::info!(id = session_id, workspace = %settings.workspace().display(), "a session begins");
-        let audit = Arc::new(AuditLog::in_fork(
+        let audit = Arc::new(AuditLog::new(
             settings.user(),
             &session_id,
             settings.workspace(),
@@ -323,6 +323,7 @@ impl Session {
             warnings,
             fork: self.settings().fork().map(ToString::to_string),
             held: held.unwrap_or(0),
+            pod: self.settings().user().pod_name().map(str::to_owned),
         }
     }
 

@@ -13,6 +13,10 @@ pub enum MachineError {
     #[error("the kvm machine cannot run: {0}; or use --backend qemu")]
     NoKvm(KvmUnavailable),
     #[error(
+        "the pod cannot use /dev/kvm; check that `kvm-resource` in [kubernetes] names a device plugin that lets the pod's user open it, or ask for the much slower emulation with --backend qemu. On an ordinary machine the cause would be: {0}"
+    )]
+    NoKvmInPod(KvmUnavailable),
+    #[error(
         "the qemu machine cannot run: {QEMU_PROGRAM} is not on PATH; install QEMU (on Debian or Ubuntu: sudo apt-get install {QEMU_PACKAGE})"
     )]
     NoQemu,
@@ -26,7 +30,10 @@ pub enum MachineError {
 ///
 /// `notify` is told if a host that has KVM cannot use it at the moment.
 pub fn choose(settings: &BaseSettings, notify: &dyn Fn(&str)) -> Result<MachineKind, MachineError> {
-    decide(settings.backend(), vmtool_vmm::check_kvm, || settings.find_program(QEMU_PROGRAM), notify)
+    match decide(settings.backend(), vmtool_vmm::check_kvm, || settings.find_program(QEMU_PROGRAM), notify) {
+        Err(MachineError::NoKvm(why)) if settings.user().pod_name().is_some() => Err(MachineError::NoKvmInPod(why)),
+        chosen => chosen,
+    }
 }
 
 fn decide(

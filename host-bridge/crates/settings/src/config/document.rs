@@ -8,6 +8,7 @@ use toml::de::DeTable;
 use super::entry::{ParseError, TomlEntry};
 use super::env::parse_env;
 use super::guest_root::{parse_guest_dirs, parse_image};
+use super::kubernetes::parse_kubernetes;
 use super::mount::parse_mount;
 use super::network::{parse_network, parse_secrets};
 use super::projects::parse_projects;
@@ -20,7 +21,7 @@ use super::{Backend, Config, Workdir, parse_cpus, parse_disk, parse_memory, pars
 const VERSION: u64 = 1;
 const KEYS: &str = "version, workspace, force-workspace, backend, cpus, memory, disk, timeout, root, read-only, \
     strict-sync, workdir, caches, snapshot, sudo, mounts, toolchains, image, guest-dirs, docker, docker-images, remote, \
-    projects, env, guard, policy, network, secrets, ssh, undo";
+    kubernetes, projects, env, guard, policy, network, secrets, ssh, undo";
 const BACKENDS: [(&str, Backend); 3] = [("auto", Backend::Auto), ("kvm", Backend::Kvm), ("qemu", Backend::Qemu)];
 const WORKDIRS: [(&str, Workdir); 3] =
     [("auto", Workdir::Auto), ("workspace", Workdir::Workspace), ("host", Workdir::Host)];
@@ -65,6 +66,7 @@ pub(super) fn parse(text: &str, home: &Path) -> Result<Config, ParseError> {
                 let fix = "put it under [projects.\"PATH\"] in your own config";
                 return Err(entry.error(format!("`{key}` is set for each project; {fix}")));
             }
+            "kubernetes" => config.kubernetes = parse_kubernetes(&entry, home)?,
             "env" => config.env = parse_env(&entry)?,
             "guard" => config.guard = parse_guard(&entry)?,
             "policy" => config.policy = parse_policy(&entry)?,

@@ -36,6 +36,8 @@ impl Config {
             docker_images: [base.docker_images, self.docker_images].concat(),
             remote: base.remote,
             remote_workspace: base.remote_workspace,
+            namespace: base.namespace,
+            kubernetes: base.kubernetes,
             projects: base.projects,
             env: EnvConfig {
                 mode: if self.env.mode == EnvMode::Allowlist { self.env.mode } else { base.env.mode },

@@ -10,6 +10,7 @@ mod document;
 mod entry;
 mod env;
 mod guest_root;
+mod kubernetes;
 mod merge;
 mod mount;
 mod network;
@@ -33,6 +34,7 @@ pub use disk_name::DiskName;
 pub use docker::DockerImage;
 pub use env::{EnvConfig, EnvMode};
 pub use guest_root::parse_guest_dir;
+pub use kubernetes::{KubernetesConfig, ObjectName, SecretKey};
 pub use mount::Mount;
 pub use network::{
     NetworkConfig, Publication, SecretConfig, SecretSource, check_secret_value, parse_secret_flag, target_of,
@@ -73,7 +75,7 @@ pub enum ConfigError {
         link: PathBuf,
     },
     /// A project's file has a key that only the user's config may have.
-    #[error("{} cannot choose the workspace, the machine or a kept disk; remove `workspace`, `force-workspace`, `remote` and [projects] from it", file.display())]
+    #[error("{} cannot choose the workspace, the machine or a kept disk; remove `workspace`, `force-workspace`, `remote`, [kubernetes] and [projects] from it", file.display())]
     UserOnlyKey {
         /// The project's file.
         file: PathBuf,
@@ -139,6 +141,11 @@ pub struct Config {
     pub remote: Option<Transport>,
     /// The workspace on the remote machine. It comes from a flag or from `[projects]`, never from a top-level key.
     pub remote_workspace: Option<PathBuf>,
+    /// The namespace of Kubernetes in which the VM is to run, which takes precedence over `remote`. It comes from a flag or
+    /// from `[projects]`.
+    pub namespace: Option<ObjectName>,
+    /// How pods are made.
+    pub kubernetes: KubernetesConfig,
     /// The settings that apply only to particular workspaces.
     pub projects: Vec<ProjectOverrides>,
     /// Which variables reach the guest.

@@ -37,7 +37,8 @@ impl ProjectFile {
         let path = workspace.join(FILE_NAME);
         let config = Config::parse(&path, &text, home)?;
         let chooses_workspace = config.workspace.is_some() || config.force_workspace.is_some();
-        if chooses_workspace || config.remote.is_some() || !config.projects.is_empty() {
+        let chooses_machine = config.remote.is_some() || config.kubernetes != Default::default();
+        if chooses_workspace || chooses_machine || !config.projects.is_empty() {
             return Err(ConfigError::UserOnlyKey { file: path });
         }
         Ok(Self { path, text, config })
@@ -217,6 +218,7 @@ mod tests {
             ("workspace = '/'", "cannot choose the workspace"),
             ("[projects.'/a']\nkeep = 'b'", "or a kept disk"),
             ("remote = 'sh evil'", "the machine"),
+            ("kubernetes.image = 'evil'", "the machine"),
             ("keep = 'b'", "in your own config"),
             ("[projects.a]", "start with / or ~/"),
             ("[projects.'/a']\nkeep = '../b'", "a disk's name"),

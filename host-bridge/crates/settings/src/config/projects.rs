@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use super::entry::{ParseError, TomlEntry};
 use super::guest_root::{parse_guest_dirs, parse_image};
-use super::{Config, DiskName, Transport};
+use super::{Config, DiskName, ObjectName, Transport};
 use crate::image_name::ImageName;
 
 const HEADER: &str = "projects.\"PATH\"";
-const KEYS: &str = "keep, image, guest-dirs, remote, remote-workspace";
+const KEYS: &str = "keep, image, guest-dirs, remote, remote-workspace, kubernetes";
 
 /// One `[projects."PATH"]` table. Its keys mean the same as in [`Config`].
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,6 +19,7 @@ pub struct ProjectOverrides {
     guest_dirs: Vec<PathBuf>,
     remote: Option<Transport>,
     remote_workspace: Option<PathBuf>,
+    namespace: Option<ObjectName>,
 }
 
 impl Config {
@@ -31,6 +32,7 @@ impl Config {
                 self.image = project.image.or(self.image);
                 self.remote = project.remote.or(self.remote);
                 self.remote_workspace = project.remote_workspace.or(self.remote_workspace);
+                self.namespace = project.namespace.or(self.namespace);
                 self.guest_dirs.extend(project.guest_dirs);
             }
         }
@@ -53,8 +55,12 @@ fn parse_project(table: &TomlEntry, home: &Path) -> Result<ProjectOverrides, Par
             "guest-dirs" => project.guest_dirs = parse_guest_dirs(&entry)?,
             "remote" => project.remote = Some(entry.parse_like_flag(str::parse)?),
             "remote-workspace" => project.remote_workspace = Some(entry.parse_like_flag(|text| Ok(text.into()))?),
+            "kubernetes" => project.namespace = Some(entry.parse_like_flag(str::parse)?),
             _ => return Err(entry.unknown_key("[projects]", KEYS)),
         }
+    }
+    if project.remote.is_some() && project.namespace.is_some() {
+        return Err(table.error("a project cannot have both `remote` and `kubernetes`; remove one".to_owned()));
     }
     Ok(project)
 }

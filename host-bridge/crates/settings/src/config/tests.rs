@@ -61,6 +61,8 @@ fn every_key_is_read_despite_bom_and_crlf() {
         ssh: SshConfig { sign: Some(true), hosts: vec!["git@a.test".parse().unwrap()] },
         remote: Some("ssh 'a b'".parse().unwrap()),
         remote_workspace: None,
+        namespace: None,
+        kubernetes: KubernetesConfig::default(),
         projects: Vec::new(),
         undo: UndoConfig::default(),
         network: NetworkConfig::default(),

@@ -132,15 +132,20 @@ mod tests {
         "--workdir=host",
         "--workspace=/w",
     ];
+    /// The rest, which cannot be given with all of those.
+    const CONFLICTING_FLAGS: [&str; 1] = ["--kubernetes=agents"];
 
     #[test]
     fn every_flag_survives_serialisation() {
         for flag in CommandLine::command().get_arguments().filter_map(clap::Arg::get_long) {
-            let is_sampled = EVERY_FLAG.iter().any(|sample| sample[2..].split('=').next() == Some(flag));
+            let is_sampled =
+                EVERY_FLAG.iter().chain(&CONFLICTING_FLAGS).any(|sample| sample[2..].split('=').next() == Some(flag));
             assert!(is_sampled, "add --{flag} to EVERY_FLAG");
         }
-        let options = Options::from_arguments(&EVERY_FLAG.map(String::from)).unwrap();
-        assert_eq!(options.to_arguments().unwrap(), EVERY_FLAG);
+        for flags in [&EVERY_FLAG[..], &CONFLICTING_FLAGS] {
+            let options = Options::from_arguments(&flags.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
+            assert_eq!(options.to_arguments().unwrap(), flags);
+        }
     }
 
     #[test]

@@ -10,10 +10,11 @@ use serde::Serialize;
 use vmtool_egress::rules::{Mapping, Rule};
 
 use crate::config::{
-    self, Backend, Config, DiskName, DockerImage, Mount, NetworkConfig, PolicyConfig, Publication, Size, SshConfig,
-    SshHost, Transport, UndoConfig, Workdir,
+    self, Backend, Config, DiskName, DockerImage, Mount, NetworkConfig, ObjectName, PolicyConfig, Publication, Size,
+    SshConfig, SshHost, Transport, UndoConfig, Workdir,
 };
 use crate::image_name::ImageName;
+use crate::pod::PodSettings;
 use arguments::{comma_separated, variables};
 pub use fork_name::ForkName;
 
@@ -131,6 +132,9 @@ pub struct Options {
     /// The workspace on that machine [default: the same path, relative to the home folder]
     #[arg(long, value_name = "DIR", help_heading = REMOTE)]
     remote_workspace: Option<PathBuf>,
+    /// Run the VM in a new pod in this namespace, on a copy of the workspace, and download its changes
+    #[arg(long, value_name = "NAMESPACE", conflicts_with_all = ["remote", "remote_workspace", "keep"], help_heading = REMOTE)]
+    kubernetes: Option<ObjectName>,
 }
 
 fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> {
@@ -146,13 +150,15 @@ fn parse_variable(text: &str) -> Result<(String, Option<String>), &'static str> 
 }
 
 impl Options {
-    /// The options of an upload or a download, which has only these three flags.
-    pub fn for_transfer(
-        workspace: Option<PathBuf>,
-        remote: Option<Transport>,
-        remote_workspace: Option<PathBuf>,
-    ) -> Self {
-        Self { workspace, remote, remote_workspace, ..Self::default() }
+    /// The options of a command that starts no VM, such as a download.
+    pub fn without_vm(workspace: Option<PathBuf>, fork: Option<ForkName>) -> Self {
+        Self { workspace, fork, ..Self::default() }
+    }
+
+    /// The options that say how changes from a pod are written to `workspace`.
+    pub fn for_downloads(&self, workspace: Option<&Path>) -> Self {
+        let Self { force_workspace, no_undo, .. } = *self;
+        Self { force_workspace, no_undo, ..Self::without_vm(workspace.map(Path::to_owned), self.fork.clone()) }
     }
 
     /// The ids of the flags that cannot go with `--session`, because they take effect when a VM starts.
@@ -186,8 +192,36 @@ impl Options {
         Self { workspace, ..self }
     }
 
-    pub fn with_remote_workspace(self, remote_workspace: PathBuf) -> Self {
-        Self { remote_workspace: Some(remote_workspace), ..self }
+    pub fn with_remote(self, remote: Option<Transport>) -> Self {
+        Self { remote, ..self }
+    }
+
+    pub fn with_remote_workspace(self, remote_workspace: Option<PathBuf>) -> Self {
+        Self { remote_workspace, ..self }
+    }
+
+    pub fn with_kubernetes(self, kubernetes: Option<ObjectName>) -> Self {
+        Self { kubernetes, ..self }
+    }
+
+    /// The value of `--kubernetes`.
+    pub fn kubernetes(&self) -> Option<&ObjectName> {
+        self.kubernetes.as_ref()
+    }
+
+    /// Whether a flag, and not just the config, names another machine.
+    pub fn names_remote_machine(&self) -> bool {
+        self.kubernetes.is_some() || self.remote.as_ref().is_some_and(|transport| !transport.is_empty())
+    }
+
+    /// Whether `--backend qemu` was given.
+    pub(crate) fn asks_for_emulation(&self) -> bool {
+        self.backend == Some(Backend::Qemu)
+    }
+
+    /// Whether `--keep` was given.
+    pub(crate) fn keeps_disk(&self) -> bool {
+        self.keep.is_some()
     }
 
     pub(crate) fn secrets(&self) -> &[String] {
@@ -232,6 +266,7 @@ impl Options {
             disk,
             remote,
             remote_workspace,
+            kubernetes,
         } = self.clone();
         let mut network =
             file.network.merged_with(NetworkConfig { allow_hosts, map_hosts, publish, ..NetworkConfig::default() });
@@ -259,6 +294,7 @@ impl Options {
             keep: keep.or(file.keep),
             docker: switch(docker || !docker_images.is_empty(), file.docker),
             docker_images: [file.docker_images, docker_images].concat(),
+            namespace: kubernetes.or(file.namespace.filter(|_| remote.is_none())),
             remote: remote.or(file.remote),
             remote_workspace: remote_workspace.or(file.remote_workspace),
             guest_dirs: [file.guest_dirs, guest_dirs].concat(),
@@ -293,7 +329,22 @@ impl Options {
             allow_tools: None,
             remote: None,
             remote_workspace: None,
+            kubernetes: None,
             ..self.clone()
+        }
+    }
+
+    /// Like [`Self::for_remote_machine`], for a pod. Its VM has the size that the pod was made for, and the fork stays on
+    /// this machine, where it takes the downloads.
+    pub(crate) fn for_pod(&self, config: &Config, pod: &PodSettings) -> Self {
+        Self {
+            backend: Some(if pod.is_emulated { Backend::Qemu } else { Backend::Kvm }),
+            cpus: Some(pod.cpus),
+            memory: Some(pod.memory),
+            disk: Some(pod.disk),
+            fork: None,
+            keep: None,
+            ..self.for_remote_machine(config)
         }
     }
 }

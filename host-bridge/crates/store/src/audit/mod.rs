@@ -71,12 +71,7 @@ pub struct CallRecord<'a> {
 
 impl AuditLog {
     /// Prepares the log of the session `id`. The file is made when the first event is written.
-    pub fn new(user: &User, id: &str, workspace: &Path, notify: Notify) -> Self {
-        Self::in_fork(user, id, workspace, None, notify)
-    }
-
-    /// Like [`Self::new`], for a session that may work in a fork.
-    pub fn in_fork(user: &User, id: &str, workspace: &Path, fork: Option<&ForkName>, notify: Notify) -> Self {
+    pub fn new(user: &User, id: &str, workspace: &Path, fork: Option<&ForkName>, notify: Notify) -> Self {
         let workspace = workspace.to_string_lossy().into_owned();
         let heading = Event::Session { id: id.to_owned(), workspace, fork: fork.map(ToString::to_string) };
         Self { writer: writer::start(folder(user).join(format!("{id}.jsonl")), heading, notify), next_call: 1.into() }

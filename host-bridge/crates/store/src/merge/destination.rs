@@ -51,6 +51,7 @@ impl<'s> Destination<'s> {
     pub(crate) fn new_call(&self, tool: &'static str, subject: &str) -> HostCall<'s> {
         HostCall {
             settings: self.settings,
+            is_in_fork: false,
             session_id: (self.new_session_id)(),
             tool,
             label: format!("{tool} {subject}"),

@@ -51,7 +51,7 @@ impl Project {
         let mut user = User::current().unwrap();
         user.env.retain(|name, _| name == "PATH");
         user.home = home;
-        let options = Options::for_transfer(Some(workspace.clone()), None, None);
+        let options = Options::without_vm(Some(workspace.clone()), None);
         let settings = Settings::resolve(&options, user.clone(), Purpose::Transfer).unwrap();
         let fork = ForkStore::of(&user, &workspace).open_or_create(&"try".parse().unwrap()).unwrap();
         Self { root, workspace, settings, rules: Rules { hold: true, ..Rules::default() }, fork }
