@@ -13,7 +13,7 @@ fn tools_work_in_a_pod_and_go_on_in_another_after_an_eviction() {
     let mut pi = Pi::start(project, &setting("VMTOOL_BIN"), &["pi", "--kubernetes", &namespace.name]);
     let first_boot = pi.guest_boot_id();
     ok(pi.tool("edit", json!({"path": "notes", "edits": [{"oldText": "one", "newText": "two"}]})));
-    assert_eq!(ok(pi.tool("grep", json!({"pattern": "two"}))), "notes:1: two");
+    assert_eq!(ok(pi.bash("cat notes")), "two\n");
 
     let id = pi.begin_until_ready(json!({"tool": "bash", "args": {"command": "echo ready; sleep 999"}}));
     let pod = namespace.objects("pods")[0]["metadata"]["name"].as_str().unwrap().to_owned();

@@ -1,10 +1,11 @@
 //! A namespace of the test cluster, which `tests/kubernetes/cluster` runs.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::{Project, setting, wait_until};
+use crate::{Project, Relay, setting, wait_until};
 
 /// The pods' image, as the node has it.
 const IMAGE: &str = "images.test/vmtool:vmtool";
@@ -44,6 +45,16 @@ impl Namespace {
     pub fn template(&self, yaml: &str) -> String {
         self.project.write(self.project.outside("home/pod.yaml"), yaml);
         "pod-template = '~/pod.yaml'\n".to_owned()
+    }
+
+    /// Puts a relay between the client and the API server.
+    pub fn add_relay(&self) -> Arc<Relay> {
+        let file = self.project.outside("home/.kube/config");
+        let config = self.project.read(&file);
+        let server = config.split_once("https://").unwrap().1.split_once('"').unwrap().0;
+        let (relay, port) = Relay::start(server.parse().unwrap());
+        self.project.write(file, config.replace(server, &format!("127.0.0.1:{port}")));
+        relay
     }
 
     /// Returns the shell command that runs kubectl in this namespace with all rights.

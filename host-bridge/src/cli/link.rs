@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use tokio::io::AsyncRead;
 use tokio_util::sync::CancellationToken;
+use vmtool_base::output;
 use vmtool_base::prompts::Notify;
 use vmtool_base::user::User;
-use vmtool_base::{output, text};
+use vmtool_sandbox::network::remembered;
 use vmtool_sandbox::plan::git_settings::GitSettings;
 use vmtool_settings::config::{ObjectName, Transport};
 use vmtool_settings::{Options, Placement, Purpose, RemoteSettings, Route, Settings};
@@ -38,18 +39,19 @@ pub struct RemoteSession {
 impl RemoteSession {
     /// `options` are those that `remote` was resolved from.
     pub fn new(mut remote: Box<RemoteSettings>, options: &Options) -> Result<Self, Box<dyn Error>> {
-        let mut local = None;
         let options = options.for_downloads(remote.local_workspace());
+        let mut local = None;
         if matches!(remote.route(), Route::Pod(_)) {
             let settings = Settings::resolve(&options, remote.local().user().clone(), Purpose::Transfer)?;
-            remote.set_git_identity(GitSettings::read(&settings).identity());
+            let allowed_hosts = remembered::load(settings.user(), settings.workspace())?;
+            remote.add_for_pod(GitSettings::read(&settings).identity(), &allowed_hosts);
             local = Some(Arc::new(settings));
         }
-        Ok(Self { remote: remote.into(), options, local, progress: None, abandoned: CancellationToken::new() })
+        Ok(Self { local, ..Self::without_workspace(remote, &options) })
     }
 
-    /// Like [`Self::new`], but a pod gets an empty workspace, which is not downloaded.
-    pub fn without_transfers(remote: Box<RemoteSettings>, options: &Options) -> Self {
+    /// Like [`Self::new`], for a task that needs nothing of the local workspace, so that any folder will do.
+    pub fn without_workspace(remote: Box<RemoteSettings>, options: &Options) -> Self {
         let options = options.for_downloads(remote.local_workspace());
         Self { remote: remote.into(), options, local: None, progress: None, abandoned: CancellationToken::new() }
     }
@@ -70,16 +72,8 @@ impl RemoteSession {
             Route::Command(words) => return work(command::open(words, &remote, task).await?).await,
             Route::Pod(settings) => settings,
         };
-        let is_for_person = progress.is_none();
-        let destination = options.fork().map(|name| format!(" into the fork {name}")).unwrap_or_default();
-        let notify: Notify = Arc::new(print_notice);
-        let progress = progress.unwrap_or(notify.clone());
-        let session = PodSession { remote: &remote, settings, options, local, progress, notify, abandoned };
-        let outcome = session.run(task, work).await?;
-        if is_for_person && outcome.downloaded > 0 {
-            print_notice(&format!("downloaded {}{destination}", text::count(outcome.downloaded, "changed file")));
-        }
-        outcome.result
+        let notify = Arc::new(print_notice);
+        PodSession { remote: &remote, settings, options, local, progress, notify, abandoned }.run(task, work).await
     }
 }
 
@@ -103,8 +97,7 @@ pub struct RemoteArguments {
 impl RemoteArguments {
     /// Whether a flag asks for another machine.
     pub fn are_given(&self) -> bool {
-        let has_command = self.remote.as_ref().is_some_and(|command| !command.is_empty());
-        has_command || self.remote_workspace.is_some() || self.kubernetes.is_some() || self.pod.is_some()
+        self.added_to(Options::default()).names_remote_machine() || self.pod.is_some()
     }
 
     /// Returns these flags as a user would type them, each after a space.

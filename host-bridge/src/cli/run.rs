@@ -54,7 +54,9 @@ pub struct ShellArguments {
 
 /// The flags that cannot go with `--session`. Those that name a machine can, and say where the session is.
 fn flags_for_new_vm() -> impl Iterator<Item = clap::Id> {
-    Options::fixed_at_start().into_iter().filter(|id| id != "remote" && id != "kubernetes")
+    Options::fixed_at_start()
+        .into_iter()
+        .filter(|id| !["remote", "remote_workspace", "kubernetes"].contains(&id.as_str()))
 }
 
 pub fn program(RunArguments { argv, common }: RunArguments, user: User) -> Exit {

@@ -1,5 +1,6 @@
 //! The requests that vmtool makes to the API server. Objects are plain JSON, since only a few of their fields are read.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{AsyncBufReadExt, Stream, StreamExt};
@@ -7,6 +8,7 @@ use http::header::CONTENT_TYPE;
 use http::{Method, Request};
 use serde_json::{Value, json};
 use url::form_urlencoded;
+use vmtool_base::sync::lock;
 use vmtool_base::task::blocking;
 use vmtool_base::text;
 use vmtool_settings::BaseSettings;
@@ -63,7 +65,8 @@ pub struct ApiError {
 /// One namespace of a cluster.
 #[derive(Clone)]
 pub struct Cluster {
-    client: kube::Client,
+    /// The clones share it, so that a new login serves them all.
+    client: Arc<Mutex<kube::Client>>,
     pub namespace: ObjectName,
     /// The kubeconfig's context, if there is a kubeconfig.
     pub context: Option<String>,
@@ -74,11 +77,19 @@ impl Cluster {
     pub async fn connect(settings: &BaseSettings, pod: &PodSettings) -> Result<Self, Error> {
         let (config, context) = kubeconfig::load(settings, pod.config.context.as_deref()).await?;
         let namespace = pod.namespace.clone().map_or_else(|| config.default_namespace.parse(), Ok)?;
-        // This runs the credential plugin, if there is one.
-        let client = blocking(move || kube::Client::try_from(config)).await.map_err(|error| {
-            format!("cannot log in to the cluster: {error}; check that 'kubectl auth whoami' works")
-        })?;
-        Ok(Self { client, namespace, context })
+        Ok(Self { client: Arc::new(Mutex::new(log_in(config).await?)), namespace, context })
+    }
+
+    /// Reads the kubeconfig again, since a login can expire during a long session.
+    pub async fn log_in_again(&self, settings: &BaseSettings) -> Result<(), Error> {
+        let (config, _) = kubeconfig::load(settings, self.context.as_deref()).await?;
+        let client = log_in(config).await?;
+        *lock(&self.client) = client;
+        Ok(())
+    }
+
+    fn client(&self) -> kube::Client {
+        lock(&self.client).clone()
     }
 
     /// Creates an object, and returns it as it was stored. A field that the server does not know is an error.
@@ -128,7 +139,7 @@ impl Cluster {
         let query =
             [("watch", "1"), ("fieldSelector", &selector), ("resourceVersion", version), ("timeoutSeconds", &seconds)];
         let request =
-            async { self.client.request_stream(request(Method::GET, &self.path(kind, "", &query), None)?).await };
+            async { self.client().request_stream(request(Method::GET, &self.path(kind, "", &query), None)?).await };
         let body = self.finish(request, &format!("watch the {} {name}", kind.noun())).await?;
         let parse = |line: std::io::Result<String>| serde_json::from_str(&line.ok()?).ok();
         Ok(body.lines().scan((), move |(), line| std::future::ready(parse(line))))
@@ -161,7 +172,7 @@ impl Cluster {
         let mut query = vec![("container", container), ("stdin", "true"), ("stdout", "true"), ("stderr", "true")];
         query.extend(command.iter().map(|word| ("command", *word)));
         let path = self.path(Kind::Pod, &format!("/{pod}/exec"), &query);
-        let request = async { self.client.connect(request(Method::GET, &path, None)?).await };
+        let request = async { self.client().connect(request(Method::GET, &path, None)?).await };
         self.finish(request, &format!("connect to the pod {pod}")).await
     }
 
@@ -177,7 +188,7 @@ impl Cluster {
     }
 
     async fn send(&self, method: Method, path: &str, body: Option<&Value>, action: &str) -> Result<Value, ApiError> {
-        self.finish(async { self.client.request(request(method, path, body)?).await }, action).await
+        self.finish(async { self.client().request(request(method, path, body)?).await }, action).await
     }
 
     /// Waits for a request, and explains its failure. `action` completes the words "cannot ...".
@@ -192,6 +203,12 @@ impl Cluster {
         let action = format!("{action} in the namespace {}", self.namespace);
         Err(ApiError { action, cure: cure(status, &reason), reason: text::one_line(&reason), status })
     }
+}
+
+/// Makes a client, which runs the credential plugin if there is one.
+async fn log_in(config: kube::Config) -> Result<kube::Client, String> {
+    let client = blocking(move || kube::Client::try_from(config)).await;
+    client.map_err(|error| format!("cannot log in to the cluster: {error}; check that 'kubectl auth whoami' works"))
 }
 
 /// Returns the resource version of an object or a list.

@@ -12,6 +12,8 @@ use crate::remote::{LinkHandle, Task, transfers};
 use crate::transfer::archive::{self, SkippedPaths};
 use crate::transfer::{Direction, TransferOptions, TransferReport};
 
+/// A file that the user saves during an upload is skipped, and the VM would take it for deleted. Another upload sends it.
+const UPLOAD_ATTEMPTS: usize = 3;
 /// The least time between two downloads during a session.
 const DOWNLOAD_INTERVAL: Duration = Duration::from_secs(30);
 /// Each download reads every file on both machines, so the pause is at least this many times as long as the last one took.
@@ -40,9 +42,15 @@ impl<'a> PodWorkspace<'a> {
 
     /// Fills the pod's workspace, and tells the user which files it lacks.
     pub async fn upload(&self, notify: &Notify) -> Result<(), Error> {
-        let (report, result) = self.transfer(Direction::Upload).await?;
-        report.exceptions("use a new pod").iter().for_each(|paragraph| notify(paragraph));
-        result
+        for attempt in 1..=UPLOAD_ATTEMPTS {
+            let (report, result) = self.transfer(Direction::Upload).await?;
+            result?;
+            if report.skipped.is_empty() || attempt == UPLOAD_ATTEMPTS {
+                report.exceptions("use a new pod").iter().for_each(|paragraph| notify(paragraph));
+                break;
+            }
+        }
+        Ok(())
     }
 
     async fn download(&mut self) -> Result<(), Error> {

@@ -56,6 +56,8 @@ pub async fn serve(work: impl FnOnce(StartRequest, LinkedTerminal) -> u8 + Send 
     // The link gets its own descriptors, because the task's streams are about to take the standard ones.
     let mut reader = BufReader::with_capacity(256 << 10, duplicate(io::stdin().as_fd())?);
     let mut writer = duplicate(io::stdout().as_fd())?;
+    // containerd ends a command's input as soon as either of its outputs is closed.
+    let _original_stderr = io::stderr().as_fd().try_clone_to_owned()?;
     // The first line break ends whatever a login script has printed.
     writer.write_all(format!("\n{GREETING}{VERSION} {OUR_VERSION}\n").as_bytes()).await?;
     writer.flush().await?;

@@ -16,8 +16,9 @@ use vmtool_base::task::blocking;
 use vmtool_protocol::bytes::Bytes;
 use vmtool_protocol::frame::{self, FrameError};
 use vmtool_protocol::process::Run;
-use vmtool_protocol::session::{Exec, Expose, PROVIDE, Provide};
+use vmtool_protocol::session::{AllowHost, DecisionScope, Exec, Expose, PROVIDE, Provide};
 use vmtool_protocol::shape;
+use vmtool_sandbox::network::remembered;
 use vmtool_sandbox::session::exposed::{self, ExposedPaths};
 use vmtool_sandbox::vm::FileStamp;
 use vmtool_settings::RemoteSettings;
@@ -76,6 +77,7 @@ impl Rewriter {
             };
             for request in requests {
                 self.rewrite(request);
+                self.remember_host(request).await;
                 self.send_mentioned(&request["params"], &mut to_remote).await;
             }
             frame::write(&mut to_remote, message.to_string()).await?;
@@ -99,6 +101,22 @@ impl Rewriter {
                 Expose { paths: Vec::new() }
             }),
             _ => {}
+        }
+    }
+
+    /// Stores a host that the user allows for the project on this machine too, if the remote one is a pod that will forget it.
+    async fn remember_host(&self, request: &Value) {
+        if request["method"] == "allowHost"
+            && self.remote.request().is_for_pod()
+            && let Ok(AllowHost { host, scope: DecisionScope::Project }) =
+                serde_json::from_value(request["params"].clone())
+            && let Ok(rule) = host.parse()
+            && let Some(workspace) = self.remote.local_workspace().map(PathBuf::from)
+        {
+            let user = self.remote.local().user().clone();
+            if let Err(error) = blocking(move || remembered::add(&user, &workspace, &rule)).await {
+                (self.notify)(&error.to_string());
+            }
         }
     }
 

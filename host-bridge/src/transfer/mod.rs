@@ -22,6 +22,7 @@ use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 use vmtool_settings::Settings;
+use vmtool_store::journal::JournalStore;
 
 pub use record::forget_pod;
 pub use report::TransferReport;
@@ -153,7 +154,9 @@ pub fn run_remote_end(
     let view = if is_pod && direction == Direction::Download { View::Guest } else { View::Host };
     let _lock = (direction == Direction::Upload).then(|| endpoint::lock_workspace(settings, false)).transpose()?;
     let mut endpoint = Endpoint::open(settings, guard, view)?;
-    if direction == Direction::Upload {
+    // What a pod starts with cannot be undone, or the next download would delete the whole project.
+    let fills_new_pod = is_pod && !JournalStore::of(settings.user(), settings.workspace()).is_known();
+    if direction == Direction::Upload && !fills_new_pod {
         endpoint.prepare_to_receive("upload")?;
     }
     let stat = settings.workspace().metadata()?;

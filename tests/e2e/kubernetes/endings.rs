@@ -69,7 +69,9 @@ fn prune_removes_a_pod_that_never_started_and_others_only_if_asked() {
     assert!(vmtool(&namespace, "kubernetes prune").ok().contains("(abandoned)\nKept 1 "));
     vmtool(&namespace, "kubernetes prune absent").refused("vmtool has no absent");
     vmtool(&namespace, "kubernetes prune --all").refused("pass --yes");
-    assert_eq!(listed(&namespace)[0]["state"], "starting");
+    let entry = listed(&namespace).remove(0);
+    let fields = ["client", "created", "kind", "name", "reason", "state", "workspace"];
+    assert!(entry["state"] == "starting" && fields.iter().all(|field| entry[field].is_string()), "{entry}");
     vmtool(&namespace, "kubernetes prune --all --yes").ok();
     namespace.assert_nothing_left();
 }
@@ -102,4 +104,26 @@ fn a_pod_that_its_node_evicts_says_why() {
     let fill = |pod: &str| drop(namespace.admin(&format!("exec {pod} -- fallocate -l 20M /tmp/large")));
     let printed = disrupt_a_call(&namespace, fill);
     assert!(printed.contains("was evicted (Usage of EmptyDir volume \"tmp\" exceeds the limit"), "{printed}");
+}
+
+#[test]
+fn a_lost_connection_to_the_cluster_loses_no_changes() {
+    let namespace = new_namespace();
+    let relay = namespace.add_relay();
+    let printed = disrupt_a_call(&namespace, |_| {
+        relay.cut();
+        std::thread::sleep(std::time::Duration::from_secs(12));
+        relay.restore();
+    });
+    assert!(printed.contains("was lost"), "{printed}");
+    assert_eq!(namespace.project.read("made"), "work\n");
+
+    let mut session = serve(&namespace, &[]);
+    session.sh("echo more > made");
+    relay.cut();
+    let printed = end(&namespace, session);
+    relay.restore();
+    let (_, rest) = printed.split_once("The pod keeps them for 10m. To try again: vmtool ").expect(&printed);
+    namespace.project.run_vmtool(rest.lines().next().unwrap()).ok();
+    assert_eq!(namespace.project.read("made"), "more\n");
 }

@@ -89,6 +89,7 @@ fn a_live_session_can_be_reached_and_loses_nothing_to_a_conflict() {
     let pod = info["pod"].as_str().unwrap();
     assert_eq!(info["machine"], "kvm");
     assert!(session.notices.concat().contains("add ABSENT = \"SECRET/KEY\""), "{:?}", session.notices);
+    assert_eq!(vmtool(&namespace, "undo --yes").ok(), "There is nothing to undo.\n");
     the_pod_is_unprivileged(&namespace, pod);
     a_secret_is_used_but_stays_outside_the_guest(&namespace, &mut session, pod);
     commands_reach_the_sessions_pod(&namespace, &mut session, pod);
@@ -168,4 +169,35 @@ fn a_shell_in_a_pod_works_in_a_local_fork() {
     assert_eq!(project.host("git status --short; git log --format=%s; sed -i 9s/9/host/ file"), "first\n");
     project.run_vmtool("fork merge try --yes").ok();
     assert_eq!(project.host("sed -n '1p;9p' file; git log --all --format=%s"), "pod\nhost\npod\nfirst\n");
+}
+
+#[test]
+fn tool_and_mcp_work_in_a_pod_and_an_allowed_host_outlasts_it() {
+    let namespace = new_namespace();
+    let mut session = serve(&namespace, &[]);
+    session.call("allowHost", json!({"host": "GET always.test", "scope": "project"}));
+    assert_eq!(end(&namespace, session), "");
+    let mut session = serve(&namespace, &[]);
+    assert_eq!(session.call("info", json!({}))["allowedHosts"], json!(["GET always.test"]));
+    drop(session);
+
+    let mut client = crate::mcp::connect(&namespace.project, &["--kubernetes", &namespace.name], json!("legacy"));
+    crate::mcp::call(&mut client, "write", json!({"path": "made", "content": "through mcp"}));
+    drop(client);
+    wait_until("the change is downloaded", 120, || namespace.project.workspace.join("made").exists());
+    assert_eq!(vmtool(&namespace, r#"tool read {"path":"made"}"#).ok(), "through mcp\n");
+}
+
+#[test]
+fn a_file_that_is_saved_during_the_upload_reaches_the_pod() {
+    let namespace = new_namespace();
+    let relay = namespace.add_relay();
+    namespace.project.host("head -c 30000000 /dev/urandom > first; echo old > last");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until("the first file is on its way", 600, || relay.byte_count() > 1_000_000);
+            namespace.project.write("last", "new\n");
+        });
+        assert_eq!(exec(&namespace, "cat last").ok(), "new\n");
+    });
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vmtool_base::user::{User, canonical_so_far, expand_home};
+use vmtool_egress::rules::Rule;
 use vmtool_protocol::setup::WORKSPACE;
 
 use crate::base::BaseSettings;
@@ -144,10 +145,12 @@ impl RemoteSettings {
         &self.route
     }
 
-    /// Has a pod's VM commit under these keys and values of git's config.
-    pub fn set_git_identity(&mut self, identity: Vec<(String, String)>) {
+    /// Adds what a pod cannot know by itself: the keys and values of git's config that name the user, and the hosts that
+    /// they have allowed for the project.
+    pub fn add_for_pod(&mut self, git_identity: Vec<(String, String)>, allowed_hosts: &[Rule]) {
         if let Some(pod) = &mut self.request.forwarded.pod {
-            pod.git_identity = identity;
+            pod.git_identity = git_identity;
+            self.request.flags.extend(allowed_hosts.iter().map(|rule| format!("--allow-host={rule}")));
         }
     }
 

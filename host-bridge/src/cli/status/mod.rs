@@ -46,7 +46,7 @@ pub fn run(StatusArguments { json, check, report, options }: StatusArguments, us
         && !report
         && let Placement::Remote(remote) = Placement::resolve(&options, user.clone(), Purpose::Session)?
     {
-        let session = RemoteSession::without_transfers(remote, &options);
+        let session = RemoteSession::without_workspace(remote, &options);
         let task = Task::Status(task::Status { json, check });
         return block_on(session.run(task, async |link| link::print_report(link, tokio::io::empty()).await));
     }

@@ -63,7 +63,11 @@ def test_an_inspect_sample_runs_in_a_pod(namespace, tmp_path):
         async def score(state, target):
             command = shlex.split((await samples_sandbox().connection()).command)
             joined = subprocess.run(
-                [os.environ["VMTOOL_BIN"], *command[1:]], input="cat answer", stdout=subprocess.PIPE, text=True, check=True
+                [os.environ["VMTOOL_BIN"], *command[1:]],
+                input="cat answer",
+                stdout=subprocess.PIPE,
+                text=True,
+                check=True,
             )
             found = await samples_sandbox().read_file("answer")
             return Score(value=CORRECT if found == joined.stdout == target.text else 0, answer=found)

@@ -211,7 +211,8 @@ impl Options {
 
     /// Whether a flag, and not just the config, names another machine.
     pub fn names_remote_machine(&self) -> bool {
-        self.kubernetes.is_some() || self.remote.as_ref().is_some_and(|transport| !transport.is_empty())
+        let has_command = self.remote.as_ref().is_some_and(|transport| !transport.is_empty());
+        has_command || self.remote_workspace.is_some() || self.kubernetes.is_some()
     }
 
     /// Whether `--backend qemu` was given.
