@@ -1,7 +1,7 @@
-//! What `--kubernetes` does before it reaches a cluster.
+//! What `--kubernetes` does that needs no cluster.
 
 use serde_json::{Value, json};
-use vmtool_tests::{Project, run};
+use vmtool_tests::{Project, run, setting};
 
 fn with_table(lines: &str) -> Project {
     let project = Project::default();
@@ -101,4 +101,28 @@ fn a_projects_namespace_applies_unless_a_flag_names_another_machine() {
     project.run_vmtool("tool ls").refused("there is no kubeconfig");
     project.run_vmtool("tool ls --remote false").refused("'false' did not reach vmtool");
     assert!(project.run_vmtool("status").ok().contains("sessions run in Kubernetes pods"));
+}
+
+/// Runs its other arguments under a seccomp filter that refuses the system call whose number is the first, as a
+/// container's profile may.
+const REFUSE_CALL: &str = r#"
+import ctypes, os, struct, sys
+LOAD_NUMBER, JUMP_IF_EQUAL, RETURN, NO_SUCH_CALL, ALLOW = 0x20, 0x15, 0x06, 0x50026, 0x7FFF0000
+steps = [(LOAD_NUMBER, 0, 0, 0), (JUMP_IF_EQUAL, 0, 1, int(sys.argv[1])), (RETURN, 0, 0, NO_SUCH_CALL), (RETURN, 0, 0, ALLOW)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+SET_NO_NEW_PRIVS, SET_SECCOMP, FILTER = 38, 22, 2
+prctl = ctypes.CDLL(None).prctl
+assert prctl(SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
+assert prctl(SET_SECCOMP, FILTER, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+os.execv(sys.argv[2], sys.argv[2:])
+"#;
+
+#[test]
+fn status_names_the_confinement_that_a_containers_profile_refuses() {
+    let project = Project::default();
+    for (system_call, layer, code) in [("317", "seccomp", 1), ("444", "landlock", 0)] {
+        let status =
+            run(project.command("python3").args(["-c", REFUSE_CALL, system_call, &setting("VMTOOL_BIN"), "status"]));
+        assert!(status.code == Some(code) && status.stdout.contains(&format!("{layer} (NOT active)")), "{status:?}");
+    }
 }

@@ -175,10 +175,10 @@ fn a_shell_in_a_pod_works_in_a_local_fork() {
 fn tool_and_mcp_work_in_a_pod_and_an_allowed_host_outlasts_it() {
     let namespace = new_namespace();
     let mut session = serve(&namespace, &[]);
-    session.call("allowHost", json!({"host": "GET always.test", "scope": "project"}));
+    session.call("allowHost", json!({"host": "always.test:443", "scope": "project"}));
     assert_eq!(end(&namespace, session), "");
     let mut session = serve(&namespace, &[]);
-    assert_eq!(session.call("info", json!({}))["allowedHosts"], json!(["GET always.test"]));
+    assert_eq!(session.call("info", json!({}))["allowedHosts"], json!(["always.test:443"]));
     drop(session);
 
     let mut client = crate::mcp::connect(&namespace.project, &["--kubernetes", &namespace.name], json!("legacy"));
