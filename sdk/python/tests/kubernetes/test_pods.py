@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import time
 
+import anyio
 import inspect_ai
 import pytest
 from inspect_ai.dataset import Sample
@@ -62,15 +63,9 @@ def test_an_inspect_sample_runs_in_a_pod(namespace, tmp_path):
     def through_the_connection():
         async def score(state, target):
             command = shlex.split((await samples_sandbox().connection()).command)
-            joined = subprocess.run(
-                [os.environ["VMTOOL_BIN"], *command[1:]],
-                input="cat answer",
-                stdout=subprocess.PIPE,
-                text=True,
-                check=True,
-            )
+            joined = await anyio.run_process([os.environ["VMTOOL_BIN"], *command[1:]], input=b"cat answer")
             found = await samples_sandbox().read_file("answer")
-            return Score(value=CORRECT if found == joined.stdout == target.text else 0, answer=found)
+            return Score(value=CORRECT if found == joined.stdout.decode() == target.text else 0, answer=found)
 
         return score
 
