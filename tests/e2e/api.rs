@@ -81,7 +81,8 @@ fn the_rust_interface_and_exec_work_through_remote() {
     let project = Project::default();
     let remote = RemoteMachine::start(&project, "");
     everything_works_in_a_temporary_workspace(&["--remote", &remote.command]);
-    assert_eq!(project.exec(&["--cwd", "/etc", "--user", "root"], "echo $PWD $UID").ok(), "/etc 0\n");
+    let outcome = project.exec(&["--cwd", "/etc", "--user", "root"], r"echo $PWD $UID; printf '\033[1mbold' >&2");
+    assert_eq!((outcome.code, &*outcome.stdout, &*outcome.stderr), (Some(0), "/etc 0\n", "\x1b[1mbold"));
 }
 
 #[test]

@@ -41,8 +41,11 @@ fn what_cannot_stay_in_the_fork_is_refused() {
     for command in ["exec --session 1 --fork a -- true", "shell --session 1 --fork a", "tool ls --session 1 --fork a"] {
         project.run_vmtool(command).refused("cannot be used with");
     }
-    for command in ["upload", "download", "gc", "init"] {
+    for command in ["gc", "init"] {
         project.run_vmtool(&format!("{command} --fork a")).refused("unexpected argument '--fork'");
+    }
+    for command in ["upload", "download"] {
+        project.run_vmtool(&format!("{command} --remote false --fork a")).refused("leave out --fork");
     }
     project.run_vmtool("pi --model m --fork a").refused("put it first");
     project.host("git worktree add -q ../trees/linked");
