@@ -35,14 +35,15 @@ fn the_shell_has_the_terminals_size_and_type(terminal: &Terminal) {
 }
 
 fn resizing_suspending_and_interrupting_reach_a_job(terminal: &Terminal) {
-    terminal.enter("sh -c 'trap \"stty size\" WINCH; echo wait$((1+1)); while :; do sleep 0.2; done'");
+    let traps = r#"trap "stty size" WINCH; trap "echo resumed$((1+1))" CONT"#;
+    terminal.enter(&format!("sh -c '{traps}; echo wait$((1+1)); while :; do sleep 0.2; done'"));
     terminal.wait_for("wait2");
     terminal.resize(90, 25);
     terminal.wait_for("25 90");
     terminal.press("C-z");
     terminal.wait_for("Stopped");
-    terminal.enter("fg; echo ended-$?");
-    terminal.wait_for_prompt("done'");
+    terminal.enter("fg");
+    terminal.wait_for("resumed2");
     terminal.press("C-c");
     terminal.wait_for_prompt(GUEST_PROMPT);
 }

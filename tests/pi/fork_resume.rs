@@ -19,7 +19,8 @@ fn the_command_that_pi_prints_resumes_in_the_fork() {
     let printed = screen.trim_end().lines().rev().nth(1).unwrap();
 
     model.call("queue", json!({"calls": [{"tool": "bash", "args": {"command": "echo again >> f; xargs < f"}}]}));
-    terminal.enter(&format!("clear; cd /; {printed}"));
+    terminal.clear();
+    terminal.enter(&format!("cd /; {printed}"));
     terminal.wait_for(&format!("vmtool: {}", machine()));
     terminal.enter("go on");
     terminal.wait_for("Saw: first again");

@@ -35,7 +35,8 @@ fn pi_commits_is_undone_quits_and_is_resumed_by_pasting_what_it_printed() {
 
     let look = format!("{BOOT_ID} > seen; echo \"[$API_TOKEN] $WORDS $(cat ~/note) $(stat -c %s ~/large)\"");
     model.call("queue", json!({"calls": [{"tool": "bash", "args": {"command": look}}]}));
-    terminal.enter(&format!("clear; cd /; {printed}"));
+    terminal.clear();
+    terminal.enter(&format!("cd /; {printed}"));
     terminal.wait_for(&format!("vmtool: {}", machine()));
     terminal.enter("go on");
     terminal.wait_for("Saw: [] it's two kept 41943040");

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use serde_json::json;
-use vmtool_tests::{Terminal, run, setting, wait_until};
+use vmtool_tests::{Terminal, run, setting};
 
 use crate::driver::{project, source};
 
@@ -41,9 +41,7 @@ fn the_whole_agent_runs_inside_with_a_placeholder_and_its_own_folder() {
 
     terminal.press("C-z");
     terminal.assert_exit_code(148);
-    // Pi's old footer must be gone first, or the next line would be typed before the terminal is raw again.
-    terminal.enter("clear");
-    wait_until("the screen is clear", 60, || !terminal.screen().contains("(auto)"));
+    terminal.clear();
     terminal.enter("fg");
     terminal.wait_for("(auto)");
     terminal.enter("echo x > .envrc && echo held$((1+1))");

@@ -45,6 +45,18 @@ impl<'p> Terminal<'p> {
         self.tmux(&["send-keys", key]);
     }
 
+    /// Waits until the host's shell is back, and empties the screen and its scrollback.
+    ///
+    /// Call this before waiting for a text that an earlier program has left there. Otherwise the wait ends at once, and
+    /// the next line is typed before the terminal is raw, which turns its Enter into a line feed.
+    #[track_caller]
+    pub fn clear(&self) {
+        self.wait_for_prompt("host>");
+        self.tmux(&["send-keys", "-R", ";", "clear-history"]);
+        self.press("Enter");
+        self.wait_for_screen("only a prompt", |screen| screen.trim() == "host>");
+    }
+
     /// Changes the terminal's size.
     pub fn resize(&self, columns: u16, rows: u16) {
         self.tmux(&["resize-window", "-x", &columns.to_string(), "-y", &rows.to_string()]);
